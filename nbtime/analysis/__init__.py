@@ -1,0 +1,1 @@
+"""Pure functions from numbers and results to statistics, verdicts and findings."""

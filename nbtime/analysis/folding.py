@@ -1,0 +1,202 @@
+"""From a tree's flat rows to the nested, grouped and partly opened form that people read."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from nbtime.analysis.stats import summarize
+from nbtime.results.tree import ModuleTree, Row, RowKey
+
+MIN_GROUP = 3
+#: A sibling that takes this many times its peers' median stays out of their group.
+OUTLIER = 2.0
+#: Branches below this share of the time stay closed.
+MIN_OPEN_SHARE = 0.02
+_SUMMED = (
+    *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
+    *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
+    *("allocated_bytes", "kept_bytes"),
+)
+
+
+@dataclass(eq=False)
+class Branch:
+    """A row as it is shown. A group stands for several like rows, added up."""
+
+    name: str
+    row: Row
+    children: list[Branch] = field(default_factory=list)
+    #: The rows added up in this one.
+    keys: list[RowKey] = field(default_factory=list)
+    #: Set on the fold that lists a group's members one by one. It has no figures of its own.
+    is_listing: bool = False
+    is_open: bool = False
+
+    @property
+    def time(self) -> float:
+        return self.row.total_s or 0.0
+
+
+def add(values: Iterable[float | None]) -> float | None:
+    """The sum of the known values, or None when there is none."""
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _add_runs(runs: Iterable[Sequence[float]]) -> list[float]:
+    return [sum(run) for run in zip(*filter(None, runs), strict=True)]
+
+
+def total_samples(rows: Sequence[Row]) -> dict[RowKey, list[float]]:
+    """Each row's total time in each run: its own plus that of all rows under it."""
+    parts: dict[RowKey | None, list[list[float]]] = defaultdict(list)
+    totals = {}
+    for row in reversed(rows):
+        totals[row.key] = _add_runs([row.self_samples, *parts.pop(row.key, [])])
+        parts[row.parent_key].append(totals[row.key])
+    return totals
+
+
+def merge(rows: Sequence[Row]) -> Row:
+    """Several rows as one."""
+    sums: dict[str, Any] = {name: add(getattr(row, name) for row in rows) for name in _SUMMED}
+    shared: dict[str, Any] = {
+        name: getattr(rows[0], name) if len({getattr(row, name) for row in rows}) == 1 else None
+        for name in ("output", "status")
+    }
+    samples = _add_runs(row.self_samples for row in rows)
+    return dataclasses.replace(rows[0], **sums, **shared, iqr_s=None, self_samples=samples)
+
+
+def by_type(tree: ModuleTree) -> list[tuple[Row, int]]:
+    """The timed rows merged by type, with their number, largest self time first."""
+    kinds: dict[str, list[Row]] = defaultdict(list)
+    for row in tree.rows:
+        if row.self_s is not None:
+            kinds[row.type or row.name].append(row)
+    merged = [(merge(rows), len(rows)) for rows in kinds.values()]
+    return sorted(merged, key=lambda pair: -(pair[0].self_s or 0.0))
+
+
+def by_self_time(tree: ModuleTree) -> list[Row]:
+    timed = (row for row in tree.rows if row.self_s is not None)
+    return sorted(timed, key=lambda row: -(row.self_s or 0.0))
+
+
+def within_noise(first: Row, second: Row) -> bool:
+    """Whether the middle halves of two rows' self times overlap."""
+    if min(len(first.self_samples), len(second.self_samples)) < 2:
+        return False
+    close = (second.self_s or 0.0) > 0.98 * (first.self_s or 0.0)
+    return close or summarize(second.self_samples).band[1] >= summarize(first.self_samples).band[0]
+
+
+def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
+    """The top-level branches, cut off below `depth`."""
+    top: list[Branch] = []
+    placed: dict[RowKey, tuple[Branch, int]] = {}
+    for row in rows:
+        if row.parent_key is None:
+            top.append(Branch(row.name, row, keys=[row.key]))
+            placed[row.key] = top[-1], 0
+        elif row.parent_key in placed:
+            parent, level = placed[row.parent_key]
+            if depth is None or level < depth:
+                name = (row.path or "")[len(row.parent or "") :].lstrip(".")
+                name += "()" if row.kind == "method" else ""
+                parent.children.append(Branch(name, row, keys=[row.key]))
+                placed[row.key] = parent.children[-1], level + 1
+    return top
+
+
+def walk(branches: Sequence[Branch], level: int = 0) -> Iterator[tuple[Branch, int]]:
+    """The visible branches in reading order, with their levels."""
+    for branch in branches:
+        yield branch, level
+        if branch.is_open:
+            yield from walk(branch.children, level + 1)
+
+
+class _Grouper:
+    def __init__(self, tree: ModuleTree) -> None:
+        self.samples = total_samples(tree.rows)
+        self.shapes: dict[Branch, int] = {}
+
+    def shape(self, branch: Branch) -> int:
+        """A number that branches with the same types and names throughout have in common."""
+        if branch not in self.shapes:
+            inside = tuple((child.name, self.shape(child)) for child in branch.children)
+            self.shapes[branch] = hash((branch.row.type, branch.row.total_s is None, inside))
+        return self.shapes[branch]
+
+    def runs(self, siblings: Sequence[Branch]) -> Iterator[list[Branch]]:
+        # Only numbered siblings are alike: names such as query, key and value say something.
+        def likeness(branch: Branch) -> object:
+            return (branch.name.rstrip("0123456789"), self.shape(branch))
+
+        for _, alike in itertools.groupby(siblings, likeness):
+            peers = list(alike)
+            limit = OUTLIER * median(branch.time for branch in peers)
+            marked = [(branch.time > limit, branch) for branch in peers]
+            for _, run in itertools.groupby(marked, lambda pair: pair[0]):
+                yield [branch for _, branch in run]
+
+    def sum_of(self, name: str, members: Sequence[Branch]) -> Branch:
+        row = merge([member.row for member in members])
+        keys = [key for member in members for key in member.keys]
+        if runs := _add_runs(self.samples[key] for key in keys):
+            row.iqr_s = summarize(runs).iqr
+        columns = zip(*(member.children for member in members), strict=True)
+        return Branch(name, row, [self.sum_of(column[0].name, column) for column in columns], keys)
+
+    def group(self, branch: Branch, list_members: bool = True) -> Branch:
+        """The branch with each run of like children replaced by their sum."""
+        children = []
+        for run in self.runs(branch.children):
+            if len(run) < MIN_GROUP:
+                children += [self.group(child, list_members) for child in run]
+                continue
+            group = self.group(self.sum_of(f"{run[0].name} … {run[-1].name}", run), False)
+            if list_members:
+                members = [self.group(member) for member in run]
+                listing = Branch(f"each of the {len(run):,}", Row(kind="module"), members)
+                listing.is_listing = True
+                group.children.append(listing)
+            children.append(group)
+        if (
+            len(children) == 1
+            and branch.row.status == "container"
+            and branch.row.parent is not None
+        ):
+            return dataclasses.replace(children[0], name=f"{branch.name}.{children[0].name}")
+        return dataclasses.replace(branch, children=children)
+
+
+def fold(tree: ModuleTree, height: int) -> list[Branch]:
+    """The tree with its costliest branches opened as far as `height` lines allow."""
+    top = nest(tree.rows, tree.depth)
+    fits = len(tree.rows) <= height
+    if not fits:
+        grouper = _Grouper(tree)
+        top = [grouper.group(branch) for branch in top]
+    least = 0.0 if fits or tree.depth is not None else MIN_OPEN_SHARE * tree.total_s
+    room = height - len(top)
+    order = itertools.count()
+    queue = [(-branch.time, next(order), branch) for branch in top]
+    heapq.heapify(queue)
+    while queue:
+        branch = heapq.heappop(queue)[2]
+        worthwhile = branch.children and branch.time >= least and branch.time > 0
+        if worthwhile and (len(branch.children) <= room or branch in top):
+            branch.is_open = True
+            room -= len(branch.children)
+            for child in branch.children:
+                heapq.heappush(queue, (-child.time, next(order), child))
+    return top

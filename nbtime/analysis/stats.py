@@ -1,0 +1,108 @@
+"""Robust statistics of timing samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, median
+
+from nbtime import units
+
+CONFIDENCE = 0.99
+#: Fewer samples than this cannot bound a median with 95% confidence.
+MIN_FOR_INTERVAL = 6
+#: A spread beyond this share of the median earns a note, and so does a drift.
+NOISY = 0.2
+DRIFT = 0.1
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A median with its quartiles and extremes, in seconds."""
+
+    median: float
+    q1: float | None = None
+    q3: float | None = None
+    min: float | None = None
+    max: float | None = None
+    runs: int | None = None
+
+    @property
+    def iqr(self) -> float | None:
+        return None if self.q1 is None or self.q3 is None else self.q3 - self.q1
+
+    @property
+    def band(self) -> tuple[float, float]:
+        """The quartiles, or the median twice where the spread is unknown."""
+        if self.q1 is None or self.q3 is None:
+            return self.median, self.median
+        return self.q1, self.q3
+
+
+def _quantile(ordered: Sequence[float], fraction: float) -> float:
+    position = fraction * (len(ordered) - 1)
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    return below + (above - below) * (position % 1)
+
+
+def summarize(samples: Sequence[float]) -> Summary:
+    ordered = sorted(samples)
+    if len(ordered) == 1:
+        return Summary(ordered[0], min=ordered[0], max=ordered[0], runs=1)
+    q1, middle, q3 = (_quantile(ordered, fraction) for fraction in (0.25, 0.5, 0.75))
+    return Summary(middle, q1, q3, ordered[0], ordered[-1], len(ordered))
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
+    """The sign-test interval of the median: 99% from eight samples on, 97% or more from six."""
+    n = len(samples)
+    if n < MIN_FOR_INTERVAL:
+        return None
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    outside = max(0, math.floor((n - 1 - z * math.sqrt(n)) / 2))
+    ordered = sorted(samples)
+    return ordered[outside], ordered[n - 1 - outside]
+
+
+def is_tight(samples: Sequence[float], precision: float) -> bool:
+    """Whether the median is known to within plus or minus `precision` of itself."""
+    interval = median_interval(samples)
+    return interval is not None and interval[1] - interval[0] <= 2 * precision * median(samples)
+
+
+def drift(samples: Sequence[float]) -> float | None:
+    """The last third's median over the first third's, where they differ beyond their spread."""
+    third = len(samples) // 3
+    if third < 3:
+        return None
+    early, late = summarize(samples[:third]), summarize(samples[-third:])
+    apart = late.band[0] > early.band[1] or late.band[1] < early.band[0]
+    if apart and early.median > 0 and abs(late.median / early.median - 1) > DRIFT:
+        return late.median / early.median
+    return None
+
+
+def typical(totals: Sequence[float]) -> list[int]:
+    """The positions of the runs within Tukey's fences."""
+    q1, q3 = summarize(totals).band
+    reach = 1.5 * (q3 - q1)
+    return [i for i, total in enumerate(totals) if q1 - reach <= total <= q3 + reach] or [
+        *range(len(totals))
+    ]
+
+
+def quality_notes(samples: Sequence[float]) -> list[str]:
+    """Plain words on samples that should not be taken at face value."""
+    if (change := drift(samples)) is not None:
+        direction = "slower" if change > 1 else "faster"
+        return [
+            f"Drifting: calls became {direction} while they were timed. The last third took "
+            f"{units.ratio(change)} the time of the first."
+        ]
+    summary = summarize(samples)
+    if len(samples) >= 4 and summary.iqr and summary.iqr > NOISY * summary.median > 0:
+        return [
+            f"Noisy: the middle half of the samples spans "
+            f"{units.percent(summary.iqr / summary.median)} of the median. "
+            "Other programs may be running, or the calls differ."
+        ]
+    return []

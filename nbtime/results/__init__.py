@@ -1,0 +1,1 @@
+"""Results as plain data: numbers, names and conditions, never a tensor or a module."""

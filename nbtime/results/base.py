@@ -1,0 +1,88 @@
+"""What every result offers. This file holds all the calls from results to the drawing code.
+
+Those imports wait until they are used, so that loading nbtime does not load matplotlib.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Value = bool | int | float | str
+Point = dict[str, Value]
+Record = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(kw_only=True, repr=False)
+class Result:
+    """Measurements with the code that was timed, the conditions, and notes in plain words."""
+
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, Value | None] = field(default_factory=dict)
+    source: str | None = None
+
+    def to_records(self) -> list[Record]:
+        """The result as flat dicts. What is unknown or does not apply is None."""
+        raise NotImplementedError
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """The records as a pandas DataFrame."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError("to_dataframe() needs pandas; to_records() does not.") from error
+        return pandas.DataFrame(self.to_records())
+
+    def plot(self, ax: Axes | None = None, *, kind: str | None = None) -> Figure:
+        """Draw the result, into `ax` if given, and return the figure.
+
+        A sweep's `kind` is time, throughput, ratio or memory; a tree's is icicle or top.
+        """
+        from nbtime.render import figures
+
+        return figures.plot(self, ax, kind)
+
+    def save(self, path: PathLike, *, caption: bool = True, kind: str | None = None) -> None:
+        """Write a .png, .svg, .pdf, .csv, .md, .tex, .html or .json file.
+
+        Figures take `kind` as `plot` does, and carry a caption with the device and versions.
+        """
+        from nbtime.render import export
+
+        export.save(self, path, caption=caption, kind=kind)
+
+    def __repr__(self) -> str:
+        from nbtime.render import text
+
+        return text.render(self)
+
+    def _repr_html_(self) -> str:
+        from nbtime.render import html
+
+        return html.render(self)
+
+
+@dataclass(kw_only=True, repr=False)
+class Grid(Result):
+    """A result over points and variants. The first axis is x."""
+
+    axes: dict[str, list[Value]]
+    variants: list[str]
+    #: Whether a notebook shows it without widgets.
+    static: bool = False
+
+    @property
+    def x(self) -> str | None:
+        return next(iter(self.axes), None)
+
+    def _ipython_display_(self) -> None:
+        from nbtime.notebook import display
+
+        display.show(self)

@@ -1,0 +1,68 @@
+"""Finding one's way round the points of a sweep."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
+
+from nbtime import units
+from nbtime.results.base import Grid, Point, Value
+
+
+@dataclass(kw_only=True)
+class Cell:
+    """One variant at one point. `error` says why it has no measurement."""
+
+    point: Point
+    variant: str
+    error: str | None = None
+    skipped: bool = False
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_numeric(values: Sequence[Value]) -> bool:
+    return all(map(is_number, values))
+
+
+def points(axes: Mapping[str, Sequence[Value]]) -> list[Point]:
+    """Every point of a grid, with x changing fastest."""
+    names = list(axes)
+    order = names[1:] + names[:1]
+    combinations = itertools.product(*(axes[name] for name in order))
+    return [{name: values[order.index(name)] for name in names} for values in combinations]
+
+
+def slices(grid: Grid) -> list[Point]:
+    """Every combination of the axes after x."""
+    rest = list(grid.axes)[1:]
+    combinations = itertools.product(*(grid.axes[name] for name in rest))
+    return [dict(zip(rest, values, strict=True)) for values in combinations]
+
+
+def within(point: Point, where: Point) -> bool:
+    return all(point.get(name) == value for name, value in where.items())
+
+
+def key(point: Point) -> frozenset[tuple[str, Value]]:
+    return frozenset(point.items())
+
+
+def describe(point: Point) -> str:
+    return ", ".join(f"{name}={units.label(value)}" for name, value in point.items())
+
+
+def check(grid: Grid, cells: Sequence[Cell]) -> None:
+    """Refuse cells that lie outside their grid."""
+    values = {name: set(axis) for name, axis in grid.axes.items()}
+    if not grid.variants or not all(values.values()):
+        raise ValueError("a sweep needs a variant, and a value on each axis")
+    if any(len(values[name]) < len(axis) for name, axis in grid.axes.items()):
+        raise ValueError("an axis holds the same value twice")
+    for cell in cells:
+        fits = cell.point.keys() == values.keys() and cell.variant in grid.variants
+        if not fits or any(value not in values[name] for name, value in cell.point.items()):
+            raise ValueError(f"{cell.variant} at {describe(cell.point)} is not on the sweep's axes")

@@ -1,0 +1,165 @@
+"""The stored format: results to JSON and back. docs/format.md describes it."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nbtime.errors import UsageError
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.base import PathLike, Result
+from nbtime.results.comparison import Comparison
+from nbtime.results.operators import OpTable
+from nbtime.results.sweep import Sweep
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeSweep
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256_000_000
+_AnyResult = Timing | Sweep | ModuleTree | TreeSweep | OpTable | AllocationLog | Comparison
+_Reader = Callable[[Any], Any]
+
+
+class _Malformed(Exception):
+    """A value of the wrong kind; `path` gains the enclosing fields as the error travels up."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem, self.path = problem, list[str]()
+
+
+def dumps(result: Result) -> str:
+    document = {"format": "nbtime", "version": FORMAT_VERSION, "result": _plain(result)}
+    text = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+    if len(text) > MAX_BYTES:
+        raise UsageError("This result is over the 256 MB that nbtime.load opens; save it as .csv.")
+    return text
+
+
+def load(path: PathLike) -> Result:
+    """Open a result saved as JSON. The file is only read as data; no code in it runs."""
+    with Path(path).expanduser().open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    try:
+        return _parse(data)
+    except RecursionError:
+        problem = "it is nested too deeply to be an nbtime result"
+    except _Malformed as error:
+        problem = f"{'.'.join(error.path)} {error.problem}".strip()
+    raise UsageError(f"Cannot load {path}: {problem}.")
+
+
+def _parse(data: bytes) -> Result:
+    if len(data) > MAX_BYTES:
+        raise _Malformed("it is larger than 256 MB")
+    try:
+        document = json.loads(data)
+    except ValueError as error:
+        if not data.strip():
+            raise _Malformed("it is empty") from None
+        if b"{" in data.lstrip()[:4]:
+            raise _Malformed(f"its JSON is truncated or damaged ({error})") from None
+        raise _Malformed("it is not JSON, the only format that nbtime loads") from None
+    if not isinstance(document, dict) or document.get("format") != "nbtime":
+        raise _Malformed("it is JSON, but not an nbtime result")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise _Malformed("it has no valid format version")
+    if version > FORMAT_VERSION:
+        raise _Malformed(
+            f"its format version {version} is newer than this nbtime reads "
+            f"({FORMAT_VERSION}); upgrade nbtime"
+        )
+    return typing.cast(Result, _inside("result", _reader(_AnyResult), document.get("result")))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        # Pairs, because order matters (the first axis is x) and formatters may sort an object.
+        return [[name, _plain(item)] for name, item in value.items()]
+    if not dataclasses.is_dataclass(value):
+        return value
+    tag = {"type": type(value).__name__} if isinstance(value, Result) else {}
+    return tag | {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+
+
+def _inside(name: str, read: _Reader, value: Any) -> Any:
+    try:
+        return read(value)
+    except _Malformed as error:
+        error.path.insert(0, name)
+        raise
+
+
+def _expect(value: Any, kind: type, words: str) -> Any:
+    if type(value) is not kind:
+        raise _Malformed(f"should be {words}")
+    return value
+
+
+@functools.cache
+def _reader(hint: Any) -> _Reader:
+    """A function that checks JSON data against a type hint and builds the value."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (list, tuple):
+        item = _reader(arguments[0])
+        return lambda value: origin(map(item, _expect(value, list, "a list")))
+    if origin is dict:
+        return functools.partial(_read_pairs, _reader(arguments[1]))
+    options: tuple[Any, ...] = arguments if origin in (types.UnionType, typing.Union) else (hint,)
+    if classes := {
+        c.__name__: c for c in options if isinstance(c, type) and dataclasses.is_dataclass(c)
+    }:
+        return functools.partial(_read_object, classes, types.NoneType in options)
+    if compound := [option for option in options if typing.get_origin(option)]:
+        read = _reader(compound[0])
+        return lambda value: None if value is None else read(value)
+    return functools.partial(_read_scalar, options)
+
+
+def _read_scalar(options: tuple[type, ...], value: Any) -> Any:
+    if str in options and float in options and value in ({"float": "inf"}, {"float": "-inf"}):
+        return float(value["float"])
+    if type(value) not in options and not (type(value) is int and float in options):
+        names = " or ".join("null" if o is types.NoneType else o.__name__ for o in options)
+        raise _Malformed(f"should be {names}")
+    if isinstance(value, int | float) and not abs(value) < 1e300:
+        raise _Malformed("should be a finite number")
+    return value
+
+
+def _read_pairs(read: _Reader, value: Any) -> dict[str, Any]:
+    pairs = _expect(value, list, "a list of [name, value] pairs")
+    if not all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
+        raise _Malformed("should be a list of [name, value] pairs")
+    return {name: _inside(name, read, item) for name, item in pairs}
+
+
+@functools.cache
+def _field_readers(cls: Any) -> dict[str, _Reader]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(cls)}
+
+
+def _read_object(classes: dict[str, Any], optional: bool, value: Any) -> Any:
+    if value is None and optional:
+        return None
+    _expect(value, dict, "an object")
+    cls = classes.get(str(value.get("type"))) if len(classes) > 1 else next(iter(classes.values()))
+    if cls is None:
+        raise _Malformed(f"should have one of the types {', '.join(classes)}")
+    readers = _field_readers(cls).items()
+    fields = {name: _inside(name, read, value[name]) for name, read in readers if name in value}
+    try:
+        return cls(**fields)
+    except (TypeError, ValueError) as error:
+        raise _Malformed(f"is incomplete or inconsistent ({error})") from None

@@ -1,0 +1,122 @@
+"""The timing of one piece of code."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from nbtime import units
+from nbtime.analysis.stats import Summary, summarize
+from nbtime.analysis.verdicts import Ratio
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.base import Record, Result
+from nbtime.results.operators import OpTable
+
+WORK = ("items", "flops", "bytes")
+COLUMNS = (
+    *("variant", "median_s", "iqr_s", "min_s", "max_s", "runs", "device", "shape", "dtype"),
+    *("error", "ratio", "ratio_low", "ratio_high", "verdict", "first_call_s", "device_s"),
+)
+OPTIONAL_COLUMNS = ("peak_bytes", *(f"{work}_per_s" for work in WORK))
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor that the code uses or gives."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+
+
+@dataclass(kw_only=True, repr=False)
+class Timing(Result):
+    """Seconds per call of one piece of code, waited for on its device."""
+
+    #: Each is the mean of `number` calls, in the order taken.
+    samples: list[float]
+    number: int = 1
+    first_call: float | None = None
+    #: The same calls by the accelerator's own clock; empty where it has none.
+    device_samples: list[float] = field(default_factory=list)
+    device: str = "cpu"
+    variant: str = "main"
+    inputs: list[TensorInfo] = field(default_factory=list)
+    outputs: list[TensorInfo] = field(default_factory=list)
+    #: Items, flops and bytes per call, where the user gave them.
+    work: dict[str, float] = field(default_factory=dict)
+    operators: OpTable | None = None
+    allocations: AllocationLog | None = None
+
+    def __post_init__(self) -> None:
+        if not self.samples or min(self.samples) < 0:
+            raise ValueError("a timing needs samples, none of them negative")
+        if unknown := set(self.work) - set(WORK):
+            raise ValueError(f"unknown kind of work {min(unknown)!r}")
+
+    @property
+    def summary(self) -> Summary:
+        return summarize(self.samples)
+
+    @property
+    def median(self) -> float:
+        return self.summary.median
+
+    @property
+    def iqr(self) -> float | None:
+        """The span of the middle half of the samples; None for a single sample."""
+        return self.summary.iqr
+
+    @property
+    def min(self) -> float:
+        return min(self.samples)
+
+    @property
+    def max(self) -> float:
+        return max(self.samples)
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.samples)
+
+    @property
+    def stdev(self) -> float | None:
+        return statistics.stdev(self.samples) if len(self.samples) > 1 else None
+
+    @property
+    def device_time(self) -> float | None:
+        """The median by the accelerator's own clock."""
+        return statistics.median(self.device_samples) if self.device_samples else None
+
+    @property
+    def throughput(self) -> dict[str, float]:
+        """Items, flops and bytes per second at the median."""
+        median = self.median
+        return {name: amount / median for name, amount in self.work.items() if median > 0}
+
+    def to_records(self) -> list[Record]:
+        record = summary_record(self.variant, self.summary)
+        record.update(device=self.device, first_call_s=self.first_call, device_s=self.device_time)
+        if tensors := self.outputs or self.inputs:
+            record.update(shape=units.shape(tensors[0].shape), dtype=tensors[0].dtype)
+        record.update({f"{name}_per_s": value for name, value in self.throughput.items()})
+        if self.allocations is not None:
+            record["peak_bytes"] = self.allocations.peak_bytes
+        return [record]
+
+
+def summary_record(variant: str, summary: Summary | None) -> Record:
+    """A record with every column, filled as far as a summary goes."""
+    record: Record = {**dict.fromkeys(COLUMNS), "variant": variant}
+    if summary is not None:
+        record.update(median_s=summary.median, iqr_s=summary.iqr, runs=summary.runs)
+        record.update(min_s=summary.min, max_s=summary.max)
+    return record
+
+
+def ratio_record(ratio: Ratio) -> Record:
+    return {
+        "ratio": ratio.value,
+        "ratio_low": ratio.low,
+        "ratio_high": ratio.high,
+        "verdict": ratio.verdict,
+    }

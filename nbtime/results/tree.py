@@ -1,0 +1,115 @@
+"""Where a model's time goes, module by module."""
+
+from dataclasses import dataclass, field
+
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.base import Record, Result
+from nbtime.results.operators import OpTable
+
+COLUMNS = (
+    *("kind", "model", "path", "parent", "type", "calls", "forward_s", "forward_self_s"),
+    *("backward_s", "backward_self_s", "total_s", "self_s", "iqr_s", "host_s", "first_call_s"),
+    *("later_call_s", "parameters", "output", "status"),
+)
+#: Columns that appear when an option asks for them.
+OPTIONAL_COLUMNS = ("flops", "allocated_bytes", "kept_bytes")
+DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
+
+RowKey = tuple[str | None, str | None]
+
+
+@dataclass(kw_only=True, slots=True)
+class Row:
+    """A module, a method, an optimizer (`model` is its name), or the time outside them all."""
+
+    kind: str
+    model: str | None = None
+    path: str | None = None
+    parent: str | None = None
+    type: str | None = None
+    calls: int | float | None = None
+    forward_s: float | None = None
+    forward_self_s: float | None = None
+    backward_s: float | None = None
+    backward_self_s: float | None = None
+    total_s: float | None = None
+    self_s: float | None = None
+    #: The span of the middle half of `total_s` over the runs.
+    iqr_s: float | None = None
+    #: On an accelerator, the time the host spent launching this row's work.
+    host_s: float | None = None
+    #: Forward time per call during the model's first call, and during its later ones.
+    first_call_s: float | None = None
+    later_call_s: float | None = None
+    parameters: int | None = None
+    output: str | None = None
+    #: container, not called, fused, compiled or scripted
+    status: str | None = None
+    flops: int | float | None = None
+    allocated_bytes: int | None = None
+    kept_bytes: int | None = None
+    #: Self time in each run.
+    self_samples: list[float] = field(default_factory=list)
+
+    @property
+    def key(self) -> RowKey:
+        return self.model, self.path
+
+    @property
+    def parent_key(self) -> RowKey | None:
+        return None if self.parent is None else (self.model, self.parent)
+
+    @property
+    def name(self) -> str:
+        """The path from the model's variable, such as `model.encoder.0`."""
+        return ".".join(filter(None, self.key)) or "outside modules"
+
+
+@dataclass(kw_only=True, repr=False)
+class ModuleTree(Result):
+    """Time by module, parents first: per run of a statement, or a decorated model's totals."""
+
+    rows: list[Row]
+    #: The runs averaged, or the calls of a decorated model.
+    runs: int
+    accumulated: bool = False
+    #: The same statement without tracing, and its first run.
+    untraced_s: float | None = None
+    first_call: float | None = None
+    device: str = "cpu"
+    #: The user's count of samples processed, for time per sample.
+    samples: int | None = None
+    #: The deepest level shown.
+    depth: int | None = None
+    operators: OpTable | None = None
+    allocations: AllocationLog | None = None
+
+    def __post_init__(self) -> None:
+        seen: set[RowKey | None] = {None}
+        for row in self.rows:
+            if row.parent_key not in seen or row.key in seen:
+                raise ValueError(f"the row {row.name} is repeated or comes before its parent")
+            seen.add(row.key)
+        if len({len(row.self_samples) for row in self.rows} - {0}) > 1:
+            raise ValueError("the rows hold different numbers of runs")
+
+    @property
+    def total_s(self) -> float:
+        """The traced time, which the top-level rows add up to."""
+        return sum(row.total_s or 0.0 for row in self.rows if row.parent is None)
+
+    def to_records(self) -> list[Record]:
+        total = self.total_s
+        columns = [*COLUMNS, *OPTIONAL_COLUMNS[:1] * bool(self.operators)]
+        columns += OPTIONAL_COLUMNS[1:] * bool(self.allocations)
+        records = []
+        for row in self.rows:
+            record = {column: getattr(row, column) for column in columns}
+            time = row.total_s
+            record["share"] = time / total if time is not None and total else None
+            if self.samples:
+                record["per_sample_s"] = None if time is None else time / self.samples
+            if self.operators:
+                record["flops_per_s"] = row.flops / time if row.flops and time else None
+            records.append(record)
+        return records

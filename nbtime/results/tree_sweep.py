@@ -1,0 +1,69 @@
+"""Module trees over sizes and variants."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from nbtime.analysis import scaling
+from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.base import Grid, Point, Record
+from nbtime.results.operators import OpTable
+from nbtime.results.tree import ModuleTree, RowKey
+
+
+@dataclass(kw_only=True)
+class TreeCell(grid.Cell):
+    tree: ModuleTree | None = None
+
+
+@dataclass(kw_only=True, repr=False)
+class TreeSweep(Grid):
+    """A module tree for each point and variant."""
+
+    cells: list[TreeCell] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        grid.check(self, self.cells)
+
+    @property
+    def operators(self) -> OpTable | None:
+        """The operators of the tree measured last."""
+        return next((c.tree.operators for c in reversed(self.cells) if c.tree), None)
+
+    @property
+    def allocations(self) -> AllocationLog | None:
+        """The allocation log of the tree measured last."""
+        return next((c.tree.allocations for c in reversed(self.cells) if c.tree), None)
+
+    def to_records(self) -> list[Record]:
+        fitted: dict[object, dict[RowKey, float]] = {}
+        records: list[Record] = []
+        for cell in self.cells:
+            head = {**cell.point, "variant": cell.variant}
+            if cell.tree is None:
+                records.append({**head, "error": cell.error})
+                continue
+            where = {name: value for name, value in cell.point.items() if name != self.x}
+            line = (cell.variant, grid.key(where))
+            if line not in fitted:
+                fitted[line] = exponents(self, cell.variant, where)
+            for row, record in zip(cell.tree.rows, cell.tree.to_records(), strict=True):
+                records.append({**head, **record, "exponent": fitted[line].get(row.key)})
+        columns = dict.fromkeys([*(c for record in records for c in record), "error"])
+        return [{**columns, **record} for record in records]
+
+
+def trees_along(sweep: TreeSweep, variant: str, where: Point) -> list[tuple[Point, ModuleTree]]:
+    """One variant's trees with the further axes held at `where`."""
+    cells = (c for c in sweep.cells if c.variant == variant and grid.within(c.point, where))
+    return [(cell.point, cell.tree) for cell in cells if cell.tree]
+
+
+def exponents(sweep: TreeSweep, variant: str, where: Point) -> dict[RowKey, float]:
+    """How each row's total time grows with x at large sizes."""
+    curves: dict[RowKey, list[tuple[float, float]]] = defaultdict(list)
+    for point, tree in trees_along(sweep, variant, where):
+        if sweep.x is not None and grid.is_number(size := point[sweep.x]):
+            for row in tree.rows:
+                curves[row.key].append((size, row.total_s or 0.0))
+    return {key: fit[0] for key, curve in curves.items() if (fit := scaling.exponent(curve))}

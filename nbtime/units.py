@@ -1,0 +1,100 @@
+"""Numbers in words people read: three digits and a unit. Unknown values become a dash."""
+
+from collections.abc import Iterable, Sequence
+
+UNKNOWN = "–"
+
+
+def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
+    size, unit = next((pair for pair in units if abs(value) >= pair[0] * 0.9995), units[-1])
+    return digits(value / size) + unit
+
+
+def digits(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    size = abs(value)
+    return f"{value:,.{0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2}f}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if value == 0:
+        return "0"
+    return _scaled(value, ((1, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")))
+
+
+def change(value: float | None) -> str:
+    """A difference in seconds, with its sign."""
+    if not value:
+        return seconds(value)
+    return ("+" if value > 0 else "−") + seconds(abs(value))
+
+
+def size(nbytes: float | None) -> str:
+    if nbytes is None:
+        return UNKNOWN
+    if nbytes < 1024:
+        return f"{nbytes:.0f} B"
+    return _scaled(nbytes, ((2**40, " TiB"), (2**30, " GiB"), (2**20, " MiB"), (2**10, " KiB")))
+
+
+def count(value: float | None) -> str:
+    """Exact below 10,000, and with k, M, G or T above."""
+    if value is None:
+        return UNKNOWN
+    if value < 10_000:
+        return f"{value:,.0f}" if value == int(value) else digits(value)
+    return _scaled(value, ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")))
+
+
+def rate(value: float | None, work: str) -> str:
+    """Work per second, where `work` is items, flops or bytes."""
+    if value is None:
+        return UNKNOWN
+    unit = {"items": " items/s", "flops": "FLOP/s", "bytes": "B/s"}[work]
+    gap = "" if work == "items" else " "
+    prefixes = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
+    return _scaled(value, [(scale, gap + prefix + unit) for scale, prefix in prefixes])
+
+
+def percent(fraction: float | None) -> str:
+    if fraction is None:
+        return UNKNOWN
+    if 0 < fraction < 0.0005:
+        return "<0.1%"
+    return f"{fraction:.1%}" if 0 < fraction < 0.0995 else f"{fraction:.0%}"
+
+
+def ratio(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.2g}×" if value < 0.1 else f"{digits(value)}×"
+
+
+def shape(sizes: Iterable[object]) -> str:
+    return "×".join(map(str, sizes)) or "scalar"
+
+
+def label(value: object) -> str:
+    """An axis value."""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def listing(names: Sequence[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def clip(text: str, width: int) -> str:
+    """One line of at most `width` characters, shortened in the middle."""
+    text = " ".join(text.splitlines())
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 2
+    return text[:head] + "…" + text[head + 1 - width :]
