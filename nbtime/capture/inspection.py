@@ -1,0 +1,156 @@
+"""Runs that look inside the code, for its operators and its allocations."""
+
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from nbtime.capture import devices, environment, operators
+from nbtime.capture.allocations import AllocationWatch
+from nbtime.capture.operators import OperatorWatch
+from nbtime.capture.options import Options
+from nbtime.capture.reach import Reach, Scope
+from nbtime.capture.session import Session
+from nbtime.capture.stage import Stage, Trial
+from nbtime.capture.tracer import Tracer
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.operators import OpTable
+
+#: Operator times are medians over at most this many runs, which together take about this long.
+OPERATOR_RUNS, OPERATOR_RUNS_S = 5, 0.25
+SHARED_RUN = (
+    "The code ran once, so its times include the cost of recording operators or allocations."
+)
+
+
+def refuse_inside_profiler(options: Options) -> None:
+    if options.ops or options.memory:
+        operators.refuse_inside_profiler(
+            "The operator table" if options.ops else "The allocation log"
+        )
+
+
+def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The user's variables, with IPython's output history last."""
+    pairs = list(namespace.items())
+    return iter(sorted(pairs, key=lambda pair: pair[0].startswith("_") or pair[0] == "Out"))
+
+
+class Inspector:
+    """Gathers what `ops` and `memory` ask for, for one trial."""
+
+    def __init__(self, stage: Stage, trial: Trial, tracer: Tracer, call: Callable[[], Any]) -> None:
+        self._stage, self._trial, self._tracer, self._call = stage, trial, tracer, call
+        self.operators: OpTable | None = None
+        self.allocations: AllocationLog | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._stage.options.ops or self._stage.options.memory
+
+    def shared_first_call(self) -> None:
+        """With `once`, make the only run serve the timing and the inspections."""
+        stage, trial = self._stage, self._trial
+        trial.notes.append(SHARED_RUN)
+        self._inspect(
+            stage.options.ops, stage.options.memory, lambda run: stage.first_call(trial, run)
+        )
+
+    def extra_runs(self, call_s: float) -> None:
+        """Run again for each inspection, now that the timing is over."""
+        stage, trial = self._stage, self._trial
+        if trial.is_slow and self.is_wanted:
+            trial.notes.append(
+                "Operators and allocations need another run: raise max-call to get them."
+            )
+        if trial not in stage.active():
+            return
+        runs = max(1, min(OPERATOR_RUNS, int(OPERATOR_RUNS_S / max(call_s, 1e-9))))
+        runs = int(stage.ranks.largest(runs)[0])
+        with stage.attempt(trial):
+            # Profiling can slow what follows it, so it comes last.
+            for ops, memory in ((False, stage.options.memory), (stage.options.ops, False)):
+                if ops or memory:
+                    self._inspect(ops, memory, self._repeat(runs if ops else 1))
+                    trial.workload.reset()
+
+    def _repeat(self, count: int) -> Callable[[Callable[[], Any]], None]:
+        workload = self._trial.workload
+
+        def repeat(run: Callable[[], Any]) -> None:
+            for _ in range(count):
+                workload.reset()
+                if workload.each:
+                    workload.each()
+                run()
+
+        return repeat
+
+    def _inspect(self, ops: bool, memory: bool, drive: Callable[[Callable[[], Any]], None]) -> None:
+        session, tracer, trial = self._stage.session, self._tracer, self._trial
+        profile: OperatorWatch | None = None
+        log: AllocationWatch | None = None
+        runs, value = 0, None
+
+        def run() -> Any:
+            nonlocal log, runs, value
+            if profile:
+                profile.run = runs
+            runs += 1
+            with session.undo.scope():
+                with session.pause():
+                    log = AllocationWatch(session, tracer, sys._getframe()) if memory else None
+                value = tracer.run(self._call)
+            if log:
+                with session.pause():
+                    reached = [*trial.reach.modules, *trial.reach.training_state]
+                    variables = [*_variables(self._stage.program.namespace), *reached]
+                    self.allocations = log.finish([*variables, ("the result", value)])
+            return value
+
+        with session.undo.scope():
+            if ops:
+                profile = OperatorWatch(session, trial.used)
+                session.undo.set_attribute(tracer.lane, "observer", profile.mark)
+            drive(run)
+            trial.used.wait()
+        if profile:
+            self.operators = profile.table()
+        for result in filter(None, (self.operators, self.allocations)):
+            result.environment, result.source = (
+                environment.describe(trial.used),
+                self._stage.program.source,
+            )
+        if memory and self.allocations and trial.reach.has_compiled_code:
+            self.allocations.notes.append(
+                "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+            )
+
+
+class LogAllocations:
+    """The context manager behind `nbtime.allocations()`."""
+
+    def __enter__(self) -> AllocationLog:
+        operators.refuse_inside_profiler("The allocation log")
+        self._frame = frame = sys._getframe(1)
+        self._session = session = Session()
+        try:
+            session.open()
+            tracer = Tracer(session, {**frame.f_globals, **frame.f_locals}, Reach([Scope()]))
+            self._watch = AllocationWatch(session, tracer, frame)
+            tracer.start()
+        except BaseException:
+            session.undo.unwind()
+            raise
+        return self._watch.log
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        frame: types.FrameType = self._frame
+        try:
+            self._session.undo.unwind()
+            log = self._watch.finish([*_variables(frame.f_locals), *_variables(frame.f_globals)])
+            used = devices.Devices()
+            used.add(map(devices.parse, {storage.device for storage in log.storages}))
+            log.environment = environment.describe(used)
+        finally:
+            del self._frame, self._watch, self._session

@@ -1,0 +1,161 @@
+"""Every private torch name that nbtime uses. tests/capture/test_private.py checks each."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+_frames = _C._dynamo.eval_frame
+
+#: `Module.__call__` calls this attribute instead of PLAIN_CALL when it is not None. Unlike a
+#: hook, it leaves fused paths on.
+CALL_SLOT = "_compiled_call_impl"
+PLAIN_CALL = "_call_impl"
+MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
+#: The method by which DataParallel copies a module, attributes and all.
+REPLICATE = "_replicate_for_data_parallel"
+#: Where a module keeps what is registered on it.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+#: The attribute of `torch.autograd` through which both `backward` and `grad` start the engine.
+RUN_BACKWARD = "_engine_run_backward"
+#: The sequence number of a node that accumulates a leaf's gradient.
+LEAF_NUMBER = 2**64 - 1
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+NODE_NUMBER = "_sequence_nr"
+#: -1 outside a backward pass.
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+profiler_is_running: Callable[[], bool] = _C._autograd._profiler_enabled
+profiler_marker: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+#: Swaps the function that compiles Python frames and returns the old one, None outside compiled
+#: code. Its read-only twin drops a reference to None on torch 2.6, which crashes Python in time.
+swap_frame_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor was written in place; inference tensors do not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def version_resetter(tensor: torch.Tensor) -> Callable[[], None]:
+    """A function that puts the present version back, so that older graphs stay usable."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def storage_references(storage: torch.UntypedStorage) -> int:
+    """The tensors that share the storage, leaving out its own Python object."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor, coalesced or not."""
+    return [tensor._indices(), tensor._values()]
+
+
+def schema(overload: Any) -> Any:
+    return overload._schema
+
+
+def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after every optimizer's step."""
+    module = importlib.import_module("torch.optim.optimizer")
+    return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+
+
+def custom_backend_name() -> str:
+    return str(_C._get_privateuse1_backend_name())
+
+
+def collectives_so_far() -> dict[Any, int]:
+    """For each process group of this rank, a number that every collective raises."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    return {group: cast(Any, group)._get_sequence_number_for_group() for group in groups}
+
+
+def compiled_original(function: object) -> object | None:
+    """What `torch.compile` was given, if it returned this function."""
+    if getattr(function, "_torchdynamo_disable", False):
+        return None
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def compiled_module_class() -> type | None:
+    """The class of `torch.compile(module)`; None until something loads the compiler."""
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile(module)` wraps."""
+    wrapper = compiled_module_class()
+    return cast(Any, module)._orig_mod if wrapper and isinstance(module, wrapper) else None
+
+
+def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
+    """The lists of functions called when a compilation starts and ends."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    return handler and (handler.start_callbacks, handler.end_callbacks)
+
+
+def compiler_counts() -> tuple[int, int]:
+    """How many graphs were compiled so far, and how often the compiler gave up recompiling."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    refusals = counters.get("unimplemented", {}).items()
+    limits = sum(
+        n for why, n in refusals if "limit" in why and ("compile" in why or "cache" in why)
+    )
+    return counters.get("stats", {}).get("unique_graphs", 0), limits
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep the compiler off this function's own frame when compiled code calls it."""
+    if hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
+    else:
+        strategy = _frames._FrameExecStrategy(
+            _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        )
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def outside_compiler(function: _F) -> _F:
+    """Keep the compiler off this function and all that it calls, without importing the compiler."""
+
+    @functools.wraps(function)
+    @never_compiled
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        compiler = swap_frame_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            swap_frame_compiler(compiler)
+
+    return cast(_F, shielded)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode for eager code, without the cost of shielding each call from compilation."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

@@ -1,0 +1,132 @@
+"""One measurement's hold on the process: the lock, the clock, and the list of things to undo."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, TypeVar
+
+from nbtime.errors import UsageError
+
+#: Read each time a session or a decoration starts, so that tests can put their own here.
+clock: Callable[[], float] = time.perf_counter
+
+_T = TypeVar("_T")
+_ABSENT = object()
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+class Undo:
+    """A stack of steps that put things back.
+
+    Push a step before making its change, and write it so that it is harmless when the change was
+    never made or is already undone: an interrupt may land anywhere, and the step then runs again.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+
+    def push(self, step: Callable[[], object]) -> None:
+        self._steps.append(step)
+
+    def keep_item(self, mapping: MutableMapping[Any, Any], key: object) -> None:
+        """Put `mapping[key]` back later, or remove it if it is not there now."""
+        old = mapping.get(key, _ABSENT)
+        self.push(lambda: mapping.pop(key, None) if old is _ABSENT else mapping.update({key: old}))
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
+        self.keep_item(mapping, key)
+        mapping[key] = value
+
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
+        old = getattr(owner, name)
+        self.push(lambda: setattr(owner, name, old))
+        setattr(owner, name, value)
+
+    def add_to(self, items: list[Any], item: object) -> None:
+        self.push(lambda: items.remove(item) if item in items else None)
+        items.append(item)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Undo, on leaving, whatever was pushed inside."""
+        height = len(self._steps)
+        try:
+            yield
+        finally:
+            self.unwind(height)
+
+    def unwind(self, height: int = 0) -> None:
+        """Run every step above `height`. A failure or interrupt is raised once all have run."""
+        failure: BaseException | None = None
+        while len(self._steps) > height:
+            try:
+                self._steps[-1]()
+                self._steps.pop()
+            except KeyboardInterrupt as interrupt:
+                failure = interrupt
+            except Exception as error:
+                failure = failure or error
+                self._steps.pop()
+        if failure:
+            raise failure
+
+
+class Session:
+    def __init__(self) -> None:
+        self.undo = Undo()
+        self.clock = clock
+        self.paused_s = 0.0
+        self._pausing = False
+        #: Entered round each pause, for a tracer to stop its own accounts.
+        self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]
+        self.on_pause = contextlib.nullcontext
+
+    def open(self) -> None:
+        if getattr(_thread, "measuring", False):
+            raise UsageError(
+                "nbtime is already measuring: one measurement cannot run inside another."
+            )
+        self.undo.push(_release)
+        _lock.acquire()
+        _thread.measuring = True
+
+    def now(self) -> float:
+        """The time, less what nbtime has spent on pauses."""
+        return self.clock() - self.paused_s
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Keep nbtime's own work, done in the middle of the user's code, out of every time."""
+        if self._pausing:
+            yield
+            return
+        with self.on_pause():
+            start = self.clock()
+            try:
+                self._pausing = True
+                yield
+            finally:
+                self._pausing = False
+                self.paused_s += self.clock() - start
+
+
+def _release() -> None:
+    _thread.measuring = False
+    with contextlib.suppress(RuntimeError):
+        _lock.release()
+
+
+def run(body: Callable[[Session], _T]) -> _T:
+    """Call `body` as the only measurement in this process, then undo all that it changed."""
+    session = Session()
+    try:
+        try:
+            session.open()
+            return body(session)
+        finally:
+            session.undo.unwind()
+    finally:
+        # An interrupt can land just before the first unwinding starts.
+        session.undo.unwind()

@@ -1,0 +1,181 @@
+"""The passing of time from one account to the next, on the host and on a device."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from nbtime.capture import devices, private, values
+from nbtime.capture.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
+
+Call = Callable[..., Any]
+
+
+class Marks:
+    """Which account made which autograd nodes. Autograd numbers its nodes as it makes them."""
+
+    __slots__ = ("numbers", "owners")
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.owners: list[Account | None] = []
+
+    def add(self, owner: Account | None) -> None:
+        self.numbers.append(private.next_node_number())
+        self.owners.append(owner)
+
+
+class Stopwatch:
+    """Events on one device. They are read once they have passed, so nothing waits for them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pool: list[Any] = []
+        self._laps: collections.deque[tuple[Account, float, Any, Any, bool]] = collections.deque()
+        self._reading = threading.Lock()
+
+    def event(self) -> Any:
+        try:
+            event = self._pool.pop()
+        except IndexError:
+            event = devices.new_event(self.device)
+        return devices.record(event, self.device)
+
+    def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
+        """End an interval now. Returns the event that starts the next, unless this is the last."""
+        end = self.event()
+        self._laps.append((account, host_s, start, end, is_last))
+        return None if is_last else end
+
+    def read(self, wait: bool = False) -> None:
+        with self._reading:
+            while self._laps:
+                account, host_s, start, end, is_last = self._laps[0]
+                if wait:
+                    start.synchronize()
+                    end.synchronize()
+                elif not (end.query() and start.query()):
+                    return
+                self._laps.popleft()
+                account.lag_s += start.elapsed_time(end) / 1e3 - host_s
+                self._pool += [start, end] if is_last else [start]
+
+
+class Lane:
+    """One timeline: the account on which time is running, and since when."""
+
+    __slots__ = (
+        *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
+        *("stopwatch", "event", "observer", "pass_id", "resume"),
+    )
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.account = self.idle = Account(None, OUTSIDE)
+        self.since = 0.0
+        self.marks: Marks | None = None
+        #: Whether a nested call needs no more than the host's clock and a mark.
+        self.is_quick = False
+        self.is_inside = False
+        self.stopwatch: Stopwatch | None = None
+        self.event: Any = None
+        #: Told of each account before time starts to run on it.
+        self.observer: Callable[[Account], None] | None = None
+        #: For a decorated model: the backward pass under way, and the account to return to.
+        self.pass_id, self.resume = -1, self.idle
+
+    def switch(self, account: Account) -> None:
+        if self.observer:
+            self.observer(account)
+        now, left = self.clock(), self.account
+        spent = now - self.since
+        left.host_s += spent
+        self.since, self.account = now, account
+        if self.marks:
+            self.marks.add(account)
+        if self.stopwatch:
+            if self.event is not None:
+                self.event = self.stopwatch.lap(left, spent, self.event, account is self.idle)
+            elif account is not self.idle:
+                self.event = self.stopwatch.event()
+
+    def abandon(self) -> None:
+        """Stop, without charging an account that an error left running."""
+        self.account, self.event, self.pass_id = self.idle, None, -1
+
+    def account_for(self, node: Node) -> Account:
+        """The account for a call of `node` that starts now."""
+        phase = self.account.phase
+        if phase == OUTSIDE and node.kind == "module":
+            phase = LATER if node.accounts[FIRST].calls else FIRST
+        return node.accounts[phase]
+
+    def run(self, account: Account, call: Call, args: Any, kwargs: Any) -> Any:
+        """Charge one call to `account`."""
+        outer, node = self.account, account.node
+        account.calls += 1
+        self.switch(account)
+        try:
+            value = call(*args, **kwargs)
+        finally:
+            self.switch(outer)
+        if node and node.output is None and account.phase != BACKWARD:
+            node.output = values.output_label(value)
+        return value
+
+
+def timed_call(
+    find: weakref.ref[torch.nn.Module],
+    inner: Call | None,
+    routes: Routes,
+    local: Any,
+    slow: Callable[[Routes, Call, Any, Any], Any],
+) -> Call:
+    """What stands in a module's call slot. `inner` is what stood there; `local.lane` is the lane.
+
+    The common case is written out here, since each function call adds a tenth to the overhead.
+    Anything else goes to `slow`. The module is held weakly so that deleting it frees it at once.
+    """
+    plain, lane_clock = private.PLAIN_CALL, local.lane.clock
+    swap_compiler, next_number = private.swap_frame_compiler, private.next_node_number
+    accounts = routes.nodes[0].accounts
+    if len(routes.nodes) > 1:  # Accounts that are never called, to send every call the slow way.
+        accounts = (Account(None, OUTSIDE),) * len(accounts)
+
+    @private.never_compiled
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        call = inner or getattr(find(), plain)
+        if is_dynamo_compiling():
+            return call(*args, **kwargs)
+        lane = local.lane
+        outer = lane.account
+        account = accounts[outer.phase]
+        if not (lane.is_quick and account.calls):
+            compiler = swap_compiler(None)
+            if compiler is None:
+                return slow(routes, call, args, kwargs)
+            swap_compiler(compiler)
+            return call(*args, **kwargs)
+        account.calls += 1
+        marks = lane.marks
+        if marks:
+            marks.numbers.append(next_number())
+            marks.owners.append(account)
+        now = lane_clock()
+        outer.host_s += now - lane.since
+        lane.since, lane.account = now, account
+        try:
+            return call(*args, **kwargs)
+        finally:
+            now = lane_clock()
+            account.host_s += now - lane.since
+            lane.since, lane.account = now, outer
+            if marks:
+                marks.numbers.append(next_number())
+                marks.owners.append(outer)
+
+    return timed
