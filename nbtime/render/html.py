@@ -1,0 +1,93 @@
+"""Views as HTML.
+
+An untrusted notebook drops `<style>`, scripts and `data-*`, so all that matters is inline, folding
+is plain `<details>`, and no text colour is set: the page's theme shows through.
+"""
+
+import base64
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from nbtime import units
+from nbtime.render import blocks, views
+from nbtime.render.blocks import Line, Selection, Tree, View
+from nbtime.results.base import Result
+
+#: The width of an average character and of one level of a tree, in em.
+CHARACTER_EM, INDENT_EM = 0.58, 0.9
+NAME_CHARACTERS = 52
+
+
+def asset(name: str) -> Markup:
+    return Markup(resources.files(__package__).joinpath("assets", name).read_text("utf-8"))
+
+
+def _all_lines(lines: Sequence[Line], level: int = 0) -> Iterator[tuple[Line, int]]:
+    for line in lines:
+        yield line, level
+        yield from _all_lines(line.children, level + 1)
+
+
+def _widths(tree: Tree) -> dict[str, float]:
+    """Each column's width in em."""
+    longest = {column: len(column) + 0.5 for column in tree.columns}
+    for line, _ in _all_lines(tree.lines):
+        for column in tree.columns:
+            longest[column] = max(longest[column], len(line.cells.get(column, ("",))[0]))
+    return {column: round(count * CHARACTER_EM + 0.9, 1) for column, count in longest.items()}
+
+
+def _label(line: Line, level: int) -> tuple[str, str]:
+    """The name and the detail, shortened so that they stay clear of the figures."""
+    room = max(NAME_CHARACTERS - 2 * level, 24)
+    name = units.clip(line.name, max(room - len(line.detail), room * 2 // 3))
+    return name, units.clip(line.detail, max(room - len(name), 8))
+
+
+def _name_width(tree: Tree) -> float:
+    widths = (
+        sum(map(len, _label(line, level))) * CHARACTER_EM + level * INDENT_EM
+        for line, level in _all_lines(tree.lines)
+    )
+    return round(max(widths, default=0) + 3, 1)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "assets"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals.update(
+        asset=asset,
+        colours=blocks,
+        data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
+        indent=INDENT_EM,
+        kind=lambda block: type(block).__name__,
+        label=_label,
+        name_width=_name_width,
+        widths=_widths,
+    )
+    return environment
+
+
+def fill(template: str, **values: Any) -> str:
+    # A lone surrogate in a name would stop the whole message from being sent.
+    return re.sub("[\ud800-\udfff]", "\ufffd", _templates().get_template(template).render(values))
+
+
+def render_view(view: View, css_class: str = "", scripts: bool = True) -> str:
+    return fill("output.html", view=view, css_class=css_class, scripts=scripts)
+
+
+def render(result: Result, selection: Selection | None = None) -> str:
+    return render_view(views.view(result, selection))

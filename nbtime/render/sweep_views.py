@@ -1,0 +1,161 @@
+"""What timings and sweeps say."""
+
+import dataclasses
+
+import numpy
+
+from nbtime import units
+from nbtime.analysis.scaling import Finding
+from nbtime.analysis.verdicts import Ratio
+from nbtime.render import blocks
+from nbtime.render.blocks import Histogram, Picture, Selection, Sentences, Table, View
+from nbtime.results import grid
+from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
+from nbtime.results.timing import TensorInfo, Timing
+
+BINS = 24
+MAX_FINDINGS = 12
+_RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
+
+
+def _tensors(tensors: list[TensorInfo], device: str) -> str:
+    def one(tensor: TensorInfo) -> str:
+        elsewhere = f"on {tensor.device}" if tensor.device != device else ""
+        parts = (units.clip(tensor.name.lstrip("."), 30), units.shape(tensor.shape), tensor.dtype)
+        return " ".join(filter(None, (*parts, elsewhere)))
+
+    return units.listing([one(tensor) for tensor in tensors], 4)
+
+
+def histogram_range(timing: Timing) -> tuple[float, float]:
+    """From the fastest sample to the slowest, short of far outliers."""
+    q1, q3 = timing.summary.band
+    return timing.min, min(timing.max, max(q3 + 4 * (q3 - q1), 1.02 * q3))
+
+
+def _histogram(timing: Timing) -> Histogram:
+    low, high = histogram_range(timing)
+    counts, _ = numpy.histogram(
+        numpy.minimum(timing.samples, high), numpy.linspace(low, high, BINS + 1)
+    )
+    beyond = "≥ " if timing.max > high else ""
+    return Histogram(counts.tolist(), units.seconds(low), beyond + units.seconds(high))
+
+
+def timing_view(timing: Timing) -> View:
+    summary = timing.summary
+    facts = ["per call" if summary.iqr is not None else "one sample"]
+    if summary.iqr is not None:
+        facts = [
+            "median",
+            f"middle half {units.seconds(summary.q1)} to {units.seconds(summary.q3)}",
+        ]
+    if timing.device_time is not None:
+        facts.append(f"{units.seconds(timing.device_time)} on the device")
+    facts += [units.rate(value, work) for work, value in timing.throughput.items()]
+    how = blocks.conditions(timing) or [timing.device]
+    calls = f" of {units.plural(timing.number, 'call')}" if timing.number > 1 else ""
+    how += [units.plural(len(timing.samples), "sample") + calls] if summary.iqr is not None else []
+    if timing.first_call is not None and timing.samples != [timing.first_call]:
+        how.append(f"first call {units.seconds(timing.first_call)}")
+    sides = [_tensors(side, timing.device) for side in (timing.inputs, timing.outputs)]
+    flow = " → ".join(sides).strip() if sides[1] else sides[0]
+    shown = View(units.seconds(summary.median), facts, [], timing.notes, is_figure=True)
+    if len(timing.samples) >= 5 and timing.max > timing.min:
+        shown.blocks.append(_histogram(timing))
+    shown.blocks.append(Sentences([" · ".join(how), *filter(None, [flow])]))
+    return shown
+
+
+def _interval(ratio: Ratio | None) -> str:
+    if ratio is None or ratio.low is None or ratio.high is None:
+        return ""
+    return f"{units.ratio(ratio.low)[:-1]}–{units.ratio(ratio.high)}"
+
+
+def _figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
+    summary, timing = cell.summary, cell.timing
+    return {
+        "median": units.seconds(summary.median if summary else None),
+        "spread (IQR)": units.seconds(summary.iqr if summary else None),
+        "on device": units.seconds(timing.device_time if timing else None),
+        **{
+            column: units.rate(timing.throughput.get(work) if timing else None, work)
+            for work, column in _RATE_COLUMNS.items()
+        },
+        "peak memory": units.size(cell.peak_bytes),
+        "ratio": units.ratio(ratio.value) if ratio else "",
+        "interval": _interval(ratio),
+        "verdict": ratio.verdict if ratio else "",
+        "problem": units.clip(cell.error or "", 70),
+    }
+
+
+def timing_table(timing: Timing) -> Table:
+    row = _figures(SweepCell(point={}, variant=timing.variant, timing=timing), None)
+    rest = {"samples": f"{len(timing.samples):,}", "first call": units.seconds(timing.first_call)}
+    return blocks.table(
+        [{"variant": timing.variant, **row, **rest, "device": timing.device}], "variant,device"
+    )
+
+
+def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) -> Table:
+    rows = []
+    for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
+        # The space keeps an axis apart from a column of the same name.
+        row = {f"{name} ": units.label(value) for name, value in cell.point.items()}
+        row.update({"variant": cell.variant} if sweep.variants[1:] or not sweep.axes else {})
+        rows.append(row | _figures(cell, ratio))
+    labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
+    return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
+
+
+def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
+    low, high = map(units.label, finding.between)
+    name = finding.variant if sweep.variants[1:] else "Time"
+    if finding.kind == "slope":
+        text = f"{name} grows as {sweep.x}^{finding.value:.2f} from {low} to {high}"
+    elif finding.kind == "cliff":
+        text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
+    else:
+        near = units.digits(finding.value)
+        text = f"{name} overtakes {finding.other} between {sweep.x}={low} and {high}, near {near}"
+    return text + (f" ({grid.describe(finding.where)})." if with_place and finding.where else ".")
+
+
+def findings(sweep: Sweep, selection: Selection) -> list[str]:
+    places = [where for where in grid.slices(sweep) if grid.within(where, selection.where)]
+    found = [finding for where in places for finding in findings_at(sweep, where)]
+    lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
+    more = len(found) - len(lines)
+    return lines + [f"{more:,} more are in .findings."] * bool(more)
+
+
+def _picture(sweep: Sweep, selection: Selection) -> Picture:
+    def png() -> bytes:
+        from nbtime.render import screen
+
+        return screen.png(sweep, selection)
+
+    return Picture(png, f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}")
+
+
+def sweep_view(sweep: Sweep, selection: Selection) -> View:
+    cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
+    title = units.listing(sweep.variants) if sweep.variants[1:] else "Time"
+    title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
+    shown = View(title, blocks.conditions(sweep), [_picture(sweep, selection)], sweep.notes)
+    if lines := findings(sweep, selection):
+        shown.blocks.append(Sentences(lines))
+    if sweep.x is None or not cells:
+        shown.blocks.append(sweep_table(sweep, cells))
+        return shown
+    if selection.at is not None:
+        here = [cell for cell in cells if cell.point[sweep.x] == selection.at]
+        readout = sweep_table(sweep, here) if here else Sentences(["This size is not measured."])
+        shown.blocks.append(readout)
+    everything = sweep_table(sweep, cells, "All points")
+    shown.blocks.append(
+        dataclasses.replace(everything, is_folded=selection.at is not None or len(cells) > 6)
+    )
+    return shown

@@ -1,0 +1,93 @@
+"""Views as aligned plain text."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from nbtime import units
+from nbtime.render import views
+from nbtime.render.blocks import Histogram, Line, Selection, Sentences, Table, Tree, View
+from nbtime.results.base import Result
+
+BAR_WIDTH = 10
+MAX_ROWS = 200
+#: A terminal cannot unfold anything, so these rankings stay in the HTML form.
+_HTML_ONLY = ("By module type", "By self time")
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return _CONTROLS.sub(" ", text)
+
+
+def render(result: Result, selection: Selection | None = None) -> str:
+    return "\n".join(lines_of(views.view(result, selection, views.TEXT_HEIGHT)))
+
+
+def lines_of(view: View) -> Iterator[str]:
+    yield printable(" · ".join([view.title, *view.facts]))
+    for block in view.blocks:
+        match block:
+            case Sentences():
+                yield from map(printable, block.lines)
+            case Histogram():
+                top = max(block.counts)
+                bars = (" ▁▂▃▄▅▆▇█"[-(-8 * count // top)] for count in block.counts)
+                yield f"{block.low} {''.join(bars)} {block.high}"
+            case Table() if block.rows and block.title not in _HTML_ONLY:
+                yield from _table(block)
+            case Tree():
+                yield from _tree(block)
+            case View():
+                yield from ("", *lines_of(block))
+    yield from (f"Note: {printable(note)}" for note in view.notes)
+
+
+def _width(text: str) -> int:
+    """The columns that a terminal gives the text."""
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return len(text) + wide - sum(unicodedata.combining(character) > 0 for character in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Sequence[bool], gap: str = "  ") -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        pads = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        parts = zip(row, pads, left, strict=True)
+        yield gap.join(
+            cell + pad if is_left else pad + cell for cell, pad, is_left in parts
+        ).rstrip()
+
+
+def _table(table: Table) -> Iterator[str]:
+    if table.title and table.title != "All points":
+        yield f"{table.title}:"
+    head = [column.strip() for column in table.columns]
+    yield from aligned([head, *table.rows[:MAX_ROWS]], [c in table.words for c in table.columns])
+    if more := table.more + len(table.rows[MAX_ROWS:]):
+        yield f"… and {more:,} more"
+
+
+def _bar(line: Line) -> str:
+    forward, backward, other = line.bar
+    first, whole = round(forward * BAR_WIDTH), round((forward + backward + other) * BAR_WIDTH)
+    return ("█" * first).ljust(whole, "░" if other else "▒")
+
+
+def _tree(tree: Tree) -> Iterator[str]:
+    def rows(lines: Sequence[Line], level: int) -> Iterator[list[str]]:
+        for line in lines[:MAX_ROWS]:
+            mark = "▾" if line.is_open else "▸" if line.children else " "
+            name = (
+                f"{'  ' * level}{mark} {units.clip(line.name, 40)}  {units.clip(line.detail, 40)}"
+            )
+            yield [name, _bar(line), *(line.cells.get(column, ("",))[0] for column in tree.columns)]
+            if line.is_open:
+                yield from rows(line.children, level + 1)
+        if more := len(lines[MAX_ROWS:]):
+            yield [f"{'  ' * level}  … and {more:,} more", "", *[""] * len(tree.columns)]
+
+    left = [True, True, *(column == "output" for column in tree.columns)]
+    return aligned([["", "", *tree.columns], *rows(tree.lines, 0)], left)

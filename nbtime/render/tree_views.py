@@ -1,0 +1,190 @@
+"""What module trees, tree sweeps and comparisons say."""
+
+from collections.abc import Mapping
+
+from nbtime import units
+from nbtime.analysis import folding
+from nbtime.analysis.compare import compare
+from nbtime.render import blocks, inside_views
+from nbtime.render.blocks import Picture, Selection, Sentences, Table, View
+from nbtime.render.tree_lines import Lines
+from nbtime.results import grid
+from nbtime.results.comparison import Change, Comparison
+from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree_sweep import TreeSweep, exponents
+
+MAX_RANKED, MAX_CHANGES = 20, 15
+
+
+def _headline(tree: ModuleTree, lines: Lines) -> list[str]:
+    ranked = folding.by_self_time(tree)
+    if not ranked or not tree.total_s:
+        return []
+    first, (kind, count) = ranked[0], folding.by_type(tree)[0]
+    text = f"Biggest cost: {first.name}" + (f" ({first.type})" if first.type else "")
+    text += f", {units.percent(lines.share(first.self_s))} in self time"
+    if ranked[1:] and folding.within_noise(first, ranked[1]):
+        text += f", within noise of {ranked[1].name}"
+    if count > 1:
+        together = units.percent(lines.share(kind.self_s))
+        text += f". The {count:,} {kind.type} modules together take {together}"
+    return [text + "."]
+
+
+def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
+    split = row.backward_self_s is not None
+    return {
+        "self time": units.seconds(row.self_s),
+        "share": units.percent(lines.share(row.self_s)),
+        "forward": units.seconds(row.forward_self_s) if split else units.UNKNOWN,
+        "backward": units.seconds(row.backward_self_s),
+        "calls": units.count(row.calls),
+    }
+
+
+def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
+    kinds = [
+        {"type": row.type or row.name, "modules": f"{count:,}", **_self_figures(row, lines)}
+        for row, count in folding.by_type(tree)
+    ]
+    ranked = folding.by_self_time(tree)
+    rows = [
+        {"module": r.name, "type": r.type or "", **_self_figures(r, lines)}
+        for r in ranked[:MAX_RANKED]
+    ]
+    by_self = blocks.table(rows, "module,type", "By self time", is_folded=True)
+    by_self.more = len(ranked) - len(rows)
+    return [blocks.table(kinds, "type", "By module type", MAX_RANKED, is_folded=True), by_self]
+
+
+def tree_view(tree: ModuleTree, height: int, fitted: Mapping[RowKey, float] | None = None) -> View:
+    lines = Lines(tree, fitted)
+    models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
+    facts = blocks.conditions(tree)
+    if tree.accumulated:
+        facts.append(f"{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}")
+    else:
+        untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
+        facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
+    facts += [units.plural(tree.samples, "sample")] if tree.samples else []
+    shown = View(
+        units.listing(models), facts, [Sentences(_headline(tree, lines))], list(tree.notes)
+    )
+    shown.blocks += [lines.tree(height), *_rankings(tree, lines)]
+    if tree.operators:
+        operators = inside_views.operators_table(tree.operators.rows, inside_views.MAX_OPERATORS)
+        operators.title, operators.is_folded = "By operator", True
+        shown.blocks.append(operators)
+        source = "kernel times" if tree.operators.kernel_times else "times"
+        shown.notes += [
+            f"Operator {source} come from the profiler and need not add up to their module's."
+        ]
+        shown.notes += tree.operators.notes
+    if tree.allocations:
+        shown.blocks.append(inside_views.allocations_view(tree.allocations, True, fitted is None))
+    return shown
+
+
+def flat_table(result: ModuleTree | TreeSweep) -> Table:
+    trees: list[tuple[dict[str, str], ModuleTree | None]] = []
+    if isinstance(result, ModuleTree):
+        trees.append(({}, result))
+    else:
+        for cell in result.cells:
+            head = {f"{name} ": units.label(value) for name, value in cell.point.items()}
+            head["variant"] = cell.variant if result.variants[1:] else ""
+            trees.append((head | {"problem": cell.error or ""}, cell.tree))
+    rows = []
+    for head, tree in trees:
+        if tree is None:
+            rows.append(head)
+            continue
+        lines = Lines(tree)
+        for row in tree.rows:
+            cells = {name: text for name, (text, _) in lines.cells(row).items()}
+            status = "" if row.status == "container" else row.status or ""
+            rows.append(
+                {**head, "module": row.name, "type": row.type or "", **cells, "status": status}
+            )
+    return blocks.table(rows, "variant,problem,module,type,output,status")
+
+
+def tree_sweep_view(sweep: TreeSweep, selection: Selection, height: int) -> View:
+    def png() -> bytes:
+        from nbtime.render import screen
+
+        return screen.png(sweep, selection)
+
+    title = "Module trees by " + ", ".join(
+        [*sweep.axes, *["variant"] * (len(sweep.variants) > 1)] or ["variant"]
+    )
+    picture = Picture(png, "Each module type's share of the time")
+    shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
+    cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
+    if sweep.x and selection.at is not None:
+        cells = [cell for cell in cells if cell.point[sweep.x] == selection.at]
+    if not cells:
+        shown.blocks.append(Sentences(["This point is not measured."]))
+        return shown
+    point = next((cell for cell in reversed(cells) if cell.tree), cells[-1]).point
+    where = {name: value for name, value in point.items() if name != sweep.x}
+    cells = [cell for cell in cells if cell.point == point]
+    for cell in cells:
+        label = " at ".join(
+            filter(None, (cell.variant if sweep.variants[1:] else "", grid.describe(point)))
+        )
+        if cell.tree is None:
+            shown.blocks.append(Sentences([f"{label}: {cell.error}"]))
+            continue
+        part = tree_view(
+            cell.tree, max(height // len(cells), 12), exponents(sweep, cell.variant, where)
+        )
+        part.title = f"{label}: {part.title}" if label else part.title
+        part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
+        shown.blocks.append(part)
+    for cell in cells[1:]:
+        if cell.tree and cells[0].tree:
+            changes = comparison_table(compare(cells[0].tree, cell.tree), MAX_CHANGES // 2)
+            shown.blocks.append(View(f"{cell.variant} against {cells[0].variant}", [], [changes]))
+    return shown
+
+
+def change_name(change: Change) -> str:
+    key = change.key
+    if "kind" in key and change.self_change_s is not None:
+        return ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or "outside modules"
+    point = {name: value for name, value in key.items() if name != "variant" and value is not None}
+    return " at ".join(filter(None, (str(key.get("variant") or ""), grid.describe(point))))
+
+
+def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
+    is_tree = isinstance(comparison.after, ModuleTree)
+    rows = [
+        {
+            "module" if is_tree else "code": change_name(change),
+            "type": str(change.key.get("type") or "") if is_tree else "",
+            "before": units.seconds(change.before_s),
+            "after": units.seconds(change.after_s),
+            "ratio": units.ratio(change.ratio),
+            "self change": units.change(change.self_change_s),
+            "verdict": change.verdict,
+        }
+        for change in comparison.rows
+    ]
+    return blocks.table(rows, "module,code,type,verdict", limit=limit)
+
+
+def comparison_view(comparison: Comparison) -> View:
+    verdicts = [change.verdict for change in comparison.rows]
+    order = ("slower", "faster", "added", "removed", "same", "unclear")
+    facts = blocks.conditions(comparison)
+    before, after, limit = comparison.before, comparison.after, None
+    if isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
+        totals = [
+            tree.total_s / (max(tree.runs, 1) if tree.accumulated else 1)
+            for tree in (before, after)
+        ]
+        facts.append(" → ".join(map(units.seconds, totals)))
+        limit = MAX_CHANGES
+    facts.append(", ".join(f"{verdicts.count(v):,} {v}" for v in order if v in verdicts))
+    return View("Before and after", facts, [comparison_table(comparison, limit)], comparison.notes)
