@@ -1,0 +1,1 @@
+"""Everything that touches IPython and ipywidgets."""

@@ -1,0 +1,196 @@
+"""A cell as a program: its sections compiled to run in the notebook's real namespace."""
+
+import ast
+import builtins
+import copy
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from nbtime.capture.program import Program, Workload
+from nbtime.capture.reach import Scope, names_in
+from nbtime.capture.session import Undo
+from nbtime.errors import UsageError
+from nbtime.notebook import ranges
+from nbtime.notebook.sections import Sections, Statements
+
+_PREFIX = "_nbtime_"
+
+
+class _ForFunction(ast.NodeTransformer):
+    """Rewrites top-level statements that a function which declares its names global cannot hold."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return ast.copy_location(plain, node)
+
+    def visit_Global(self, node: ast.Global) -> ast.AST:
+        return ast.copy_location(ast.Pass(), node)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.names[0].name == "*" or node.module == "__future__":
+            raise UsageError(
+                f"Line {node.lineno}: this import cannot be timed; move it to its own cell."
+            )
+        return node
+
+    def _own_scope(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _own_scope
+
+
+def _module_code(statements: Statements, filename: str) -> types.CodeType:
+    # The leading `pass` keeps a first string from becoming the notebook's __doc__.
+    module = ast.fix_missing_locations(ast.Module([ast.Pass(), *statements], []))
+    return compile(module, filename, "exec", dont_inherit=True)
+
+
+def _placed(text: str, like: ast.stmt) -> Statements:
+    """Statements of our own, which tracebacks put on the line of `like`."""
+    statements = ast.parse(text).body
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        ast.copy_location(node, like)
+    return statements
+
+
+class _Variant:
+    """A timed section as two functions: one call, and a loop with the code written inside it."""
+
+    def __init__(self, statements: Statements, filename: str, local_names: Iterable[str]) -> None:
+        body: Statements = [_ForFunction().visit(copy.deepcopy(s)) for s in statements]
+        self.code = _module_code(body, filename)
+        names = names_in(self.code)
+        self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
+        self.writes = sorted(names.writes)
+        self.is_comparable = isinstance(body[-1], ast.Expr)
+        self._filename, self._last = filename, body[-1]
+        self.call = self._function([], self._returning(body))
+        # After each turn the names it assigned go back to their first values.
+        firsts = [f"{_PREFIX}{i}" for i in range(len(self.writes))]
+        resets = "\n".join(
+            f"{name} = {first}" for name, first in zip(self.writes, firsts, strict=True)
+        )
+        loop: Any = _placed(f"for {_PREFIX} in {_PREFIX}turns: pass", body[0])[0]
+        loop.body = body + _placed(resets, body[-1])
+        self.loop = self._function([f"{_PREFIX}turns", *firsts], [loop])
+
+    def _returning(self, body: Statements) -> Statements:
+        last = body[-1]
+        if isinstance(last, ast.Expr):
+            return [*body[:-1], ast.copy_location(ast.Return(last.value), last)]
+        target = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "target", None)
+        if isinstance(last, ast.Assign | ast.AugAssign) and isinstance(target, ast.Name):
+            return body + _placed(f"return {target.id}", last)
+        return body
+
+    def _function(self, parameters: list[str], body: Statements) -> types.CodeType:
+        shared = ", ".join(name for name in self.writes if name not in self.locals)
+        header = f"def timed({', '.join([*parameters, *self.locals])}): "
+        header += f"global {shared}" if shared else "pass"
+        function: Any = _placed(header, body[0])[0]
+        function.body += body
+        module = _module_code([function], self._filename)
+        code = next(
+            constant for constant in module.co_consts if isinstance(constant, types.CodeType)
+        )
+        # Named like a cell's own code, so that tracebacks show it as a cell.
+        return code.replace(co_name="<module>")
+
+
+class CellProgram(Program):
+    repeat_hint = "renew it under '# optime-each', or use --once"
+
+    def __init__(
+        self,
+        sections: Sections,
+        filename: str,
+        namespace: dict[str, Any],
+        local_variables: Mapping[str, Any],
+        amounts: Mapping[str, str],
+        mute_displays: Callable[[Undo], None],
+    ) -> None:
+        self._globals, self._locals = namespace, dict(local_variables)
+        self._amounts, self._mute_displays = amounts, mute_displays
+        self._setup = _module_code(sections.setup, filename) if sections.setup else None
+        self._each = _module_code(sections.each, filename) if sections.each else None
+        self._imports_all = any(
+            isinstance(node, ast.alias) and node.name == "*"
+            for statement in sections.setup + sections.each
+            for node in ast.walk(statement)
+        )
+        self._variants = {
+            name: _Variant(statements, filename, self._locals)
+            for name, statements in sections.variants.items()
+        }
+        self._pinned: dict[str, Any] = {}
+        self.variants = list(self._variants)
+        self.source = sections.text.strip("\n")
+        self.namespace = {**namespace, **self._locals} if self._locals else namespace
+
+    def pin(self, names: Iterable[str]) -> None:
+        """From now on, run with what these variables hold at present."""
+        self._pinned = {name: self._globals[name] for name in names if name in self._globals}
+
+    def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
+        for name, value in {**self._pinned, **point}.items():
+            undo.set_item(self._globals, name, value)
+        return Scope(code=(self._setup,), namespace=self._globals) if self._setup else None
+
+    def keep_names(self, undo: Undo) -> None:
+        codes = [self._setup, self._each, *(variant.code for variant in self._variants.values())]
+        for name in {name for code in codes if code for name in names_in(code).writes}:
+            undo.keep_item(self._globals, name)
+        if self._imports_all:
+            namespace, before = self._globals, dict(self._globals)
+            undo.push(lambda: [namespace.pop(name) for name in namespace.keys() - before.keys()])
+            undo.push(lambda: namespace.update(before))
+
+    def prepare(self, point: Mapping[str, Any]) -> list[Workload]:
+        if self._setup:
+            exec(self._setup, self._globals)
+        return [self._workload(name, variant) for name, variant in self._variants.items()]
+
+    def _workload(self, name: str, variant: _Variant) -> Workload:
+        namespace, each_code = self._globals, self._each
+        own = {name: self._locals[name] for name in variant.locals}
+        changed = {*variant.writes, *(names_in(each_code).writes if each_code else ())} - own.keys()
+        bound = {name: namespace[name] for name in changed if name in namespace}
+        known = {**vars(builtins), **bound, **own}
+        firsts = [known.get(name) for name in variant.writes] + list(own.values())
+        loop = types.FunctionType(variant.loop, namespace)
+
+        def reset() -> None:
+            for name in changed:
+                namespace.pop(name, None)
+            namespace.update(bound)
+
+        def each() -> None:
+            reset()
+            exec(each_code or "", namespace)
+
+        return Workload(
+            name=name,
+            scope=Scope(own, tuple(filter(None, (variant.code, each_code))), {**namespace, **own}),
+            call=functools.partial(types.FunctionType(variant.call, namespace), **own),
+            loop=lambda number: loop(itertools.repeat(None, number), *firsts),
+            each=each if each_code else None,
+            reset=reset,
+            is_comparable=variant.is_comparable,
+        )
+
+    def work(self, point: Mapping[str, Any]) -> dict[str, object]:
+        variables = {**self._globals, **self._locals} if self._amounts else {}
+        return {
+            name: ranges.evaluate(text, variables, f"--{name}")
+            for name, text in self._amounts.items()
+        }
+
+    def unread(self, axes: Sequence[str], reads: set[str]) -> list[str]:
+        return [] if reads & {"globals", "eval", "exec"} else [n for n in axes if n not in reads]
+
+    def mute(self, undo: Undo) -> None:
+        super().mute(undo)
+        self._mute_displays(undo)

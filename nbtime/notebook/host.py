@@ -1,0 +1,121 @@
+"""What nbtime needs of the IPython shell, with each workaround in a function of its own."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from nbtime.capture import objects, stacks
+from nbtime.capture.session import Undo
+
+#: Held while a cell runs. A widget's callback may come on another thread, and must not bind a
+#: sweep's names under the feet of that cell.
+_turn = threading.RLock()
+_echo = Undo()
+
+
+def _cell_starts(*_: object) -> None:
+    _echo.unwind()
+    _turn.acquire()
+
+
+def _cell_ends(*_: object) -> None:
+    _echo.unwind()
+    with contextlib.suppress(RuntimeError):  # The cell that loads the extension never took it.
+        _turn.release()
+
+
+_EVENTS = {"pre_run_cell": _cell_starts, "post_run_cell": _cell_ends}
+
+
+def attach(shell: Any) -> None:
+    for event, callback in _EVENTS.items():
+        if callback not in shell.events.callbacks[event]:
+            shell.events.register(event, callback)
+    stacks.cell_label = lambda filename: _cell_label(shell, filename)
+
+
+def detach(shell: Any) -> None:
+    for event, callback in _EVENTS.items():
+        if callback in shell.events.callbacks[event]:
+            shell.events.unregister(event, callback)
+    _cell_ends()
+    stacks.cell_label = None
+
+
+@contextlib.contextmanager
+def between_cells() -> Iterator[None]:
+    with _turn:
+        yield
+
+
+def _cell_label(shell: Any, filename: str) -> str | None:
+    # IPython 7 does not keep the cell's number.
+    label = getattr(shell.compile, "format_code_name", lambda name: None)(filename)
+    return (
+        label[1]
+        if label
+        else "cell"
+        if "ipykernel_" in filename or "ipython-input" in filename
+        else None
+    )
+
+
+def cell_number(shell: Any) -> int:
+    """The running cell's number. Some IPython versions raise `execution_count` before it runs."""
+    return len(shell.history_manager.input_hist_raw) - 1 if shell.history_manager else 0
+
+
+def cell_id(shell: Any) -> str | None:
+    """What the front end calls the running cell; it stays the same when the cell is run again."""
+    message = getattr(shell, "parent_header", None) or {}
+    cell: str | None = message.get("metadata", {}).get("cellId")
+    return cell
+
+
+def shows_html(shell: Any) -> bool:
+    return shell is not None and "text/html" in shell.display_formatter.active_types
+
+
+def mute_displays(shell: Any, undo: Undo) -> None:
+    undo.set_item(vars(shell.display_pub), "publish", lambda *args, **kwargs: None)
+
+
+def skip_echo(shell: Any, result: object) -> None:
+    """Keep a result that `-o` returns from being shown again as the cell's value."""
+    compute = shell.displayhook.compute_format_data
+
+    def unless_shown(value: object) -> Any:
+        return ({}, {}) if value is result else compute(value)
+
+    _echo.set_item(vars(shell.displayhook), "compute_format_data", unless_shown)
+
+
+def show_users_frames_only(shell: Any, error: BaseException) -> None:
+    """Have IPython show this error's traceback without nbtime's frames, and with our hint."""
+    kept, entry = [], error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(objects.PACKAGE_FOLDER):
+            kept.append(entry)
+        entry = entry.tb_next
+    if not kept and not isinstance(error, KeyboardInterrupt):
+        return  # The fault is nbtime's own.
+    trace = None
+    for entry in reversed(kept):
+        trace = types.TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = trace
+
+    def render() -> list[str]:
+        if trace is None:
+            return [type(error).__name__]
+        lines: list[str] = shell.InteractiveTB.structured_traceback(
+            type(error), error, trace, tb_offset=0
+        )
+        # A sweep clears the frames of a failed point, to free its memory.
+        lines = [line.replace("***failed resolving arguments***", "…") for line in lines]
+        return lines + [
+            note for note in getattr(error, "__notes__", []) if note not in "".join(lines)
+        ]
+
+    vars(error)["_render_traceback_"] = render

@@ -1,0 +1,162 @@
+"""The line of a magic: options, and then axes or code."""
+
+import difflib
+import keyword
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from IPython.utils.text import DollarFormatter
+
+from nbtime.errors import UsageError, one_line
+
+_SHARED = "-v -o -q -r --budget --max-call --once --device --threads --static --ops --memory --save"
+OPTIONS = {
+    "optime": frozenset(f"{_SHARED} -n --cold --items --flops --bytes --live".split()),
+    "modeltree": frozenset(f"{_SHARED} --backward --samples --depth --reset --vs".split()),
+}
+_FLAGS = frozenset("-o -q --once --static --ops --memory --cold --live --backward --reset".split())
+_EXPRESSIONS = frozenset({"--items", "--flops", "--bytes", "--vs"})
+_CLUSTER = re.compile(r"-([oq]*)(?:([nr])([0-9]+)|([nrv]))?")
+
+
+@dataclass
+class Line:
+    flags: set[str] = field(default_factory=set)
+    #: Each option's values, in the order given.
+    values: dict[str, list[str]] = field(default_factory=dict)
+    #: In the cell form, names and the text after their equals sign.
+    axes: list[tuple[str, str]] = field(default_factory=list)
+    #: In the line form, all that follows the options, untouched.
+    code: str = ""
+
+    def text(self, option: str) -> str | None:
+        return self.values[option][-1] if option in self.values else None
+
+    def number(self, option: str) -> Any:
+        text = self.text(option)
+        return None if text is None else _number(option, text)
+
+    def numbers(self, option: str) -> list[Any]:
+        text = self.text(option)
+        return (
+            []
+            if text is None
+            else [_number(option, part) for part in text.strip("[]()").split(",")]
+        )
+
+
+def _number(option: str, text: str) -> int | float:
+    try:
+        value = float(text)
+    except ValueError:
+        raise UsageError(f"{option} needs a number, not {text!r}.") from None
+    return int(value) if value.is_integer() else value
+
+
+def outside_brackets(text: str, start: int = 0) -> Iterator[int]:
+    """The positions of the characters that are in no bracket or quotes."""
+    depth, quote, escaped = 0, "", False
+    for position in range(start, len(text)):
+        character = text[position]
+        if quote:
+            quote = "" if character == quote and not escaped else quote
+            escaped = character == "\\" and not escaped
+        elif character in "'\"":
+            quote = character
+        elif character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth = max(depth - 1, 0)
+        elif not depth:
+            yield position
+    if quote or depth:
+        raise UsageError(
+            f"A {'quote' if quote else 'bracket'} is not closed in {text[start:].strip()!r}."
+        )
+
+
+def _take(text: str) -> tuple[str, str]:
+    """The first token and the rest."""
+    end = next((i for i in outside_brackets(text) if text[i].isspace()), len(text))
+    return text[:end], text[end:].lstrip()
+
+
+def _spelled_out(word: str, known: frozenset[str]) -> list[tuple[str, str | None]]:
+    """The options in one word, each with a value attached to it. Empty if it is not options."""
+    name, equals, value = word.partition("=")
+    if name in known and name.startswith("--"):
+        return [(name, value if equals else None)]
+    if not (cluster := _CLUSTER.fullmatch(word)):
+        return []
+    found: list[tuple[str, str | None]] = [(f"-{letter}", None) for letter in cluster[1]]
+    found += [(f"-{cluster[2] or cluster[4]}", cluster[3])] if cluster[2] or cluster[4] else []
+    return found if all(option in known for option, _ in found) else []
+
+
+def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    if option in _EXPRESSIONS or not re.search(r"[${]", text):
+        return text
+    try:
+        return str(DollarFormatter().vformat(text, [], dict(variables)))
+    except Exception as error:
+        raise UsageError(f"Cannot expand {text!r} for {option}: {one_line(error)}") from None
+
+
+def unknown_option(word: str, magic: str) -> UsageError:
+    name = word.partition("=")[0]
+    other = next(
+        (other for other, known in OPTIONS.items() if name in known - OPTIONS[magic]), None
+    )
+    close = difflib.get_close_matches(name, sorted(OPTIONS[magic]), 1, 0.7)
+    hint = f"it belongs to %{other}" if other else f"did you mean {close[0]}?" if close else ""
+    hint = hint or f"%%{magic}? lists them all"
+    return UsageError(f"Unknown option {name!r}; {hint}" + ("" if hint.endswith("?") else "."))
+
+
+def parse(text: str, magic: str, is_cell: bool, variables: Mapping[str, Any]) -> Line:
+    line, rest = Line(), text.strip()
+    while rest:
+        word = rest.split(None, 1)[0]
+        if not is_cell and (word == "--" or not _spelled_out(word, OPTIONS[magic])):
+            line.code = rest[2:].lstrip() if word == "--" else rest
+            break
+        if word.startswith("#"):
+            break
+        token, rest = _take(rest)
+        options = _spelled_out(token, OPTIONS[magic])
+        if not options:
+            line.axes.append(_axis(token, magic))
+        for option, value in options:
+            if option in _FLAGS:
+                if value is not None:
+                    raise UsageError(f"{option} takes no value.")
+                line.flags.add(option)
+                continue
+            if value is None:
+                value, rest = _take(rest)
+            if not value or _spelled_out(value, OPTIONS[magic]):
+                raise UsageError(f"{option} needs a value.")
+            line.values.setdefault(option, []).append(_value(option, value, variables))
+    if (name := line.text("-v")) is not None and not is_name(name):
+        raise UsageError(f"-v needs a variable name, not {name!r}.")
+    return line
+
+
+def is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _axis(token: str, magic: str) -> tuple[str, str]:
+    if token.startswith("-"):
+        raise unknown_option(token, magic)
+    name, _, values = token.partition("=")
+    if not (is_name(name) and values):
+        raise UsageError(
+            f"{token!r} is neither an option nor an axis such as n=128..4096 (without spaces). "
+            "Code goes on the lines below."
+        )
+    return name, values

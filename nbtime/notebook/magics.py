@@ -1,0 +1,146 @@
+"""The two magics and their help."""
+
+from typing import Any
+
+from IPython.core import error as ipython_errors
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+
+from nbtime.errors import UsageError
+from nbtime.notebook import display, host
+from nbtime.notebook.command import Command
+from nbtime.results.base import Result
+
+_Variables = dict[str, Any] | None
+
+
+@magics_class
+class TimingMagics(Magics):
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def optime(
+        self, line: str, cell: str | None = None, local_ns: _Variables = None
+    ) -> Result | None:
+        """Time code on the device it uses, and put the notebook back as it was.
+
+        Examples::
+
+            %optime a @ b
+
+            %%optime n=128..4096 heads=[4, 8] -v attention --save attention.pdf
+            q = torch.randn(1, heads, n, 64)      # set-up: untimed, once per point
+            # optime: naive
+            (q @ q.mT / 8).softmax(-1) @ q
+            # optime: sdpa
+            F.scaled_dot_product_attention(q, q, q)
+
+        Markers, each on a line of its own::
+
+            # optime: NAME   starts a timed variant; the code above the first marker is set-up
+            # optime-each    before the variants: runs untimed before every call
+
+        Axes, in the cell form; the first is x::
+
+            n=128..4096      doubles, and ends on 4096
+            n=10..50:10      goes in steps of 10
+            dtype=[torch.float32, torch.bfloat16]     a list, range, generator or dict
+
+        Options::
+
+            -v NAME          store the result in a variable
+            -o               return the result
+            -q               show nothing
+            -n N             calls per sample
+            -r N             number of samples
+            --budget S       seconds to spend on one point (default 1)
+            --max-call S     do not repeat a slower call, and skip its larger sizes (default 5)
+            --once           run once and keep every effect, as %%time does
+            --device DEV     wait for this device instead of detecting it
+            --threads N,N    CPU threads; several values make an axis
+            --cold           flush caches before each call
+            --items EXPR     items per call, for throughput
+            --flops EXPR     floating-point operations per call, such as 2*n**3
+            --bytes EXPR     bytes moved per call
+            --live           measure what the sliders show, and the rest when they move
+            --static         no widgets
+            --ops            add the operator table
+            --memory         add the allocation log
+            --save PATH      write .png .svg .pdf .csv .md .tex .html or .json; repeatable
+        """
+        return self._run("optime", line, cell, local_ns)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def modeltree(
+        self, line: str, cell: str | None = None, local_ns: _Variables = None
+    ) -> Result | None:
+        """Show where a model's time goes, module by module, and put the notebook back as it was.
+
+        Examples::
+
+            %modeltree model(x)                  # any statement that calls models
+            %modeltree --backward model(x)       # with the backward pass
+            %modeltree --samples 50000 model     # what nbtime.decorate(model) has accumulated
+
+            %%modeltree
+            loss = model(ids, labels=ids).loss
+            loss.backward(); optimizer.step(); optimizer.zero_grad()
+
+        The cell form takes axes, set-up and markers as %%optime does::
+
+            %%modeltree n=32..512
+            ids = torch.randint(1000, (1, n))
+            # optime:
+            model(ids)
+
+        Options::
+
+            --backward       back-propagate from the value's loss, or from all its outputs
+            --samples N      add the time per sample
+            --depth N        show N levels
+            --reset          zero a decorated model after showing it
+            --vs TREE        compare with an earlier tree
+            -v NAME          store the result in a variable
+            -o               return the result
+            -q               show nothing
+            -r N             number of traced runs
+            --budget S       seconds to spend on one point (default 1)
+            --max-call S     do not repeat a slower run, and skip its larger sizes (default 5)
+            --once           run once and keep every effect
+            --device DEV     wait for this device instead of detecting it
+            --threads N,N    CPU threads; several values make an axis
+            --static         no widgets
+            --ops            unfold each module's operators, and add FLOP/s
+            --memory         add bytes allocated and kept, and the allocation log
+            --save PATH      write .png .svg .pdf .csv .md .tex .html or .json; repeatable
+        """
+        return self._run("modeltree", line, cell, local_ns)
+
+    def _run(self, magic: str, line: str, cell: str | None, local_ns: _Variables) -> Result | None:
+        try:
+            return Command(self.shell, magic, line, cell, local_ns).run()
+        except UsageError as error:
+            raise ipython_errors.UsageError(str(error)) from None
+        except (Exception, KeyboardInterrupt) as error:
+            host.show_users_frames_only(self.shell, error)
+            raise
+
+
+def load(shell: Any) -> None:
+    shell.register_magics(TimingMagics)
+    host.attach(shell)
+
+
+def unload(shell: Any) -> None:
+    for kind in ("line", "cell"):
+        for name in ("optime", "modeltree"):
+            shell.magics_manager.magics[kind].pop(name, None)
+    display.close_panels()
+    host.detach(shell)

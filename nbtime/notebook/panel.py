@@ -1,0 +1,181 @@
+"""The controls of a sweep, and the view that follows them."""
+
+import contextlib
+import dataclasses
+import functools
+import html as escapes
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ipywidgets
+
+from nbtime import units
+from nbtime.errors import UsageError, one_line
+from nbtime.notebook.live import LiveSweep
+from nbtime.notebook.output import Output
+from nbtime.render import export, html, screen, sweep_plots, views
+from nbtime.render.blocks import Picture, Selection
+from nbtime.results import grid
+from nbtime.results.base import Point, Value
+from nbtime.results.sweep import Sweep
+from nbtime.results.tree_sweep import TreeSweep
+
+
+def _options(values: list[Value]) -> list[tuple[str, Value]]:
+    ordered = sorted(values) if grid.is_numeric(values) else values
+    return [(units.label(value), value) for value in ordered]
+
+
+def first_selection(result: Sweep | TreeSweep) -> Selection:
+    """The first combination of the further axes, at the largest size that was measured there."""
+    where = grid.slices(result)[0]
+    if result.x is None:
+        return Selection()
+    here = [cell for cell in result.cells if grid.within(cell.point, where)]
+    measured = {cell.point[result.x] for cell in here if not cell.error}
+    sizes = [value for _, value in _options(result.axes[result.x])]
+    return Selection(where, next((size for size in reversed(sizes) if size in measured), sizes[0]))
+
+
+class Panel:
+    def __init__(self, result: Sweep | TreeSweep, output: Output, live: LiveSweep | None) -> None:
+        self._result, self._output, self._live = result, output, live
+        self._lock = threading.RLock()
+        self._is_quiet = False
+        self._drawing: tuple[object, screen.Drawing] | None = None
+        start = first_selection(result)
+        self._x, *further = result.axes
+        self._size = self._axis_control(self._x, start.at, as_slider=True)
+        self._further = {name: self._axis_control(name, start.where[name]) for name in further}
+        self._kind = self._switch(
+            sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
+        )
+        self._scale = self._switch(["auto", "log", "linear"])
+        self._extend = self._button("Extend", self._on_extend)
+        self._path = ipywidgets.Text("sweep.png", layout={"width": "150px"})
+        self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
+        self._view = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+        self._view.add_class("jp-RenderedHTMLCommon")
+        switches = [self._kind] * isinstance(result, Sweep) + [self._scale]
+        rows = [
+            [
+                self._size,
+                *self._further.values(),
+                *[self._extend] * bool(live and live.next_size()),
+            ],
+            [*switches, self._path, self._button("Save view", self._on_save), self._status],
+        ]
+        bars = [ipywidgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
+        self.widget = ipywidgets.VBox([*bars, self._view])
+        self.widget.add_class("nbtime-panel")
+        self._redraw()
+
+    def _axis_control(self, name: str, value: Value | None, as_slider: bool = False) -> Any:
+        values = self._result.axes[name]
+        settings = {"options": _options(values), "value": value, "description": name}
+        if as_slider or grid.is_numeric(values):
+            # While it is dragged, a slider that measures would measure every value it passes.
+            is_continuous = as_slider and not (self._live and self._live.is_lazy)
+            control = ipywidgets.SelectionSlider(continuous_update=is_continuous, **settings)
+        else:
+            control = ipywidgets.Dropdown(layout={"width": "max-content"}, **settings)
+        control.style.description_width = "initial"
+        control.layout.margin = "2px 16px 2px 2px"
+        control.observe(self._on_change, "value")
+        return control
+
+    def _switch(self, options: list[str]) -> Any:
+        switch = ipywidgets.ToggleButtons(options=options, layout={"margin": "0 12px 0 0"})
+        switch.style.button_width = "auto"
+        switch.observe(self._on_change, "value")
+        return switch
+
+    def _button(self, description: str, action: Callable[[], None]) -> Any:
+        button = ipywidgets.Button(description=description, layout={"width": "auto"})
+        button.on_click(lambda _: action())
+        return button
+
+    def _selection(self) -> Selection:
+        return Selection(
+            where={name: control.value for name, control in self._further.items()},
+            at=self._size.value,
+            kind=self._kind.value if isinstance(self._result, Sweep) else None,
+            log={"log": True, "linear": False}.get(self._scale.value),
+        )
+
+    def _say(self, words: str) -> None:
+        self._status.value = (
+            f'<span class="mathjax_ignore tex2jax_ignore">{escapes.escape(words)}</span>'
+        )
+
+    @contextlib.contextmanager
+    def _callback(self) -> Iterator[None]:
+        """An exception in a widget's callback shows nowhere, so put it in the panel."""
+        with self._lock:
+            try:
+                self._say("")
+                yield
+            except (Exception, KeyboardInterrupt) as error:
+                self._say(str(error) if isinstance(error, UsageError) else one_line(error))
+
+    def _measure(self, points: list[Point]) -> None:
+        try:
+            if points and self._live:
+                self._live.measure(points, self._say)
+                self._say("")
+        finally:
+            self._redraw()
+
+    def _on_change(self, change: object) -> None:
+        if not self._is_quiet:
+            with self._callback():
+                shown = self._selection()
+                self._measure(self._live.lacking(shown.where, shown.at) if self._live else [])
+
+    def _on_extend(self) -> None:
+        with self._callback():
+            points = self._live.extend(self._selection().where) if self._live else []
+            self._is_quiet = True
+            try:
+                self._size.options = _options(self._result.axes[self._x])
+                self._size.value = self._result.axes[self._x][-1]
+            finally:
+                self._is_quiet = False
+            self._measure(points)
+
+    def _on_save(self) -> None:
+        with self._callback():
+            export.save(self._result, self._path.value, selection=self._selection())
+            self._say(f"Saved {self._path.value}")
+
+    def _png(self, selection: Selection) -> bytes:
+        key = (
+            dataclasses.replace(selection, at=None),
+            len(self._result.cells),
+            len(self._size.options),
+        )
+        if self._drawing is None or self._drawing[0] != key:
+            self._drawing = key, screen.Drawing(self._result, selection)
+        return self._drawing[1].png(selection.at)
+
+    def _redraw(self) -> None:
+        selection = self._selection()
+        view = views.view(self._result, selection)
+        if isinstance(picture := view.blocks[0], Picture):
+            picture.png = functools.cache(lambda: self._png(selection))
+        hide = f"<style>.{self._output.css_class} {{ display: none; }}</style>"
+        self._view.value = hide + html.render_view(view, scripts=False)
+        self._output.show(self._result, selection, view)
+        if self._live and (size := self._live.next_size()) is not None:
+            self._extend.description = f"Extend to {self._x}={units.label(size)}"
+
+    def close(self) -> None:
+        """Free the widgets and the pinned variables. The ordinary output then shows again."""
+        todo = [self.widget, self._kind, self._extend]
+        while todo:
+            widget = todo.pop()
+            parts = (getattr(widget, name, None) for name in ("layout", "style"))
+            todo += [*getattr(widget, "children", ()), *filter(None, parts)]
+            widget.close()
+        self._live = self._drawing = None

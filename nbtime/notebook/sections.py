@@ -1,0 +1,118 @@
+"""Splitting a cell at its markers into set-up, an each-section and variants."""
+
+import ast
+import inspect
+import io
+import re
+import tokenize
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from nbtime.errors import UsageError
+
+_VARIANT = re.compile(r"#\s*optime\s*:(.*)", re.IGNORECASE)
+_EACH = re.compile(r"#\s*optime\s*-\s*each\s*:?\s*", re.IGNORECASE)
+_NEAR_MISS = re.compile(
+    r"#[#%\s]*op[-_]?time(\s*:.*|[-_\s]*each\b.*|[-_]\w+.*|\s+\S+\s*|\s*)", re.IGNORECASE
+)
+Statements = list[ast.stmt]
+
+
+@dataclass
+class Sections:
+    #: The Python text that the statements' line numbers refer to.
+    text: str
+    setup: Statements = field(default_factory=list)
+    each: Statements = field(default_factory=list)
+    variants: dict[str, Statements] = field(default_factory=dict)
+
+
+def _parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Compiling the sections warns later, with the cell's name.
+        tree = ast.parse(text)
+        code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    if code.co_flags & inspect.CO_COROUTINE:
+        raise UsageError("Top-level await cannot be timed: time the synchronous code it waits for.")
+    return tree
+
+
+def _python(text: str, translate: Callable[[str], str]) -> tuple[str, ast.Module]:
+    """The text as plain Python, translated from IPython's syntax only if it has to be."""
+    try:
+        try:
+            return text, _parse(text)
+        except SyntaxError:
+            body = text.lstrip("\n")
+            text = text[: len(text) - len(body)] + translate(body)
+            return text, _parse(text)
+    except SyntaxError as error:
+        number = error.lineno or 0
+        line = "".join(text.split("\n")[number - 1 : number]).strip()
+        raise UsageError(
+            f"{type(error).__name__} on line {number} ({error.msg}): {line!r}"
+        ) from None
+    except UsageError:
+        raise
+    except (ValueError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        raise UsageError(f"This code cannot be compiled: {error}") from None
+
+
+def _markers(text: str, body: Statements) -> Iterator[tuple[int, str | None]]:
+    """Each marker's line and its variant's name; None stands for the each-section."""
+    spans = [
+        (min(n.lineno for n in [s, *getattr(s, "decorator_list", [])]), s.end_lineno or s.lineno)
+        for s in body
+    ]
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type != tokenize.COMMENT:
+            continue
+        (number, column), comment = token.start, token.string.strip()
+        variant = _VARIANT.fullmatch(comment)
+        if variant or _EACH.fullmatch(comment):
+            if column or any(first <= number <= last for first, last in spans):
+                raise UsageError(
+                    f"The marker on line {number} must stand on its own line, unindented, "
+                    "between top-level statements."
+                )
+            yield number, variant[1].strip() if variant else None
+        elif _NEAR_MISS.fullmatch(comment):
+            raise UsageError(
+                f"Line {number} looks like a marker: write '# optime: NAME' or '# optime-each', "
+                f"not {comment!r}."
+            )
+
+
+def split(cell: str, translate: Callable[[str], str] = str) -> Sections:
+    text, tree = _python(re.sub(r"\r\n?", "\n", cell), translate)
+    try:
+        markers = list(_markers(text, tree.body))
+    except (tokenize.TokenError, SyntaxError) as error:
+        raise UsageError(f"This code cannot be read: {error}") from None
+    if not markers:
+        if not tree.body:
+            raise UsageError("There is no code to time.")
+        return Sections(text, variants={"main": tree.body})
+    sections = Sections(text, setup=[s for s in tree.body if s.lineno < markers[0][0]])
+    ends = [number for number, _ in markers[1:]] + [text.count("\n") + 2]
+    for position, ((start, name), end) in enumerate(zip(markers, ends, strict=True)):
+        statements = [s for s in tree.body if start < s.lineno < end]
+        if name is None:
+            if position:
+                raise UsageError(
+                    f"Line {start}: a cell has one '# optime-each', before its variants."
+                )
+            sections.each = statements
+            continue
+        name = name or f"variant {len(sections.variants) + 1}"
+        if name in sections.variants:
+            raise UsageError(f"Line {start}: there is already a variant named {name!r}.")
+        if not statements:
+            raise UsageError(f"Line {start}: the variant {name!r} has no code.")
+        sections.variants[name] = statements
+    if not sections.variants:
+        raise UsageError(
+            "'# optime-each' has nothing to time: add '# optime:' above the timed code."
+        )
+    return sections
