@@ -11,7 +11,7 @@ import torch
 
 from nbtime.analysis.compare import compare
 from nbtime.capture import axes as axes_module
-from nbtime.capture import decoration, inspection
+from nbtime.capture import decoration, inspection, objects
 from nbtime.capture.options import Options, check_count, thread_counts
 from nbtime.capture.program import Amount, Functions
 from nbtime.capture.runner import Runner
@@ -35,7 +35,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module | type[torch.nn.Module])
 
 def _callers_variables() -> dict[str, Any]:
     frame = sys._getframe(2)
-    return {**frame.f_globals, **frame.f_locals}
+    return {**frame.f_globals, **objects.local_variables(frame)}
 
 
 def _run(

@@ -98,22 +98,23 @@ def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Modu
     placed: list[tuple[Node, torch.nn.Module]] = []
     owners: dict[torch.nn.Parameter, list[Node]] = {}
 
-    def place(module: torch.nn.Module, name: str, parent: Node | None, above: set[int]) -> None:
-        node = Node("module", name, type_name(module), parent)
+    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, None, set())]
+    while todo:
+        module, path, parent, above = todo.pop()
+        node = Node("module", path, type_name(module), parent)
         node.opaque, node.parameters = opacity(module), 0
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
         placed.append((node, module))
         for parameter in module.parameters(recurse=bool(node.opaque)):
             owners.setdefault(parameter, []).append(node)
         above = above | {id(module)}
-        for key, child in () if node.opaque else vars(module)[private.CHILDREN].items():
+        children = [] if node.opaque else list(vars(module)[private.CHILDREN].items())
+        for key, child in reversed(children):
             if child is not None and id(child) not in above:
-                place(child, f"{name}.{key}" if parent else key, node, above)
-
-    place(model, name, None, set())
+                todo.append((child, f"{path}.{key}" if parent else key, node, above))
     for parameter, nodes in owners.items():
         size = 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
-        for node in {above for owner in nodes for above in owner.lineage()}:
+        for node in {holder for owner in nodes for holder in owner.lineage()}:
             node.parameters = (node.parameters or 0) + size
     return placed
 

@@ -2,14 +2,18 @@
 
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
-from nbtime.capture import devices, environment, operators
+import torch
+
+from nbtime.capture import devices, environment, objects, operators
 from nbtime.capture.allocations import AllocationWatch
 from nbtime.capture.operators import OperatorWatch
 from nbtime.capture.options import Options
-from nbtime.capture.reach import Reach, Scope
+from nbtime.capture.reach import Reach
 from nbtime.capture.session import Session
 from nbtime.capture.stage import Stage, Trial
 from nbtime.capture.tracer import Tracer
@@ -136,7 +140,10 @@ class LogAllocations:
         self._session = session = Session()
         try:
             session.open()
-            tracer = Tracer(session, {**frame.f_globals, **frame.f_locals}, Reach([Scope()]))
+            named = torch.nn.Module | torch.optim.Optimizer
+            own = objects.local_variables(frame)
+            models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})
+            tracer = Tracer(session, ChainMap(models, frame.f_globals), Reach([]))
             self._watch = AllocationWatch(session, tracer, frame)
             tracer.start()
         except BaseException:
@@ -148,7 +155,7 @@ class LogAllocations:
         frame: types.FrameType = self._frame
         try:
             self._session.undo.unwind()
-            log = self._watch.finish([*_variables(frame.f_locals), *_variables(frame.f_globals)])
+            log = self._watch.finish([*objects.local_variables(frame).items(), *_variables(frame.f_globals)])
             used = devices.Devices()
             used.add(map(devices.parse, {storage.device for storage in log.storages}))
             log.environment = environment.describe(used)

@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import inspect
 import itertools
 import os
 import site
+import sys
 import sysconfig
 import types
 from collections.abc import Iterator
@@ -38,6 +40,16 @@ def is_a(value: object, kind: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARY_FOLDERS)
+
+
+def local_variables(frame: types.FrameType) -> dict[str, Any]:
+    """A function's own variables; none for code at the top level."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    variables = dict(frame.f_locals)
+    if sys.version_info < (3, 13):
+        frame.f_locals.clear()  # The frame's own copy would keep deleted tensors alive.
+    return variables
 
 
 def attributes(value: object) -> dict[str, Any]:

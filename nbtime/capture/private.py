@@ -17,13 +17,15 @@ _frames = _C._dynamo.eval_frame
 #: hook, it leaves fused paths on.
 CALL_SLOT = "_compiled_call_impl"
 PLAIN_CALL = "_call_impl"
-MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
+MODULE_CALL = torch.nn.Module._wrapped_call_impl
 #: The method by which DataParallel copies a module, attributes and all.
 REPLICATE = "_replicate_for_data_parallel"
 #: Where a module keeps what is registered on it.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 #: The attribute of `torch.autograd` through which both `backward` and `grad` start the engine.
 RUN_BACKWARD = "_engine_run_backward"
+#: Compiled code calls this function on entering and, from the same frame, on leaving.
+COMPILER_ENTRY = "_maybe_set_eval_frame"
 #: The sequence number of a node that accumulates a leaf's gradient.
 LEAF_NUMBER = 2**64 - 1
 
@@ -97,9 +99,14 @@ def compiled_original(function: object) -> object | None:
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 
+def compiler_entry_module() -> Any:
+    """The module that holds COMPILER_ENTRY; None until something loads the compiler."""
+    return sys.modules.get("torch._dynamo.eval_frame")
+
+
 def compiled_module_class() -> type | None:
     """The class of `torch.compile(module)`; None until something loads the compiler."""
-    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+    return getattr(compiler_entry_module(), "OptimizedModule", None)
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:

@@ -21,40 +21,50 @@ _after_step: list[StepListener] = []
 _HOOK_KEY = -1
 
 
+@private.never_compiled
+def _watched_call(self: torch.nn.Module, *args: Any, _nbtime_route: Any, **kwargs: Any) -> Any:
+    return _nbtime_route(self)(*args, **kwargs)
+
+
 def module_calls(
     undo: Undo, meet: Callable[[torch.nn.Module], Call | None], known: dict[int, Call]
 ) -> None:
     """Route eager module calls through `known[id(module)]`, or else through `meet(module)`.
 
-    `meet` returns None to leave the call alone. The watch is a property in the class's call slot,
-    so it reaches modules made during the run and leaves nothing on any of them.
+    `meet` returns None to leave the call alone. The watch swaps the code of `Module.__call__`,
+    which reaches modules made during the run and leaves nothing on any of them. Hooks would switch
+    fused paths off, and Python 3.13 stops optimising a class that is changed a thousand times.
     """
-    slot = private.CALL_SLOT
+    function, slot, plain = private.MODULE_CALL, private.CALL_SLOT, private.PLAIN_CALL
 
     @private.never_compiled
-    def read(module: torch.nn.Module) -> Call | None:
-        if is_dynamo_compiling():
-            return None
-        call = known.get(id(module))
-        if call is None and sys._getframe(1).f_code is private.MODULE_CALL_CODE:
-            compiler = private.swap_frame_compiler(None)
-            if compiler is None:
+    def route(module: torch.nn.Module) -> Any:
+        call = None
+        if not is_dynamo_compiling() and (call := known.get(id(module))) is None:
+            if (compiler := private.swap_frame_compiler(None)) is None:
                 call = meet(module)
             else:
                 private.swap_frame_compiler(compiler)
-        return call or module.__dict__.get(slot)
+        return call or getattr(module, slot) or getattr(module, plain)
 
-    def write(module: torch.nn.Module, call: Call) -> None:
-        module.__dict__[slot] = call
+    unwatched = function.__code__
+    undo.set_attribute(function, "__kwdefaults__", {"_nbtime_route": route})
+    undo.set_attribute(function, "__code__", _watched_call.__code__)
+    if (compiler_module := private.compiler_entry_module()) is None:
+        return
+    enter_or_leave, outermost = getattr(compiler_module, private.COMPILER_ENTRY), None
 
-    watching = property(read, write)
-    undo.set_attribute(torch.nn.Module, slot, watching)
-    # The compiler must see the class as it will be afterwards, or it would compile again then.
-    compilations(
-        undo,
-        lambda: setattr(torch.nn.Module, slot, None),
-        lambda: setattr(torch.nn.Module, slot, watching),
-    )
+    # Compiled code must find torch as it always is, or it would compile again.
+    @private.never_compiled
+    def step_aside(compiler: object) -> Any:
+        nonlocal outermost
+        if outermost is None and compiler is not None:
+            outermost, function.__code__ = sys._getframe(1), unwatched
+        elif outermost is sys._getframe(1):
+            outermost, function.__code__ = None, _watched_call.__code__
+        return enter_or_leave(compiler)
+
+    undo.set_attribute(compiler_module, private.COMPILER_ENTRY, step_aside)
 
 
 def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], None]) -> None:

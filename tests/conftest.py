@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from nbtime.capture import session
+from tests import zoo
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """nbtime's clock, moved only by `zoo.spend`."""
+    fake = zoo.FakeClock()
+    monkeypatch.setattr(session, "clock", fake)
+    monkeypatch.setattr(zoo, "spend", fake.advance)
+    return fake
+
+
+@pytest.fixture(autouse=True)
+def torch_is_left_as_found():
+    torch.manual_seed(0)
+    before = zoo.torch_state()
+    yield
+    assert zoo.torch_state() == before
+
+
+@pytest.fixture
+def compiler():
+    """A `torch.compile` backend that counts its compilations."""
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        backend.count += 1
+        return graph.forward
+
+    backend.count = 0
+    yield backend
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def notebook(clock):
+    from tests.shell import Notebook
+
+    with Notebook() as opened:
+        yield opened

@@ -1,0 +1,42 @@
+"""One rank of a two-process DistributedDataParallel job. Arguments: its rank and a shared file."""
+
+import sys
+
+import torch
+from torch import distributed, nn
+
+import nbtime
+from tests.zoo import Layer, assert_identical, cost, rows
+
+
+def main(rank, path):
+    distributed.init_process_group("gloo", init_method=f"file://{path}", rank=rank, world_size=2)
+    inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Layer(0.1, 0.1))
+    model, x = nn.parallel.DistributedDataParallel(inner), torch.randn(8, 4) + rank
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        model(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        cost(3 * rank)  # Left to themselves, the ranks would choose different counts.
+
+    before = [parameter.clone() for parameter in model.parameters()]
+    timing = nbtime.measure(step, budget=0.2 + rank)
+    tree = nbtime.profile(step, budget=0.2 + rank, ops=True)
+    sweep = nbtime.sweep({"a": step, "b": step}, budget=0.2)
+    assert_identical(list(model.parameters()), before)
+    assert rows(tree)["module.2"]["backward_s"] > 0
+    if rank == 0:  # Code that does not communicate can be timed by one rank alone.
+        assert nbtime.measure(lambda: x + 1, budget=0.05).samples
+    nbtime.decorate(model)
+    for _ in range(3):
+        step()
+    assert rows(nbtime.tree(model))["module.0"]["calls"] == 3
+    counts = [len(timing.samples), timing.number, len(sweep.cells[0].timing.samples)]
+    print(counts, inner[0].weight.tolist())
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,89 @@
+import gc
+import random
+import sys
+import threading
+
+import pytest
+from matplotlib.figure import Figure
+
+import nbtime
+from tests import zoo
+from tests.notebook.test_sweeps import open_widgets
+
+CELLS = [
+    "%optime -r2 -n1 x = t.step()",
+    "%%optime -r1 -n1 --threads 1 --ops --memory\nx = t.step()",
+    "%%optime -q -r1 -n1 x=[1, 2]\nt.model.train(); y = x\n# optime: a\nt.step()\n# optime: b\nt.step()",
+    "%modeltree -r1 t.step()",
+    "%%modeltree -q -r1 --ops --memory x=[1]\nt.step()",
+]
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt where Python would: as a function starts or a built-in returns.
+
+    It counts only while a magic runs.
+    """
+
+    def __init__(self, at):
+        self.at, self.count, self.is_armed = at, 0, False
+
+    def __call__(self, frame, event, argument):
+        if frame.f_code.co_name == "_run" and frame.f_code.co_filename.endswith("magics.py"):
+            self.is_armed = event != "return"
+        elif self.is_armed and event in ("call", "c_return"):
+            self.count += 1
+            if self.count == self.at:
+                raise KeyboardInterrupt
+
+    def run(self, notebook, cell):
+        sys.setprofile(self)
+        try:
+            return notebook.attempt(cell)
+        finally:
+            sys.setprofile(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("cell", CELLS)
+def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(notebook, cell):
+    notebook.run("t, x = Training(), 'mine'")
+    notebook.run(cell)
+    training, moments, counter = notebook.names["t"], random.Random(7), Interrupter(None)
+    counter.run(notebook, cell)
+    before, torch_before, interrupted = training.state(), zoo.torch_state(), 0
+    for _ in range(40):
+        at = moments.randrange(1, counter.count)
+        interrupted += Interrupter(at).run(notebook, cell).error is not None
+        assert zoo.torch_state() == torch_before, at
+        zoo.assert_identical(training.state(), before)
+        assert (notebook.names["x"], "y" in notebook.names) == ("mine", False), at
+        assert notebook.run("print(1); display(2)").text == "2", at
+    assert interrupted > 30
+    results = []
+    thread = threading.Thread(target=lambda: results.append(nbtime.timeit(zoo.cost, 5)), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert results == pytest.approx([5e-3])
+
+
+def test_a_thousand_runs_leak_no_memory_widgets_or_figures(notebook):
+    notebook.run("model, x = nn.Sequential(Layer(), Layer()), torch.ones(2)")
+    shell = notebook.shell
+
+    def runs(count):
+        for number in range(count):
+            shell.outputs, shell.history = {}, []
+            if number % 20 == 0:
+                shell.run_cell_magic("optime", "n=1..2 -r1 -n1", "model(x * n)")
+            elif number % 2:
+                shell.run_line_magic("optime", "-r1 -n1 model(x)")
+            else:
+                shell.run_line_magic("modeltree", "-r1 --backward model(x)")
+        gc.collect()
+        everything = gc.get_objects()
+        return len(everything), len(open_widgets()), sum(type(o) is Figure for o in everything)
+
+    early, late = runs(400), runs(600)
+    assert late[0] - early[0] < 600
+    assert late[1:] == (early[1], 0)

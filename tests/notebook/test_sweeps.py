@@ -1,0 +1,177 @@
+import base64
+import threading
+
+import ipywidgets
+import pytest
+import torch
+from pytest import approx
+
+import nbtime
+from nbtime.notebook import display, host
+from nbtime.notebook.progress import Progress
+from tests.zoo import MS
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def open_widgets():
+    module = ipywidgets.widgets.widget
+    return module._instances if hasattr(module, "_instances") else ipywidgets.Widget.widgets
+
+
+class Controls:
+    def __init__(self, run):
+        (view,) = [output[WIDGET] for output in run.outputs if WIDGET in output]
+        top, bottom, self.view = open_widgets()[view["model_id"]].children
+        self.all = [*top.children, *bottom.children]
+        self.status = bottom.children[-1]
+
+    def __getitem__(self, start):
+        return next(c for c in self.all if c.description.startswith(start) or start in getattr(c, "options", ()))
+
+    @property
+    def picture(self):
+        return self.view.value.split("base64,")[1].split('"')[0]
+
+
+@pytest.mark.parametrize(
+    "axis, values",
+    [
+        ("100..1000", [100, 200, 400, 800, 1000]),
+        ("1e3..2*k", [1000, 2000]),
+        ("0.5..2", [0.5, 1, 2]),
+        ("0..0.3:0.1", [0, 0.1, 0.2, 0.3]),
+        ("1..6:2", [1, 3, 5]),
+        ("(i * k for i in range(2))", [0, 1000]),
+        ("{'a b': 1, 'c': 2}", ["a b", "c"]),
+        ("'a..b'", ["a..b"]),
+        ("(2, 3)", ["2×3"]),
+        ("torch.ones(4)", ["4 float32"]),
+        ("[nn.ReLU(), nn.ReLU()]", ["ReLU", "ReLU #2"]),
+    ],
+)
+def test_axis_forms(notebook, axis, values):
+    sweep = notebook.result(f"k = 1000\nget_ipython().run_cell_magic('optime', {'-q --once n=' + axis!r}, 'n')")
+    assert [(v, type(v)) for v in sweep.axes["n"]] == [(v, type(v)) for v in values]
+
+
+def test_a_function_from_another_cell_sees_the_axis_and_the_variable_comes_back(notebook):
+    notebook.run("n = 'mine'\ndef work():\n    cost(n)")
+    sweep = notebook.result("%%optime -q n=[5, 7] unused=1 --bytes n*10\nwork()")
+    assert [(r["median_s"], r["bytes_per_s"]) for r in sweep.to_records()] == [approx((n * MS, 1e4)) for n in (5, 7)]
+    assert notebook.names["n"] == "mine" and "unused" not in notebook.names
+    assert sweep.notes == ["Nothing reads the axis unused, so its points time the same code."]
+
+
+def test_values_are_compared_only_where_variants_end_in_an_expression(notebook):
+    cell = "%%optime -q -r1 -n1\n# optime: a\n1\n# optime: b\ny = 2\n# optime:\n3"
+    assert [note.split(" · ")[0] for note in notebook.result(cell).notes] == ["variant 3"]
+
+
+def test_an_interrupt_shows_and_stores_the_finished_points(notebook):
+    run = notebook.attempt("%%optime n=1..4:1 -v s\ncost(9)\nif n == 3: raise KeyboardInterrupt")
+    assert isinstance(run.error, KeyboardInterrupt)
+    assert [record["n"] for record in notebook.names["s"].to_records()] == [1, 2]
+    assert "Stopped early: 2 of 4" in run.text
+
+
+def test_an_error_at_every_point_is_raised(notebook):
+    run = notebook.attempt("%%optime n=1..2\nnope(n)")
+    assert isinstance(run.error, NameError) and run.text == ""
+
+
+def test_progress_shows_first_and_gives_way_to_one_plot(notebook):
+    run = notebook.run("%%optime n=8..32 --static\ncost(n)")
+    history = notebook.shell.history
+    assert history[0]["text/plain"] == "0 of 3 points"
+    assert "left" in history[1]["text/plain"] and "<img" in history[1]["text/html"]
+    (output,) = run.outputs
+    assert output["text/html"].count("<img") == 1 and "points, about" not in output["text/html"]
+    assert base64.b64decode(output["image/png"]).startswith(b"\x89PNG")
+
+
+def test_time_left(clock):
+    progress = Progress(None, 10, None, clock)
+    clock.advance(4)
+    progress(), progress()
+    assert progress.sentence() == "2 of 10 points, about 16 s left"
+
+
+def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
+    run = notebook.run("%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)")
+    controls = Controls(run)
+    pictures = {controls.picture}
+    for name, value in [("n", 8), ("how", "y"), ("ratio", "ratio"), ("ratio", "throughput"), ("log", "log")]:
+        controls[name].value = value
+        pictures.add(controls.picture)
+    assert len(pictures) == 6
+    assert "8.00 ms" in controls.view.value.split("All points")[0]
+    twin = next(iter(notebook.shell.outputs.values()))
+    assert twin["image/png"] == controls.picture
+    hidden = controls.view.value.split("<style>.")[1].split()[0]
+    assert hidden in twin["text/html"] and controls.view.value.count(hidden) == 1
+    controls.all[-3].value = str(tmp_path / "view.svg")
+    controls["Save"].click()
+    assert "calls per second" in (tmp_path / "view.svg").read_text()
+    controls.all[-3].value = "view.doc"
+    controls["Save"].click()
+    assert "suffix" in controls.status.value
+
+
+def test_live_measures_what_is_missing_once(notebook):
+    notebook.run("timed = []")
+    controls = Controls(notebook.run("%%optime n=[5, 6] k=1..3:1 --live -v s -r1\ntimed.append((n, k))\n# optime:\ncost(n)"))
+    assert notebook.names["timed"] == [(5, 1), (6, 1)]
+    for move in range(30):
+        controls["k"].value = 1 + move % 2
+    assert notebook.names["timed"] == [(5, 1), (6, 1), (5, 2), (6, 2)]
+    assert len(notebook.names["s"].to_records()) == 4
+
+
+def test_live_with_one_axis_measures_point_by_point_and_shows_errors(notebook):
+    controls = Controls(notebook.run("%%optime n=[5, 6, 7] --live -v s\ncost(n / (7 - n))"))
+    controls["n"].value = 7
+    assert [record["n"] for record in notebook.names["s"].to_records()] == [5, 7]
+    assert "ZeroDivisionError" in controls.view.value
+
+
+def test_extending_uses_the_cells_variables_and_modes_on_any_thread(notebook):
+    notebook.run("scale, modes = 1, set()")
+    with torch.no_grad(), torch.autocast("cpu"):
+        cell = "%%optime n=8..16 -v s\ncost(n * scale); modes.add((torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')))"
+        controls = Controls(notebook.run(cell))
+    notebook.run("scale = 100")
+    assert controls["Extend"].description == "Extend to n=32"
+    thread = threading.Thread(target=controls["Extend"].click)
+    with host.between_cells():
+        thread.start()
+        thread.join(0.3)
+        assert len(notebook.names["s"].cells) == 2
+    thread.join()
+    assert notebook.names["s"].to_records()[-1]["median_s"] == approx(32 * MS)
+    assert (notebook.names["modes"], notebook.names["scale"], controls["n"].value) == ({(False, True)}, 100, 32)
+
+
+def test_a_loaded_sweep_gets_sliders_over_its_points(notebook, tmp_path):
+    notebook.run(f"%%optime -q n=8..16 --save {tmp_path}/s.json\ncost(n)")
+    controls = Controls(notebook.run(f"nbtime.load('{tmp_path}/s.json')"))
+    assert [value for _, value in controls["n"].options] == [8, 16]
+    assert not [c for c in controls.all if c.description.startswith("Extend")]
+
+
+def test_the_tree_follows_its_slider(notebook):
+    notebook.run("model = Layer()")
+    controls = Controls(notebook.run("%%modeltree n=8..32 -r2\nmodel.forward_ms = n\n# optime:\nmodel(torch.ones(1))"))
+    assert isinstance(nbtime.last(), nbtime.TreeSweep)
+    assert "32.0 ms traced" in controls.view.value and "exponent" in controls.view.value
+    controls["n"].value = 8
+    assert "8.00 ms traced" in controls.view.value
+
+
+def test_old_panels_are_closed(notebook, monkeypatch):
+    monkeypatch.setattr(display, "MAX_PANELS", 2)
+    counts = []
+    for _ in range(4):
+        notebook.run("%%optime n=[1] --once\nn")
+        counts.append(len(open_widgets()))
+    assert counts[0] < counts[1] == counts[2] == counts[3]

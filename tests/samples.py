@@ -1,0 +1,38 @@
+"""One result of each type, with the given name wherever a user's text can go."""
+
+import torch
+from torch import nn
+
+import nbtime
+from tests.zoo import Layer, cost
+
+HOSTILE = ["<b>x</b>", "=1+1", "$a_b$", "_x", "50%"]
+KINDS = ["Timing", "Sweep", "ModuleTree", "TreeSweep", "OpTable", "AllocationLog", "Comparison"]
+
+
+def results(name="mine"):
+    model, x = nn.Sequential(), torch.ones(2, 3)
+    model.add_module(name, nn.Sequential(Layer(2, 3), nn.Linear(3, 3)))
+    amounts = iter(range(1, 10**6))
+
+    def grows(n, how):
+        cost(n * n)
+        return 1 / (n - 2)
+
+    def run(n=1):
+        cost(next(amounts) % 5 / 10)
+        return [model(x) for _ in range(n)]
+
+    variants = {name: lambda n, how: cost(3 * n), "other": grows}
+    axes = {"n": [1, 2, 4, 8], "how": [name, float("inf")]}
+    tree = nbtime.profile(run, backward=True, repeat=5, ops=True, memory=True, samples=2)
+    model[0][0].forward_ms = 5
+    return {
+        "Timing": nbtime.measure(run, repeat=9, ops=True, memory=True, flops=36),
+        "Sweep": nbtime.sweep(variants, axes=axes, repeat=6, items=lambda n, how: n, memory=True),
+        "ModuleTree": tree,
+        "TreeSweep": nbtime.profile({name: run, "other": run}, axes={"n": [1, 2, 4]}, repeat=3),
+        "OpTable": tree.operators,
+        "AllocationLog": tree.allocations,
+        "Comparison": nbtime.compare(tree, nbtime.profile(run, backward=True, repeat=5)),
+    }
