@@ -1,6 +1,7 @@
 """Small awkward models with planted costs, shared by the tests and the benchmarks."""
 
 import copy
+import operator
 import time
 
 import torch
@@ -144,6 +145,8 @@ def torch_state():
         torch.is_grad_enabled(),
         private.profiler_is_running(),
         _get_current_dispatch_mode(),
+        operator.getitem(*private.profiler_flag_place()),
+        operator.getitem(*private.stance_place()),
     )
 
 

@@ -56,7 +56,8 @@ def _cliff_steps(curve: Curve) -> list[int]:
     for i, ((x0, a), (x1, b)) in enumerate(steps):
         beside = slopes[max(i - 1, 0) : i] + slopes[i + 1 : i + 2]
         expected = max([1.0, *beside]) * math.log(x1 / x0)
-        if beside and b.band[0] > 0 and math.log(b.band[0] / a.band[1] / CLIFF) > expected:
+        beyond_noise = b.band[0] > 0 and math.log(b.band[0] / a.band[1]) > expected
+        if beside and beyond_noise and math.log(b.median / a.median / CLIFF) > expected:
             found.append(i)
     return found
 

@@ -13,6 +13,8 @@ SAME = 1.02
 DRIFT_MARGIN = 1.25
 SAME_ACROSS_RUNS = 1.1
 MIN_RUNS = 3
+#: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
+FEW_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
     return _judge(median(ratios), *interval, DEAD_ZONE, SAME)
 
 
+def _range(summary: Summary) -> tuple[float, float]:
+    if (summary.runs or FEW_RUNS) < FEW_RUNS and summary.min and summary.max:
+        return summary.min, summary.max
+    return summary.band
+
+
 def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
     """Judge runs taken at different times: their middle halves must be well apart.
 
@@ -54,10 +62,10 @@ def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
     if before.median <= 0:
         return Ratio(None)
     value = after.median / before.median
-    if before.iqr is None or after.iqr is None or before.band[0] <= 0:
+    if before.iqr is None or after.iqr is None or _range(before)[0] <= 0:
         return Ratio(value)
     if min(before.runs or MIN_RUNS, after.runs or MIN_RUNS) < MIN_RUNS:
         return Ratio(value)
-    low, high = after.band[0] / before.band[1], after.band[1] / before.band[0]
+    low, high = _range(after)[0] / _range(before)[1], _range(after)[1] / _range(before)[0]
     margin = DRIFT_MARGIN * (max(drift, 1.0) if value > 1 else 1 / min(drift, 1.0))
     return _judge(value, low, high, margin, SAME_ACROSS_RUNS)

@@ -63,7 +63,7 @@ class AllocationWatch(private.DispatchMode):
     def __init__(self, session: Session, tracer: Tracer, outermost: types.FrameType | None) -> None:
         super().__init__()
         self.log = AllocationLog(limit=MAX_ENTRIES)
-        self._lane, self._clock, self._start = tracer.lane, session.clock, session.clock()
+        self._lane, self._clock = tracer.lane, session.now
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: tuple[int, ...] = ()
@@ -71,19 +71,16 @@ class AllocationWatch(private.DispatchMode):
         self._live: dict[int, _Live] = {}
         self._kinds: dict[int, tuple[int, str]] = {}
         self._events = 0
-        self._is_on = False
         tracer.on_backward = self._backward_starts
         # A compiled function first called under a dispatch mode would otherwise stay eager.
-        stance = torch.compiler.set_stance("force_eager")
-        session.undo.push(lambda: stance.__exit__(None, None, None))
+        session.undo.keep_item(*private.stance_place())
+        torch.compiler.set_stance("force_eager")
+        self._start = self._clock()
         session.undo.push(self._stop)
-        self._is_on = True
-        self.__enter__()
+        self.switch_on()
 
     def _stop(self) -> None:
-        if self._is_on:
-            self._is_on = False
-            self.__exit__(None, None, None)
+        self.switch_off()
         self._stacks.close()
 
     def _backward_starts(self) -> None:

@@ -155,7 +155,9 @@ class LogAllocations:
         frame: types.FrameType = self._frame
         try:
             self._session.undo.unwind()
-            log = self._watch.finish([*objects.local_variables(frame).items(), *_variables(frame.f_globals)])
+            log = self._watch.finish(
+                [*objects.local_variables(frame).items(), *_variables(frame.f_globals)]
+            )
             used = devices.Devices()
             used.add(map(devices.parse, {storage.device for storage in log.storages}))
             log.environment = environment.describe(used)

@@ -60,6 +60,7 @@ class OperatorWatch:
         # Kineto otherwise reports each start and stop on stderr.
         if "KINETO_LOG_LEVEL" not in os.environ:
             session.undo.set_item(os.environ, "KINETO_LOG_LEVEL", "6")
+        session.undo.keep_item(*private.profiler_flag_place())
         session.undo.push(self._stop)
         self._profile.__enter__()
 

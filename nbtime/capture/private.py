@@ -104,6 +104,16 @@ def compiler_entry_module() -> Any:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
+def stance_place() -> tuple[dict[str, Any], str]:
+    """Where `torch.compiler.set_stance` keeps its setting. This loads the compiler."""
+    return vars(importlib.import_module("torch._dynamo.eval_frame")), "_stance"
+
+
+def profiler_flag_place() -> tuple[dict[str, Any], str]:
+    """Where Python code looks to see whether a profiler is running."""
+    return vars(torch.autograd.profiler), "_is_profiler_enabled"
+
+
 def compiled_module_class() -> type | None:
     """The class of `torch.compile(module)`; None until something loads the compiler."""
     return getattr(compiler_entry_module(), "OptimizedModule", None)
@@ -162,6 +172,15 @@ class DispatchMode(TorchDispatchMode):
     """A dispatch mode for eager code, without the cost of shielding each call from compilation."""
 
     supports_higher_order_operators = True
+
+    def switch_on(self) -> None:
+        """In one step, unlike `__enter__`, so that an interrupt cannot leave it half done."""
+        _C._push_on_torch_dispatch_stack(self)
+
+    def switch_off(self) -> None:
+        depth = _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

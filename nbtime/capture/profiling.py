@@ -204,13 +204,13 @@ def profile_point(stage: Stage) -> dict[Trial, ModuleTree]:
     def is_done(runs: int, elapsed: float) -> bool:
         if options.repeat:
             return runs >= options.repeat
-        if elapsed >= options.budget * (1 if runs >= MIN_RUNS else 3) or runs >= MAX_RUNS:
+        if elapsed >= stage.budget * (1 if runs >= MIN_RUNS else 3) or runs >= MAX_RUNS:
             return True
         totals = (subjects[trial].totals for trial in stage.active())
         loose = not all(stats.is_tight(total, sampler.PRECISION) for total in totals)
         return runs >= ENOUGH_RUNS and elapsed >= ENOUGH_S and not stage.ranks.largest(loose)[0]
 
-    warm_up = 0.0 if options.repeat else min(sampler.WARM_UP_S, options.budget / 4)
+    warm_up = 0.0 if options.repeat else min(sampler.WARM_UP_S, stage.budget / 4)
     quickest = min(
         (t.first_call - t.compile_s for t in stage.active() if t.first_call), default=0.0
     )

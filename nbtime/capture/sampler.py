@@ -123,7 +123,7 @@ class Sampler:
 
     def run(self) -> dict[Trial, Samples]:
         options = self._options
-        warm_up = min(WARM_UP_S, options.budget / 2)
+        warm_up = min(WARM_UP_S, self._stage.budget / 2)
         if options.number is None:
             self._calibrate()
         if options.repeat is None:
@@ -178,7 +178,7 @@ class Sampler:
             self._round()
 
     def _until_settled(self, warm_up: float) -> None:
-        budget = self._options.budget
+        budget = self._stage.budget
         self._until(warm_up)
         early, warm = self._rounds(), self._elapsed
         self._until(min(warm + CONFIRM_S, budget))

@@ -41,7 +41,7 @@ class Kept:
     def restore(self) -> bool:
         """Put the tensor back. Says whether its values are as they were."""
         tensor, data = self.tensor, self.data
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
             if self._was_replaced():
                 tensor.data = data
             if self.values is not None and self._differs(self.values):

@@ -57,6 +57,7 @@ class Stage:
         self._others_follow = bool(point or self.trials[1:])
         self.work = program.work(point)
         self.ranks = Ranks(self.used)
+        self.budget = options.budget
         self._guard: Guard | None = None
         if not options.once:
             scopes = [trial.workload.scope for trial in self.trials]
@@ -148,6 +149,7 @@ class Stage:
             with self.attempt(trial):
                 run(trial)
         self.ranks.look(list(self._called.values()))
+        self.budget = self.ranks.largest(self.budget)[0]
         self._called.clear()
         self._baseline = None
         for trial in self.trials:

@@ -55,7 +55,7 @@ class Panel:
         self._extend = self._button("Extend", self._on_extend)
         self._path = ipywidgets.Text("sweep.png", layout={"width": "150px"})
         self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
-        self._view = ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+        self._view = ipywidgets.HTML(layout={"width": "100%", "margin": "8px 0 0 0"})
         self._view.add_class("jp-RenderedHTMLCommon")
         switches = [self._kind] * isinstance(result, Sweep) + [self._scale]
         rows = [
@@ -66,7 +66,10 @@ class Panel:
             ],
             [*switches, self._path, self._button("Save view", self._on_save), self._status],
         ]
-        bars = [ipywidgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
+        bars = [
+            ipywidgets.HBox(row, layout={"flex_flow": "row wrap", "align_items": "center"})
+            for row in rows
+        ]
         self.widget = ipywidgets.VBox([*bars, self._view])
         self.widget.add_class("nbtime-panel")
         self._redraw()
@@ -86,7 +89,7 @@ class Panel:
         return control
 
     def _switch(self, options: list[str]) -> Any:
-        switch = ipywidgets.ToggleButtons(options=options, layout={"margin": "0 12px 0 0"})
+        switch = ipywidgets.ToggleButtons(options=options, layout={"margin": "2px 12px 2px 0"})
         switch.style.button_width = "auto"
         switch.observe(self._on_change, "value")
         return switch

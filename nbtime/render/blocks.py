@@ -42,6 +42,12 @@ class Table:
     is_folded: bool = False
     #: Rows that exist but are not listed.
     more: int = 0
+    #: The most characters that a column shows on a screen; files hold the whole text.
+    widths: dict[str, int] = field(default_factory=dict)
+
+    def shortened(self, column: str, cell: str) -> str:
+        width = self.widths.get(column, len(cell))
+        return cell if len(cell) <= width else cell[: width - 1] + "…"
 
 
 def table(

@@ -59,7 +59,9 @@ def _figure_file(
     ]
     below = _CAPTION_LINE_INCHES * len(lines) + 0.1 * bool(lines)
     height = figures.height_inches(result, selection) + below
-    layout = ConstrainedLayoutEngine(rect=(0, below / height, 1, 1 - below / height))
+    layout = ConstrainedLayoutEngine(
+        h_pad=0.08, w_pad=0.08, rect=(0, below / height, 1, 1 - below / height)
+    )
     figure = Figure((figures.WIDTH_INCHES, height), layout=layout)
     figures.fill(figure, result, selection)
     if lines:

@@ -36,7 +36,7 @@ def _all_lines(lines: Sequence[Line], level: int = 0) -> Iterator[tuple[Line, in
 
 def _widths(tree: Tree) -> dict[str, float]:
     """Each column's width in em."""
-    longest = {column: len(column) + 0.5 for column in tree.columns}
+    longest = {column: len(column) + 1.2 for column in tree.columns}
     for line, _ in _all_lines(tree.lines):
         for column in tree.columns:
             longest[column] = max(longest[column], len(line.cells.get(column, ("",))[0]))

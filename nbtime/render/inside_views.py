@@ -1,5 +1,6 @@
 """What operator tables and allocation logs say."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -32,11 +33,12 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def operands(row: Operator) -> str:
     """Shapes, with the strides of those that are not contiguous."""
-    parts = [
+    parts = (
         units.shape(shape) + ("" if _is_contiguous(shape, strides) else f" stride {strides}")
         for shape, strides in zip(row.shapes, row.strides, strict=False)
-    ]
-    return units.listing(parts, 4)
+    )
+    runs = [(part, len(list(alike))) for part, alike in itertools.groupby(parts)]
+    return units.listing([part if count == 1 else f"{count} of {part}" for part, count in runs], 4)
 
 
 def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table:
@@ -46,21 +48,21 @@ def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table
         {
             "at": grid.describe(row.where) if len(places) > 1 else "",
             "operator": operator_name(row) + (" (in place)" if row.inplace else ""),
+            "time": units.seconds(row.time_s),
+            "share": units.percent(row.time_s / total if total else None),
+            "calls": units.count(row.calls),
+            "FLOPs": units.count(row.flops),
+            "rate": units.rate(row.flops_per_s, "flops"),
             "operands": operands(row),
             "dtype": row.dtype or "",
             "axis": ", ".join(map(str, row.axis or ())),
             "module": module_name(row.model, row.module),
             "phase": row.phase if row.phase == "backward" else "",
-            "calls": units.count(row.calls),
-            "time": units.seconds(row.time_s),
-            "share": units.percent(row.time_s / total if total else None),
-            "FLOPs": units.count(row.flops),
-            "FLOP/s": units.rate(row.flops_per_s, "flops"),
         }
         for row in rows[:limit]
     ]
     shown = blocks.table(lines, "at,operator,operands,dtype,axis,module,phase")
-    shown.more = len(rows) - len(lines)
+    shown.more, shown.widths = len(rows) - len(lines), {"operator": 28, "operands": 36}
     return shown
 
 
@@ -82,7 +84,7 @@ def operators_view(
 
 def _line(site: Site) -> str:
     line = site.line
-    return f"{line.place}  {units.clip(line.code, 60)}" if line else "no Python frame"
+    return f"{line.place} · {units.clip(line.code, 60)}" if line else "no Python frame"
 
 
 def _module(site: Site) -> str:

@@ -14,10 +14,10 @@ from nbtime.render import blocks, chart, export, figures, pages, targets, text
 from nbtime.render.blocks import Selection
 from nbtime.results.base import PathLike, Result
 
-#: An A4 page, in inches.
-WIDTH, HEIGHT, MARGIN = 8.27, 11.69, 0.7
+#: An A4 page on its side, for the wide tables; in inches.
+WIDTH, HEIGHT, MARGIN = 11.69, 8.27, 0.7
 #: The size of monospaced text, which shrinks to fit a wide table; and a character's width in em.
-LARGEST_POINTS, SMALLEST_POINTS, CHARACTER_EM = 8.0, 4.5, 0.603
+LARGEST_POINTS, SMALLEST_POINTS, CHARACTER_EM = 8.5, 6.0, 0.603
 
 
 def write(
@@ -72,8 +72,8 @@ def _sheets(heading: str, result: Result) -> Iterator[Figure]:
     lines += ["", text.printable(blocks.caption(result))]
     wrap = textwrap.TextWrapper(int(across / points), subsequent_indent="  ").wrap
     lines = [part for line in lines for part in wrap(line) or [""]]
-    tall = min(figures.height_inches(result, Selection()), 8.0)
-    area = (MARGIN / WIDTH, 1 - (1.2 + tall) / HEIGHT, 1 - 2 * MARGIN / WIDTH, tall / HEIGHT)
+    tall = min(figures.height_inches(result, Selection()) * 0.85, 6.0)
+    area = (MARGIN / WIDTH, 1 - (1.2 + tall) / HEIGHT, 8.0 / WIDTH, tall / HEIGHT)
     sheet = Figure((WIDTH, HEIGHT), layout=ConstrainedLayoutEngine(rect=area))
     _write(sheet, 0.75, chart.short(heading, 55), fontsize=14, fontweight="bold")
     figures.fill(sheet, result, Selection())

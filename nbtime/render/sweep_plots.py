@@ -194,19 +194,18 @@ class _Lines:
                 )
                 self._key(what, marker=marker, linestyle="none")
         for finding in found:
-            label = self._mark(finding, xs, ys, colour, label)
+            label = self._mark(finding, line, label)
         self.entries += [(line, label)] if label else []
 
     def _key(self, label: str, **style: Any) -> None:
         self.keys[label] = Line2D([], [], color=chart.ink(self._ax), **style), label
 
-    def _mark(self, finding: Finding, xs: Any, ys: Any, colour: Any, label: str) -> str:
-        ax = self._ax
+    def _mark(self, finding: Finding, line: Line2D, label: str) -> str:
+        ax, colour = self._ax, line.get_color()
+        xs, ys = numpy.asarray(line.get_xydata()).T
         span = (xs >= finding.between[0]) & (xs <= finding.between[1]) & ~numpy.isnan(ys)
         if finding.kind == "slope":
-            ax.plot(
-                xs[span], ys[span], color=colour, linewidth=6, alpha=0.22, solid_capstyle="round"
-            )
+            ax.plot(xs[span], ys[span], color=colour, linewidth=3, linestyle=line.get_linestyle())
             return f"{chart.short(label, 40)}  ∝ {self._x}^{finding.value:.2f}".strip()
         if finding.kind == "crossover":
             ax.axvline(finding.value, color=chart.ink(ax), linestyle=":", linewidth=1)
@@ -214,7 +213,12 @@ class _Lines:
         else:
             middle = _middle(xs[span], ax.get_xscale()), _middle(ys[span], ax.get_yscale())
             text = f"cliff, {units.ratio(finding.value)}"
-            style = {"ha": "right", "va": "bottom", "fontsize": "small", "color": colour}
+            style: dict[str, Any] = {
+                "ha": "right",
+                "va": "bottom",
+                "fontsize": "small",
+                "color": colour,
+            }
             ax.annotate(text, middle, (-5, 2), textcoords="offset points", **style)
         return label
 

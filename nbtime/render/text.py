@@ -39,9 +39,10 @@ def lines_of(view: View) -> Iterator[str]:
                 yield from _table(block)
             case Tree():
                 yield from _tree(block)
-            case View():
-                yield from ("", *lines_of(block))
     yield from (f"Note: {printable(note)}" for note in view.notes)
+    for part in view.blocks:
+        if isinstance(part, View):
+            yield from ("", *lines_of(part))
 
 
 def _width(text: str) -> int:
@@ -65,7 +66,8 @@ def _table(table: Table) -> Iterator[str]:
     if table.title and table.title != "All points":
         yield f"{table.title}:"
     head = [column.strip() for column in table.columns]
-    yield from aligned([head, *table.rows[:MAX_ROWS]], [c in table.words for c in table.columns])
+    rows = [list(map(table.shortened, table.columns, row)) for row in table.rows[:MAX_ROWS]]
+    yield from aligned([head, *rows], [c in table.words for c in table.columns])
     if more := table.more + len(table.rows[MAX_ROWS:]):
         yield f"… and {more:,} more"
 

@@ -21,9 +21,13 @@ def verdicts(comparison):
     return {r["path"]: r["verdict"] for r in comparison.to_records() if r["path"]}
 
 
-@pytest.mark.parametrize("ms, verdict", [(10, "same"), (11.5, "unclear"), (20, "slower"), (5, "faster")])
+@pytest.mark.parametrize(
+    "ms, verdict", [(10, "same"), (11.5, "unclear"), (20, "slower"), (5, "faster")]
+)
 def test_timings_need_a_margin_for_drift(ms, verdict):
-    (record,) = nbtime.compare(nbtime.measure(lambda: cost(10)), nbtime.measure(lambda: cost(ms))).to_records()
+    (record,) = nbtime.compare(
+        nbtime.measure(lambda: cost(10)), nbtime.measure(lambda: cost(ms))
+    ).to_records()
     assert (record["ratio"], record["verdict"]) == (approx(ms / 10), verdict)
 
 
@@ -38,12 +42,19 @@ def test_sweeps_are_matched_point_by_point_and_conditions_are_noted():
     after.environment["torch"] = "99.0"
     comparison = nbtime.compare(before, after)
     assert [(r["n"], r["verdict"]) for r in comparison.to_records()] == [(6, "slower")]
-    assert all(words in " ".join(comparison.notes) for words in ("2 points", "thread count", "torch version"))
+    assert all(
+        words in " ".join(comparison.notes)
+        for words in ("2 points", "thread count", "torch version")
+    )
 
 
 def test_trees_biggest_change_first_with_added_and_removed():
     comparison = nbtime.compare(tree(a=3, b=3, c=3, d=3, old=1), tree(a=3, b=5, c=3, d=3, new=0.5))
-    assert list(verdicts(comparison).items())[:3] == [("b", "slower"), ("old", "removed"), ("new", "added")]
+    assert list(verdicts(comparison).items())[:3] == [
+        ("b", "slower"),
+        ("old", "removed"),
+        ("new", "added"),
+    ]
     assert {verdicts(comparison)[path] for path in "acd"} == {"same"}
     assert (comparison.rows[1].after_s, comparison.rows[1].ratio) == (None, None)
 

@@ -43,7 +43,10 @@ def test_a_steep_but_even_curve_has_no_cliff():
 
 def test_the_exponent_is_not_fitted_across_a_cliff():
     sweep = Sweep.from_records(line("a", lambda n: n * (20 if n > 8 else 1)), x="n")
-    assert [(f.kind, f.between, round(f.value, 2)) for f in sweep.findings] == [("slope", (2, 8), 1), ("cliff", (8, 16), 40)]
+    assert [(f.kind, f.between, round(f.value, 2)) for f in sweep.findings] == [
+        ("slope", (2, 8), 1),
+        ("cliff", (8, 16), 40),
+    ]
 
 
 def test_lines_that_swap_within_noise_do_not_cross():
@@ -52,7 +55,9 @@ def test_lines_that_swap_within_noise_do_not_cross():
 
 
 def test_records_with_a_further_axis_go_round():
-    sweep = Sweep.from_records(line("a", float, k=1, iqr_s=0.5) + line("a", lambda n: n * n, k=2), x="n")
+    sweep = Sweep.from_records(
+        line("a", float, k=1, iqr_s=0.5) + line("a", lambda n: n * n, k=2), x="n"
+    )
     assert [(f.where, round(f.value)) for f in sweep.findings] == [({"k": 1}, 1), ({"k": 2}, 2)]
     assert Sweep.from_records(sweep.to_dataframe(), x="n").to_records() == sweep.to_records()
 

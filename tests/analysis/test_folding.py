@@ -19,7 +19,10 @@ def stack(costs):
 
 
 def visible(tree, height):
-    return [(branch.name, round(branch.time / MS)) for branch, _ in folding.walk(folding.fold(tree, height))]
+    return [
+        (branch.name, round(branch.time / MS))
+        for branch, _ in folding.walk(folding.fold(tree, height))
+    ]
 
 
 def test_like_siblings_are_added_up_and_an_outlier_stands_apart():
@@ -40,7 +43,13 @@ def test_time_adds_up_in_every_view():
     assert sum(row.self_s for row, _ in folding.by_type(tree)) == approx(tree.total_s)
     assert sum(row.self_s for row in folding.by_self_time(tree)) == approx(tree.total_s)
     for branch, _ in folding.walk(folding.fold(tree, 12)):
-        assert branch.time == approx((branch.row.self_s or 0) + sum(c.time for c in branch.children if not c.is_listing)) or branch.is_listing
+        assert (
+            branch.time
+            == approx(
+                (branch.row.self_s or 0) + sum(c.time for c in branch.children if not c.is_listing)
+            )
+            or branch.is_listing
+        )
 
 
 def test_the_headline_says_when_the_ranking_is_within_noise():

@@ -22,12 +22,30 @@ def test_bytes_lines_peak_and_survivors_are_exact():
         third = torch.tensor([1.0, 2.0])
     assert (log.peak_bytes, log.total_bytes, log.alive_bytes) == (1200, 1208, 408)
     records = log.to_records()
-    assert [(r["id"], r["status"]) for r in records] == [(0, "created"), (1, "created"), (0, "destroyed"), (2, "created")]
+    assert [(r["id"], r["status"]) for r in records] == [
+        (0, "created"),
+        (1, "created"),
+        (0, "destroyed"),
+        (2, "created"),
+    ]
     fields = ("shape", "stride", "dtype", "device", "type", "numel", "nbytes", "references", "op")
-    assert [records[0][f] for f in fields] == ["2×100", "(100, 1)", "float32", "cpu", "Tensor", 200, 800, 1, "aten::ones"]
+    assert [records[0][f] for f in fields] == [
+        "2×100",
+        "(100, 1)",
+        "float32",
+        "cpu",
+        "Tensor",
+        200,
+        800,
+        1,
+        "aten::ones",
+    ]
     assert records[0]["stack"].endswith("first = torch.ones(2, 100)")
     assert sorted(r["timestamp"] for r in records) == [r["timestamp"] for r in records]
-    assert [(r["holder"], r["nbytes"]) for r in log.alive()] == [("second", second.nbytes), ("third", third.nbytes)]
+    assert [(r["holder"], r["nbytes"]) for r in log.alive()] == [
+        ("second", second.nbytes),
+        ("third", third.nbytes),
+    ]
     assert [storage.nbytes for storage in alive_at_peak(log)] == [800, 400]
 
 
@@ -84,13 +102,20 @@ def test_a_tensor_kept_on_self_and_a_gradient_name_their_holders():
     kept, grad = log.alive()
     assert (kept["holder"], kept["module"]) == ("model[0].last", "0")
     assert kept["stack"].endswith("self.last = self.linear(x).detach() * 2")
-    assert (grad["holder"], grad["module"], grad["phase"]) == ("model[0].linear.weight.grad", "0.linear", "backward")
+    assert (grad["holder"], grad["module"], grad["phase"]) == (
+        "model[0].linear.weight.grad",
+        "0.linear",
+        "backward",
+    )
 
 
 def test_a_tree_gains_bytes_allocated_and_kept():
     model, x = Hoarder(), torch.ones(2, 4)
     found = rows(nbtime.profile(lambda: model(x).shape, memory=True, repeat=1))
-    assert [(found[p]["allocated_bytes"], found[p]["kept_bytes"]) for p in ("", "linear")] == [(192, 64), (128, 0)]
+    assert [(found[p]["allocated_bytes"], found[p]["kept_bytes"]) for p in ("", "linear")] == [
+        (192, 64),
+        (128, 0),
+    ]
 
 
 def test_the_log_keeps_no_tensor_alive_and_stops_at_its_end():

@@ -22,7 +22,9 @@ def test_totals_accumulate_and_reset():
     for _ in range(50):
         net(X)["out"].sum().backward()
     found = rows(nbtime.tree(net, samples=100))["left"]
-    assert [found[n] for n in ("model", "calls", "forward_s", "backward_s", "per_sample_s", "iqr_s")] == ["net", 50, 150, 200, 3.5, 0]
+    assert [
+        found[n] for n in ("model", "calls", "forward_s", "backward_s", "per_sample_s", "iqr_s")
+    ] == ["net", 50, 150, 200, 3.5, 0]
     nbtime.reset(net)
     assert rows(nbtime.tree(net))["left"]["total_s"] is None
 
@@ -49,7 +51,12 @@ def test_a_named_method_gets_a_row():
     model = nbtime.decorate(Branches(), methods=["generate"])
     model.generate(X, steps=2)[0]["out"].sum().backward()
     found = rows(nbtime.tree(model))
-    assert [found["generate"][n] for n in ("kind", "calls", "forward_s", "forward_self_s")] == ["method", 1, 29, 7]
+    assert [found["generate"][n] for n in ("kind", "calls", "forward_s", "forward_self_s")] == [
+        "method",
+        1,
+        29,
+        7,
+    ]
     assert (found["left"]["calls"], found["left"]["backward_s"]) == (2, 4)
     assert list(inspect.signature(model.generate).parameters) == ["x", "steps"]
     assert model.generate.__doc__ == Branches.generate.__doc__
@@ -68,7 +75,11 @@ def test_a_method_has_backward_time_and_may_run_backward_itself():
     model.encode(torch.ones(2, requires_grad=True)).sum().backward()
     model.fit(X)
     found = rows(nbtime.tree(model))
-    assert (found["encode"]["backward_s"], found["0"]["backward_s"], found["fit"]["self_s"]) == (9, 4, 6)
+    assert (found["encode"]["backward_s"], found["0"]["backward_s"], found["fit"]["self_s"]) == (
+        9,
+        4,
+        6,
+    )
 
 
 def test_as_a_class_decorator_it_covers_subclasses_too():
@@ -84,7 +95,10 @@ def test_as_a_class_decorator_it_covers_subclasses_too():
 
     short, long = Base(), Longer()
     short(X), long(X), long(X)
-    assert (rows(nbtime.tree(short))["0"]["calls"], rows(nbtime.tree(long))["1"]["total_s"]) == (1, 4)
+    assert (rows(nbtime.tree(short))["0"]["calls"], rows(nbtime.tree(long))["1"]["total_s"]) == (
+        1,
+        4,
+    )
 
 
 def parametrized():
@@ -217,7 +231,9 @@ def test_threads_do_not_corrupt_it():
     assert all(0 < record["self_s"] <= records[0]["total_s"] < 1e-3 for record in records)
 
 
-@pytest.mark.parametrize("arguments, cause", [((3,), "not int"), ((Layer(), ["nope"]), "no method 'nope'")])
+@pytest.mark.parametrize(
+    "arguments, cause", [((3,), "not int"), ((Layer(), ["nope"]), "no method 'nope'")]
+)
 def test_bad_arguments(arguments, cause):
     with pytest.raises(nbtime.UsageError, match=cause):
         nbtime.decorate(*arguments)

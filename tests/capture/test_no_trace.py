@@ -17,7 +17,9 @@ TOOLS = {
     "measure": nbtime.measure,
     "inspect": lambda fn: nbtime.measure(fn, ops=True, memory=True, repeat=2),
     "profile": lambda fn: nbtime.profile(fn, repeat=2),
-    "sweep": lambda fn: nbtime.sweep({"a": lambda n: fn(), "b": lambda n: fn()}, axes={"n": [1, 2]}, repeat=2),
+    "sweep": lambda fn: nbtime.sweep(
+        {"a": lambda n: fn(), "b": lambda n: fn()}, axes={"n": [1, 2]}, repeat=2
+    ),
 }
 
 
@@ -132,7 +134,9 @@ def test_a_write_that_could_not_be_undone_is_owned_up_to(monkeypatch):
 def test_inference_copies_the_buffers_of_a_large_model_but_no_weight(monkeypatch):
     monkeypatch.setattr(snapshot, "SMALL_BYTES", 0)
     copied, copy = [], snapshot.Kept.copy
-    monkeypatch.setattr(snapshot.Kept, "copy", lambda kept: copied.append(kept.tensor) or copy(kept))
+    monkeypatch.setattr(
+        snapshot.Kept, "copy", lambda kept: copied.append(kept.tensor) or copy(kept)
+    )
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.ones(2, 4)
     nbtime.measure(lambda: [cost(10), model(x)])
     assert {id(tensor) for tensor in copied} == {id(buffer) for buffer in model.buffers()}
@@ -183,7 +187,9 @@ def test_what_the_set_up_changes_is_undone_too():
         model.eval().to(dtype).requires_grad_(False).register_forward_hook(lambda *_: None)
         return torch.ones(2, dtype=dtype)
 
-    nbtime.sweep(lambda x: [cost(5), model(x)], axes={"dtype": [torch.bfloat16, torch.float64]}, setup=setup)
+    nbtime.sweep(
+        lambda x: [cost(5), model(x)], axes={"dtype": [torch.bfloat16, torch.float64]}, setup=setup
+    )
     assert seen == [torch.float32] * 2
     assert model.training and model.weight.requires_grad and not model._forward_hooks
     assert_identical(model.weight, weight)
@@ -239,9 +245,15 @@ def test_models_made_in_inference_mode_and_sparse_gradients(mode):
             return cost(10), out.requires_grad and out.square().sum().backward()
 
         step()
-        before = norm.running_mean.clone(), [p.grad.to_dense() for p in table.parameters() if p.grad is not None]
+        before = (
+            norm.running_mean.clone(),
+            [p.grad.to_dense() for p in table.parameters() if p.grad is not None],
+        )
         assert nbtime.measure(step).notes == []
-        after = norm.running_mean, [p.grad.to_dense() for p in table.parameters() if p.grad is not None]
+        after = (
+            norm.running_mean,
+            [p.grad.to_dense() for p in table.parameters() if p.grad is not None],
+        )
     assert_identical(after, before)
 
 

@@ -62,14 +62,21 @@ def test_fused_attention_has_flops():
     x = torch.randn(2, 4, 16, 8, requires_grad=True)
     table = nbtime.operators(lambda: attention(x).sum().backward())
     product = 2 * 2 * 4 * 16 * 16 * 8
-    assert {row.phase: row.flops for row in table.rows if row.flops} == {"forward": 2 * product, "backward": 5 * product}
+    assert {row.phase: row.flops for row in table.rows if row.flops} == {
+        "forward": 2 * product,
+        "backward": 5 * product,
+    }
 
 
 def test_operators_unfold_beneath_their_module():
     model, x = nn.Sequential(nn.Linear(4, 5), nn.Tanh()), torch.ones(3, 4)
     tree = nbtime.profile(lambda: model(x), backward=True, ops=True, repeat=2)
     placed = {(row.op, row.module, row.phase) for row in tree.operators.rows}
-    assert placed >= {("aten::linear", "0", "forward"), ("aten::mm", "0", "backward"), ("aten::tanh_backward", "1", "backward")}
+    assert placed >= {
+        ("aten::linear", "0", "forward"),
+        ("aten::mm", "0", "backward"),
+        ("aten::tanh_backward", "1", "backward"),
+    }
     assert [rows(tree)[path]["flops"] for path in ("", "0", "1")] == [240, 240, None]
     assert "tanh_backward" in tree._repr_html_().split("By module type")[0]
     assert "FLOP/s" in repr(tree).splitlines()[2]

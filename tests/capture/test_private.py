@@ -1,5 +1,6 @@
 """Each private torch name, so that a torch release that moves one says which."""
 
+import operator
 import sys
 
 import torch
@@ -16,12 +17,18 @@ def test_the_call_slot_and_the_registries():
     assert callers == [private.MODULE_CALL.__code__] and nn.Module.__call__ is private.MODULE_CALL
     assert getattr(module, private.PLAIN_CALL)(torch.ones(2, 1)).shape == (2, 1)
     assert private.CALL_SLOT in vars(getattr(module, private.REPLICATE)())
-    assert [len(vars(module)[name]) for name in (private.CHILDREN, private.PARAMETERS, private.BUFFERS)] == [0, 2, 3]
+    assert [
+        len(vars(module)[name]) for name in (private.CHILDREN, private.PARAMETERS, private.BUFFERS)
+    ] == [0, 2, 3]
 
 
 def test_node_numbers_and_backward_passes(monkeypatch):
     events, engine = [], getattr(torch.autograd, private.RUN_BACKWARD)
-    monkeypatch.setattr(torch.autograd, private.RUN_BACKWARD, lambda *a, **k: events.append("start") or engine(*a, **k))
+    monkeypatch.setattr(
+        torch.autograd,
+        private.RUN_BACKWARD,
+        lambda *a, **k: events.append("start") or engine(*a, **k),
+    )
     number = private.next_node_number()
     y = torch.ones(1, requires_grad=True) * 2
     nodes = y.grad_fn, y.grad_fn.next_functions[0][0]
@@ -60,10 +67,15 @@ def test_the_profiler_and_dispatch_modes():
             seen.append(str(func))
             return func(*args, **kwargs)
 
-    seen = []
-    with torch.profiler.profile() as profile, private.profiler_marker("marker"), Names():
-        assert private.profiler_is_running()
+    seen, mode = [], Names()
+    with torch.profiler.profile() as profile, private.profiler_marker("marker"):
+        assert private.profiler_is_running() and operator.getitem(*private.profiler_flag_place())
+        mode.switch_on()
         torch.ones(1)
+        mode.switch_off()
+        torch.zeros(1)
+    with torch.compiler.set_stance("force_eager"):
+        assert operator.getitem(*private.stance_place()).stance == "force_eager"
     assert "marker" in [event.name for event in profile.events()]
     assert seen == ["aten.ones.default"]
     assert private.custom_backend_name() == "privateuseone"
@@ -107,7 +119,9 @@ def test_compiled_code_enters_and_leaves_from_one_frame(compiler, monkeypatch):
 
 
 def test_collectives_are_counted():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
     try:
         before = private.collectives_so_far()
         torch.distributed.all_reduce(torch.ones(1))

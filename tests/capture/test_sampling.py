@@ -25,7 +25,9 @@ def test_a_planted_cost_is_read_exactly(ms):
 
 
 def test_timeit_passes_every_argument_on():
-    assert nbtime.timeit(lambda a, budget, fn: cost(a + budget + fn), 1, budget=2, fn=4) == approx(7 * MS)
+    assert nbtime.timeit(lambda a, budget, fn: cost(a + budget + fn), 1, budget=2, fn=4) == approx(
+        7 * MS
+    )
 
 
 def test_a_clear_answer_comes_long_before_the_budget(clock):

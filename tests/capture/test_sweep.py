@@ -19,7 +19,9 @@ def column(sweep, name):
 
 
 def test_a_grid_with_x_changing_fastest():
-    sweep = nbtime.sweep(lambda n, k: cost(n * k), axes={"n": [1, 2], "k": [3, 5]}, items=lambda n, k: n)
+    sweep = nbtime.sweep(
+        lambda n, k: cost(n * k), axes={"n": [1, 2], "k": [3, 5]}, items=lambda n, k: n
+    )
     assert [(r["n"], r["k"]) for r in sweep.to_records()] == [(1, 3), (2, 3), (1, 5), (2, 5)]
     assert column(sweep, "median_s") == approx([3 * MS, 6 * MS, 5 * MS, 10 * MS])
     assert column(sweep, "items_per_s") == approx([1000 / 3, 1000 / 3, 200, 200])
@@ -49,7 +51,10 @@ def test_values_become_labels_and_fill_their_columns():
 
 def test_several_thread_counts_make_an_axis():
     sweep = nbtime.sweep(lambda: cost(12 / torch.get_num_threads()), threads=[1, 3])
-    assert (column(sweep, "threads"), column(sweep, "median_s")) == ([1, 3], approx([12 * MS, 4 * MS]))
+    assert (column(sweep, "threads"), column(sweep, "median_s")) == (
+        [1, 3],
+        approx([12 * MS, 4 * MS]),
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +124,9 @@ def test_an_error_at_every_point_is_raised_and_the_rest_is_kept():
 
 
 def mismatches(**variants):
-    sweep = nbtime.sweep({name: lambda f=f: cost(5) or f() for name, f in variants.items()}, repeat=1)
+    sweep = nbtime.sweep(
+        {name: lambda f=f: cost(5) or f() for name, f in variants.items()}, repeat=1
+    )
     return [note.split(" · ")[0] for note in sweep.notes if "Mismatch" in note]
 
 
@@ -148,8 +155,12 @@ def test_values_are_compared_from_the_same_state():
 
 def test_points_where_a_compiled_function_fell_back_are_flagged(compiler):
     compiled = torch.compile(lambda x: x + 1, backend=compiler, dynamic=False)
-    sweep = nbtime.sweep(lambda n: [cost(5), compiled(torch.ones(n))], axes={"n": range(2, 12)}, repeat=1)
-    flagged = [cell.point["n"] for cell in sweep.cells if "fell back" in " ".join(cell.timing.notes)]
+    sweep = nbtime.sweep(
+        lambda n: [cost(5), compiled(torch.ones(n))], axes={"n": range(2, 12)}, repeat=1
+    )
+    flagged = [
+        cell.point["n"] for cell in sweep.cells if "fell back" in " ".join(cell.timing.notes)
+    ]
     assert flagged == [10, 11]
     assert "At n=10 and 1 more point" in sweep.notes[-1]
 
@@ -165,7 +176,9 @@ def test_planted_exponents_and_their_crossover():
 
 
 def test_memory_adds_a_column_and_operators_say_where_they_ran():
-    sweep = nbtime.sweep(lambda n: cost(5) or torch.ones(n), axes={"n": [8, 2]}, memory=True, ops=True)
+    sweep = nbtime.sweep(
+        lambda n: cost(5) or torch.ones(n), axes={"n": [8, 2]}, memory=True, ops=True
+    )
     assert (column(sweep, "peak_bytes"), sweep.allocations.peak_bytes) == ([32, 8], 32)
     assert column(sweep.operators, "n") == [8, 2]
     assert sweep.plot(kind="memory").axes[0].get_ylabel() == "peak memory"

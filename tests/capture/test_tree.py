@@ -52,10 +52,17 @@ def test_planted_forward_and_backward_costs(tree_of, differentiate):
 
 
 def test_the_backward_option_starts_from_the_loss_or_else_from_every_output():
-    model = Calls(lambda self, x: {"loss": self.a(x).sum(), "other": self.b(x)}, a=Layer(1, 2), b=Layer(1, 3))
+    model = Calls(
+        lambda self, x: {"loss": self.a(x).sum(), "other": self.b(x)}, a=Layer(1, 2), b=Layer(1, 3)
+    )
     with_loss = column(nbtime.profile(lambda: model(X), backward=True), "backward_s")
     without = column(nbtime.profile(lambda: list(model(X).values()), backward=True), "backward_s")
-    assert (with_loss["a"], with_loss["b"], without["a"], without["b"]) == ((2,), (None,), (2,), (3,))
+    assert (with_loss["a"], with_loss["b"], without["a"], without["b"]) == (
+        (2,),
+        (None,),
+        (2,),
+        (3,),
+    )
     assert model.a.weight.grad is None
     with pytest.raises(nbtime.UsageError, match="nothing to start from"):
         nbtime.profile(lambda: model(X)["other"].detach(), backward=True)
@@ -78,7 +85,11 @@ def test_rows_add_up_to_the_cell():
     tree = nbtime.profile(step)
     found = rows(tree)
     assert [found[k]["total_s"] for k in ("", "optimizer", "outside")] == [21, 6, 5]
-    assert (found[""]["model"], found["optimizer"]["model"], found["optimizer"]["calls"]) == ("net", "sgd", 1)
+    assert (found[""]["model"], found["optimizer"]["model"], found["optimizer"]["calls"]) == (
+        "net",
+        "sgd",
+        1,
+    )
     assert (tree.total_s, tree.untraced_s) == approx((32 * MS, 32 * MS), rel=1e-4)
     assert "Biggest cost: net.left (Layer)" in repr(tree)
 
@@ -93,12 +104,20 @@ def test_a_closure_inside_an_optimizer_step_is_charged_to_the_model():
 def test_each_model_gets_a_root_named_after_its_variable():
     teacher, student = Layer(3), Layer(1)
     records = nbtime.profile(lambda: teacher(X) + student(X)).to_records()
-    assert [(r["model"], round(r["total_s"] / MS)) for r in records[:2]] == [("teacher", 3), ("student", 1)]
+    assert [(r["model"], round(r["total_s"] / MS)) for r in records[:2]] == [
+        ("teacher", 3),
+        ("student", 1),
+    ]
 
 
 def test_a_model_made_anew_in_each_run_is_one_root():
     tree = nbtime.profile(lambda: nn.Sequential(Layer(2), Layer(3))(X), repeat=4)
-    assert column(tree, "total_s", "calls") == {"": (5, 1), "0": (2, 1), "1": (3, 1), "outside": (0, None)}
+    assert column(tree, "total_s", "calls") == {
+        "": (5, 1),
+        "0": (2, 1),
+        "1": (3, 1),
+        "outside": (0, None),
+    }
 
 
 def test_calling_forward_directly_still_finds_the_model():
@@ -135,7 +154,11 @@ def test_containers_sum_their_children_and_self_plus_children_is_the_total(tree_
     parts = nn.ModuleDict({"stack": nn.ModuleList([Layer(1), Layer(2)])})
     model = Calls(lambda self, x: [cost(10)] + [f(x) for f in self.parts["stack"]], parts=parts)
     found = column(tree_of(model, lambda m: m(X)), "total_s", "self_s", "parent")
-    assert (found[""], found["parts"], found["parts.stack"]) == ((13, 10, None), (3, None, ""), (3, None, "parts"))
+    assert (found[""], found["parts"], found["parts.stack"]) == (
+        (13, 10, None),
+        (3, None, ""),
+        (3, None, "parts"),
+    )
 
 
 def test_a_child_that_never_runs_is_not_called_rather_than_zero(tree_of):
@@ -209,8 +232,15 @@ def test_recomputation_counts_as_backward_and_activations_are_freed(tree_of, ree
         return out
 
     model = Calls(forward, first=Layer(1, 1), block=block, last=Layer(1, 7))
-    found = column(tree_of(model, lambda m: m(X).sum().backward()), "calls", "forward_s", "backward_s")
-    assert [found[p] for p in ("first", "block.0", "block.1", "last")] == [(1, 1, 1), (1, 2, 5), (1, 4, 9), (1, 1, 7)]
+    found = column(
+        tree_of(model, lambda m: m(X).sum().backward()), "calls", "forward_s", "backward_s"
+    )
+    assert [found[p] for p in ("first", "block.0", "block.1", "last")] == [
+        (1, 1, 1),
+        (1, 2, 5),
+        (1, 4, 9),
+        (1, 1, 7),
+    ]
     assert all(freed)
 
 
@@ -253,7 +283,12 @@ def test_code_that_calls_no_module_is_told_what_to_type(compiler):
         thread.start()
         thread.join()
 
-    for function, advice in [(lambda: X + 1, "model\\(x\\)"), (compiled, "uncompiled"), (elsewhere, "decorate"), (model, "lambda")]:
+    for function, advice in [
+        (lambda: X + 1, "model\\(x\\)"),
+        (compiled, "uncompiled"),
+        (elsewhere, "decorate"),
+        (model, "lambda"),
+    ]:
         with pytest.raises(nbtime.UsageError, match=advice):
             nbtime.profile(function)
 

@@ -57,7 +57,12 @@ class SimTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, values):
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
+            cls,
+            values.shape,
+            values.stride(),
+            values.storage_offset(),
+            dtype=values.dtype,
+            device="sim:0",
         )
         tensor.on_host = values
         return tensor
@@ -68,7 +73,9 @@ class SimTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         plain_args, options = tree_map_only(cls, lambda t: t.on_host, (args, dict(kwargs or {})))
-        leaves = str(options.get("device")) == "cpu" or op is torch.ops.aten._local_scalar_dense.default
+        leaves = (
+            str(options.get("device")) == "cpu" or op is torch.ops.aten._local_scalar_dense.default
+        )
         if options.get("device") is not None:
             options["device"] = "cpu"
         result = op(*plain_args, **options)
@@ -85,11 +92,16 @@ def install():
     backend = backend_registration._DummyBackendModule()
     backend.synchronize = lambda device=None: timeline.wait(timeline.free_at)
     backend.Event = Event
+    backend.get_amp_supported_dtype = lambda: [torch.float16]
     backend_registration._setup_privateuseone_for_python_backend("sim", backend)
     library = torch.library.Library("aten", "IMPL")
     kernels = {
-        "empty.memory_format": lambda size, dtype=None, **_: SimTensor(torch.empty(size, dtype=dtype)),
-        "empty_strided": lambda size, stride, dtype=None, **_: SimTensor(torch.empty_strided(size, stride, dtype=dtype)),
+        "empty.memory_format": lambda size, dtype=None, **_: SimTensor(
+            torch.empty(size, dtype=dtype)
+        ),
+        "empty_strided": lambda size, stride, dtype=None, **_: SimTensor(
+            torch.empty_strided(size, stride, dtype=dtype)
+        ),
     }
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")

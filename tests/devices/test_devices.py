@@ -14,13 +14,23 @@ ROOT = Path(__file__).parents[2]
     reason="the simulated device needs torch 2.10",
 )
 def test_on_the_simulated_device():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/devices/on_simulated_device.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "tests/devices/on_simulated_device.py",
+    ]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_two_ranks_stay_in_step(tmp_path):
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    loopback = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+    }
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.devices.two_ranks", str(rank), str(tmp_path / "store")],

@@ -21,7 +21,11 @@ OPTIONS = sorted(line.OPTIONS["optime"] | line.OPTIONS["modeltree"])
 
 
 @MANY
-@given(soup(*OPTIONS, *" = -- ' \" [ ] { } $ x 1 n= # \\".split(), " ", " "), st.sampled_from(sorted(line.OPTIONS)), st.booleans())
+@given(
+    soup(*OPTIONS, *" = -- ' \" [ ] { } $ x 1 n= # \\".split(), " ", " "),
+    st.sampled_from(sorted(line.OPTIONS)),
+    st.booleans(),
+)
 def test_options(text, magic, is_cell):
     with contextlib.suppress(UsageError):
         parsed = line.parse(text, magic, is_cell, {"x": 1})
@@ -45,7 +49,11 @@ def test_a_doubling_axis_rises_from_its_start_to_its_end(start, extra):
     assert all(a < b <= 2 * a for a, b in zip(values, values[1:], strict=False))
 
 
-LINES = ("# optime:", "# optime: a", "# optime-each", "#optime", "x = 1", "del x", "x: int", "if x:", "  pass", "'''", "(", ")", "@f", "def f(): pass", "global x", "yield", "from a import *", "\\", "\x0c", "\r")  # fmt: skip
+LINES = [
+    *["# optime:", "# optime: a", "# optime-each", "#optime", "x = 1", "del x", "x: int", "if x:"],
+    *["  pass", "'''", "(", ")", "@f", "def f(): pass", "global x", "yield", "from a import *"],
+    *["\\", "\x0c", "\r"],
+]
 
 
 @MANY

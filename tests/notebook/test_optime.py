@@ -24,15 +24,30 @@ def test_the_help_shows_every_option_and_examples(notebook, magic):
 
 def test_each_call_starts_from_the_same_bindings(notebook):
     notebook.run("x = 1; seen = set()")
-    notebook.run("%%optime\nx = x + 1\ny: int = sum([x + i for i in range(2)])\nseen.add((x, y))\ncost(9)")
-    assert (notebook.names["x"], notebook.names["seen"], "y" in notebook.names) == (1, {(2, 5)}, False)
+    notebook.run(
+        "%%optime\nx = x + 1\ny: int = sum([x + i for i in range(2)])\nseen.add((x, y))\ncost(9)"
+    )
+    assert (notebook.names["x"], notebook.names["seen"], "y" in notebook.names) == (
+        1,
+        {(2, 5)},
+        False,
+    )
     notebook.run("%optime --once x = x + 1")
     assert notebook.names["x"] == 2
 
 
 @pytest.mark.parametrize(
     "statement",
-    ["del x", "import math as x", "def x(): pass", "class x: pass", "global x; x += 1", "[x := 5 for _ in 'a']", "sum = sum([x])", "bump()"],
+    [
+        "del x",
+        "import math as x",
+        "def x(): pass",
+        "class x: pass",
+        "global x; x += 1",
+        "[x := 5 for _ in 'a']",
+        "sum = sum([x])",
+        "bump()",
+    ],
 )
 def test_any_way_of_assigning_is_undone(notebook, statement):
     notebook.run("x = 1\ndef bump():\n    global x\n    x += 1")
@@ -43,12 +58,13 @@ def test_any_way_of_assigning_is_undone(notebook, statement):
 def test_set_up_and_each_sections(notebook):
     notebook.run("log = []")
     timing = notebook.result(
-        "%%optime -n2 -r2\nfrom math import *\nlog.append('set-up'); cost(50); base = [1]\n"
-        "# optime-each\nitems = list(base); cost(20)\n#OPTIME :\nlog.append(items.pop()); cost(floor(2.5))"
+        "%%optime -n2 -r2\nfrom operator import *\nlog.append('set-up'); cost(50); base = [1]\n"
+        "# optime-each\nitems = list(base); cost(20)\n"
+        "#OPTIME :\nlog.append(items.pop()); cost(neg(-2))"
     )
     assert notebook.names["log"] == ["set-up"] + [1] * 5
     assert timing.median == approx(2 * MS)
-    assert not {"base", "items", "floor"} & set(notebook.names)
+    assert not {"base", "items", "neg"} & set(notebook.names)
 
 
 @pytest.mark.parametrize(
@@ -58,11 +74,16 @@ def test_set_up_and_each_sections(notebook):
         ("%optime -n1 -r1 f('$x {x}', '# optime: no')", ("$x {x}", "# optime: no")),
         ("%optime -r1 -n1 -f(größe)", (3,)),
         ("%optime -qn1 -r 1 -- -o + f(1)", (1,)),
-        ("%%optime -n1 \\\n  -r1\r\n\r\n\r\nf('''\r\n# optime: text\r\n''')\r\n", ("\n# optime: text\n",)),
+        (
+            "%%optime -n1 \\\n  -r1\r\n\r\n\r\nf('''\r\n# optime: text\r\n''')\r\n",
+            ("\n# optime: text\n",),
+        ),
     ],
 )
 def test_the_python_text_arrives_untouched(notebook, cell, arguments):
-    notebook.run("calls = []; größe = x = o = 3\ndef f(*args):\n    calls.append(args)\n    return 1")
+    notebook.run(
+        "calls = []; größe = x = o = 3\ndef f(*args):\n    calls.append(args)\n    return 1"
+    )
     notebook.run(cell)
     assert notebook.names["calls"] == [arguments] * 2
 
@@ -154,12 +175,19 @@ def test_reloading_and_running_again_changes_nothing(notebook):
         medians.append(notebook.result("%optime t.step()").median)
     assert medians == approx([20 * MS] * 3)
     assert_identical(notebook.names["t"].state(), before)
-    assert len([c for c in notebook.shell.events.callbacks["pre_run_cell"] if "nbtime" in c.__module__]) == 1
+    assert (
+        len(
+            [c for c in notebook.shell.events.callbacks["pre_run_cell"] if "nbtime" in c.__module__]
+        )
+        == 1
+    )
 
 
 def test_variables_expand_in_option_values(notebook, tmp_path):
     notebook.names.update(folder=tmp_path, count=3)
-    timing = notebook.result("%optime -r $count --save {folder}/a.json --save '$folder/b c.csv' cost(5)")
+    timing = notebook.result(
+        "%optime -r $count --save {folder}/a.json --save '$folder/b c.csv' cost(5)"
+    )
     assert nbtime.load(tmp_path / "a.json") == timing
     assert (len(timing.samples), (tmp_path / "b c.csv").exists()) == (3, True)
 
@@ -179,16 +207,22 @@ def test_a_failed_write_leaves_the_result_in_last(notebook, tmp_path, monkeypatc
 def test_modeltree_on_a_statement_a_cell_and_a_decorated_model(notebook):
     notebook.run("net, x = Branches(), torch.ones(2)")
     assert rows(notebook.result("%modeltree --backward out = net(x)"))["left"]["backward_s"] == 4
-    assert rows(notebook.result("%%modeltree\nnet(x)['out'].sum().backward()"))[""]["model"] == "net"
+    assert (
+        rows(notebook.result("%%modeltree\nnet(x)['out'].sum().backward()"))[""]["model"] == "net"
+    )
     assert "left" not in notebook.run("%modeltree --depth 0 net(x)").text.split("\n", 2)[2]
     notebook.run("nbtime.decorate(net); net(x); net(x)")
-    assert rows(notebook.result("%modeltree --samples 4 --reset net"))["left"]["per_sample_s"] == 1.5
+    assert (
+        rows(notebook.result("%modeltree --samples 4 --reset net"))["left"]["per_sample_s"] == 1.5
+    )
     assert notebook.result("%modeltree net").runs == 0
     assert "needs code to run" in notebook.refusal("%modeltree --backward net")
 
 
 def test_vs_compares_with_an_earlier_tree(notebook):
-    notebook.run("net, x = Branches(), torch.ones(2)\n%modeltree -v before net(x)\nnet.left.forward_ms += 2")
+    notebook.run(
+        "net, x = Branches(), torch.ones(2)\n%modeltree -v before net(x)\nnet.left.forward_ms += 2"
+    )
     top = notebook.result("%modeltree --vs before net(x)").to_records()[0]
     assert (top["path"], top["verdict"], top["self_change_s"]) == ("left", "slower", approx(2 * MS))
 
@@ -197,7 +231,9 @@ def test_memory_names_the_notebook_line_and_the_variable(notebook):
     log = notebook.result("%%optime --memory -r1\ncost(5)\nkept = torch.ones(4)").allocations
     (survivor,) = log.alive()
     assert survivor["holder"] == "kept"
-    assert re.fullmatch(r"(In ?\[2\]|cell):3 in <module>: kept = torch.ones\(4\)", survivor["stack"])
+    assert re.fullmatch(
+        r"(In ?\[2\]|cell):3 in <module>: kept = torch.ones\(4\)", survivor["stack"]
+    )
 
 
 def test_a_terminal_gets_an_aligned_table(notebook):

@@ -13,7 +13,8 @@ from tests.notebook.test_sweeps import open_widgets
 CELLS = [
     "%optime -r2 -n1 x = t.step()",
     "%%optime -r1 -n1 --threads 1 --ops --memory\nx = t.step()",
-    "%%optime -q -r1 -n1 x=[1, 2]\nt.model.train(); y = x\n# optime: a\nt.step()\n# optime: b\nt.step()",
+    "%%optime -q -r1 -n1 x=[1, 2]\nt.model.train(); y = x\n"
+    "# optime: a\nt.step()\n# optime: b\nt.step()",
     "%modeltree -r1 t.step()",
     "%%modeltree -q -r1 --ops --memory x=[1]\nt.step()",
 ]
@@ -44,10 +45,19 @@ class Interrupter:
             sys.setprofile(None)
 
 
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Keep the objects of other tests out of the searches for schedulers and for leaks."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("cell", CELLS)
 def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(notebook, cell):
-    notebook.run("t, x = Training(), 'mine'")
+    notebook.run("%xmode Plain\nt, x = Training(), 'mine'")
     notebook.run(cell)
     training, moments, counter = notebook.names["t"], random.Random(7), Interrupter(None)
     counter.run(notebook, cell)
@@ -61,7 +71,9 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(noteboo
         assert notebook.run("print(1); display(2)").text == "2", at
     assert interrupted > 30
     results = []
-    thread = threading.Thread(target=lambda: results.append(nbtime.timeit(zoo.cost, 5)), daemon=True)
+    thread = threading.Thread(
+        target=lambda: results.append(nbtime.timeit(zoo.cost, 5)), daemon=True
+    )
     thread.start()
     thread.join(30)
     assert results == pytest.approx([5e-3])

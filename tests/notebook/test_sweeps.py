@@ -27,7 +27,11 @@ class Controls:
         self.status = bottom.children[-1]
 
     def __getitem__(self, start):
-        return next(c for c in self.all if c.description.startswith(start) or start in getattr(c, "options", ()))
+        return next(
+            c
+            for c in self.all
+            if c.description.startswith(start) or start in getattr(c, "options", ())
+        )
 
     @property
     def picture(self):
@@ -51,14 +55,18 @@ class Controls:
     ],
 )
 def test_axis_forms(notebook, axis, values):
-    sweep = notebook.result(f"k = 1000\nget_ipython().run_cell_magic('optime', {'-q --once n=' + axis!r}, 'n')")
+    sweep = notebook.result(
+        f"k = 1000\nget_ipython().run_cell_magic('optime', {'-q --once n=' + axis!r}, 'n')"
+    )
     assert [(v, type(v)) for v in sweep.axes["n"]] == [(v, type(v)) for v in values]
 
 
 def test_a_function_from_another_cell_sees_the_axis_and_the_variable_comes_back(notebook):
     notebook.run("n = 'mine'\ndef work():\n    cost(n)")
     sweep = notebook.result("%%optime -q n=[5, 7] unused=1 --bytes n*10\nwork()")
-    assert [(r["median_s"], r["bytes_per_s"]) for r in sweep.to_records()] == [approx((n * MS, 1e4)) for n in (5, 7)]
+    assert [(r["median_s"], r["bytes_per_s"]) for r in sweep.to_records()] == [
+        approx((n * MS, 1e4)) for n in (5, 7)
+    ]
     assert notebook.names["n"] == "mine" and "unused" not in notebook.names
     assert sweep.notes == ["Nothing reads the axis unused, so its points time the same code."]
 
@@ -98,10 +106,18 @@ def test_time_left(clock):
 
 
 def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
-    run = notebook.run("%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)")
+    run = notebook.run(
+        "%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
+    )
     controls = Controls(run)
     pictures = {controls.picture}
-    for name, value in [("n", 8), ("how", "y"), ("ratio", "ratio"), ("ratio", "throughput"), ("log", "log")]:
+    for name, value in [
+        ("n", 8),
+        ("how", "y"),
+        ("ratio", "ratio"),
+        ("ratio", "throughput"),
+        ("log", "log"),
+    ]:
         controls[name].value = value
         pictures.add(controls.picture)
     assert len(pictures) == 6
@@ -120,7 +136,11 @@ def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
 
 def test_live_measures_what_is_missing_once(notebook):
     notebook.run("timed = []")
-    controls = Controls(notebook.run("%%optime n=[5, 6] k=1..3:1 --live -v s -r1\ntimed.append((n, k))\n# optime:\ncost(n)"))
+    controls = Controls(
+        notebook.run(
+            "%%optime n=[5, 6] k=1..3:1 --live -v s -r1\ntimed.append((n, k))\n# optime:\ncost(n)"
+        )
+    )
     assert notebook.names["timed"] == [(5, 1), (6, 1)]
     for move in range(30):
         controls["k"].value = 1 + move % 2
@@ -138,7 +158,10 @@ def test_live_with_one_axis_measures_point_by_point_and_shows_errors(notebook):
 def test_extending_uses_the_cells_variables_and_modes_on_any_thread(notebook):
     notebook.run("scale, modes = 1, set()")
     with torch.no_grad(), torch.autocast("cpu"):
-        cell = "%%optime n=8..16 -v s\ncost(n * scale); modes.add((torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')))"
+        cell = (
+            "%%optime n=8..16 -v s\ncost(n * scale)\n"
+            "modes.add((torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')))"
+        )
         controls = Controls(notebook.run(cell))
     notebook.run("scale = 100")
     assert controls["Extend"].description == "Extend to n=32"
@@ -149,7 +172,11 @@ def test_extending_uses_the_cells_variables_and_modes_on_any_thread(notebook):
         assert len(notebook.names["s"].cells) == 2
     thread.join()
     assert notebook.names["s"].to_records()[-1]["median_s"] == approx(32 * MS)
-    assert (notebook.names["modes"], notebook.names["scale"], controls["n"].value) == ({(False, True)}, 100, 32)
+    assert (notebook.names["modes"], notebook.names["scale"], controls["n"].value) == (
+        {(False, True)},
+        100,
+        32,
+    )
 
 
 def test_a_loaded_sweep_gets_sliders_over_its_points(notebook, tmp_path):
@@ -161,7 +188,11 @@ def test_a_loaded_sweep_gets_sliders_over_its_points(notebook, tmp_path):
 
 def test_the_tree_follows_its_slider(notebook):
     notebook.run("model = Layer()")
-    controls = Controls(notebook.run("%%modeltree n=8..32 -r2\nmodel.forward_ms = n\n# optime:\nmodel(torch.ones(1))"))
+    controls = Controls(
+        notebook.run(
+            "%%modeltree n=8..32 -r2\nmodel.forward_ms = n\n# optime:\nmodel(torch.ones(1))"
+        )
+    )
     assert isinstance(nbtime.last(), nbtime.TreeSweep)
     assert "32.0 ms traced" in controls.view.value and "exponent" in controls.view.value
     controls["n"].value = 8

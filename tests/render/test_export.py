@@ -43,14 +43,42 @@ def test_every_result_saves_in_every_format(results, kind, tmp_path):
     assert "torch" in pypdf.PdfReader(tmp_path / "r.pdf").pages[0].extract_text()
     assert any("torch" in text for text in svg_text(tmp_path / "r.svg"))
     with (tmp_path / "r.csv").open(newline="", encoding="utf-8") as file:
-        assert len(list(csv.DictReader(file))) == len(result.to_records()) == len(result.to_dataframe())
-    markdown, latex, page = ((tmp_path / f"r.{s}").read_text("utf-8") for s in ("md", "tex", "html"))
-    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines() if line[:1] == "|"}) == 1
-    assert len({len(re.findall(r"(?<!\\)&", line)) for line in latex.splitlines() if line[-2:] == r"\\"}) == 1
+        assert (
+            len(list(csv.DictReader(file)))
+            == len(result.to_records())
+            == len(result.to_dataframe())
+        )
+    markdown, latex, page = (
+        (tmp_path / f"r.{s}").read_text("utf-8") for s in ("md", "tex", "html")
+    )
+    assert (
+        len(
+            {
+                len(re.findall(r"(?<!\\)\|", line))
+                for line in markdown.splitlines()
+                if line[:1] == "|"
+            }
+        )
+        == 1
+    )
+    assert (
+        len(
+            {
+                len(re.findall(r"(?<!\\)&", line))
+                for line in latex.splitlines()
+                if line[-2:] == r"\\"
+            }
+        )
+        == 1
+    )
     assert "<b>x</b>" not in markdown + page and not re.search("https?://", page)
     loaded = nbtime.load(tmp_path / "r.json")
     assert (loaded, repr(loaded)) == (result, repr(result))
-    assert all(isinstance(v, bool | int | float | str | None) for r in result.to_records() for v in r.values())
+    assert all(
+        isinstance(v, bool | int | float | str | None)
+        for r in result.to_records()
+        for v in r.values()
+    )
 
 
 @pytest.mark.parametrize("name", samples.HOSTILE)
@@ -62,9 +90,18 @@ def test_a_name_stays_text(name, tmp_path):
     index = samples.HOSTILE.index(name)
     assert name in svg_text(tmp_path / "r.svg")
     assert f">{html.escape(name)}</td>" in sweep._repr_html_()
-    assert f",{['<b>x</b>', chr(39) + '=1+1', '$a_b$', '_x', '50%'][index]}," in (tmp_path / "r.csv").read_text()
+    assert (
+        f",{['<b>x</b>', chr(39) + '=1+1', '$a_b$', '_x', '50%'][index]},"
+        in (tmp_path / "r.csv").read_text()
+    )
     markdown = ["&lt;b&gt;x&lt;/b&gt;", "=1+1", r"\$a\_b\$", r"\_x", "50%"]
-    latex = [r"\textless{}b\textgreater{}x\textless{}/b\textgreater{}", "=1+1", r"\$a\_b\$", r"\_x", r"50\%"]
+    latex = [
+        r"\textless{}b\textgreater{}x\textless{}/b\textgreater{}",
+        "=1+1",
+        r"\$a\_b\$",
+        r"\_x",
+        r"50\%",
+    ]
     assert f"| {markdown[index]} " in (tmp_path / "r.md").read_text("utf-8")
     assert f"& {latex[index]} &" in (tmp_path / "r.tex").read_text("utf-8")
 
@@ -78,13 +115,20 @@ def test_no_text_is_clipped_or_overlaps(results, kind, view):
     figure = results[kind].plot(kind=view)
     FigureCanvasAgg(figure).draw()
     (ax,) = figure.axes
-    texts = [*ax.texts, ax.xaxis.label, ax.yaxis.label, *(ax.get_legend().get_texts() if ax.get_legend() else [])]
+    texts = [
+        *ax.texts,
+        ax.xaxis.label,
+        ax.yaxis.label,
+        *(ax.get_legend().get_texts() if ax.get_legend() else []),
+    ]
     for axis in (ax.xaxis, ax.yaxis):
         low, high = sorted(axis.get_view_interval())
         texts += [tick.label1 for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
     boxes = [(text.get_text(), text.get_window_extent()) for text in texts if text.get_text()]
     page = figure.bbox.padded(1)
-    assert [name for name, box in boxes if not (page.contains(*box.p0) and page.contains(*box.p1))] == []
+    assert [
+        name for name, box in boxes if not (page.contains(*box.p0) and page.contains(*box.p1))
+    ] == []
     assert [(a[0], b[0]) for a, b in itertools.combinations(boxes, 2) if a[1].overlaps(b[1])] == []
 
 
@@ -97,16 +141,27 @@ def test_the_sweep_plot_shows_what_it_found(results):
 
 
 def test_too_many_lines_become_panels():
-    rows = [{"n": n, "k": k, "variant": v, "median_s": n} for n in (1, 2) for k in range(4) for v in "abc"]
+    rows = [
+        {"n": n, "k": k, "variant": v, "median_s": n}
+        for n in (1, 2)
+        for k in range(4)
+        for v in "abc"
+    ]
     assert len(nbtime.Sweep.from_records(rows, x="n").plot().axes) == 4
 
 
 def test_plotting_into_the_users_figure_follows_their_style(results):
-    with matplotlib.rc_context({"axes.prop_cycle": matplotlib.cycler(color=["red", "blue"]), "lines.linewidth": 4}):
+    with matplotlib.rc_context(
+        {"axes.prop_cycle": matplotlib.cycler(color=["red", "blue"]), "lines.linewidth": 4}
+    ):
         figure = Figure()
         left, right = figure.subplots(1, 2)
         assert results["Sweep"].plot(ax=right) is figure
-    assert (right.lines[0].get_color(), right.lines[0].get_linewidth(), left.has_data()) == ("red", 4, False)
+    assert (right.lines[0].get_color(), right.lines[0].get_linewidth(), left.has_data()) == (
+        "red",
+        4,
+        False,
+    )
 
 
 def test_the_caption_can_be_turned_off(results, tmp_path):
@@ -123,10 +178,19 @@ def test_reports(results, tmp_path):
     nbtime.report(results.values(), tmp_path / "r.html", title="A <title>")
     nbtime.report(results, tmp_path / "r.pdf", title=NAME)
     page = (tmp_path / "r.html").read_text("utf-8")
-    assert page.count("<section>") == page.count("<summary>Code") == page.count("<summary>Environment") == 7
+    assert (
+        page.count("<section>")
+        == page.count("<summary>Code")
+        == page.count("<summary>Environment")
+        == 7
+    )
     assert "A &lt;title&gt;" in page and "overtakes" in page
     texts = [sheet.extract_text() for sheet in pypdf.PdfReader(tmp_path / "r.pdf").pages]
     assert len(texts) >= 7 and all(NAME in text for text in texts)
-    for bad, path, cause in [([], "r.html", "at least one"), ([3], "r.html", "not int"), (results, "r.csv", "suffix")]:
+    for bad, path, cause in [
+        ([], "r.html", "at least one"),
+        ([3], "r.html", "not int"),
+        (results, "r.csv", "suffix"),
+    ]:
         with pytest.raises(nbtime.UsageError, match=cause):
             nbtime.report(bad, tmp_path / path)

@@ -49,21 +49,33 @@ def instances(cls, **given):
 
 @st.composite
 def grids(draw, cls):
-    axes = draw(st.dictionaries(SCALARS[str], st.lists(VALUES, min_size=1, max_size=2, unique=True), max_size=2))
+    axes = draw(
+        st.dictionaries(
+            SCALARS[str], st.lists(VALUES, min_size=1, max_size=2, unique=True), max_size=2
+        )
+    )
     cell = SweepCell if cls is nbtime.Sweep else TreeCell
-    cells = st.lists(instances(cell, point=st.sampled_from(grid.points(axes)), variant=st.just("a")), max_size=2)
+    cells = st.lists(
+        instances(cell, point=st.sampled_from(grid.points(axes)), variant=st.just("a")), max_size=2
+    )
     return draw(instances(cls, axes=st.just(axes), variants=st.just(["a"]), cells=cells))
 
 
 def trees(cls):
-    rows = instances(Row, parent=st.none(), self_samples=st.lists(SCALARS[float], min_size=2, max_size=2))
+    rows = instances(
+        Row, parent=st.none(), self_samples=st.lists(SCALARS[float], min_size=2, max_size=2)
+    )
     return instances(cls, rows=st.lists(rows, max_size=2, unique_by=lambda row: row.key))
 
 
 CONSISTENT = {
-    nbtime.Timing: lambda cls: instances(cls, samples=st.lists(SCALARS[float], min_size=1, max_size=3), work=st.just({"flops": 2.0})),
+    nbtime.Timing: lambda cls: instances(
+        cls, samples=st.lists(SCALARS[float], min_size=1, max_size=3), work=st.just({"flops": 2.0})
+    ),
     nbtime.AllocationLog: lambda cls: instances(
-        cls, sites=st.lists(of_type(Site), min_size=1, max_size=1), storages=st.lists(instances(Storage, site=st.just(0)), max_size=2)
+        cls,
+        sites=st.lists(of_type(Site), min_size=1, max_size=1),
+        storages=st.lists(instances(Storage, site=st.just(0)), max_size=2),
     ),
     nbtime.Sweep: grids,
     nbtime.TreeSweep: grids,
@@ -87,7 +99,9 @@ def test_files_of_format_1_open_whole_and_draw(kind):
     actual = list(csv.DictReader(io.StringIO(tables.to_csv(result.to_records()))))
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected, strict=True):
-        assert {name: number(ours[name]) for name in theirs} == pytest.approx({n: number(v) for n, v in theirs.items()})
+        assert {name: number(ours[name]) for name in theirs} == pytest.approx(
+            {n: number(v) for n, v in theirs.items()}
+        )
     assert type(result).__name__ == kind and result.source and result.environment["torch"]
     assert result.plot().axes[0].has_data()
 
@@ -101,7 +115,9 @@ def number(text):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_bom_crlf_and_reformatting_are_accepted(tmp_path, encoding):
-    text = json.dumps(json.loads((SAVED / "Sweep.json").read_text()), indent=2, sort_keys=True, ensure_ascii=False)
+    text = json.dumps(
+        json.loads((SAVED / "Sweep.json").read_text()), indent=2, sort_keys=True, ensure_ascii=False
+    )
     (tmp_path / "r.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     loaded = nbtime.load(tmp_path / "r.json")
     assert (loaded, loaded.x) == (nbtime.load(SAVED / "Sweep.json"), "n")
@@ -117,8 +133,14 @@ def test_a_bom_crlf_and_reformatting_are_accepted(tmp_path, encoding):
         (lambda text: text.replace('"version":1', '"version":2'), "newer"),
         (lambda text: "[" * 100_000, "nested too deeply"),
         (lambda text: text + " " * 200_000, "larger than 256 MB"),
-        (lambda text: text.replace('"Sweep"', '"os.system"'), "result should have one of the types"),
-        (lambda text: text.replace('"samples":[', '"samples":["x",'), "result.cells.timing.samples should be float"),
+        (
+            lambda text: text.replace('"Sweep"', '"os.system"'),
+            "result should have one of the types",
+        ),
+        (
+            lambda text: text.replace('"samples":[', '"samples":["x",'),
+            "result.cells.timing.samples should be float",
+        ),
         (lambda text: text.replace('"samples":[', '"samples":[NaN,'), "finite"),
         (lambda text: text.replace('"variants"', '"other"'), "incomplete"),
         (lambda text: text.replace('"variants":["mine"', '"variants":["x"'), "inconsistent"),

@@ -1,0 +1,33 @@
+"""Print every benchmark beside its peers: `python -m tests.benchmarks [NAME ...]`.
+
+Run nothing else meanwhile. Names select benchmarks by part of their name.
+"""
+
+import sys
+
+import torch
+
+import nbtime
+from nbtime.render.blocks import caption
+from tests.benchmarks import inside, sampling, sweeps, trees
+
+BENCHMARKS = [*sampling.ALL, *trees.ALL, *sweeps.ALL, *inside.ALL]
+
+
+def main(names):
+    chosen = [b for b in BENCHMARKS if not names or any(name in b.__name__ for name in names)]
+    if not chosen:
+        sys.exit(f"No such benchmark. There are: {', '.join(b.__name__ for b in BENCHMARKS)}")
+    print(caption(nbtime.measure(lambda: None, once=True)))
+    missed = 0
+    for benchmark in chosen:
+        torch.manual_seed(0)
+        print(f"\n{benchmark.__name__}: {benchmark.__doc__}")
+        for figure in benchmark():
+            print(figure, flush=True)
+            missed += figure.is_met is False
+    print(f"\nTargets missed: {missed}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,46 @@
+import torch
+
+import nbtime
+from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
+from tests.zoo import small_gpt2
+
+
+def logged(function):
+    def run():
+        with nbtime.allocations():
+            function()
+
+    return run
+
+
+def allocation_log():
+    """its cost, start and finish included; one thread"""
+    model, ids = small_gpt2(), torch.randint(2000, (2, 64))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def profiled():
+        with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True):
+            step()
+
+    def tensors(count):
+        return logged(lambda: [torch.ones(1).shape for _ in range(count)])
+
+    def ratios(rounds, **functions):
+        return ratios_to_first({n: lambda f=f: seconds(f) for n, f in functions.items()}, rounds)
+
+    with one_thread():
+        slowdown = ratios(20, plain=step, log=logged(step), profiler=profiled)
+        growth = ratios(5, few=tensors(10_000), many=tensors(100_000))["many"]
+    yield at_most("a small GPT-2's training step", slowdown["log"], 2, "{:.2f}×".format)
+    yield Figure(
+        "    torch.profiler with memory and stacks, before parsing", f"{slowdown['profiler']:.2f}×"
+    )
+    yield at_most("cost per tensor, at 100,000 over at 10,000", growth / 10, 1.2, "{:.2f}×".format)
+
+
+ALL = [allocation_log]

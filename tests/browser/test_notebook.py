@@ -1,0 +1,114 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.browser.lab import expect
+
+START = """
+import torch, nbtime
+from torch import nn
+%load_ext nbtime
+wide = nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 8))
+model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), wide)
+model.add_module("$a_b$ <b>x</b>", nn.ReLU())
+timed = []
+"""
+LIVE = """%%optime n=8..32 k=[1, 2] --live -r5 -v result
+timed.append((n, k))
+# optime:
+torch.ones(n, k)"""
+TREE = "%modeltree -r5 --backward model(torch.ones(256, 8))"
+
+
+def plots(page):
+    return page.locator(".nbtime img:visible, .jp-RenderedImage img:visible")
+
+
+def run(lab, page, name, *cells):
+    lab.write(name, START, *cells)
+    lab.open(page, name)
+    lab.command(page, "notebook:run-all-cells")
+
+
+def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, page):
+    run(lab, page, "live.ipynb", LIVE, "len(timed), len(result.to_records())")
+    sliders, panel = page.locator(".nbtime-panel .noUi-handle"), page.locator(".nbtime-panel")
+    expect(sliders).to_have_count(2)
+    expect(plots(page)).to_have_count(1)
+    before = plots(page).get_attribute("src")
+    sliders.first.press("ArrowLeft")
+    expect(plots(page)).not_to_have_attribute("src", before)
+    expect(panel.locator("tbody tr:visible td").first).to_have_text("16")
+    sliders.last.press("ArrowRight")
+    expect(panel.locator("tbody tr:visible td").nth(1)).to_have_text("2")
+    page.locator(".jp-Cell .cm-content").last.click()
+    lab.command(page, "notebook:run-cell")
+    expect(page.locator(".jp-OutputArea-output").last).to_have_text("(6, 6)")
+    expect(plots(page)).to_have_count(1)
+
+    lab.command(page, "docmanager:save")
+    lab.copy_untrusted("live.ipynb", "untrusted.ipynb")
+    lab.command(page, "notebook:shutdown-kernel")
+    for name, is_trusted in (("live.ipynb", True), ("untrusted.ipynb", False)):
+        lab.open(page, name)
+        expect(plots(page)).to_have_count(1)
+        assert page.locator(".nbtime style").count() == is_trusted
+
+    command = [sys.executable, "-m", "nbconvert", "--to", "html", "live.ipynb"]
+    subprocess.run(command, cwd=lab.folder, env=lab.env, check=True, capture_output=True)
+    page.route("http*://**", lambda route: route.abort())
+    page.goto((lab.folder / "live.html").as_uri())
+    expect(plots(page)).to_have_count(1)
+
+
+def names(page):
+    return [
+        text.split()[0]
+        for text in page.locator(".nbtime-row .nbtime-name:visible").all_inner_texts()
+    ]
+
+
+def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, page):
+    run(lab, page, "tree.ipynb", TREE)
+    expect(page.locator(".nbtime-tools")).to_have_count(1)
+    everything = ["model", "0", "1", "2", "0", "1", "$a_b$", "outside"]
+    assert names(page) == everything
+    page.locator("summary.nbtime-row").first.focus()
+    for key in ("ArrowDown", "ArrowLeft"):
+        page.keyboard.press(key)
+    assert names(page) == ["model", "0", "1", "2", "$a_b$", "outside"]
+    page.get_by_role("button", name="params").press("Enter")
+    assert names(page)[:3] == ["model", "2", "0"]
+    page.locator("summary.nbtime-row").nth(1).press("Enter")
+    assert len(names(page)) == len(everything)
+    page.get_by_label("Filter modules").press_sequentially("tanh")
+    assert names(page) == ["model", "1"]
+
+    def colours():
+        script = "e => [e, e.closest('.jp-OutputArea-output')].map(x => getComputedStyle(x).color)"
+        return page.locator(".nbtime-row").first.evaluate(script)
+
+    light = colours()
+    lab.command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(page.locator(".nbtime-row").first).not_to_have_css("color", light[0])
+    assert light[0] == light[1] and len(set(colours())) == 1
+
+    lab.command(page, "docmanager:save")
+    lab.copy_untrusted("tree.ipynb", "foreign.ipynb")
+    lab.open(page, "foreign.ipynb")
+    expect(page.locator(".nbtime-row:visible")).to_have_count(len(everything))
+    assert (names(page), page.locator(".nbtime-tools").count()) == (everything, 0)
+    boxes = [cells.bounding_box() for cells in page.locator(".nbtime-cells").all()]
+    assert len({round(box["x"] + box["width"]) for box in boxes}) == 1
+    page.locator("summary.nbtime-row").first.click()
+    assert names(page) == ["model", "outside"]
+
+
+@pytest.mark.parametrize("cell", ["%optime 1 / 0", "%optime --nope 1"])
+def test_an_error_stops_the_queued_cells(lab, page, cell):
+    name = f"error{len(cell)}.ipynb"
+    run(lab, page, name, cell, "print('went' + ' on')")
+    expect(page.locator(".jp-OutputArea-output")).to_have_count(1)
+    expect(page.locator(".jp-OutputArea-output")).to_contain_text("Error")
+    assert "went on" not in page.content()
