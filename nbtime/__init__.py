@@ -1,32 +1,35 @@
 """Time PyTorch code in Jupyter. `%load_ext nbtime` adds `%%optime` and `%modeltree`."""
 
-from typing import Any as _Any
+import importlib as _importlib
+import typing as _typing
 
-from nbtime.analysis.compare import compare
-from nbtime.api import (
-    allocations,
-    decorate,
-    measure,
-    operators,
-    profile,
-    report,
-    reset,
-    sweep,
-    timeit,
-    tree,
-    undecorate,
-)
-from nbtime.errors import UsageError
-from nbtime.results.allocations import AllocationLog
-from nbtime.results.comparison import Comparison
-from nbtime.results.latest import last
-from nbtime.results.operators import OpTable
-from nbtime.results.stored import load
-from nbtime.results.sweep import Sweep
-from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeSweep
 from nbtime.version import __version__
+
+if _typing.TYPE_CHECKING:
+    from nbtime.analysis.compare import compare
+    from nbtime.api import (
+        allocations,
+        decorate,
+        measure,
+        operators,
+        profile,
+        report,
+        reset,
+        sweep,
+        timeit,
+        tree,
+        undecorate,
+    )
+    from nbtime.errors import UsageError
+    from nbtime.results.allocations import AllocationLog
+    from nbtime.results.comparison import Comparison
+    from nbtime.results.latest import last
+    from nbtime.results.operators import OpTable
+    from nbtime.results.stored import load
+    from nbtime.results.sweep import Sweep
+    from nbtime.results.timing import Timing
+    from nbtime.results.tree import ModuleTree
+    from nbtime.results.tree_sweep import TreeSweep
 
 __all__ = [
     "AllocationLog",
@@ -55,13 +58,37 @@ __all__ = [
 ]
 
 
-def load_ipython_extension(shell: _Any) -> None:
-    from nbtime.notebook import magics
+#: Where the public names live, apart from those in `api`.
+_HOMES = {
+    "AllocationLog": "results.allocations",
+    "Comparison": "results.comparison",
+    "ModuleTree": "results.tree",
+    "OpTable": "results.operators",
+    "Sweep": "results.sweep",
+    "Timing": "results.timing",
+    "TreeSweep": "results.tree_sweep",
+    "UsageError": "errors",
+    "compare": "analysis.compare",
+    "last": "results.latest",
+    "load": "results.stored",
+}
 
-    magics.load(shell)
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Load a public name on first use, which keeps `%load_ext nbtime` quick."""
+        if name not in __all__:
+            raise AttributeError(f"module 'nbtime' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"nbtime.{_HOMES.get(name, 'api')}"), name)
 
 
-def unload_ipython_extension(shell: _Any) -> None:
-    from nbtime.notebook import magics
+def __dir__() -> list[str]:
+    return __all__
 
-    magics.unload(shell)
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    _importlib.import_module("nbtime.notebook.magics").load(shell)
+
+
+def unload_ipython_extension(shell: _typing.Any) -> None:
+    _importlib.import_module("nbtime.notebook.magics").unload(shell)

@@ -6,7 +6,9 @@ UNKNOWN = "–"
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
-    size, unit = next((pair for pair in units if abs(value) >= pair[0] * 0.9995), units[-1])
+    for size, unit in units:
+        if abs(value) >= size * 0.9995:
+            return digits(value / size) + unit
     return digits(value / size) + unit
 
 

@@ -39,12 +39,15 @@ class Run:
 
 
 class Notebook:
+    def __init__(self, start=START):
+        self._start = start
+
     def __enter__(self):
         config = Config({"HistoryManager": {"hist_file": ":memory:"}})
         self._main = sys.modules["__main__"]
         self.shell = InteractiveShell.instance(config=config, display_pub_class=Publisher)
         self.names = self.shell.user_ns
-        self.run(START)
+        self.run(self._start)
         return self
 
     def __exit__(self, *error):

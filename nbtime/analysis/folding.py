@@ -8,6 +8,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
@@ -66,7 +67,8 @@ def total_samples(rows: Sequence[Row]) -> dict[RowKey, list[float]]:
 
 def merge(rows: Sequence[Row]) -> Row:
     """Several rows as one."""
-    sums: dict[str, Any] = {name: add(getattr(row, name) for row in rows) for name in _SUMMED}
+    columns = zip(*map(attrgetter(*_SUMMED), rows), strict=True)
+    sums: dict[str, Any] = dict(zip(_SUMMED, map(add, columns), strict=True))
     shared: dict[str, Any] = {
         name: getattr(rows[0], name) if len({getattr(row, name) for row in rows}) == 1 else None
         for name in ("output", "status")
@@ -156,7 +158,7 @@ class _Grouper:
         columns = zip(*(member.children for member in members), strict=True)
         return Branch(name, row, [self.sum_of(column[0].name, column) for column in columns], keys)
 
-    def group(self, branch: Branch, list_members: bool = True) -> Branch:
+    def group(self, branch: Branch, list_members: bool) -> Branch:
         """The branch with each run of like children replaced by their sum."""
         children = []
         for run in self.runs(branch.children):
@@ -165,7 +167,7 @@ class _Grouper:
                 continue
             group = self.group(self.sum_of(f"{run[0].name} … {run[-1].name}", run), False)
             if list_members:
-                members = [self.group(member) for member in run]
+                members = [self.group(member, True) for member in run]
                 listing = Branch(f"each of the {len(run):,}", Row(kind="module"), members)
                 listing.is_listing = True
                 group.children.append(listing)
@@ -179,13 +181,16 @@ class _Grouper:
         return dataclasses.replace(branch, children=children)
 
 
-def fold(tree: ModuleTree, height: int) -> list[Branch]:
-    """The tree with its costliest branches opened as far as `height` lines allow."""
+def fold(tree: ModuleTree, height: int, list_members: bool = True) -> list[Branch]:
+    """The tree with its costliest branches opened as far as `height` lines allow.
+
+    With `list_members`, each group ends in a closed fold that holds its members one by one.
+    """
     top = nest(tree.rows, tree.depth)
     fits = len(tree.rows) <= height
     if not fits:
         grouper = _Grouper(tree)
-        top = [grouper.group(branch) for branch in top]
+        top = [grouper.group(branch, list_members) for branch in top]
     least = 0.0 if fits or tree.depth is not None else MIN_OPEN_SHARE * tree.total_s
     room = height - len(top)
     order = itertools.count()

@@ -18,7 +18,7 @@ FIRST, LATER, BACKWARD, OUTSIDE = range(4)
 class Account:
     """Threads may share one: Python does not switch threads in the middle of a plain `+=`."""
 
-    __slots__ = ("node", "phase", "calls", "host_s", "lag_s")
+    __slots__ = ("node", "phase", "calls", "host_s", "lag_s", "is_ready")
 
     def __init__(self, node: Node | None, phase: int) -> None:
         self.node, self.phase = node, phase
@@ -26,6 +26,8 @@ class Account:
         self.host_s = 0.0
         #: How much longer the device took than the host; negative while the host is behind.
         self.lag_s = 0.0
+        #: Set once a call has been described, after which calls can take the quick way.
+        self.is_ready = False
 
     @property
     def seconds(self) -> float:
@@ -105,10 +107,12 @@ def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Modu
         node.opaque, node.parameters = opacity(module), 0
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
         placed.append((node, module))
-        for parameter in module.parameters(recurse=bool(node.opaque)):
-            owners.setdefault(parameter, []).append(node)
-        above = above | {id(module)}
+        own = module.parameters() if node.opaque else vars(module)[private.PARAMETERS].values()
+        for parameter in own:
+            if parameter is not None:
+                owners.setdefault(parameter, []).append(node)
         children = [] if node.opaque else list(vars(module)[private.CHILDREN].items())
+        above = above | {id(module)} if children else above
         for key, child in reversed(children):
             if child is not None and id(child) not in above:
                 todo.append((child, f"{path}.{key}" if parent else key, node, above))

@@ -4,7 +4,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from nbtime.capture import holders, private, values
 from nbtime.capture.accounts import Account
 from nbtime.capture.operators import place_of
 from nbtime.capture.session import Session
-from nbtime.capture.stacks import Stacks
+from nbtime.capture.stacks import RawStack, Stacks
 from nbtime.capture.tracer import Tracer
 from nbtime.results.allocations import AllocationLog, Site, Storage
 
@@ -66,10 +66,10 @@ class AllocationWatch(private.DispatchMode):
         self._lane, self._clock = tracer.lane, session.now
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
-        self._backward_stack: tuple[int, ...] = ()
-        self._sites: dict[tuple[tuple[int, ...], Account], int] = {}
+        self._backward_stack: RawStack = ()
+        self._sites: dict[tuple[RawStack, Account], int] = {}
         self._live: dict[int, _Live] = {}
-        self._kinds: dict[int, tuple[int, str]] = {}
+        self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._events = 0
         tracer.on_backward = self._backward_starts
         # A compiled function first called under a dispatch mode would otherwise stay eager.
@@ -92,17 +92,17 @@ class AllocationWatch(private.DispatchMode):
     ) -> Any:
         known = self._kinds.get(id(func))
         if known is None:
-            known = self._kinds[id(func)] = _classify(func)
-        kind, name = known
+            known = self._kinds[id(func)] = *_classify(func), private.direct_call(func)
+        kind, name, call = known
         if kind == _NEVER_NEW:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
-        sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else None
-        result = func(*args, **kwargs)
-        for output in [result] if isinstance(result, torch.Tensor) else _tensors([result]):
+        sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
+        result = call(*args, **kwargs)
+        for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
             for tensor, storage in holders.storages_of(output):
-                key = private.storage_id(storage)
-                if sizes is not None and key in sizes:
+                key, references = private.storage_id_and_references(storage)
+                if key in sizes:
                     is_new = sizes[key] != storage.nbytes()
                     if is_new and key in self._live:
                         self._destroyed(self._live[key])
@@ -112,11 +112,10 @@ class AllocationWatch(private.DispatchMode):
                     is_new = storage.resizable()  # Memory borrowed from NumPy is not.
                 else:
                     # An argument that shared this storage would be a second reference to it.
-                    is_alone = private.storage_references(storage) == 1
-                    is_alone = is_alone and not any(argument is output for argument in args)
+                    is_alone = references == 1 and id(output) not in map(id, args)
                     is_new = is_alone or key not in self._sizes(args, kwargs)
                 if is_new:
-                    self._created(tensor, storage, key, name)
+                    self._created(tensor, storage, key, references, name)
         return result
 
     def _sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, int]:
@@ -134,7 +133,12 @@ class AllocationWatch(private.DispatchMode):
         return number
 
     def _created(
-        self, tensor: torch.Tensor, storage: torch.UntypedStorage, key: int, op: str
+        self,
+        tensor: torch.Tensor,
+        storage: torch.UntypedStorage,
+        key: int,
+        references: int,
+        op: str,
     ) -> None:
         nbytes, log = storage.nbytes(), self.log
         if not nbytes:
@@ -150,7 +154,7 @@ class AllocationWatch(private.DispatchMode):
                 "cpu" if tensor.is_cpu else str(tensor.device),
                 type(tensor).__name__,
                 nbytes,
-                private.storage_references(storage),
+                references,
                 op,
                 number,
                 self._events,

@@ -22,7 +22,7 @@ from nbtime.errors import UsageError
 from nbtime.results.tree import ModuleTree
 
 #: Spread comes from the last few windows, each of at least so many calls and seconds.
-WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.05
+WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
 _decorations: "weakref.WeakKeyDictionary[torch.nn.Module, Decoration]" = weakref.WeakKeyDictionary()
 
 
@@ -115,7 +115,8 @@ class Decoration:
         now, start = self._clock(), self._window_start
         if start and now - start[1] < WINDOW_S:
             return
-        times = rows.self_times(rows.read(self._nodes))
+        spent = [a.host_s + a.lag_s for node in self._nodes for a in node.accounts]
+        times = numpy.array(spent).reshape(len(self._nodes), -1).sum(axis=1)
         if start:
             self._windows.append((times - start[2]) / (self._entries - start[0]))
         self._window_start = self._entries, now, times
@@ -128,6 +129,7 @@ class Decoration:
     def reset(self) -> None:
         for account in self._all_accounts():
             account.clear()
+            account.is_ready = False
         for node in self._nodes:
             node.output = None
         self._entries, self._window_start = 0, None

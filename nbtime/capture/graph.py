@@ -29,31 +29,39 @@ class Borders:
 
 
 def borders(roots: Iterable[Any], marks: Marks) -> Borders:
-    numbers, owners, leaf = [*marks.numbers, private.LEAF_NUMBER], marks.owners, private.LEAF_NUMBER
+    leaf, owners = private.LEAF_NUMBER, marks.owners
+    numbers = [*marks.numbers, leaf]
     found, lowest = Borders(), leaf
     seen: set[int] = set()
-    started: set[int] = set()
-    # A root counts as reached from an empty stretch.
-    todo: list[tuple[Any, int, int]] = [(root, 0, 0) for root in roots]
+    # Nodes reached from another stretch, by number. A root counts as one.
+    entered = {number_of(root): root for root in roots}
+    todo = list(entered.items())
     while todo:
-        node, low, high = todo.pop()
-        number = number_of(node)
-        if not low <= number < high:
-            if number == leaf or number in started:
-                continue
-            started.add(number)
-            stretch = bisect_right(numbers, number) - 1
-            if stretch < 0:
-                found.older.append(node)
-                continue
-            low, high, owner = numbers[stretch], numbers[stretch + 1], owners[stretch]
-            if owner and owner.node:
-                found.starts.append((node, owner.node.accounts[BACKWARD]))
-        if number not in seen:
-            seen.add(number)
+        number, node = todo.pop()
+        if number == leaf:
+            continue
+        stretch = bisect_right(numbers, number) - 1
+        if stretch < 0:
+            found.older.append(node)
+            continue
+        low, owner = numbers[stretch], owners[stretch]
+        if owner and owner.node:
+            found.starts.append((node, owner.node.accounts[BACKWARD]))
+        inside = [] if number in seen else [(number, node)]
+        seen.add(number)
+        high = numbers[stretch + 1]
+        for number, node in inside:
             if number < lowest:
                 lowest, found.last = number, node
             for child, _ in node.next_functions:
-                if child is not None:
-                    todo.append((child, low, high))
+                if child is None:
+                    continue
+                number = number_of(child)
+                if low <= number < high:
+                    if number not in seen:
+                        seen.add(number)
+                        inside.append((number, child))
+                elif number not in entered:
+                    entered[number] = child
+                    todo.append((number, child))
     return found

@@ -145,6 +145,7 @@ class LogAllocations:
             models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})
             tracer = Tracer(session, ChainMap(models, frame.f_globals), Reach([]))
             self._watch = AllocationWatch(session, tracer, frame)
+            tracer.lane.describes_outputs = False
             tracer.start()
         except BaseException:
             session.undo.unwind()

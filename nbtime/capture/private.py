@@ -12,12 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
+_never_compiled: dict[int, object] = {}
 
 #: `Module.__call__` calls this attribute instead of PLAIN_CALL when it is not None. Unlike a
 #: hook, it leaves fused paths on.
 CALL_SLOT = "_compiled_call_impl"
 PLAIN_CALL = "_call_impl"
 MODULE_CALL = torch.nn.Module._wrapped_call_impl
+#: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS)
 #: The method by which DataParallel copies a module, attributes and all.
 REPLICATE = "_replicate_for_data_parallel"
 #: Where a module keeps what is registered on it.
@@ -40,6 +44,10 @@ profiler_marker: Callable[[str], Any] = _C._profiler._RecordFunctionFast
 swap_frame_compiler: Callable[[Any], Any] = _frames.set_eval_frame
 
 
+def has_usual_call(module: object) -> bool:
+    return getattr(type(module), PLAIN_CALL) is getattr(torch.nn.Module, PLAIN_CALL)
+
+
 def after_backward_pass(callback: Callable[[], None]) -> None:
     cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
 
@@ -49,9 +57,12 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def version_resetter(tensor: torch.Tensor) -> Callable[[], None]:
-    """A function that puts the present version back, so that older graphs stay usable."""
-    return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    """Put an earlier version back, so that graphs made before a write stay usable."""
+    try:
+        _C._autograd._unsafe_set_version_counter((tensor,), (number,))
+    except TypeError:  # torch 2.6 takes one tensor
+        _C._autograd._unsafe_set_version_counter(tensor, number)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -62,14 +73,22 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def storage_references(storage: torch.UntypedStorage) -> int:
-    """The tensors that share the storage, leaving out its own Python object."""
-    return int(_C._storage_Use_Count(storage._cdata)) - 1
+def storage_id_and_references(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """References are the tensors that share the storage, leaving out its own Python object."""
+    address = storage._cdata
+    return address, _C._storage_Use_Count(address) - 1
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The indices and values of a COO tensor, coalesced or not."""
     return [tensor._indices(), tensor._values()]
+
+
+def direct_call(overload: Any) -> Callable[..., Any]:
+    """What calling an operator comes to, less one Python frame."""
+    return cast(
+        Callable[..., Any], overload._op if type(overload) is torch._ops.OpOverload else overload
+    )
 
 
 def schema(overload: Any) -> Any:
@@ -143,13 +162,17 @@ def compiler_counts() -> tuple[int, int]:
 
 def never_compiled(function: _F) -> _F:
     """Keep the compiler off this function's own frame when compiled code calls it."""
+    code = function.__code__
+    if id(code) in _never_compiled:
+        return function
     if hasattr(_frames, "skip_code"):
-        _frames.skip_code(function.__code__)
+        _frames.skip_code(code)
     else:
-        strategy = _frames._FrameExecStrategy(
-            _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        actions = _frames._FrameAction
+        _frames.set_code_exec_strategy(
+            code, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
         )
-        _frames.set_code_exec_strategy(function.__code__, strategy)
+    _never_compiled[id(code)] = code
     return function
 
 

@@ -191,10 +191,12 @@ def profile_point(stage: Stage) -> dict[Trial, ModuleTree]:
     options, now = stage.options, stage.session.now
     subjects = {trial: _Subject(stage, trial) for trial in stage.trials}
     stage.first_calls(lambda trial: subjects[trial].first_call())
-    start, order = now(), random.Random(0)
+    start, order, runs, elapsed = now(), random.Random(0), 0, 0.0
 
     def one_round(keep: bool) -> float:
-        turns = [(subjects[trial], traced) for trial in stage.active() for traced in (True, False)]
+        # Past the budget only traced runs are wanted, for their spread.
+        ways = (True, False) if options.repeat or not runs or elapsed < stage.budget else (True,)
+        turns = [(subjects[trial], traced) for trial in stage.active() for traced in ways]
         for subject, traced in order.sample(turns, len(turns)):
             if subject.trial in stage.active():
                 took = stage.ranks.largest(subject.run(traced, keep))[0]
@@ -219,7 +221,6 @@ def profile_point(stage: Stage) -> dict[Trial, ModuleTree]:
         if elapsed >= warm_up or not stage.active():
             break
         elapsed = one_round(keep=False)
-    runs = 0
     while stage.active():
         elapsed, runs = one_round(keep=True), runs + 1
         if is_done(runs, elapsed):

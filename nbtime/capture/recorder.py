@@ -49,7 +49,7 @@ class Recorder:
         try:
             # Each model call inside a method is an entry of its own, hooked before the method ends.
             lane.is_inside = account.phase != OUTSIDE
-            lane.marks, lane.is_quick = marks, lane.is_inside and not lane.stopwatch
+            lane.marks, lane.is_quick = marks, lane.is_inside and lane.is_plain
             value = self._run(lane, account, call, args, kwargs)
         finally:
             lane.marks, lane.is_quick, lane.is_inside = outer_marks, False, False

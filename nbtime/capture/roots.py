@@ -60,14 +60,14 @@ class Roots:
 
     def _adopt(self, root: Node, owner: object) -> Node:
         """An object that each run makes anew takes over the rows of the last run's."""
-        likeness = [(node.kind, node.path, node.type) for node in root.walk()]
-        variables = {id(value) for _, value in self._variables(object)}
         for earlier in (node for node in self._owners if node in self._from_earlier_runs):
-            nodes = list(earlier.walk())
+            variables = {id(value) for _, value in self._variables(object)}
             former = self._owners[earlier]()
             is_gone = former is None or id(former) not in variables
-            is_unused = not any(account.calls for node in nodes for account in node.accounts)
-            if is_gone and is_unused and [(n.kind, n.path, n.type) for n in nodes] == likeness:
+            is_unused = not any(
+                account.calls for node in earlier.walk() for account in node.accounts
+            )
+            if is_gone and is_unused and _likeness(earlier) == _likeness(root):
                 root = earlier
                 break
         self._owners[root] = weakref.ref(owner)
@@ -90,12 +90,17 @@ class Roots:
         return next(candidate for candidate in candidates if candidate not in taken)
 
 
+def _likeness(root: Node) -> list[tuple[str, str | None, str | None]]:
+    return [(node.kind, node.path, node.type) for node in root.walk()]
+
+
 def _visible(model: torch.nn.Module) -> set[int]:
     """The ids of a model's modules, leaving out the insides of compiled and scripted ones."""
     todo, seen = [model], {id(model)}
     while todo:
         module = todo.pop()
-        children = [] if accounts.opacity(module) else list(module.children())
+        children = list(module.children())
+        children = [] if children and accounts.opacity(module) else children
         todo += [child for child in children if id(child) not in seen]
         seen.update(map(id, children))
     return seen

@@ -1,6 +1,7 @@
 """From accounts to the rows of a tree."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import numpy
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ LAUNCH_BOUND = 0.9
 #: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
+_COUNTERS = ("calls", "host_s", "lag_s")
 
 
 def read(nodes: Iterable[Node]) -> Reading:
-    numbers = [x for node in nodes for a in node.accounts for x in (a.calls, a.seconds, a.host_s)]
-    return numpy.array(numbers, dtype=numpy.float64).reshape(-1, 4, 3)
+    accounts = [account for node in nodes for account in node.accounts]
+    calls, host, lag = (numpy.fromiter(map(attrgetter(n), accounts), float) for n in _COUNTERS)
+    return numpy.stack([calls, numpy.maximum(host + lag, 0), host], axis=1).reshape(-1, 4, 3)
 
 
 def self_times(reading: Reading) -> NDArray[numpy.float64]:
@@ -44,9 +47,8 @@ def build(
             if not reading[above, :, CALLS].any():
                 entries[above] = numpy.maximum(entries[above], entries[i])
     rows = []
-    for node, own, total, counts, runs in zip(
-        nodes, reading.tolist(), sums.tolist(), entries.tolist(), samples, strict=True
-    ):
+    for node, runs, *numbers in zip(nodes, samples, reading, sums, entries, strict=True):
+        own, total, counts = (table.tolist() for table in numbers)
         row = _identity(node)
         if node.kind == "outside" or any(line[CALLS] or line[SECONDS] for line in total):
             _fill(row, node, own, total)

@@ -20,14 +20,13 @@ _REGISTRIES = tuple(
 class Kept:
     """One tensor's storage, flags and gradient, and its values once `copy` was called."""
 
-    __slots__ = ("tensor", "data", "grad", "requires_grad", "version", "reset_version", "values")
+    __slots__ = ("tensor", "data", "grad", "requires_grad", "version", "values")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.data = tensor, tensor.data
         self.grad = tensor.grad if tensor.is_leaf else None
         self.requires_grad = tensor.requires_grad
         self.version = private.version(tensor)
-        self.reset_version = None if self.version is None else private.version_resetter(tensor)
         self.values: torch.Tensor | None = None
 
     @property
@@ -41,18 +40,20 @@ class Kept:
     def restore(self) -> bool:
         """Put the tensor back. Says whether its values are as they were."""
         tensor, data = self.tensor, self.data
-        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-            if self._was_replaced():
+        writing = torch.inference_mode if tensor.is_inference() else torch.no_grad
+        if self._was_replaced():
+            with writing():
                 tensor.data = data
-            if self.values is not None and self._differs(self.values):
+        if self.values is not None and self._differs(self.values):
+            with writing():
                 tensor.copy_(self.values)
         if tensor.is_leaf:
             if tensor.requires_grad != self.requires_grad:
                 tensor.requires_grad_(self.requires_grad)
             if tensor.grad is not self.grad:
                 tensor.grad = self.grad
-        if self.values is not None and self.reset_version:
-            self.reset_version()
+        if self.values is not None and self.version is not None and self.was_written:
+            private.set_version(tensor, self.version)
         return tensor.is_meta or not self.was_written
 
     def _is_plain(self) -> bool:
@@ -74,6 +75,7 @@ class Snapshot:
         self.problems: set[str] = set()
         self._objects: dict[int, object] = {}
         self._containers: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._lazy: list[torch.nn.Module] = []
         self._tensors: dict[int, Kept] = {}
@@ -129,7 +131,8 @@ class Snapshot:
         else:
             # Attributes go back with the buffers, since a cache's length and its buffer must agree.
             held = [own, *(own[name] for name in _REGISTRIES if name in own)]
-            self._containers += [(container, container.copy()) for container in held]
+            self._containers += [(container, container.copy()) for container in held if container]
+            self._empty += [container for container in held if not container]
         self._copy(map(self._keep, buffers))
         return weights
 
@@ -176,6 +179,8 @@ class Snapshot:
     def restore(self) -> None:
         for container, contents in self._containers:
             _refill(container, contents)
+        for container in filter(None, self._empty):
+            container.clear()
         for module, training in self._modes:
             module.training = training
         # Gradients first: a parameter only accepts a gradient of its own dtype and device.

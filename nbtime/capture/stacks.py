@@ -11,10 +11,20 @@ import torch
 from nbtime.capture import objects
 from nbtime.results.allocations import Frame
 
+#: The id of each frame's code and its instruction offset, from the inside out.
+RawStack = tuple[tuple[int, int], ...]
 _HIDDEN = (objects.PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 
 #: Gives a notebook cell's label for its file name. The extension sets it.
 cell_label: Callable[[str], str | None] | None = None
+
+
+def _frame(code: types.CodeType, offset: int) -> Frame:
+    path = code.co_filename
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end and n), 0)
+    name = (cell_label and cell_label(path)) or os.path.basename(path)
+    text = linecache.getline(path, line).strip()
+    return Frame(name, line, code.co_name, text, objects.is_library_file(path))
 
 
 class Stacks:
@@ -27,37 +37,25 @@ class Stacks:
         self._code: dict[int, types.CodeType] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
 
-    def take(self) -> tuple[int, ...]:
-        """The ids of the code objects and the instruction offsets in turn, from the inside out."""
+    def take(self) -> RawStack:
         frame: types.FrameType | None = sys._getframe(1)
-        stack: list[int] = []
+        stack: list[tuple[int, int]] = []
         shown, stop = self._shown, self._stop
         while frame is not stop and frame is not None:
             key = id(frame.f_code)
-            is_shown = shown.get(key)
-            if is_shown is None:
+            if key not in shown:
                 self._code[key] = frame.f_code
-                is_shown = shown[key] = not frame.f_code.co_filename.startswith(_HIDDEN)
-            if is_shown:
-                stack += key, frame.f_lasti
+                shown[key] = not frame.f_code.co_filename.startswith(_HIDDEN)
+            if shown[key]:
+                stack.append((key, frame.f_lasti))
             frame = frame.f_back
         return tuple(stack)
 
-    def spell(self, stack: tuple[int, ...]) -> tuple[Frame, ...]:
-        pairs = zip(stack[-2::-2], stack[::-2], strict=True)
-        return tuple(self._frame(key, offset) for key, offset in pairs)
-
-    def _frame(self, key: int, offset: int) -> Frame:
-        if (key, offset) not in self._frames:
-            code = self._code[key]
-            path = code.co_filename
-            line = next((n for start, end, n in code.co_lines() if start <= offset < end and n), 0)
-            name = (cell_label and cell_label(path)) or os.path.basename(path)
-            text = linecache.getline(path, line).strip()
-            self._frames[key, offset] = Frame(
-                name, line, code.co_name, text, objects.is_library_file(path)
-            )
-        return self._frames[key, offset]
+    def spell(self, stack: RawStack) -> tuple[Frame, ...]:
+        for place in stack:
+            if place not in self._frames:
+                self._frames[place] = _frame(self._code[place[0]], place[1])
+        return tuple(map(self._frames.__getitem__, reversed(stack)))
 
     def close(self) -> None:
         self._stop = None

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,7 +89,7 @@ class Stage:
         trial = Trial(workload, reach, devices.Devices(self.options.device))
         found = {tensor.device for _, tensor in reach.tensors} | devices.mentioned(reach.words)
         for _, module in reach.modules:
-            found.update(t.device for t in (*module.parameters(), *module.buffers()))
+            found.update(_devices_of(module.modules()))
         trial.used.add(found)
         self.used.add(found)
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
@@ -185,7 +185,7 @@ class Stage:
         outputs = list(objects.tensors_in(value))
         found = {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
         found.update(tensor.device for _, tensor in outputs)
-        found.update(p.device for m in self._called.values() for p in m.parameters(recurse=False))
+        found.update(_devices_of(self._called.values()))
         self.used.add(found)
         if trial.used.add(found):
             trial.used.wait()
@@ -224,6 +224,12 @@ class Stage:
             trial.notes.append(
                 f"Mismatch: its value differs from {self._baseline[0]}'s ({difference})."
             )
+
+
+def _devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
+    """Where these modules' own parameters and buffers are."""
+    registries = (vars(m)[name] for m in modules for name in (private.PARAMETERS, private.BUFFERS))
+    return {t.device for registry in registries for _, t in registry.items() if t is not None}
 
 
 def _note_writes(trial: Trial, operands: list[tuple[str, torch.Tensor, int | None]]) -> None:

@@ -11,8 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture import devices, private, values
 from nbtime.capture.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
+from nbtime.capture.private import PLAIN_CALL, next_node_number
 
 Call = Callable[..., Any]
+_OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
+_GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 
 
 class Marks:
@@ -25,7 +28,7 @@ class Marks:
         self.owners: list[Account | None] = []
 
     def add(self, owner: Account | None) -> None:
-        self.numbers.append(private.next_node_number())
+        self.numbers.append(next_node_number())
         self.owners.append(owner)
 
 
@@ -70,7 +73,7 @@ class Lane:
 
     __slots__ = (
         *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
-        *("stopwatch", "event", "observer", "pass_id", "resume"),
+        *("stopwatch", "event", "observer", "pass_id", "resume", "describes_outputs"),
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -81,12 +84,18 @@ class Lane:
         #: Whether a nested call needs no more than the host's clock and a mark.
         self.is_quick = False
         self.is_inside = False
+        self.describes_outputs = True
         self.stopwatch: Stopwatch | None = None
         self.event: Any = None
         #: Told of each account before time starts to run on it.
         self.observer: Callable[[Account], None] | None = None
         #: For a decorated model: the backward pass under way, and the account to return to.
         self.pass_id, self.resume = -1, self.idle
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a switch of accounts needs only the host's clock."""
+        return not (self.stopwatch or self.observer or torch.jit.is_tracing())
 
     def switch(self, account: Account) -> None:
         if self.observer:
@@ -123,8 +132,9 @@ class Lane:
             value = call(*args, **kwargs)
         finally:
             self.switch(outer)
-        if node and node.output is None and account.phase != BACKWARD:
+        if self.describes_outputs and node and node.output is None and account.phase != BACKWARD:
             node.output = values.output_label(value)
+        account.is_ready = True
         return value
 
 
@@ -140,42 +150,55 @@ def timed_call(
     The common case is written out here, since each function call adds a tenth to the overhead.
     Anything else goes to `slow`. The module is held weakly so that deleting it frees it at once.
     """
-    plain, lane_clock = private.PLAIN_CALL, local.lane.clock
-    swap_compiler, next_number = private.swap_frame_compiler, private.next_node_number
+    may_skip_hooks = inner is None and private.has_usual_call(find())
     accounts = routes.nodes[0].accounts
-    if len(routes.nodes) > 1:  # Accounts that are never called, to send every call the slow way.
+    if len(routes.nodes) > 1:  # Accounts that are never ready, to send every call the slow way.
         accounts = (Account(None, OUTSIDE),) * len(accounts)
 
     @private.never_compiled
+    def unhurried(args: Any, kwargs: Any) -> Any:
+        call = inner or getattr(find(), PLAIN_CALL)
+        if not is_dynamo_compiling():
+            if (compiler := private.swap_frame_compiler(None)) is None:
+                return slow(routes, call, args, kwargs)
+            private.swap_frame_compiler(compiler)
+        return call(*args, **kwargs)
+
+    @private.never_compiled
     def timed(*args: Any, **kwargs: Any) -> Any:
-        call = inner or getattr(find(), plain)
         if is_dynamo_compiling():
-            return call(*args, **kwargs)
+            return unhurried(args, kwargs)
         lane = local.lane
         outer = lane.account
         account = accounts[outer.phase]
-        if not (lane.is_quick and account.calls):
-            compiler = swap_compiler(None)
-            if compiler is None:
-                return slow(routes, call, args, kwargs)
-            swap_compiler(compiler)
-            return call(*args, **kwargs)
+        if not (lane.is_quick and account.is_ready):
+            return unhurried(args, kwargs)
+        module: Any = find()
+        # With no hooks to run, torch would go straight to `forward`. Doing so here saves a call.
+        own = module.__dict__
+        has_hooks = own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4]
+        if may_skip_hooks and not (has_hooks or _GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4):
+            call = module.forward
+        else:
+            call = inner or getattr(module, PLAIN_CALL)
         account.calls += 1
         marks = lane.marks
         if marks:
-            marks.numbers.append(next_number())
+            marks.numbers.append(next_node_number())
             marks.owners.append(account)
-        now = lane_clock()
+        now = lane.clock()
         outer.host_s += now - lane.since
-        lane.since, lane.account = now, account
+        lane.since = now
+        lane.account = account
         try:
             return call(*args, **kwargs)
         finally:
-            now = lane_clock()
+            now = lane.clock()
             account.host_s += now - lane.since
-            lane.since, lane.account = now, outer
+            lane.since = now
+            lane.account = outer
             if marks:
-                marks.numbers.append(next_number())
+                marks.numbers.append(next_node_number())
                 marks.owners.append(outer)
 
     return timed

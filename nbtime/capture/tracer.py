@@ -60,7 +60,7 @@ class Tracer:
         watch.backward_passes(undo, self._backward)
         watch.optimizer_steps(undo, self._step_starts, self._step_ends)
         lane.marks = self._local.marks = Marks()
-        lane.is_quick = not (lane.stopwatch or lane.observer)
+        lane.is_quick = lane.is_plain
         lane.switch(self.roots.outside.accounts[OUTSIDE])
 
     def run(self, call: Callable[[], Any]) -> Any:

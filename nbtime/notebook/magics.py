@@ -12,8 +12,7 @@ from IPython.core.magic import (
 )
 
 from nbtime.errors import UsageError
-from nbtime.notebook import display, host
-from nbtime.notebook.command import Command
+from nbtime.notebook import host
 from nbtime.results.base import Result
 
 _Variables = dict[str, Any] | None
@@ -124,6 +123,8 @@ class TimingMagics(Magics):
         return self._run("modeltree", line, cell, local_ns)
 
     def _run(self, magic: str, line: str, cell: str | None, local_ns: _Variables) -> Result | None:
+        from nbtime.notebook.command import Command  # On first use, so that loading is quick.
+
         try:
             return Command(self.shell, magic, line, cell, local_ns).run()
         except UsageError as error:
@@ -139,6 +140,8 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    from nbtime.notebook import display
+
     for kind in ("line", "cell"):
         for name in ("optime", "modeltree"):
             shell.magics_manager.magics[kind].pop(name, None)

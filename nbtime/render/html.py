@@ -7,7 +7,8 @@ is plain `<details>`, and no text colour is set: the page's theme shows through.
 import base64
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
 from importlib import resources
 from typing import Any
 
@@ -50,6 +51,26 @@ def _label(line: Line, level: int) -> tuple[str, str]:
     return name, units.clip(line.detail, max(room - len(name), 8))
 
 
+def _cell_writer(widths: dict[str, float]) -> Callable[[Line | None], Markup]:
+    """Writes a line's cells, or the header's for None. In the template this takes twice as long."""
+    flush_left = {"output": ";text-align:left;margin-left:1em"}
+    layout = "".join(
+        f'<span style="display:inline-block;width:{width}em{flush_left.get(column, "")}">{{}} </span>'
+        for column, width in widths.items()
+    )
+
+    def write(line: Line | None) -> Markup:
+        texts = [line.cells.get(column, ("",))[0] for column in widths] if line else list(widths)
+        return Markup(layout.format(*map(escape, texts)))
+
+    return write
+
+
+def _sort_keys(line: Line, columns: list[str]) -> str:
+    values = (line.cells[column][1] if column in line.cells else None for column in columns)
+    return ",".join("" if value is None else f"{value:.5g}" for value in values)
+
+
 def _name_width(tree: Tree) -> float:
     widths = (
         sum(map(len, _label(line, level))) * CHARACTER_EM + level * INDENT_EM
@@ -69,12 +90,14 @@ def _templates() -> jinja2.Environment:
     )
     environment.globals.update(
         asset=asset,
+        cell_writer=_cell_writer,
         colours=blocks,
         data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         indent=INDENT_EM,
         kind=lambda block: type(block).__name__,
         label=_label,
         name_width=_name_width,
+        sort_keys=_sort_keys,
         widths=_widths,
     )
     return environment

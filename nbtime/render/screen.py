@@ -53,7 +53,7 @@ class Drawing:
             band = Image.new("RGBA", (14, self._rows.stop - self._rows.start), (128, 128, 128, 56))
             image.alpha_composite(band, (max(self._columns[at] - 7, 0), self._rows.start))
         file = io.BytesIO()
-        image.save(file, "png", compress_level=3)
+        image.save(file, "png", compress_level=1)
         return file.getvalue()
 
 

@@ -11,8 +11,6 @@ from nbtime.results.base import Result
 
 BAR_WIDTH = 10
 MAX_ROWS = 200
-#: A terminal cannot unfold anything, so these rankings stay in the HTML form.
-_HTML_ONLY = ("By module type", "By self time")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -22,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def render(result: Result, selection: Selection | None = None) -> str:
-    return "\n".join(lines_of(views.view(result, selection, views.TEXT_HEIGHT)))
+    return "\n".join(lines_of(views.view(result, selection, as_text=True)))
 
 
 def lines_of(view: View) -> Iterator[str]:
@@ -35,7 +33,7 @@ def lines_of(view: View) -> Iterator[str]:
                 top = max(block.counts)
                 bars = (" ▁▂▃▄▅▆▇█"[-(-8 * count // top)] for count in block.counts)
                 yield f"{block.low} {''.join(bars)} {block.high}"
-            case Table() if block.rows and block.title not in _HTML_ONLY:
+            case Table() if block.rows:
                 yield from _table(block)
             case Tree():
                 yield from _tree(block)

@@ -1,7 +1,10 @@
 """A module tree's rows as lines with formatted cells."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from statistics import fmean
+from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding
@@ -12,12 +15,18 @@ from nbtime.results.operators import Operator
 from nbtime.results.tree import ModuleTree, Row, RowKey
 
 Cells = dict[str, tuple[str, float | None]]
+#: How to read a column's value from a row, and how to write it.
+_Format = tuple[Callable[[Row], Any], Callable[[Any], str]]
 
 
 class Lines:
     def __init__(self, tree: ModuleTree, exponents: Mapping[RowKey, float] | None = None) -> None:
         self._tree, self._total, self._exponents = tree, tree.total_s, exponents or {}
-        self._has_backward = any(row.backward_s is not None for row in tree.rows)
+        self._columns = {
+            name: (read, spell)
+            for name, (read, spell) in self._formats().items()
+            if name == "total" or any(read(row) is not None for row in tree.rows)
+        }
         self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
         for operator in tree.operators.rows if tree.operators else ():
             self._operators[operator.model, operator.module].append(operator)
@@ -25,30 +34,41 @@ class Lines:
     def share(self, seconds: float | None) -> float | None:
         return None if seconds is None or not self._total else seconds / self._total
 
-    def cells(self, row: Row, exponent: float | None = None) -> Cells:
-        def time(value: float | None) -> tuple[str, float | None]:
-            return units.seconds(value), value
+    def _formats(self) -> dict[str, _Format]:
+        def per_sample(row: Row) -> float | None:
+            samples = self._tree.samples
+            return row.total_s / samples if samples and row.total_s is not None else None
 
-        total, samples = row.total_s, self._tree.samples
-        rate = row.flops / total if row.flops and total else None
-        cells: Cells = {"share": (units.percent(self.share(total)), total), "total": time(total)}
-        if self._has_backward:
-            cells.update(forward=time(row.forward_s), backward=time(row.backward_s))
-        return cells | {
-            "self": time(row.self_s),
-            "spread": time(row.iqr_s),
-            "host": time(row.host_s),
-            "per sample": time(total / samples if samples and total is not None else None),
-            "1st call": time(row.first_call_s),
-            "later": time(row.later_call_s),
-            "exponent": (units.UNKNOWN if exponent is None else f"{exponent:.2f}", exponent),
-            "FLOP/s": (units.rate(rate, "flops").replace(" ", "").removesuffix("FLOP/s"), rate),
-            "allocated": (units.size(row.allocated_bytes), row.allocated_bytes),
-            "kept": (units.size(row.kept_bytes), row.kept_bytes),
-            "calls": (units.count(row.calls), row.calls),
-            "params": (units.count(row.parameters or None), row.parameters or None),
-            "output": (units.clip(row.output or "", 26), None),
+        def rate(value: float | None) -> str:
+            return units.rate(value, "flops").replace(" ", "").removesuffix("FLOP/s")
+
+        has_backward = any(row.backward_s is not None for row in self._tree.rows)
+        return {
+            "share": (attrgetter("total_s"), lambda time: units.percent(self.share(time))),
+            "total": (attrgetter("total_s"), units.seconds),
+            "forward": (lambda row: row.forward_s if has_backward else None, units.seconds),
+            "backward": (attrgetter("backward_s"), units.seconds),
+            "self": (attrgetter("self_s"), units.seconds),
+            "spread": (attrgetter("iqr_s"), units.seconds),
+            "host": (attrgetter("host_s"), units.seconds),
+            "per sample": (per_sample, units.seconds),
+            "1st call": (attrgetter("first_call_s"), units.seconds),
+            "later": (attrgetter("later_call_s"), units.seconds),
+            "exponent": (lambda row: self._exponents.get(row.key), _exponent),
+            "FLOP/s": (
+                lambda row: row.flops / row.total_s if row.flops and row.total_s else None,
+                rate,
+            ),
+            "allocated": (attrgetter("allocated_bytes"), units.size),
+            "kept": (attrgetter("kept_bytes"), units.size),
+            "calls": (attrgetter("calls"), units.count),
+            "params": (lambda row: row.parameters or None, units.count),
+            "output": (attrgetter("output"), lambda shapes: units.clip(shapes or "", 26)),
         }
+
+    def cells(self, row: Row) -> Cells:
+        values = ((name, read(row), spell) for name, (read, spell) in self._columns.items())
+        return {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
 
     def _bar(self, row: Row) -> tuple[float, float, float]:
         if row.kind in ("optimizer", "outside"):
@@ -74,9 +94,10 @@ class Lines:
             )
         return sorted(lines, key=lambda line: -(line.cells["total"][1] or 0.0))
 
-    def _line(self, branch: Branch) -> Line:
+    def _line(self, branch: Branch, unfolds: bool) -> Line:
         row = branch.row
-        children = [self._line(child) for child in branch.children]
+        shown = branch.children if unfolds or branch.is_open else branch.children[:1]
+        children = [self._line(child, unfolds) for child in shown]
         if branch.is_listing:
             return Line(branch.name, children=children, is_muted=True)
         if operators := self._operator_lines(branch.keys):
@@ -84,11 +105,12 @@ class Lines:
             children += [fold] if children else operators
         count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
         status = f", {row.status}" if row.status not in (None, "container") else ""
+        cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
-        exponent = sum(fitted) / len(fitted) if fitted else None
-        cells = self.cells(row, exponent)
+        if fitted[1:]:
+            cells["exponent"] = _exponent(fmean(fitted)), fmean(fitted)
         if row.total_s is None:
-            cells = {"params": cells["params"]}
+            cells = {name: cell for name, cell in cells.items() if name == "params"}
         return Line(
             name=branch.name,
             detail=f"{count}{row.type or ''}{status}",
@@ -100,14 +122,11 @@ class Lines:
             full_name=row.name if len(branch.keys) == 1 else branch.name,
         )
 
-    def tree(self, height: int) -> Tree:
-        lines = [self._line(branch) for branch in folding.fold(self._tree, height)]
-        filled: set[str] = set()
-        todo = list(lines)
-        while todo:
-            line = todo.pop()
-            filled.update(
-                n for n, (text, _) in line.cells.items() if text not in ("", units.UNKNOWN)
-            )
-            todo += line.children
-        return Tree([name for name in self.cells(Row(kind="module")) if name in filled], lines)
+    def tree(self, height: int, unfolds: bool) -> Tree:
+        """Where nothing `unfolds`, a closed branch keeps one child, to show that it has some."""
+        lines = [self._line(b, unfolds) for b in folding.fold(self._tree, height, unfolds)]
+        return Tree(list(self._columns), lines)
+
+
+def _exponent(value: float | None) -> str:
+    return units.UNKNOWN if value is None else f"{value:.2f}"

@@ -68,7 +68,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree) -> None:
                     box(branch, left, level)
                 left += branch.time
 
-    boxes(folding.fold(tree, ICICLE_ROWS), 0.0, 0)
+    boxes(folding.fold(tree, ICICLE_ROWS, list_members=False), 0.0, 0)
     ax.set(xlim=(0, total), ylim=(deepest + 1, 0), yticks=[])
     ax.set_xlabel("total time" if tree.accumulated else "time per run")
     ax.grid(False)

@@ -14,6 +14,8 @@ from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeSweep, exponents
 
 MAX_RANKED, MAX_CHANGES = 20, 15
+#: The lines a tree may fill before its branches stay closed.
+SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
 
 
 def _headline(tree: ModuleTree, lines: Lines) -> list[str]:
@@ -57,8 +59,12 @@ def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
     return [blocks.table(kinds, "type", "By module type", MAX_RANKED, is_folded=True), by_self]
 
 
-def tree_view(tree: ModuleTree, height: int, fitted: Mapping[RowKey, float] | None = None) -> View:
+def tree_view(
+    tree: ModuleTree, as_text: bool, fitted: Mapping[RowKey, float] | None = None, among: int = 1
+) -> View:
+    """`among` is the number of trees that share the output's height."""
     lines = Lines(tree, fitted)
+    height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
     models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
     facts = blocks.conditions(tree)
     if tree.accumulated:
@@ -70,7 +76,10 @@ def tree_view(tree: ModuleTree, height: int, fitted: Mapping[RowKey, float] | No
     shown = View(
         units.listing(models), facts, [Sentences(_headline(tree, lines))], list(tree.notes)
     )
-    shown.blocks += [lines.tree(height), *_rankings(tree, lines)]
+    shown.blocks += [
+        lines.tree(height, unfolds=not as_text),
+        *([] if as_text else _rankings(tree, lines)),
+    ]
     if tree.operators:
         operators = inside_views.operators_table(tree.operators.rows, inside_views.MAX_OPERATORS)
         operators.title, operators.is_folded = "By operator", True
@@ -109,7 +118,7 @@ def flat_table(result: ModuleTree | TreeSweep) -> Table:
     return blocks.table(rows, "variant,problem,module,type,output,status")
 
 
-def tree_sweep_view(sweep: TreeSweep, selection: Selection, height: int) -> View:
+def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> View:
     def png() -> bytes:
         from nbtime.render import screen
 
@@ -136,9 +145,7 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, height: int) -> View
         if cell.tree is None:
             shown.blocks.append(Sentences([f"{label}: {cell.error}"]))
             continue
-        part = tree_view(
-            cell.tree, max(height // len(cells), 12), exponents(sweep, cell.variant, where)
-        )
+        part = tree_view(cell.tree, as_text, exponents(sweep, cell.variant, where), len(cells))
         part.title = f"{label}: {part.title}" if label else part.title
         part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
         shown.blocks.append(part)

@@ -11,11 +11,8 @@ from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
 
-#: The lines a tree may fill before its branches stay closed.
-SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
 
-
-def view(result: Result, selection: Selection | None = None, height: int = SCREEN_HEIGHT) -> View:
+def view(result: Result, selection: Selection | None = None, as_text: bool = False) -> View:
     selection = selection or Selection()
     match result:
         case Timing():
@@ -23,9 +20,9 @@ def view(result: Result, selection: Selection | None = None, height: int = SCREE
         case Sweep():
             shown = sweep_views.sweep_view(result, selection)
         case ModuleTree():
-            return tree_views.tree_view(result, height)
+            return tree_views.tree_view(result, as_text)
         case TreeSweep():
-            return tree_views.tree_sweep_view(result, selection, height)
+            return tree_views.tree_sweep_view(result, selection, as_text)
         case Comparison():
             return tree_views.comparison_view(result)
         case OpTable():

@@ -33,7 +33,7 @@ def time_to_answer():
     timer = benchmark.Timer("a @ a", globals={"a": a}, num_threads=torch.get_num_threads())
     tools = {
         "%optime": lambda: notebook.run_line_magic("optime", "-qo a @ a").median,
-        "%timeit": lambda: notebook.run_line_magic("timeit", "-qo a @ a").average,
+        "%timeit": lambda: notebook.run_line_magic("timeit", "-q -o a @ a").average,
         "torch.utils.benchmark": lambda: timer.blocked_autorange().median,
     }
     answers, waits = {name: [] for name in tools}, {name: [] for name in tools}

@@ -7,15 +7,46 @@ from torch import nn
 import nbtime
 from nbtime import units
 from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
-from tests.zoo import Branches, cost, rows, small_gpt2
+from tests.zoo import cost, rows, small_gpt2
+
+
+class _SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, backward_ms):
+        ctx.backward_ms = backward_ms
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        cost(ctx.backward_ms)
+        return grad, None
+
+
+class _Planted(nn.Module):
+    def __init__(self, forward_ms, backward_ms, *children):
+        super().__init__()
+        self.costs, self.inner = (forward_ms, backward_ms), nn.ModuleList(children)
+        self.order = children
+
+    def forward(self, x):
+        for child in self.order:
+            x = child(x)
+        # A deadline, so that torch's own cost for the call lies inside the planted time.
+        deadline = time.perf_counter() + self.costs[0] / 1e3
+        x = _SlowBackward.apply(x, self.costs[1])
+        while time.perf_counter() < deadline:
+            pass
+        return x
 
 
 def planted_tree():
     """worst error over the rows, with 1 to 5 ms planted forward and backward"""
-    model, x = Branches(), torch.ones(2)
+    model = _Planted(2, 3, _Planted(1, 2), _Planted(3, 4, _Planted(5, 1)), _Planted(4, 5))
+    planted = {p: m.costs for p, m in model.named_modules() if isinstance(m, _Planted)}
+    x = torch.ones(2, requires_grad=True)
 
     def step():
-        model(x)["out"].sum().backward()
+        model(x.clone()).sum().backward()
 
     traced = nbtime.profile(step)
     nbtime.decorate(model)
@@ -24,8 +55,8 @@ def planted_tree():
     for name, tree, runs in (("%modeltree", traced, 1), ("decorate", nbtime.tree(model), 50)):
         errors = [
             abs(rows(tree)[path][column] / runs / ms - 1)
-            for path, planted in Branches.PLANTED.items()
-            for column, ms in zip(("forward_self_s", "backward_self_s"), planted, strict=True)
+            for path, costs in planted.items()
+            for column, ms in zip(("forward_self_s", "backward_self_s"), costs, strict=True)
         ]
         yield at_most(name, max(errors), 0.05, "{:.1%}".format)
 
@@ -51,13 +82,12 @@ def _overheads(title, model, run, target, calls):
     """All tools take turns on the same model, so that its weights sit in the same memory."""
 
     def block():
-        run()
+        [run() for _ in range(max(calls // 2, 2))]
         return seconds(lambda: [run() for _ in range(calls)])
 
     def decorated():
         nbtime.decorate(model)
         try:
-            run()
             return block()
         finally:
             nbtime.undecorate(model)

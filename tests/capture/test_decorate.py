@@ -145,6 +145,16 @@ def test_decorating_twice_counts_once_and_hooks_survive():
         nbtime.tree(model)
 
 
+def test_hooks_added_in_the_middle_of_a_loop_run():
+    model, seen = nbtime.decorate(nn.Sequential(nn.ReLU())), []
+    [model(X) for _ in range(3)]
+    with model[0].register_forward_pre_hook(lambda *_: seen.append("own")):
+        model(X)
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        model(X)
+    assert seen == ["own", model[0], model]
+
+
 def test_a_child_and_its_parent_are_decorated_independently():
     model = nn.Sequential(nbtime.decorate(Layer(2)))
     nbtime.decorate(model)(X)

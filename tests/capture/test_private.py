@@ -22,6 +22,14 @@ def test_the_call_slot_and_the_registries():
     ] == [0, 2, 3]
 
 
+def test_the_hooks_that_a_plain_call_looks_for_are_the_ones_we_do():
+    read = getattr(nn.Module, private.PLAIN_CALL).__code__.co_names
+    before_shortcut = {name for name in read[:12] if name.endswith("hooks")}
+    assert before_shortcut == {*private.HOOKS, *(f"_global{name}" for name in private.HOOKS)}
+    with nn.modules.module.register_module_forward_hook(print):
+        assert [len(hooks) for hooks in private.GLOBAL_HOOKS] == [1, 0, 0, 0]
+
+
 def test_node_numbers_and_backward_passes(monkeypatch):
     events, engine = [], getattr(torch.autograd, private.RUN_BACKWARD)
     monkeypatch.setattr(
@@ -41,13 +49,13 @@ def test_node_numbers_and_backward_passes(monkeypatch):
 
 def test_versions_views_and_storages():
     x = torch.ones(2)
-    reset = private.version_resetter(x)
     assert private.version(x.add_(1)) == 1
-    reset()
+    private.set_version(x, 0)
     view = x[1:]
     assert private.version(x) == 0 and private.view_base(view) is x
     assert private.storage_id(view.untyped_storage()) == private.storage_id(x.untyped_storage())
-    assert private.storage_references(x.untyped_storage()) == 2
+    assert private.storage_id_and_references(x.untyped_storage())[1] == 2
+    assert private.direct_call(torch.ops.aten.neg.default)(x).tolist() == [-2, -2]
     assert [part.shape for part in private.sparse_parts(x.to_sparse())] == [(1, 2), (2,)]
     assert private.schema(torch.ops.aten.add_.Tensor).is_mutable
 

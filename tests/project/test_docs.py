@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import nbtime
+from nbtime.notebook.line import OPTIONS
+from tests.shell import Notebook
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_each_example_runs_as_a_cell(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Notebook(start="") as notebook:
+        for example in examples(page):
+            run = notebook.attempt(example)
+            assert run.error is None, example + run.printed
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_reference_has_every_public_name_and_option():
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    names = [*nbtime.__all__, *OPTIONS["optime"], *OPTIONS["modeltree"]]
+    assert [name for name in names if not re.search(rf"`{name}[`( ]", reference)] == []
+    assert all(getattr(nbtime, name) for name in nbtime.__all__)
