@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture import decoration, devices, private, watch
+from nbtime.capture import decoration, devices, watch
 from nbtime.capture.reach import TRAINING_STATE, Reach
 from nbtime.capture.session import Session
 from nbtime.capture.snapshot import Snapshot
@@ -142,7 +142,7 @@ def _leaves(roots: list[Any]) -> list[torch.Tensor]:
     leaves, seen, todo = [], set(roots), list(roots)
     while todo:
         node = todo.pop()
-        if getattr(node, private.NODE_NUMBER)() == private.LEAF_NUMBER:
+        if isinstance(getattr(node, "variable", None), torch.Tensor):
             leaves.append(node.variable)
         new = {child for child, _ in node.next_functions if child is not None} - seen
         seen |= new

@@ -128,7 +128,8 @@ def _row(key: tuple[Any, ...], tally: _Tally, runs: int) -> Operator:
 def _outermost(events: Sequence[Any]) -> Iterator[Any]:
     """The markers, and the operators that no other operator called."""
     for event in events:
-        if event.name.startswith(_MARKER) or flops.find_operator(event.name) is not None:
+        is_label = event.name.startswith("profiler::")
+        if event.name.startswith(_MARKER) or (not is_label and flops.find_operator(event.name)):
             yield event
         else:
             yield from _outermost(event.children)

@@ -30,7 +30,7 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 RUN_BACKWARD = "_engine_run_backward"
 #: Compiled code calls this function on entering and, from the same frame, on leaving.
 COMPILER_ENTRY = "_maybe_set_eval_frame"
-#: The sequence number of a node that accumulates a leaf's gradient.
+#: The sequence number of a node that accumulates a leaf's gradient, or that raises an error.
 LEAF_NUMBER = 2**64 - 1
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -142,6 +142,11 @@ def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile(module)` wraps."""
     wrapper = compiled_module_class()
     return cast(Any, module)._orig_mod if wrapper and isinstance(module, wrapper) else None
+
+
+def is_inside_compiler() -> bool:
+    """Whether the compiler is at work; it runs backward passes of its own, on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def compile_callbacks() -> tuple[list[Any], list[Any]] | None:

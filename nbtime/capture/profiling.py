@@ -24,7 +24,7 @@ MIN_RUNS = 5
 #: From here on, sampling stops as soon as the total is known closely.
 ENOUGH_RUNS, ENOUGH_S = 20, 0.3
 MAX_RUNS = 200
-#: Tracing that adds more than this share to the time earns a note.
+#: Tracing that adds more than this share to the time, beyond noise, earns a note.
 HEAVY_TRACING = 0.15
 
 
@@ -149,11 +149,15 @@ class _Subject:
         tree.notes = call_notes(trial, stage.options) + rows.notes(tree.rows) + self._notes(tree)
         return None if trial.error else tree
 
+    def _is_tracing_heavy(self) -> bool:
+        traced, untraced = stats.summarize(self.totals), stats.summarize(self._untraced)
+        return traced.band[0] > (1 + HEAVY_TRACING) * untraced.band[1]
+
     def _notes(self, tree: ModuleTree) -> list[str]:
         notes = stats.quality_notes(self.totals) if self.totals else []
         if not self._runs:
             notes.append("These times come from a single first run, with its one-off costs.")
-        if tree.untraced_s and tree.total_s > (1 + HEAVY_TRACING) * tree.untraced_s:
+        if tree.untraced_s and len(self._untraced) >= MIN_RUNS and self._is_tracing_heavy():
             extra = units.percent(tree.total_s / tree.untraced_s - 1)
             notes.append(f"Traced runs took {extra} longer, which inflates the smallest rows most.")
         if self.trial.used.used and not self._tracer.lane.stopwatch:

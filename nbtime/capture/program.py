@@ -78,6 +78,9 @@ class _Sink(io.TextIOBase):
     def __init__(self, original: Any) -> None:
         self._original = original
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
     def write(self, text: str) -> int:
         if self not in (sys.stdout, sys.stderr):
             self._original.write(text)

@@ -255,5 +255,7 @@ def call_notes(trial: Trial, options: Options) -> list[str]:
         )
     if trial.is_slow and not options.once:
         limit = units.seconds(options.max_call)
-        notes.append(f"A call took longer than max-call ({limit}), so it was not repeated.")
+        notes.append(
+            f"A call took longer than {limit} and was not repeated; max-call sets the limit."
+        )
     return notes

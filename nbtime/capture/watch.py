@@ -79,6 +79,8 @@ def backward_passes(undo: Undo, around: Callable[[list[Any], Callable[[], Any]],
 
     @private.outside_compiler
     def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if private.is_inside_compiler():
+            return engine(outputs, *args, **kwargs)
         # An output is a tensor or a gradient edge.
         roots = [out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs]
         return around([root for root in roots if root], lambda: engine(outputs, *args, **kwargs))

@@ -84,12 +84,18 @@ def mute_displays(shell: Any, undo: Undo) -> None:
 
 def skip_echo(shell: Any, result: object) -> None:
     """Keep a result that `-o` returns from being shown again as the cell's value."""
-    compute = shell.displayhook.compute_format_data
+    _echo.unwind()  # Only the latest can be the cell's value.
+    hook = shell.displayhook
+    prompt, compute = hook.write_output_prompt, hook.compute_format_data
 
     def unless_shown(value: object) -> Any:
-        return ({}, {}) if value is result else compute(value)
+        if value is result:
+            return {}, {}
+        prompt()
+        return compute(value)
 
-    _echo.set_item(vars(shell.displayhook), "compute_format_data", unless_shown)
+    _echo.set_item(vars(hook), "write_output_prompt", lambda: None)
+    _echo.set_item(vars(hook), "compute_format_data", unless_shown)
 
 
 def show_users_frames_only(shell: Any, error: BaseException) -> None:

@@ -53,9 +53,9 @@ def _label(line: Line, level: int) -> tuple[str, str]:
 
 def _cell_writer(widths: dict[str, float]) -> Callable[[Line | None], Markup]:
     """Writes a line's cells, or the header's for None. In the template this takes twice as long."""
-    flush_left = {"output": ";text-align:left;margin-left:1em"}
+    left = {"output": ";text-align:left;margin-left:1em"}
     layout = "".join(
-        f'<span style="display:inline-block;width:{width}em{flush_left.get(column, "")}">{{}} </span>'
+        f'<span style="display:inline-block;width:{width}em{left.get(column, "")}">{{}} </span>'
         for column, width in widths.items()
     )
 

@@ -15,7 +15,7 @@ MAX_BARS, MAX_STEPS = 12, 1500
 
 def draw_operators(ax: Axes, table: OpTable) -> None:
     if not table.rows:
-        return chart.nothing(ax, "no operator ran")
+        return chart.nothing(ax, "no operator seen")
     times: Counter[str] = Counter()
     for row in table.rows:
         times.update({inside_views.operator_name(row): row.time_s})

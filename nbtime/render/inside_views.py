@@ -78,7 +78,7 @@ def operators_view(
         facts.append(f"at {x}={units.label(at)}")
     rows.sort(key=lambda row: -row.time_s)
     kind = "of kernel time" if table.kernel_times else "under the profiler"
-    total = f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none ran"
+    total = f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none seen"
     return View("Operators", [*facts, total], [operators_table(rows, MAX_OPERATORS)], table.notes)
 
 

@@ -67,7 +67,7 @@ def test_a_shift_common_to_all_modules_is_called_only_when_it_is_large():
 
 def test_decorated_models_are_compared_per_call():
     model, trees = nbtime.decorate(Layer(10)), []
-    for calls in (40, 80):
+    for calls in (80, 160):
         nbtime.reset(model)
         [model(X) for _ in range(calls)]
         trees.append(nbtime.tree(model))

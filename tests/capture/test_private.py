@@ -24,7 +24,7 @@ def test_the_call_slot_and_the_registries():
 
 def test_the_hooks_that_a_plain_call_looks_for_are_the_ones_we_do():
     read = getattr(nn.Module, private.PLAIN_CALL).__code__.co_names
-    before_shortcut = {name for name in read[:12] if name.endswith("hooks")}
+    before_shortcut = {name for name in read[: read.index("set")] if name.endswith("hooks")}
     assert before_shortcut == {*private.HOOKS, *(f"_global{name}" for name in private.HOOKS)}
     with nn.modules.module.register_module_forward_hook(print):
         assert [len(hooks) for hooks in private.GLOBAL_HOOKS] == [1, 0, 0, 0]
@@ -90,7 +90,7 @@ def test_the_profiler_and_dispatch_modes():
 
 
 def test_the_compiler(compiler):
-    states, undo, inner = [], Undo(), nn.ReLU()
+    states, inside, undo, inner = [], [], Undo(), nn.ReLU()
 
     @private.never_compiled
     def state():
@@ -99,6 +99,10 @@ def test_the_compiler(compiler):
         states.append(found is not None)
         return torch.ones(1) + 1
 
+    torch.compile(
+        lambda x: -x, backend=lambda g, _: inside.append(private.is_inside_compiler()) or g
+    )(torch.ones(1))
+    assert (inside, private.is_inside_compiler()) == ([True], False)
     assert private.compiled_original(torch.compile(state)) is state
     assert private.wrapped_module(torch.compile(inner)) is inner
     torch.compile(state, backend=compiler)()

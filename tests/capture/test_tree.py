@@ -274,6 +274,14 @@ def test_a_compiled_root_has_its_compile_time_apart(compiler):
     assert compiler.count == 1
 
 
+def test_a_compiled_backward_is_charged_to_its_row(compiler):
+    inner = Calls(lambda self, x: self.a(x).sin(), a=nn.Linear(2, 2))
+    model = nn.Sequential(Layer(1, 2), torch.compile(inner, backend="aot_eager"))
+    tree = nbtime.profile(lambda: model(X), backward=True, repeat=2)
+    assert column(tree, "backward_s")["0"] == (2,) and rows(tree)["1"]["backward_s"] is not None
+    assert [p.grad for p in model.parameters()] == [None] * 3 and len(tree.notes) == 2
+
+
 def test_code_that_calls_no_module_is_told_what_to_type(compiler):
     model = nn.Linear(2, 2)
     compiled = torch.compile(lambda: model(X), backend=compiler)

@@ -96,7 +96,7 @@ def test_the_line_form_sees_a_functions_locals(notebook):
 def test_storing_returning_and_quiet(notebook):
     run = notebook.run("%optime -o -v t cost(5)")
     assert run.value is notebook.names["t"] is nbtime.last()
-    assert (len(run.outputs), "5.00 ms" in run.printed) == (1, False)
+    assert (len(run.outputs), run.printed) == (1, "")
     assert "5.00 ms" in notebook.run("t").printed
     assert notebook.run("%optime -q cost(5)").outputs == []
 

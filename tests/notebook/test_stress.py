@@ -62,14 +62,13 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(noteboo
     training, moments, counter = notebook.names["t"], random.Random(7), Interrupter(None)
     counter.run(notebook, cell)
     before, torch_before, interrupted = training.state(), zoo.torch_state(), 0
-    for _ in range(40):
+    while interrupted < 40:
         at = moments.randrange(1, counter.count)
         interrupted += Interrupter(at).run(notebook, cell).error is not None
         assert zoo.torch_state() == torch_before, at
         zoo.assert_identical(training.state(), before)
         assert (notebook.names["x"], "y" in notebook.names) == ("mine", False), at
         assert notebook.run("print(1); display(2)").text == "2", at
-    assert interrupted > 30
     results = []
     thread = threading.Thread(
         target=lambda: results.append(nbtime.timeit(zoo.cost, 5)), daemon=True
