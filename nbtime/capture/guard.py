@@ -2,6 +2,7 @@
 
 import gc
 import random
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,17 +14,8 @@ from nbtime.capture.reach import TRAINING_STATE, Reach
 from nbtime.capture.session import Session
 from nbtime.capture.snapshot import Snapshot
 
-#: Code with one of these words may rewrite weights with no backward pass to warn of it.
-_REWRITES = frozenset(
-    "load_state_dict reset_parameters update_parameters init_weights init".split()
-)
-_TOUCHES_WEIGHTS = frozenset("parameters named_parameters state_dict weight bias".split())
+#: Code with one of these words may change existing gradients before any backward pass.
 _TOUCHES_GRADS = frozenset("zero_grad grad step clip_grad_norm_ clip_grad_value_ unscale_".split())
-
-
-def _may_rewrite_weights(words: set[str]) -> bool:
-    in_place = any(w == "+=" or (w.endswith("_") and not w.endswith("__")) for w in words)
-    return bool(words & _REWRITES or (in_place and words & _TOUCHES_WEIGHTS))
 
 
 class Switches:
@@ -72,7 +64,9 @@ class Guard:
         self._switches = Switches(reach.generators, used)
         self._decorations = decoration.checkpoint()
         self._stepped: set[int] = set()
-        self._is_training = False
+        #: Every scheduler and scaler in the process; None until the code turns out to train.
+        self._helpers: list[object] | None = None
+        self._thread = threading.get_ident()
         #: While set, every backward pass is searched for leaves; otherwise only the first.
         self.is_thorough = True
         session.undo.push(self.restore)
@@ -83,10 +77,10 @@ class Guard:
         self._snapshot.add_weights(t for _, t in reach.tensors if t.requires_grad and t.is_leaf)
         for _, state in reach.training_state:
             self._snapshot.add_state(state)
-        if _may_rewrite_weights(reach.words):
+        if reach.may_write_weights:
             self._snapshot.copy_weights()
         elif reach.words & _TOUCHES_GRADS:
-            self._snapshot.copy_trainable()
+            self._snapshot.copy_gradients()
         if reach.has_compiled_code and "step" in reach.words:  # A compiled step runs no hook.
             for _, state in reach.training_state:
                 if isinstance(state, torch.optim.Optimizer):
@@ -96,12 +90,16 @@ class Guard:
     def notes(self) -> list[str]:
         return sorted(self._snapshot.problems)
 
+    def _is_ours(self) -> bool:
+        """Work on another thread may be a job of its own, whose progress must not be undone."""
+        return threading.get_ident() == self._thread
+
     def watch_training(self) -> None:
         watch.backward_passes(self._session.undo, self._before_backward)
         watch.optimizer_steps(self._session.undo, self._before_step)
 
     def meet(self, module: torch.nn.Module) -> None:
-        if module not in self._snapshot:
+        if module not in self._snapshot and self._is_ours():
             with self._session.pause():
                 self._snapshot.add_module(module)
 
@@ -111,17 +109,19 @@ class Guard:
         self._decorations()
 
     def _start_training(self) -> None:
-        if not self._is_training:
-            self._is_training = True
+        if self._helpers is None:
             # Nothing leads from an optimizer to its schedulers, and no hook announces a scaler.
             everything = gc.get_objects()
             kinds = {k for k in set(map(type, everything)) if issubclass(k, TRAINING_STATE[1:])}
-            for state in [o for o in everything if type(o) in kinds] if kinds else []:
-                self._snapshot.add_state(state)
+            self._helpers = [o for o in everything if type(o) in kinds] if kinds else []
+        for helper in self._helpers:
+            optimizer = vars(helper).get("optimizer")
+            if optimizer is None or optimizer in self._snapshot:
+                self._snapshot.add_state(helper)
         self._snapshot.copy_trainable()
 
     def _before_backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        if self.is_thorough or not self._is_training:
+        if (self.is_thorough or self._helpers is None) and self._is_ours():
             self._used.wait()
             with self._session.pause():
                 self._snapshot.add_weights(_leaves(roots))
@@ -129,7 +129,7 @@ class Guard:
         return run()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if id(optimizer) not in self._stepped:
+        if id(optimizer) not in self._stepped and self._is_ours():
             self._used.wait()
             with self._session.pause():
                 self._snapshot.add_state(optimizer)

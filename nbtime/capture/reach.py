@@ -5,7 +5,6 @@ finding too much, and what it misses is caught while the code runs (see guard.py
 """
 
 import collections
-import dis
 import functools
 import types
 from collections.abc import Iterable, Mapping
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from nbtime.capture import objects, private
+from nbtime.capture.bytecode import names_in
 from nbtime.capture.objects import is_a
 
 MAX_DEPTH = 8
@@ -23,40 +23,6 @@ MAX_ITEMS = 256
 #: Objects whose state a training step changes.
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
-
-
-@dataclass
-class Names:
-    """The names in some code, nested functions and comprehensions included."""
-
-    reads: dict[str, None] = field(default_factory=dict)
-    writes: set[str] = field(default_factory=set)
-    #: Every global name, attribute name and short string.
-    words: set[str] = field(default_factory=set)
-
-
-@functools.lru_cache(maxsize=512)
-def names_in(code: types.CodeType) -> Names:
-    names = Names(words=set(code.co_names))
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.reads[step.argval] = None
-        elif step.opname in ("STORE_GLOBAL", "STORE_NAME", "DELETE_GLOBAL", "DELETE_NAME"):
-            names.writes.add(step.argval)
-        elif (
-            step.opname.startswith("INPLACE_") or step.opname == "BINARY_OP" and "=" in step.argrepr
-        ):
-            names.words.add("+=")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = names_in(constant)
-            names.reads.update(inner.reads)
-            names.words |= inner.words
-            stores = (s for s in dis.get_instructions(constant) if s.opname == "STORE_GLOBAL")
-            names.writes.update(step.argval for step in stores)
-        elif isinstance(constant, str) and len(constant) < 20:
-            names.words.add(constant)
-    return names
 
 
 @dataclass(frozen=True)
@@ -78,11 +44,11 @@ class Reach:
         self.words: set[str] = set()
         #: Global variables that the functions it calls assign to.
         self.written_globals: list[tuple[dict[str, Any], str]] = []
-        self.has_compiled_code = False
+        self.has_compiled_code = self.may_write_weights = False
         self._seen: dict[int, object] = {}
         self._queue: collections.deque[tuple[str, Any, int]] = collections.deque()
         self._unnamed: dict[str, list[tuple[str, Any, int]]] = collections.defaultdict(list)
-        self._hear(["__call__", "forward", "__init__", "__getitem__", "__iter__", "__next__"])
+        self._hear(["__call__", "forward", "__getitem__", "__iter__", "__next__"])
         for scope in scopes:
             self._queue += [(name, value, 0) for name, value in scope.values.items()]
             for code in scope.code:
@@ -101,6 +67,7 @@ class Reach:
     def _read(self, code: types.CodeType, namespace: Mapping[str, Any], depth: int) -> None:
         names = names_in(code)
         self.reads.update(names.reads)
+        self.may_write_weights |= names.may_write_weights
         self._queue += [(name, namespace[name], depth) for name in names.reads if name in namespace]
         self._hear(names.words)
 
@@ -116,6 +83,8 @@ class Reach:
         return new
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
+        if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
+            self._queue.append((f"{name}.__init__", vars(value).get("__init__"), depth))
         if is_a(value, str | torch.device):
             self.words.add(str(value)[:20])
         elif type(value) in objects.PLAIN or depth > MAX_DEPTH or not self._is_new(value):
@@ -151,7 +120,7 @@ class Reach:
         elif is_a(value, property):
             inside.append(("", value.fget))
         self._queue += [(name + suffix, item, depth + 1) for suffix, item in inside]
-        self._queue.append((name, type(value), depth))
+        self._queue.append(("", type(value), depth))
 
     def _visit_class(self, cls: type, depth: int) -> None:
         for base in cls.__mro__:
@@ -192,4 +161,4 @@ class Reach:
                     self._queue.append(
                         (".".join(filter(None, (name, path, attribute))), value, depth)
                     )
-        self._queue += [(name, cls, depth) for cls in classes]
+        self._queue += [("", cls, depth) for cls in classes]

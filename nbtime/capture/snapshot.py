@@ -173,6 +173,9 @@ class Snapshot:
             elif id(item) in self._tensors:
                 self._tensors[id(item)].copy()
 
+    def copy_gradients(self) -> None:
+        self._copy(self._keep(one.grad) for one in self._weights if one.grad is not None)
+
     def copy_weights(self) -> None:
         self._copy(self._weights)
 

@@ -9,8 +9,9 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from nbtime.capture.bytecode import names_in
 from nbtime.capture.program import Program, Workload
-from nbtime.capture.reach import Scope, names_in
+from nbtime.capture.reach import Scope
 from nbtime.capture.session import Undo
 from nbtime.errors import UsageError
 from nbtime.notebook import ranges

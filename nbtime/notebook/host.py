@@ -17,7 +17,8 @@ _echo = Undo()
 
 def _cell_starts(*_: object) -> None:
     _echo.unwind()
-    _turn.acquire()
+    if threading.current_thread() is threading.main_thread():  # A subshell's cell need not wait.
+        _turn.acquire()
 
 
 def _cell_ends(*_: object) -> None:

@@ -22,7 +22,7 @@ from nbtime.results.base import Result
 
 #: The width of an average character and of one level of a tree, in em.
 CHARACTER_EM, INDENT_EM = 0.58, 0.9
-NAME_CHARACTERS = 52
+NAME_CHARACTERS = 44
 
 
 def asset(name: str) -> Markup:
@@ -46,7 +46,7 @@ def _widths(tree: Tree) -> dict[str, float]:
 
 def _label(line: Line, level: int) -> tuple[str, str]:
     """The name and the detail, shortened so that they stay clear of the figures."""
-    room = max(NAME_CHARACTERS - 2 * level, 24)
+    room = max(NAME_CHARACTERS - 2 * level, 32)
     name = units.clip(line.name, max(room - len(line.detail), room * 2 // 3))
     return name, units.clip(line.detail, max(room - len(name), 8))
 

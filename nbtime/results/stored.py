@@ -14,6 +14,7 @@ from nbtime.errors import UsageError
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
+from nbtime.results.grid import is_number
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -68,7 +69,7 @@ def _parse(data: bytes) -> Result:
     if not isinstance(document, dict) or document.get("format") != "nbtime":
         raise _Malformed("it is JSON, but not an nbtime result")
     version = document.get("version")
-    if type(version) is not int or version < 1:
+    if not is_number(version) or version < 1:
         raise _Malformed("it has no valid format version")
     if version > FORMAT_VERSION:
         raise _Malformed(
@@ -129,6 +130,8 @@ def _reader(hint: Any) -> _Reader:
 def _read_scalar(options: tuple[type, ...], value: Any) -> Any:
     if str in options and float in options and value in ({"float": "inf"}, {"float": "-inf"}):
         return float(value["float"])
+    if type(value) is float and value.is_integer() and int in options and float not in options:
+        return int(value)
     if type(value) not in options and not (type(value) is int and float in options):
         names = " or ".join("null" if o is types.NoneType else o.__name__ for o in options)
         raise _Malformed(f"should be {names}")

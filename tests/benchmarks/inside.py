@@ -1,8 +1,14 @@
 import torch
 
 import nbtime
+from nbtime.capture import private
 from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
 from tests.zoo import small_gpt2
+
+
+class EmptyMode(private.DispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
 
 def logged(function):
@@ -27,6 +33,10 @@ def allocation_log():
         with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True):
             step()
 
+    def in_empty_mode():
+        with EmptyMode():
+            step()
+
     def tensors(count):
         return logged(lambda: [torch.ones(1).shape for _ in range(count)])
 
@@ -34,9 +44,11 @@ def allocation_log():
         return ratios_to_first({n: lambda f=f: seconds(f) for n, f in functions.items()}, rounds)
 
     with one_thread():
-        slowdown = ratios(20, plain=step, log=logged(step), profiler=profiled)
+        slowdown = ratios(20, plain=step, log=logged(step))
+        slowdown |= ratios(10, plain=step, empty=in_empty_mode, profiler=profiled)
         growth = ratios(5, few=tensors(10_000), many=tensors(100_000))["many"]
     yield at_most("a small GPT-2's training step", slowdown["log"], 2, "{:.2f}×".format)
+    yield Figure("    a dispatch mode that does nothing", f"{slowdown['empty']:.2f}×")
     yield Figure(
         "    torch.profiler with memory and stacks, before parsing", f"{slowdown['profiler']:.2f}×"
     )

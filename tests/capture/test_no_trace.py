@@ -1,5 +1,6 @@
 import contextlib
 import random
+import threading
 
 import numpy
 import pytest
@@ -117,11 +118,42 @@ def test_an_update_by_hand_through_data_is_undone(size):
     assert (w.tolist(), w.grad) == ([1, 1, 1], None)
 
 
-def test_a_moving_average_with_no_backward_is_undone(size):
+def decay(model):
+    for parameter in model.parameters():
+        parameter *= 0.5
+
+
+def set_row(model):
+    model.weight[0] = 7
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        decay,
+        set_row,
+        lambda model: [p.mul_(0.5) for p in model.parameters()],
+        lambda model: model.weight.data.zero_(),
+        lambda model: nn.init.ones_(model.weight),
+        lambda model: model.reset_parameters(),
+    ],
+)
+def test_weights_written_with_no_backward_are_put_back(write, size):
     model = nn.Linear(2, 2).requires_grad_(False)
     weight = model.weight.clone()
-    nbtime.measure(lambda: [cost(10), [p.mul_(0.5) for p in model.parameters()]])
+    nbtime.measure(lambda: [cost(10), write(model)])
     assert_identical(model.weight, weight)
+
+
+def test_training_on_another_thread_is_not_undone():
+    theirs, ours = Training(), Training()
+    go, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: [go.wait(), theirs.step(), done.set()])
+    thread.start()
+    nbtime.measure(lambda: [ours.step(), go.set(), done.wait()], repeat=1)
+    thread.join()
+    assert (theirs.scheduler.last_epoch, int(theirs.model[1].num_batches_tracked)) == (2, 2)
+    assert ours.scheduler.last_epoch == 1
 
 
 def test_a_write_that_could_not_be_undone_is_owned_up_to(monkeypatch):
@@ -131,14 +163,28 @@ def test_a_write_that_could_not_be_undone_is_owned_up_to(monkeypatch):
     assert "keep those writes" in notes[-1]
 
 
+class Handwritten(nn.Module):
+    """Uses the words of code that writes weights, and writes none once it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        nn.init.zeros_(self.linear.bias)
+
+    def step(self, x):
+        x = x.to(next(self.parameters()).device) @ self.linear.weight
+        x += self.linear.bias
+        return self.norm(x).relu_()
+
+
 def test_inference_copies_the_buffers_of_a_large_model_but_no_weight(monkeypatch):
     monkeypatch.setattr(snapshot, "SMALL_BYTES", 0)
     copied, copy = [], snapshot.Kept.copy
     monkeypatch.setattr(
         snapshot.Kept, "copy", lambda kept: copied.append(kept.tensor) or copy(kept)
     )
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.ones(2, 4)
-    nbtime.measure(lambda: [cost(10), model(x)])
+    model, x = Handwritten(), torch.ones(2, 4)
+    nbtime.measure(lambda: [cost(10), model.step(x)])
     assert {id(tensor) for tensor in copied} == {id(buffer) for buffer in model.buffers()}
 
 

@@ -71,6 +71,11 @@ def test_a_function_from_another_cell_sees_the_axis_and_the_variable_comes_back(
     assert sweep.notes == ["Nothing reads the axis unused, so its points time the same code."]
 
 
+def test_an_axis_that_a_constructor_reads_is_read(notebook):
+    notebook.run("class Net:\n    def __init__(self):\n        cost(width)")
+    assert notebook.result("%%optime -q width=[5]\nNet()").notes == []
+
+
 def test_values_are_compared_only_where_variants_end_in_an_expression(notebook):
     cell = "%%optime -q -r1 -n1\n# optime: a\n1\n# optime: b\ny = 2\n# optime:\n3"
     assert [note.split(" · ")[0] for note in notebook.result(cell).notes] == ["variant 3"]

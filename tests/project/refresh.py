@@ -1,6 +1,7 @@
 """Run demo.ipynb in JupyterLab, keep its outputs, and retake the pictures in docs/images."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,6 +19,13 @@ PICTURES = {
     "tree": ("-v step", ".nbtime", 1000),
     "memory": ("--ops --memory", ".nbtime > div:last-child", 760),
 }
+
+
+def photograph(page, output, name, width):
+    output.scroll_into_view_if_needed()
+    box = output.bounding_box()
+    clip = {"x": box["x"] - 8, "y": box["y"] - 4, "width": width, "height": box["height"] + 8}
+    page.screenshot(path=ROOT / "docs" / "images" / f"{name}.png", clip=clip)
 
 
 def without_widgets(notebook):
@@ -45,16 +53,14 @@ def main():
         lab.command(page, "docmanager:save")
         for picture, (code, part, width) in PICTURES.items():
             cell = page.locator(".jp-CodeCell", has=page.locator(".cm-content", has_text=code))
-            output = cell.locator(part).locator("visible=true").first
-            output.scroll_into_view_if_needed()
-            box = output.bounding_box()
-            clip = {
-                "x": box["x"] - 8,
-                "y": box["y"] - 4,
-                "width": width,
-                "height": box["height"] + 8,
-            }
-            page.screenshot(path=ROOT / "docs" / "images" / f"{picture}.png", clip=clip)
+            photograph(page, cell.locator(part).locator("visible=true").first, picture, width)
+        example = re.search(
+            r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
+        )
+        lab.write("readme.ipynb", example[1])
+        lab.open(page, "readme.ipynb")
+        lab.command(page, "notebook:run-all-cells")
+        photograph(page, page.locator(".nbtime"), "readme", 1060)
         notebook = without_widgets(json.loads(copy.read_text("utf-8")))
     (ROOT / "demo.ipynb").write_text(
         json.dumps(notebook, indent=1, ensure_ascii=False) + "\n", "utf-8"

@@ -116,7 +116,10 @@ def number(text):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_bom_crlf_and_reformatting_are_accepted(tmp_path, encoding):
     text = json.dumps(
-        json.loads((SAVED / "Sweep.json").read_text()), indent=2, sort_keys=True, ensure_ascii=False
+        json.loads((SAVED / "Sweep.json").read_text(), parse_int=float),
+        indent=2,
+        sort_keys=True,
+        ensure_ascii=False,
     )
     (tmp_path / "r.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     loaded = nbtime.load(tmp_path / "r.json")
