@@ -17,7 +17,7 @@ from nbtime import units
 from nbtime.capture import accounts, attachments, environment, objects, private, rows, session
 from nbtime.capture.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.recorder import Recorder
-from nbtime.capture.timeline import Call, timed_call
+from nbtime.capture.timeline import Call, TimedCall
 from nbtime.errors import UsageError
 from nbtime.results.tree import ModuleTree
 
@@ -73,7 +73,7 @@ class Decoration:
 
     def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> attachments.Wrap:
         find, recorder = weakref.ref(module), self._recorder
-        return lambda inner: timed_call(find, inner, routes, recorder.local, recorder.call)
+        return lambda inner: TimedCall(find, inner, routes, recorder.local, recorder.call).call
 
     def _method_wrap(self, module: torch.nn.Module, name: str, node: Node) -> attachments.Wrap:
         find, recorder, routes = weakref.ref(module), self._recorder, Routes()

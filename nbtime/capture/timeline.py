@@ -16,6 +16,8 @@ from nbtime.capture.private import PLAIN_CALL, next_node_number
 Call = Callable[..., Any]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
+#: Stands in for the accounts of a module with several places, whose calls must be routed.
+_NEVER_READY = (Account(None, OUTSIDE),) * 4
 
 
 class Marks:
@@ -138,49 +140,61 @@ class Lane:
         return value
 
 
-def timed_call(
-    find: weakref.ref[torch.nn.Module],
-    inner: Call | None,
-    routes: Routes,
-    local: Any,
-    slow: Callable[[Routes, Call, Any, Any], Any],
-) -> Call:
-    """What stands in a module's call slot. `inner` is what stood there; `local.lane` is the lane.
+class TimedCall:
+    """`call` stands in for one module's call. `inner` is what stood in its call slot before.
 
-    The common case is written out here, since each function call adds a tenth to the overhead.
-    Anything else goes to `slow`. The module is held weakly so that deleting it frees it at once.
+    The common case is written out in full, since every function call and every further object
+    shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
+    it frees it at once.
     """
-    may_skip_hooks = inner is None and private.has_usual_call(find())
-    accounts = routes.nodes[0].accounts
-    if len(routes.nodes) > 1:  # Accounts that are never ready, to send every call the slow way.
-        accounts = (Account(None, OUTSIDE),) * len(accounts)
+
+    __slots__ = ("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow")
+
+    def __init__(
+        self,
+        find: weakref.ref[torch.nn.Module],
+        inner: Call | None,
+        routes: Routes,
+        local: Any,
+        slow: Callable[[Routes, Call, Any, Any], Any],
+    ) -> None:
+        self._find: Any = find
+        self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
+        self._may_skip_hooks = inner is None and private.has_usual_call(find())
+        self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
 
     @private.never_compiled
-    def unhurried(args: Any, kwargs: Any) -> Any:
-        call = inner or getattr(find(), PLAIN_CALL)
+    def _unhurried(self, args: Any, kwargs: Any) -> Any:
+        call = self._inner or getattr(self._find(), PLAIN_CALL)
         if not is_dynamo_compiling():
             if (compiler := private.swap_frame_compiler(None)) is None:
-                return slow(routes, call, args, kwargs)
+                return self._slow(self._routes, call, args, kwargs)
             private.swap_frame_compiler(compiler)
         return call(*args, **kwargs)
 
     @private.never_compiled
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return unhurried(args, kwargs)
-        lane = local.lane
+            return self._unhurried(args, kwargs)
+        lane = self._local.lane
         outer = lane.account
-        account = accounts[outer.phase]
+        account = self._accounts[outer.phase]
         if not (lane.is_quick and account.is_ready):
-            return unhurried(args, kwargs)
-        module: Any = find()
-        # With no hooks to run, torch would go straight to `forward`. Doing so here saves a call.
+            return self._unhurried(args, kwargs)
+        module = self._find()
         own = module.__dict__
         has_hooks = own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4]
-        if may_skip_hooks and not (has_hooks or _GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4):
+        if (
+            has_hooks
+            or _GLOBAL_1
+            or _GLOBAL_2
+            or _GLOBAL_3
+            or _GLOBAL_4
+            or not self._may_skip_hooks
+        ):
+            call = self._inner or getattr(module, PLAIN_CALL)
+        else:  # torch would go straight to `forward` too. Doing so here saves a call.
             call = module.forward
-        else:
-            call = inner or getattr(module, PLAIN_CALL)
         account.calls += 1
         marks = lane.marks
         if marks:
@@ -200,5 +214,3 @@ def timed_call(
             if marks:
                 marks.numbers.append(next_node_number())
                 marks.owners.append(outer)
-
-    return timed

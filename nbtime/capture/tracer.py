@@ -14,7 +14,7 @@ from nbtime.capture.accounts import BACKWARD, OUTSIDE, Account, Routes
 from nbtime.capture.reach import Reach
 from nbtime.capture.roots import Roots
 from nbtime.capture.session import Session
-from nbtime.capture.timeline import Call, Lane, Marks, Stopwatch, timed_call
+from nbtime.capture.timeline import Call, Lane, Marks, Stopwatch, TimedCall
 
 
 class _Threads(threading.local):
@@ -112,7 +112,7 @@ class Tracer:
                 return None
         key, inner = id(module), vars(module).get(private.CALL_SLOT)
         find = weakref.ref(module, lambda _: calls.pop(key, None))
-        calls[key] = timed_call(find, inner, routes[module], self._local, self._call)
+        calls[key] = TimedCall(find, inner, routes[module], self._local, self._call).call
         return calls[key]
 
     def _call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:

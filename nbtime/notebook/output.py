@@ -28,10 +28,13 @@ class Output:
         self._is_shown = True
         send(bundle, raw=True, metadata=metadata, display_id=self.css_class)
 
-    def show(self, result: Result, selection: Selection, view: View | None = None) -> None:
+    def show(self, result: Result, selection: Selection, view: View | None = None) -> str:
+        """Returns the HTML without the class that hides it."""
         view = view or views.view(result, selection)
         bundle = {"text/plain": text.render(result, selection)}
         if view.blocks and isinstance(picture := view.blocks[0], Picture):
             picture.png = functools.cache(picture.png)
             bundle["image/png"] = base64.b64encode(picture.png()).decode()
-        self.put({**bundle, "text/html": html.render_view(view, self.css_class)})
+        page = html.render_view(view)
+        self.put({**bundle, "text/html": f'<div class="{self.css_class}">{page}</div>'})
+        return page

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import html as escapes
+import html
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from nbtime import units
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
-from nbtime.render import export, html, screen, sweep_plots, views
+from nbtime.render import export, screen, sweep_plots, views
 from nbtime.render.blocks import Picture, Selection
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
@@ -109,7 +109,7 @@ class Panel:
 
     def _say(self, words: str) -> None:
         self._status.value = (
-            f'<span class="mathjax_ignore tex2jax_ignore">{escapes.escape(words)}</span>'
+            f'<span class="mathjax_ignore tex2jax_ignore">{html.escape(words)}</span>'
         )
 
     @contextlib.contextmanager
@@ -166,10 +166,9 @@ class Panel:
         selection = self._selection()
         view = views.view(self._result, selection)
         if isinstance(picture := view.blocks[0], Picture):
-            picture.png = functools.cache(lambda: self._png(selection))
+            picture.png = functools.partial(self._png, selection)
         hide = f"<style>.{self._output.css_class} {{ display: none; }}</style>"
-        self._view.value = hide + html.render_view(view, scripts=False)
-        self._output.show(self._result, selection, view)
+        self._view.value = hide + self._output.show(self._result, selection, view)
         if self._live and (size := self._live.next_size()) is not None:
             self._extend.description = f"Extend to {self._x}={units.label(size)}"
 

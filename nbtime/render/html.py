@@ -108,8 +108,8 @@ def fill(template: str, **values: Any) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", _templates().get_template(template).render(values))
 
 
-def render_view(view: View, css_class: str = "", scripts: bool = True) -> str:
-    return fill("output.html", view=view, css_class=css_class, scripts=scripts)
+def render_view(view: View) -> str:
+    return fill("output.html", view=view)
 
 
 def render(result: Result, selection: Selection | None = None) -> str:

@@ -31,4 +31,4 @@ def section(heading: str | None, result: Result, selection: Selection | None = N
 
 
 def html_page(sections: Sequence[Section], title: str) -> str:
-    return html.fill("page.html", sections=sections, title=title, scripts=True)
+    return html.fill("page.html", sections=sections, title=title)

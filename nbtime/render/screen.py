@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import zlib
 from typing import Any
 
 import numpy
@@ -13,7 +14,7 @@ from nbtime.render import chart, figures
 from nbtime.render.blocks import Selection
 from nbtime.results.base import Grid, Result
 
-DPI = 150
+DPI = 140
 #: A grey with a contrast of over 4 to 1 against both white and JupyterLab's dark theme.
 INK = "#7a7a7a"
 _PAD_INCHES = 0.06
@@ -53,7 +54,7 @@ class Drawing:
             band = Image.new("RGBA", (14, self._rows.stop - self._rows.start), (128, 128, 128, 56))
             image.alpha_composite(band, (max(self._columns[at] - 7, 0), self._rows.start))
         file = io.BytesIO()
-        image.save(file, "png", compress_level=1)
+        image.save(file, "png", compress_level=1, compress_type=zlib.Z_RLE)
         return file.getvalue()
 
 
@@ -73,9 +74,12 @@ def _fit(figure: Figure, ax: Any, renderer: Any) -> None:
     legend = ax.get_legend()
     top = _PAD_INCHES + (legend.get_window_extent(renderer).height / DPI if legend else 0.04)
     top, left = min(top, height / 2), min(left, width / 2)
-    ax.set_position(
-        (left / width, bottom / height, 0.97 - left / width, 1 - (bottom + top) / height)
-    )
+    across, up = 0.97 * width - left, height - bottom - top
+    ax.set_position((left / width, bottom / height, across / width, up / height))
+    # Placing these by hand spares matplotlib from measuring every tick label again.
+    ax.xaxis.set_label_coords(0.5, (0.2 - bottom) / up)
+    ax.yaxis.set_label_coords((0.2 - left) / across, 0.5)
+    ax.set_title("", y=1)
 
 
 def png(result: Result, selection: Selection) -> bytes:

@@ -9,6 +9,8 @@ from nbtime import units
 from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
 from tests.zoo import cost, rows, small_gpt2
 
+_backward_ends = []
+
 
 class _SlowBackward(torch.autograd.Function):
     @staticmethod
@@ -18,7 +20,11 @@ class _SlowBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        cost(ctx.backward_ms)
+        # Counted from the end of the node before, so that autograd's own cost lies inside it too.
+        deadline = (_backward_ends or [time.perf_counter()])[-1] + ctx.backward_ms / 1e3
+        while time.perf_counter() < deadline:
+            pass
+        _backward_ends.append(time.perf_counter())
         return grad, None
 
 
@@ -46,6 +52,7 @@ def planted_tree():
     x = torch.ones(2, requires_grad=True)
 
     def step():
+        _backward_ends.clear()
         model(x.clone()).sum().backward()
 
     traced = nbtime.profile(step)

@@ -60,7 +60,7 @@ def main():
         lab.write("readme.ipynb", example[1])
         lab.open(page, "readme.ipynb")
         lab.command(page, "notebook:run-all-cells")
-        photograph(page, page.locator(".nbtime"), "readme", 1060)
+        photograph(page, page.locator(".nbtime"), "readme", 1040)
         notebook = without_widgets(json.loads(copy.read_text("utf-8")))
     (ROOT / "demo.ipynb").write_text(
         json.dumps(notebook, indent=1, ensure_ascii=False) + "\n", "utf-8"
