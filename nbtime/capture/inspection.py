@@ -115,7 +115,8 @@ class Inspector:
         with session.undo.scope():
             if ops:
                 profile = OperatorWatch(session, trial.used)
-                session.undo.set_attribute(tracer.lane, "observer", profile.mark)
+                observers = [*tracer.lane.observers, profile.mark]
+                session.undo.set_attribute(tracer.lane, "observers", observers)
             drive(run)
             trial.used.wait()
         if profile:

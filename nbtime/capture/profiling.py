@@ -50,6 +50,7 @@ class _Subject:
         self._inspector = Inspector(stage, trial, self._tracer, self._call)
         self._first: tuple[list[Node], rows.Reading] | None = None
         self._runs: list[tuple[list[Node], rows.Reading]] = []
+        self._found_device_late = False
         self.totals: list[float] = []
         self._untraced: list[float] = []
 
@@ -64,12 +65,14 @@ class _Subject:
         stage, tracer, trial = self._stage, self._tracer, self.trial
         tracer.on_module = stage.meet
         tracer.use_device(trial.used)
+        known_device = trial.used.name
         if stage.options.once and self._inspector.is_wanted:
             self._inspector.shared_first_call()
         else:
             stage.first_call(trial, lambda: tracer.run(self._call))
         tracer.on_module = None
         self._first = self._read()
+        self._found_device_late = trial.used.name != known_device
         tracer.use_device(trial.used)
         if not tracer.roots.has_model:
             raise UsageError(self._why_no_module())
@@ -157,6 +160,11 @@ class _Subject:
         notes = stats.quality_notes(self.totals) if self.totals else []
         if not self._runs:
             notes.append("These times come from a single first run, with its one-off costs.")
+            if self._found_device_late:
+                notes.append(
+                    f"{tree.device} was found only during that run, so the rows hold the host's "
+                    "launch times. Name it with the device option."
+                )
         if tree.untraced_s and len(self._untraced) >= MIN_RUNS and self._is_tracing_heavy():
             extra = units.percent(tree.total_s / tree.untraced_s - 1)
             notes.append(f"Traced runs took {extra} longer, which inflates the smallest rows most.")

@@ -191,8 +191,8 @@ class Runner:
             )
         elif isinstance(outcome, Exception):
             self._errors.setdefault(variant, outcome)
-            cell.error = one_line(outcome)
-            self._remarks.add(variant, point, f"Failed with {cell.error}")
+            cell.error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
+            self._remarks.add(variant, point, " · ".join([f"Failed with {cell.error}", *hints]))
         else:
             for note in outcome.notes:
                 self._remarks.add(variant, point, note)

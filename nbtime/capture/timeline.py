@@ -75,7 +75,7 @@ class Lane:
 
     __slots__ = (
         *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
-        *("stopwatch", "event", "observer", "pass_id", "resume", "describes_outputs"),
+        *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs"),
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -90,18 +90,18 @@ class Lane:
         self.stopwatch: Stopwatch | None = None
         self.event: Any = None
         #: Told of each account before time starts to run on it.
-        self.observer: Callable[[Account], None] | None = None
+        self.observers: list[Callable[[Account], None]] = []
         #: For a decorated model: the backward pass under way, and the account to return to.
         self.pass_id, self.resume = -1, self.idle
 
     @property
     def is_plain(self) -> bool:
         """Whether a switch of accounts needs only the host's clock."""
-        return not (self.stopwatch or self.observer or torch.jit.is_tracing())
+        return not (self.stopwatch or self.observers or torch.jit.is_tracing())
 
     def switch(self, account: Account) -> None:
-        if self.observer:
-            self.observer(account)
+        for observer in self.observers:
+            observer(account)
         now, left = self.clock(), self.account
         spent = now - self.since
         left.host_s += spent

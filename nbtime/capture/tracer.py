@@ -46,7 +46,7 @@ class Tracer:
         if device and not (lane.stopwatch and lane.stopwatch.device == device):
             lane.stopwatch = Stopwatch(device)
         elif not device and used.used:
-            lane.stopwatch, lane.observer = None, lambda _: used.wait()
+            lane.stopwatch, lane.observers = None, [lambda _: used.wait()]
 
     def start(self) -> None:
         """Start a run on cleared accounts. It ends when the session's undo scope does."""

@@ -76,7 +76,7 @@ def _name_width(tree: Tree) -> float:
         sum(map(len, _label(line, level))) * CHARACTER_EM + level * INDENT_EM
         for line, level in _all_lines(tree.lines)
     )
-    return round(max(widths, default=0) + 3, 1)
+    return round(max(widths, default=0) + 2.5, 1)
 
 
 @functools.cache

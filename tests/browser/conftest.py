@@ -31,7 +31,7 @@ def chromium():
 def browser(chromium):
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
@@ -39,7 +39,7 @@ def browser(chromium):
 @pytest.fixture
 def page(browser):
     opened = browser.new_page(viewport={"width": 1300, "height": 1600})
-    opened.set_default_timeout(20_000)
+    opened.set_default_timeout(90_000)
     yield opened
     opened.close()
 

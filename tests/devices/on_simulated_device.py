@@ -115,6 +115,17 @@ def test_modules_get_device_time_without_a_wait_each(x, timeline):
     assert tree.notes == []
 
 
+def test_a_single_run_says_so_when_it_found_the_device_too_late(x):
+    globals()["HIDDEN"] = layers(1), x
+
+    def run():
+        model, batch = globals()["HIDDEN"]
+        return model(batch)
+
+    assert "launch times" in " ".join(nbtime.profile(run, once=True).notes)
+    assert rows(nbtime.profile(run, once=True, device="sim"))["0"]["forward_s"] == 5
+
+
 def test_a_launch_bound_model_earns_a_note(x, timeline):
     model, timeline.launch_ms = layers(), 8
     assert "Launch-bound" in nbtime.profile(lambda: model(x)).notes[0]
