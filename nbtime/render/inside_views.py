@@ -84,7 +84,9 @@ def operators_view(
 
 def _line(site: Site) -> str:
     line = site.line
-    return f"{line.place} · {units.clip(line.code, 60)}" if line else "no Python frame"
+    if line is None:
+        return "the backward pass" if site.phase == "backward" else "no line of yours"
+    return f"{line.place} · {units.clip(line.code, 60)}"
 
 
 def _module(site: Site) -> str:

@@ -69,13 +69,13 @@ def _sheets(heading: str, result: Result) -> Iterator[Figure]:
             "Code:",
             *(f"    {text.printable(line)}" for line in result.source.splitlines()),
         ]
-    lines += ["", text.printable(blocks.caption(result))]
     wrap = textwrap.TextWrapper(int(across / points), subsequent_indent="  ").wrap
     lines = [part for line in lines for part in wrap(line) or [""]]
     tall = min(figures.height_inches(result, Selection()) * 0.85, 6.0)
     area = (MARGIN / WIDTH, 1 - (1.2 + tall) / HEIGHT, 8.0 / WIDTH, tall / HEIGHT)
     sheet = Figure((WIDTH, HEIGHT), layout=ConstrainedLayoutEngine(rect=area))
-    _write(sheet, 0.75, chart.short(heading, 55), fontsize=14, fontweight="bold")
+    _write(sheet, 0.72, chart.short(heading, 55), fontsize=14, fontweight="bold")
+    _write(sheet, 1.0, chart.short(blocks.caption(result), 150), fontsize=8, alpha=0.7)
     figures.fill(sheet, result, Selection())
     down, step = 1.45 + tall, 1.4 * points / 72
     for line in lines:
