@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from nbtime import units
+from nbtime.capture.values import dtype_name
 from nbtime.errors import UsageError
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
@@ -57,7 +58,7 @@ def label(value: object) -> Value:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     if isinstance(value, torch.Tensor | numpy.ndarray):
         return f"{units.shape(value.shape)} {str(value.dtype).removeprefix('torch.')}"
     if isinstance(value, tuple | list) and value and all(type(item) is int for item in value):

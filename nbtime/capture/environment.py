@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from nbtime.capture import devices
+from nbtime.capture.values import dtype_name
 from nbtime.results.base import Value
 from nbtime.version import __version__
 
@@ -35,5 +36,5 @@ def describe(used: devices.Devices) -> dict[str, Value | None]:
     }
     for kind in [device.type for device in used.used] or ["cpu"]:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            conditions["autocast"] = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+            conditions["autocast"] = dtype_name(torch.get_autocast_dtype(kind))
     return conditions

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import folding, stats
 from nbtime.capture.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Node
+from nbtime.capture.devices import LAUNCH_BOUND
 from nbtime.results.tree import Row
 
-LAUNCH_BOUND = 0.9
 #: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)

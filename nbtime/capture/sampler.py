@@ -24,7 +24,6 @@ RESTART_S = 0.15
 WARM_UP_TOLERANCE = 0.05
 #: Sampling stops early once every median is known to within this share of itself.
 PRECISION = 0.01
-LAUNCH_BOUND = 0.9
 
 
 @dataclass
@@ -223,7 +222,7 @@ def device_notes(samples: Samples, used: devices.Devices) -> list[str]:
     if not used.used:
         return []
     wall = median(samples.wall)
-    if median(samples.launch) > LAUNCH_BOUND * wall:
+    if median(samples.launch) > devices.LAUNCH_BOUND * wall:
         return [
             "The host was busy for nearly the whole call: the code is launch-bound, or waits for "
             "the device itself. Device time then includes idle gaps."

@@ -67,7 +67,7 @@ class _Variant:
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
         self.is_comparable = isinstance(body[-1], ast.Expr)
-        self._filename, self._last = filename, body[-1]
+        self._filename = filename
         self.call = self._function([], self._returning(body))
         # After each turn the names it assigned go back to their first values.
         firsts = [f"{_PREFIX}{i}" for i in range(len(self.writes))]

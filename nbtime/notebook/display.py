@@ -9,6 +9,8 @@ from IPython.core.getipython import get_ipython
 from nbtime.notebook import host
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
+from nbtime.render import text
+from nbtime.render.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -21,9 +23,6 @@ _open: collections.deque[tuple[str | None, int, Callable[[], None]]] = collectio
 
 
 def show(result: Result, output: Output | None = None, live: LiveSweep | None = None) -> None:
-    from nbtime.render import text
-    from nbtime.render.blocks import Selection
-
     shell = get_ipython()
     if not host.shows_html(shell):
         print(text.render(result))

@@ -54,13 +54,9 @@ def between_cells() -> Iterator[None]:
 def _cell_label(shell: Any, filename: str) -> str | None:
     # IPython 7 does not keep the cell's number.
     label = getattr(shell.compile, "format_code_name", lambda name: None)(filename)
-    return (
-        label[1]
-        if label
-        else "cell"
-        if "ipykernel_" in filename or "ipython-input" in filename
-        else None
-    )
+    if label:
+        return str(label[1])
+    return "cell" if "ipykernel_" in filename or "ipython-input" in filename else None
 
 
 def cell_number(shell: Any) -> int:

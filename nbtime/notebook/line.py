@@ -55,11 +55,10 @@ def _number(option: str, text: str) -> int | float:
     return int(value) if value.is_integer() else value
 
 
-def outside_brackets(text: str, start: int = 0) -> Iterator[int]:
+def outside_brackets(text: str) -> Iterator[int]:
     """The positions of the characters that are in no bracket or quotes."""
     depth, quote, escaped = 0, "", False
-    for position in range(start, len(text)):
-        character = text[position]
+    for position, character in enumerate(text):
         if quote:
             quote = "" if character == quote and not escaped else quote
             escaped = character == "\\" and not escaped
@@ -72,9 +71,7 @@ def outside_brackets(text: str, start: int = 0) -> Iterator[int]:
         elif not depth:
             yield position
     if quote or depth:
-        raise UsageError(
-            f"A {'quote' if quote else 'bracket'} is not closed in {text[start:].strip()!r}."
-        )
+        raise UsageError(f"A {'quote' if quote else 'bracket'} is not closed in {text.strip()!r}.")
 
 
 def _take(text: str) -> tuple[str, str]:

@@ -103,6 +103,17 @@ class Picture:
     description: str
 
 
+def picture(result: Result, selection: Selection, description: str) -> Picture:
+    """A plot that is drawn, and loads matplotlib, only if something shows it."""
+
+    def png() -> bytes:
+        from nbtime.render import screen
+
+        return screen.png(result, selection)
+
+    return Picture(png, description)
+
+
 @dataclass
 class Sentences:
     lines: list[str]

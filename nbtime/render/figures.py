@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from nbtime.errors import UsageError
 from nbtime.render import inside_plots, sweep_plots, tree_plots
 from nbtime.render.blocks import Selection
+from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Result
 from nbtime.results.comparison import Comparison
@@ -60,7 +61,7 @@ def _panels(result: Result, selection: Selection) -> list[Selection]:
     """One selection for each panel: several where a sweep has too many lines for one."""
     if not isinstance(result, Sweep):
         return [selection]
-    places = sweep_plots.places(result, selection)
+    places = grid.slices(result, selection.where)
     if len(places) * len(result.variants) <= sweep_plots.MAX_LINES or len(places) > MAX_PANELS:
         return [selection]
     return [dataclasses.replace(selection, where=where) for where in places]

@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from nbtime import units
 from nbtime.render import blocks, views
-from nbtime.render.blocks import Line, Selection, Tree, View
+from nbtime.render.blocks import Line, Tree, View
 from nbtime.results.base import Result
 
 #: The width of an average character and of one level of a tree, in em.
@@ -112,5 +112,5 @@ def render_view(view: View) -> str:
     return fill("output.html", view=view)
 
 
-def render(result: Result, selection: Selection | None = None) -> str:
-    return render_view(views.view(result, selection))
+def render(result: Result) -> str:
+    return render_view(views.view(result))

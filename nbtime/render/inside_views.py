@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from nbtime import units
 from nbtime.render import blocks
-from nbtime.render.blocks import Picture, Selection, Table, View
+from nbtime.render.blocks import Selection, Table, View
 from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog, Site, Storage, alive_at_peak
 from nbtime.results.operators import Operator, OpTable
@@ -138,11 +138,6 @@ def _storages_table(log: AllocationLog, storages: list[Storage], title: str) -> 
 
 
 def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool = True) -> View:
-    def png() -> bytes:
-        from nbtime.render import screen
-
-        return screen.png(log, Selection())
-
     tensors = units.plural(sum(site.count for site in log.sites), "tensor")
     facts = [
         f"peak {units.size(log.peak_bytes)}",
@@ -152,7 +147,7 @@ def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool 
     shown = View("Memory", facts + ([] if is_part else blocks.conditions(log)), [], log.notes)
     if not log.storages:
         return shown
-    shown.blocks += [Picture(png, "Bytes alive over time")] * with_plot
+    shown.blocks += [blocks.picture(log, Selection(), "Bytes alive over time")] * with_plot
     shown.blocks.append(lines_table(log, MAX_SITES))
     if any(site.model for site in log.sites):
         modules = _sites_table(log, "module", _module, MAX_SITES)

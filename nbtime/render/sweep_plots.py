@@ -16,7 +16,6 @@ from nbtime.render.blocks import Selection
 from nbtime.render.chart import PLAIN
 from nbtime.render.sweep_views import histogram_range
 from nbtime.results import grid
-from nbtime.results.base import Point
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
 from nbtime.results.timing import Timing
 
@@ -88,13 +87,8 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], kind: str) -> _Quantity:
     return _Quantity("throughput", lambda value: units.rate(value, work), bands)
 
 
-def places(sweep: Sweep, selection: Selection) -> list[Point]:
-    """The combinations of further axes that the selection shows."""
-    return [where for where in grid.slices(sweep) if grid.within(where, selection.where)]
-
-
 def draw_sweep(ax: Axes, sweep: Sweep, selection: Selection) -> None:
-    every = places(sweep, selection)
+    every = grid.slices(sweep, selection.where)
     shown = every[: max(1, MAX_LINES // len(sweep.variants))]
     cells = [c for c in sweep.cells if any(grid.within(c.point, where) for where in shown)]
     kind = selection.kind or "time"

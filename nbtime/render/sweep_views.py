@@ -8,7 +8,7 @@ from nbtime import units
 from nbtime.analysis.scaling import Finding
 from nbtime.analysis.verdicts import Ratio
 from nbtime.render import blocks
-from nbtime.render.blocks import Histogram, Picture, Selection, Sentences, Table, View
+from nbtime.render.blocks import Histogram, Selection, Sentences, Table, View
 from nbtime.results import grid
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
 from nbtime.results.timing import TensorInfo, Timing
@@ -44,7 +44,7 @@ def _histogram(timing: Timing) -> Histogram:
 
 def timing_view(timing: Timing) -> View:
     summary = timing.summary
-    facts = ["per call" if summary.iqr is not None else "one sample"]
+    facts = ["one sample"]
     if summary.iqr is not None:
         facts = [
             "median",
@@ -124,27 +124,20 @@ def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
 
 
 def findings(sweep: Sweep, selection: Selection) -> list[str]:
-    places = [where for where in grid.slices(sweep) if grid.within(where, selection.where)]
+    places = grid.slices(sweep, selection.where)
     found = [finding for where in places for finding in findings_at(sweep, where)]
     lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
     more = len(found) - len(lines)
     return lines + [f"{more:,} more are in .findings."] * bool(more)
 
 
-def _picture(sweep: Sweep, selection: Selection) -> Picture:
-    def png() -> bytes:
-        from nbtime.render import screen
-
-        return screen.png(sweep, selection)
-
-    return Picture(png, f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}")
-
-
 def sweep_view(sweep: Sweep, selection: Selection) -> View:
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
     title = units.listing(sweep.variants) if sweep.variants[1:] else "Time"
     title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
-    shown = View(title, blocks.conditions(sweep), [_picture(sweep, selection)], sweep.notes)
+    description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
+    picture = blocks.picture(sweep, selection, description)
+    shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
     if lines := findings(sweep, selection):
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:

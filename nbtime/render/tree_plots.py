@@ -96,7 +96,7 @@ def _type_shares(tree: ModuleTree) -> dict[str, float]:
 
 
 def draw_shares(ax: Axes, sweep: TreeSweep, selection: Selection) -> None:
-    where = next(w for w in grid.slices(sweep) if grid.within(w, selection.where))
+    where = grid.slices(sweep, selection.where)[0]
     lines: dict[str, dict[Value, dict[str, float]]] = {}
     for variant in sweep.variants:
         for point, tree in trees_along(sweep, variant, where):

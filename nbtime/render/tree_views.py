@@ -6,7 +6,7 @@ from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.compare import compare
 from nbtime.render import blocks, inside_views
-from nbtime.render.blocks import Picture, Selection, Sentences, Table, View
+from nbtime.render.blocks import Selection, Sentences, Table, View
 from nbtime.render.tree_lines import Lines
 from nbtime.results import grid
 from nbtime.results.comparison import Change, Comparison
@@ -119,15 +119,10 @@ def flat_table(result: ModuleTree | TreeSweep) -> Table:
 
 
 def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> View:
-    def png() -> bytes:
-        from nbtime.render import screen
-
-        return screen.png(sweep, selection)
-
     title = "Module trees by " + ", ".join(
         [*sweep.axes, *["variant"] * (len(sweep.variants) > 1)] or ["variant"]
     )
-    picture = Picture(png, "Each module type's share of the time")
+    picture = blocks.picture(sweep, selection, "Each module type's share of the time")
     shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
     if sweep.x and selection.at is not None:

@@ -36,11 +36,12 @@ def points(axes: Mapping[str, Sequence[Value]]) -> list[Point]:
     return [{name: values[order.index(name)] for name in names} for values in combinations]
 
 
-def slices(grid: Grid) -> list[Point]:
-    """Every combination of the axes after x."""
+def slices(grid: Grid, where: Point | None = None) -> list[Point]:
+    """Every combination of the axes after x that agrees with `where`."""
     rest = list(grid.axes)[1:]
     combinations = itertools.product(*(grid.axes[name] for name in rest))
-    return [dict(zip(rest, values, strict=True)) for values in combinations]
+    every = (dict(zip(rest, values, strict=True)) for values in combinations)
+    return [point for point in every if within(point, where or {})]
 
 
 def within(point: Point, where: Point) -> bool:
