@@ -10,13 +10,15 @@ from typing import Any, TypeVar, cast, overload
 import torch
 
 from nbtime.analysis.compare import compare
-from nbtime.capture import axes as axes_module
-from nbtime.capture import decoration, inspection, objects
-from nbtime.capture.options import Options, check_count, thread_counts
-from nbtime.capture.program import Amount, Functions
-from nbtime.capture.runner import Runner
+from nbtime.capture.run import axes as axes_module
+from nbtime.capture.run import inspection
+from nbtime.capture.run.program import Amount, Functions
+from nbtime.capture.run.runner import Runner
+from nbtime.capture.runtime import objects
+from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError
-from nbtime.render import targets
+from nbtime.options import Options, check_count, thread_counts
+from nbtime.render.files import targets
 from nbtime.results import latest
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
@@ -292,6 +294,6 @@ def report(
     title: str = "Timing report",
 ) -> None:
     """Write one offline .html file, or a multi-page .pdf. A dict gives each result a heading."""
-    from nbtime.render import report as reports
+    from nbtime.render.files import report as reports
 
     reports.write(results, path, title)

@@ -1,8 +1,16 @@
 """Numbers in words people read: three digits and a unit. Unknown values become a dash."""
 
+import math
+import re
 from collections.abc import Iterable, Sequence
+from typing import TypeGuard
 
 UNKNOWN = "–"
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
@@ -100,3 +108,8 @@ def clip(text: str, width: int) -> str:
         return text
     head = (width - 1) // 2
     return text[:head] + "…" + text[head + 1 - width :]
+
+
+def printable(text: str) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return _CONTROLS.sub(" ", text)

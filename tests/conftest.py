@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from nbtime.capture import session
+from nbtime.capture.runtime import session
 from tests import zoo
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from nbtime.capture import private
+from nbtime.capture.runtime import private
 
 MS = 1e-3
 

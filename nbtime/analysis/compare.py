@@ -4,8 +4,7 @@ from statistics import median
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import folding, verdicts
-from nbtime.analysis.stats import Summary, summarize
+from nbtime.analysis import folding
 from nbtime.errors import UsageError
 from nbtime.results import grid
 from nbtime.results.base import Result
@@ -13,6 +12,8 @@ from nbtime.results.comparison import Change, Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.stats import verdicts
+from nbtime.stats.summary import Summary, summarize
 
 #: A module is not called faster or slower for a change below this share of the whole tree, nor
 #: below this time per call: its neighbours' effect on the caches moves it by as much.

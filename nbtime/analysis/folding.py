@@ -12,8 +12,8 @@ from operator import attrgetter
 from statistics import median
 from typing import Any
 
-from nbtime.analysis.stats import summarize
 from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.stats.summary import summarize
 
 MIN_GROUP = 3
 #: A sibling that takes this many times its peers' median stays out of their group.

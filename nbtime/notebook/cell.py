@@ -9,10 +9,10 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nbtime.capture.bytecode import names_in
-from nbtime.capture.program import Program, Workload
-from nbtime.capture.reach import Scope
-from nbtime.capture.session import Undo
+from nbtime.capture.run.program import BoundVariant, Program
+from nbtime.capture.runtime.session import Undo
+from nbtime.capture.state.bytecode import names_in
+from nbtime.capture.state.reach import Scope
 from nbtime.errors import UsageError
 from nbtime.notebook import ranges
 from nbtime.notebook.sections import Sections, Statements
@@ -149,12 +149,12 @@ class CellProgram(Program):
             undo.push(lambda: [namespace.pop(name) for name in namespace.keys() - before.keys()])
             undo.push(lambda: namespace.update(before))
 
-    def prepare(self, point: Mapping[str, Any]) -> list[Workload]:
+    def prepare(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         if self._setup:
             exec(self._setup, self._globals)
-        return [self._workload(name, variant) for name, variant in self._variants.items()]
+        return [self._bound(name, variant) for name, variant in self._variants.items()]
 
-    def _workload(self, name: str, variant: _Variant) -> Workload:
+    def _bound(self, name: str, variant: _Variant) -> BoundVariant:
         namespace, each_code = self._globals, self._each
         own = {name: self._locals[name] for name in variant.locals}
         changed = {*variant.writes, *(names_in(each_code).writes if each_code else ())} - own.keys()
@@ -172,7 +172,7 @@ class CellProgram(Program):
             reset()
             exec(each_code or "", namespace)
 
-        return Workload(
+        return BoundVariant(
             name=name,
             scope=Scope(own, tuple(filter(None, (variant.code, each_code))), {**namespace, **own}),
             call=functools.partial(types.FunctionType(variant.call, namespace), **own),

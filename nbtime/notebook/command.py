@@ -9,15 +9,15 @@ import torch
 
 from nbtime import api
 from nbtime.analysis.compare import compare
-from nbtime.capture.options import Options, thread_counts
-from nbtime.capture.runner import Runner
+from nbtime.capture.run.runner import Runner
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook import display, host, live, ranges, sections
 from nbtime.notebook import line as magic_line
 from nbtime.notebook.cell import CellProgram
 from nbtime.notebook.output import Output
 from nbtime.notebook.progress import Progress
-from nbtime.render import targets
+from nbtime.options import Options, thread_counts
+from nbtime.render.files import targets
 from nbtime.results import grid, latest
 from nbtime.results.base import Result
 from nbtime.results.timing import WORK

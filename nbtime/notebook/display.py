@@ -10,7 +10,7 @@ from nbtime.notebook import host
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
 from nbtime.render import text
-from nbtime.render.blocks import Selection
+from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep

@@ -6,8 +6,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbtime.capture import objects, stacks
-from nbtime.capture.session import Undo
+from nbtime.capture.probes import stacks
+from nbtime.capture.runtime import objects
+from nbtime.capture.runtime.session import Undo
 
 #: Held while a cell runs. A widget's callback may come on another thread, and must not bind a
 #: sweep's names under the feet of that cell.

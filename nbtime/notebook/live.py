@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from nbtime.capture.modes import Modes
-from nbtime.capture.runner import Runner
+from nbtime.capture.run.runner import Runner
+from nbtime.capture.runtime.modes import Modes
 from nbtime.notebook import host
 from nbtime.notebook.cell import CellProgram
 from nbtime.results import grid

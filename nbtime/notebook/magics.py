@@ -123,7 +123,7 @@ class TimingMagics(Magics):
         return self._run("modeltree", line, cell, local_ns)
 
     def _run(self, magic: str, line: str, cell: str | None, local_ns: _Variables) -> Result | None:
-        from nbtime.notebook.command import Command  # On first use, so that loading is quick.
+        from nbtime.notebook.command import Command
 
         try:
             return Command(self.shell, magic, line, cell, local_ns).run()

@@ -1,14 +1,14 @@
 """A result as an ordinary notebook output, which needs no kernel to be seen again."""
 
 import base64
-import functools
 import uuid
 from typing import Any
 
 from IPython.display import display, update_display
 
-from nbtime.render import html, text, views
-from nbtime.render.blocks import Picture, Selection, View
+from nbtime.render import html, text
+from nbtime.render.views import kinds
+from nbtime.render.views.blocks import Picture, Selection
 from nbtime.results.base import Result
 
 PICTURE_WIDTH = 680
@@ -28,13 +28,18 @@ class Output:
         self._is_shown = True
         send(bundle, raw=True, metadata=metadata, display_id=self.css_class)
 
-    def show(self, result: Result, selection: Selection, view: View | None = None) -> str:
-        """Returns the HTML without the class that hides it."""
-        view = view or views.view(result, selection)
+    def show(
+        self, result: Result, selection: Selection, draw_plot: html.Draw = html.draw_picture
+    ) -> str:
+        """Returns the HTML without the class that hides it. `draw_plot` draws the leading plot."""
+        view = kinds.view(result, selection)
         bundle = {"text/plain": text.render(result, selection)}
-        if view.blocks and isinstance(picture := view.blocks[0], Picture):
-            picture.png = functools.cache(picture.png)
-            bundle["image/png"] = base64.b64encode(picture.png()).decode()
-        page = html.render_view(view)
+        plot, png = view.blocks[0] if view.blocks else None, b""
+        if isinstance(plot, Picture):
+            png = draw_plot(plot)
+            bundle["image/png"] = base64.b64encode(png).decode()
+        page = html.render_view(
+            view, lambda picture: png if picture is plot else html.draw_picture(picture)
+        )
         self.put({**bundle, "text/html": f'<div class="{self.css_class}">{page}</div>'})
         return page

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import html
 import threading
 from collections.abc import Callable, Iterator
@@ -14,8 +13,10 @@ from nbtime import units
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
-from nbtime.render import export, screen, sweep_plots, views
-from nbtime.render.blocks import Picture, Selection
+from nbtime.render.files import export
+from nbtime.render.plots import screen
+from nbtime.render.plots import sweep as sweep_plots
+from nbtime.render.views.blocks import Picture, Selection
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
@@ -152,7 +153,8 @@ class Panel:
             export.save(self._result, self._path.value, selection=self._selection())
             self._say(f"Saved {self._path.value}")
 
-    def _png(self, selection: Selection) -> bytes:
+    def _png(self, picture: Picture) -> bytes:
+        selection = picture.selection
         key = (
             dataclasses.replace(selection, at=None),
             len(self._result.cells),
@@ -163,12 +165,8 @@ class Panel:
         return self._drawing[1].png(selection.at)
 
     def _redraw(self) -> None:
-        selection = self._selection()
-        view = views.view(self._result, selection)
-        if isinstance(picture := view.blocks[0], Picture):
-            picture.png = functools.partial(self._png, selection)
         hide = f"<style>.{self._output.css_class} {{ display: none; }}</style>"
-        self._view.value = hide + self._output.show(self._result, selection, view)
+        self._view.value = hide + self._output.show(self._result, self._selection(), self._png)
         if self._live and (size := self._live.next_size()) is not None:
             self._extend.description = f"Extend to {self._x}={units.label(size)}"
 

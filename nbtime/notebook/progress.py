@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 
 from nbtime.notebook.output import Output
-from nbtime.render import html, views
-from nbtime.render.blocks import Picture, Selection
+from nbtime.render import html
+from nbtime.render.views import kinds
+from nbtime.render.views.blocks import Picture, Selection
 from nbtime.results.base import Grid
 
 #: The plot is redrawn no more often than this, so that drawing stays a small part of the wait.
@@ -48,7 +49,7 @@ class Progress:
             return
         bar = html.fill("progress.html", share=self._done / self._total, sentence=self.sentence())
         if self._done:
-            view = views.view(self._result, Selection())
+            view = kinds.view(self._result, Selection())
             view.blocks, view.notes = [b for b in view.blocks if isinstance(b, Picture)], []
             bar += html.render_view(view)
         self._output.put({"text/html": bar, "text/plain": self.sentence()})

@@ -5,7 +5,7 @@ import numbers
 import unicodedata
 from typing import Any
 
-from nbtime.capture import axes
+from nbtime.capture.run import axes
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.line import outside_brackets
 

@@ -16,17 +16,25 @@ import jinja2
 from markupsafe import Markup
 
 from nbtime import units
-from nbtime.render import blocks, views
-from nbtime.render.blocks import Line, Tree, View
+from nbtime.render.views import blocks, kinds
+from nbtime.render.views.blocks import Line, Picture, Tree, View
 from nbtime.results.base import Result
 
 #: The width of an average character and of one level of a tree, in em.
 CHARACTER_EM, INDENT_EM = 0.58, 0.9
 NAME_CHARACTERS = 44
+#: Gives a picture as a PNG.
+Draw = Callable[[Picture], bytes]
 
 
 def asset(name: str) -> Markup:
     return Markup(resources.files(__package__).joinpath("assets", name).read_text("utf-8"))
+
+
+def draw_picture(picture: Picture) -> bytes:
+    from nbtime.render.plots import screen  # Only now, since it loads matplotlib.
+
+    return screen.png(picture.result, picture.selection)
 
 
 def _all_lines(lines: Sequence[Line], level: int = 0) -> Iterator[tuple[Line, int]]:
@@ -93,6 +101,7 @@ def _templates() -> jinja2.Environment:
         cell_writer=_cell_writer,
         colours=blocks,
         data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
+        draw=draw_picture,
         indent=INDENT_EM,
         kind=lambda block: type(block).__name__,
         label=_label,
@@ -108,9 +117,9 @@ def fill(template: str, **values: Any) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", _templates().get_template(template).render(values))
 
 
-def render_view(view: View) -> str:
-    return fill("output.html", view=view)
+def render_view(view: View, draw: Draw = draw_picture) -> str:
+    return fill("output.html", view=view, draw=draw)
 
 
 def render(result: Result) -> str:
-    return render_view(views.view(result))
+    return render_view(kinds.view(result))

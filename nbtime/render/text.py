@@ -1,26 +1,20 @@
 """Views as aligned plain text."""
 
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
 from nbtime import units
-from nbtime.render import views
-from nbtime.render.blocks import Histogram, Line, Selection, Sentences, Table, Tree, View
+from nbtime.render.views import kinds
+from nbtime.render.views.blocks import Histogram, Line, Selection, Sentences, Table, Tree, View
 from nbtime.results.base import Result
+from nbtime.units import printable
 
 BAR_WIDTH = 10
 MAX_ROWS = 200
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
-    return _CONTROLS.sub(" ", text)
 
 
 def render(result: Result, selection: Selection | None = None) -> str:
-    return "\n".join(lines_of(views.view(result, selection, as_text=True)))
+    return "\n".join(lines_of(kinds.view(result, selection, as_text=True)))
 
 
 def lines_of(view: View) -> Iterator[str]:

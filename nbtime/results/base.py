@@ -45,7 +45,7 @@ class Result:
 
         A sweep's `kind` is time, throughput, ratio or memory; a tree's is icicle or top.
         """
-        from nbtime.render import figures
+        from nbtime.render.plots import figures
 
         return figures.plot(self, ax, kind)
 
@@ -54,7 +54,7 @@ class Result:
 
         Figures take `kind` as `plot` does, and carry a caption with the device and versions.
         """
-        from nbtime.render import export
+        from nbtime.render.files import export
 
         export.save(self, path, caption=caption, kind=kind)
 

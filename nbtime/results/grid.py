@@ -1,13 +1,12 @@
 """Finding one's way round the points of a sweep."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
 from nbtime import units
 from nbtime.results.base import Grid, Point, Value
+from nbtime.units import is_number
 
 
 @dataclass(kw_only=True)
@@ -18,10 +17,6 @@ class Cell:
     variant: str
     error: str | None = None
     skipped: bool = False
-
-
-def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_numeric(values: Sequence[Value]) -> bool:

@@ -14,12 +14,12 @@ from nbtime.errors import UsageError
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
-from nbtime.results.grid import is_number
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
+from nbtime.units import is_number
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256_000_000

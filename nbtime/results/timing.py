@@ -4,11 +4,11 @@ import statistics
 from dataclasses import dataclass, field
 
 from nbtime import units
-from nbtime.analysis.stats import Summary, summarize
-from nbtime.analysis.verdicts import Ratio
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
 from nbtime.results.operators import OpTable
+from nbtime.stats.summary import Summary, summarize
+from nbtime.stats.verdicts import Ratio
 
 WORK = ("items", "flops", "bytes")
 COLUMNS = (

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from nbtime.analysis import scaling
+from nbtime import units
 from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record
 from nbtime.results.operators import OpTable
 from nbtime.results.tree import ModuleTree, RowKey
+from nbtime.stats import scaling
 
 
 @dataclass(kw_only=True)
@@ -63,7 +64,7 @@ def exponents(sweep: TreeSweep, variant: str, where: Point) -> dict[RowKey, floa
     """How each row's total time grows with x at large sizes."""
     curves: dict[RowKey, list[tuple[float, float]]] = defaultdict(list)
     for point, tree in trees_along(sweep, variant, where):
-        if sweep.x is not None and grid.is_number(size := point[sweep.x]):
+        if sweep.x is not None and units.is_number(size := point[sweep.x]):
             for row in tree.rows:
                 curves[row.key].append((size, row.total_s or 0.0))
     return {key: fit[0] for key, curve in curves.items() if (fit := scaling.exponent(curve))}

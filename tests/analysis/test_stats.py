@@ -3,7 +3,8 @@ import math
 import pytest
 
 from nbtime import units
-from nbtime.analysis import stats, verdicts
+from nbtime.stats import summary as stats
+from nbtime.stats import verdicts
 
 
 @pytest.mark.parametrize("n", [6, 7, 8, 9, 12, 17, 30, 100, 999])

@@ -8,7 +8,7 @@ import sys
 import torch
 
 import nbtime
-from nbtime.render.blocks import caption
+from nbtime.render.views.blocks import caption
 from tests.benchmarks import inside, sampling, sweeps, trees
 
 BENCHMARKS = [*sampling.ALL, *trees.ALL, *sweeps.ALL, *inside.ALL]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture import allocations
+from nbtime.capture.probes import allocations
 from nbtime.results.allocations import alive_at_peak
 from tests.zoo import rows
 

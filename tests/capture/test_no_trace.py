@@ -9,7 +9,7 @@ from pytest import approx
 from torch import nn
 
 import nbtime
-from nbtime.capture import snapshot
+from nbtime.capture.state import snapshot
 from tests.zoo import MS, Training, assert_identical, cost
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -6,8 +6,8 @@ import sys
 import torch
 from torch import nn
 
-from nbtime.capture import private
-from nbtime.capture.session import Undo
+from nbtime.capture.runtime import private
+from nbtime.capture.runtime.session import Undo
 
 
 def test_the_call_slot_and_the_registries():

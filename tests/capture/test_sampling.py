@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 
 import nbtime
-from nbtime.capture import cold
+from nbtime.capture.run import cold
 from tests.zoo import MS, cost
 
 pytestmark = pytest.mark.usefixtures("clock")

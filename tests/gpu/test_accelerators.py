@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture import cold
+from nbtime.capture.run import cold
 from tests.zoo import assert_identical, rows
 
 

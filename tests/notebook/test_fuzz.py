@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbtime import UsageError
-from nbtime.capture.axes import MAX_POINTS
+from nbtime.capture.run.axes import MAX_POINTS
 from nbtime.notebook import line, ranges, sections
 from nbtime.notebook.cell import CellProgram
 

@@ -12,9 +12,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 import nbtime
-from nbtime.capture import session
-from nbtime.render.blocks import PALETTE
-from nbtime.render.targets import SUFFIXES
+from nbtime.capture.runtime import session
+from nbtime.render.files.targets import SUFFIXES
+from nbtime.render.views.blocks import PALETTE
 from tests import samples, zoo
 
 NAME = " ".join(samples.HOSTILE[::-1])

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nbtime
-from nbtime.render import tables
+from nbtime.render.files import tables
 from nbtime.results import grid, stored
 from nbtime.results.allocations import Site, Storage
 from nbtime.results.sweep import SweepCell

@@ -1,0 +1,1 @@
+"""Looking inside a run, for its operators and its allocations."""

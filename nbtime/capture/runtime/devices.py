@@ -1,0 +1,141 @@
+"""Finding the accelerators that code uses, and waiting for them.
+
+Nothing here starts a driver that the user's code has not started.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from nbtime.capture.runtime import private
+from nbtime.errors import UsageError
+
+#: Code is launch-bound when the host is busy for more than this share of its time.
+LAUNCH_BOUND = 0.9
+#: Backends that say whether they have started and count their allocations.
+_COUNTING = ("cuda", "xpu")
+_NAME = re.compile(r"[a-z]+(:\d{1,2})?")
+
+
+def backend(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta") and hasattr(backend(device), "synchronize")
+
+
+def _indexed(device: torch.device) -> torch.device:
+    if device.type == "cpu" or device.index is not None:
+        return device
+    current = getattr(backend(device), "current_device", lambda: 0)
+    return torch.device(device.type, current())
+
+
+def parse(name: str | torch.device) -> torch.device:
+    """The device a user asked for, if this machine has it."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError, ValueError):
+        raise UsageError(f"{name!r} is not a device; try cpu, cuda, cuda:1, mps or xpu.") from None
+    if device.type == "cpu":
+        return device
+    if not is_accelerator(device) or not backend(device).is_available():
+        raise UsageError(f"The device {device} is not available on this machine.")
+    count = getattr(backend(device), "device_count", lambda: 1)()
+    if (device.index or 0) >= count:
+        raise UsageError(f"There is no {device}: this machine has {count} {device.type} device(s).")
+    return _indexed(device)
+
+
+def mentioned(words: Iterable[str]) -> set[torch.device]:
+    """The devices named in code, for backends whose allocations cannot be counted."""
+    kinds = ("mps", private.custom_backend_name())
+    names = {word for word in words if word.startswith(kinds) and _NAME.fullmatch(word)}
+    found = (torch.device(name) for name in names if name.partition(":")[0] in kinds)
+    return {_indexed(d) for d in found if is_accelerator(d) and backend(d).is_available()}
+
+
+def started_backends() -> list[Any]:
+    modules = (getattr(torch, kind) for kind in _COUNTING)
+    return [module for module in modules if module.is_initialized()]
+
+
+def allocation_counts() -> dict[torch.device, int]:
+    """How many allocations each device in use has served. Reading them creates no context."""
+    counts = {}
+    for module in started_backends():
+        kind = module.__name__.rpartition(".")[2]
+        for index in range(module.device_count()):
+            stats = module.memory_stats(index)
+            served = stats.get(
+                "allocation.all.allocated", stats.get("allocated_bytes.all.allocated")
+            )
+            if served:
+                counts[torch.device(kind, index)] = served
+    return counts
+
+
+def wait(device: torch.device) -> None:
+    """Wait for all streams of one device."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    else:
+        backend(device).synchronize(device)
+
+
+def has_events(device: torch.device) -> bool:
+    # Timing events can hang on MPS.
+    return device.type != "mps" and hasattr(backend(device), "Event")
+
+
+def new_event(device: torch.device) -> Any:
+    return backend(device).Event(enable_timing=True)
+
+
+def record(event: Any, device: torch.device) -> Any:
+    current_stream = getattr(backend(device), "current_stream", None)
+    event.record(current_stream(device) if current_stream else None)
+    return event
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, when events may not be timed or queried."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def hardware_name(device: torch.device) -> str | None:
+    name_of = getattr(backend(device), "get_device_name", None)
+    return str(name_of(device)) if name_of else None
+
+
+class Devices:
+    """The accelerators that some code is known to use; none means the CPU alone."""
+
+    def __init__(self, chosen: str | torch.device | None = None) -> None:
+        self.used: list[torch.device] = []
+        self._fixed = False
+        if chosen is not None:
+            self.add([parse(chosen)])
+            self._fixed = True
+
+    def add(self, found: Iterable[torch.device]) -> bool:
+        """Take note of devices, unless the user chose one. Says whether any was new."""
+        new = [] if self._fixed else [d for d in set(found) - set(self.used) if is_accelerator(d)]
+        self.used = sorted([*self.used, *new], key=str)
+        return bool(new)
+
+    def wait(self) -> None:
+        for device in self.used:
+            wait(device)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(map(str, self.used)) or "cpu"
+
+    @property
+    def with_events(self) -> torch.device | None:
+        """The one device in use, if it has a clock of its own."""
+        return self.used[0] if len(self.used) == 1 and has_events(self.used[0]) else None

@@ -1,0 +1,101 @@
+"""Looking inside the user's objects without running any of their code."""
+
+import collections
+import functools
+import inspect
+import itertools
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nbtime import version
+from nbtime.capture.runtime import private
+
+PACKAGE_FOLDER = os.path.dirname(version.__file__) + os.sep
+#: Objects of these packages lead everywhere, or to much data, and never to the user's model alone.
+_UNRELATED = frozenset(
+    "IPython ipykernel ipywidgets traitlets logging threading asyncio "
+    "matplotlib pandas numpy _pytest nbtime".split()
+)
+_LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(folder + os.sep for folder in [*site.getsitepackages(), site.getusersitepackages()]),
+    os.path.dirname(torch.__file__) + os.sep,
+    PACKAGE_FOLDER,
+    "<frozen",
+)
+PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
+
+
+def is_a(value: object, kind: Any) -> bool:
+    """`isinstance`, without asking a proxy object for its class."""
+    return issubclass(type(value), kind)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS)
+
+
+def local_variables(frame: types.FrameType) -> dict[str, Any]:
+    """A function's own variables; none for code at the top level."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    variables = dict(frame.f_locals)
+    if sys.version_info < (3, 13):
+        frame.f_locals.clear()  # The frame's own copy would keep deleted tensors alive.
+    return variables
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, in `__dict__` or in slots."""
+    found = {}
+    for cls in type(value).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                try:
+                    found[name] = member.__get__(value)
+                except AttributeError:
+                    continue
+    try:
+        return found | dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return found
+
+
+def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
+    """What a container or object holds, each with the text that follows its holder's name."""
+    if is_a(value, dict):
+        for key, item in list(itertools.islice(dict.items(value), limit)):
+            yield f"[{key!r}]" if type(key) in PLAIN else "[…]", item
+    for kind in (list, tuple, collections.deque, set, frozenset):
+        if is_a(value, kind):
+            items = list(itertools.islice(kind.__iter__(value), limit))
+            yield from ((f"[{i}]", item) for i, item in enumerate(items))
+    package = str(type(value).__module__).partition(".")[0]
+    if package not in _UNRELATED and not is_a(value, type | types.ModuleType):
+        own = attributes(value)
+        if is_a(value, torch.nn.Module):
+            for registry in (private.PARAMETERS, private.BUFFERS, private.CHILDREN):
+                own.update(own.pop(registry, {}).items())
+        for name, item in own.items():
+            yield f"[{name}]" if str(name).isdigit() else f".{name}", item
+
+
+def tensors_in(value: object, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a returned value: alone, or in tuples, dicts and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        yield "", value
+    elif depth and type(value) not in PLAIN and not callable(value):
+        seen = set()
+        for suffix, item in parts(value, 1000):
+            # A Hugging Face output holds each tensor both as an item and as an attribute.
+            if id(item) not in seen:
+                seen.add(id(item))
+                yield from ((suffix + rest, t) for rest, t in tensors_in(item, depth - 1))

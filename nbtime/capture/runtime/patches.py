@@ -1,0 +1,114 @@
+"""Being told, for a while, of module calls, backward passes, optimizer steps and compilations.
+
+Each watch lasts until its `Undo` unwinds, and none makes compiled code recompile for good.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from nbtime.capture.runtime import private
+from nbtime.capture.runtime.session import Undo
+
+Call = Callable[..., Any]
+StepListener = Callable[[torch.optim.Optimizer], None]
+_before_step: list[StepListener] = []
+_after_step: list[StepListener] = []
+#: Compiled optimizers depend on the keys of the hooks, so ours never changes.
+_HOOK_KEY = -1
+
+
+@private.never_compiled
+def _watched_call(self: torch.nn.Module, *args: Any, _nbtime_route: Any, **kwargs: Any) -> Any:
+    return _nbtime_route(self)(*args, **kwargs)
+
+
+def module_calls(
+    undo: Undo, meet: Callable[[torch.nn.Module], Call | None], known: dict[int, Call]
+) -> None:
+    """Route eager module calls through `known[id(module)]`, or else through `meet(module)`.
+
+    `meet` returns None to leave the call alone. The watch swaps the code of `Module.__call__`,
+    which reaches modules made during the run and leaves nothing on any of them. Hooks would switch
+    fused paths off, and Python 3.13 stops optimising a class that is changed a thousand times.
+    """
+    function, slot, plain = private.MODULE_CALL, private.CALL_SLOT, private.PLAIN_CALL
+
+    @private.never_compiled
+    def route(module: torch.nn.Module) -> Any:
+        call = None
+        if not is_dynamo_compiling() and (call := known.get(id(module))) is None:
+            if (compiler := private.swap_frame_compiler(None)) is None:
+                call = meet(module)
+            else:
+                private.swap_frame_compiler(compiler)
+        return call or getattr(module, slot) or getattr(module, plain)
+
+    unwatched = function.__code__
+    undo.set_attribute(function, "__kwdefaults__", {"_nbtime_route": route})
+    undo.set_attribute(function, "__code__", _watched_call.__code__)
+    if (compiler_module := private.compiler_entry_module()) is None:
+        return
+    enter_or_leave, outermost = getattr(compiler_module, private.COMPILER_ENTRY), None
+
+    # Compiled code must find torch as it always is, or it would compile again.
+    @private.never_compiled
+    def step_aside(compiler: object) -> Any:
+        nonlocal outermost
+        if outermost is None and compiler is not None:
+            outermost, function.__code__ = sys._getframe(1), unwatched
+        elif outermost is sys._getframe(1):
+            outermost, function.__code__ = None, _watched_call.__code__
+        return enter_or_leave(compiler)
+
+    undo.set_attribute(compiler_module, private.COMPILER_ENTRY, step_aside)
+
+
+def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], None]) -> None:
+    if lists := private.compile_callbacks():
+        undo.add_to(lists[0], lambda *_: started())
+        undo.add_to(lists[1], lambda *_: ended())
+
+
+def backward_passes(undo: Undo, around: Callable[[list[Any], Callable[[], Any]], Any]) -> None:
+    """Have `around(root_nodes, run)` stand in for each `backward()` and `autograd.grad()`."""
+    engine = getattr(torch.autograd, private.RUN_BACKWARD)
+
+    @private.outside_compiler
+    def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if private.is_inside_compiler():
+            return engine(outputs, *args, **kwargs)
+        # An output is a tensor or a gradient edge.
+        roots = [out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs]
+        return around([root for root in roots if root], lambda: engine(outputs, *args, **kwargs))
+
+    undo.set_attribute(torch.autograd, private.RUN_BACKWARD, run_backward)
+
+
+@private.outside_compiler
+def _tell(listeners: list[StepListener], optimizer: torch.optim.Optimizer) -> None:
+    for listener in listeners:
+        listener(optimizer)
+
+
+@private.never_compiled
+def _step_starts(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if not is_dynamo_compiling():
+        _tell(_before_step, optimizer)
+
+
+@private.never_compiled
+def _step_ends(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if not is_dynamo_compiling():
+        _tell(_after_step, optimizer)
+
+
+def optimizer_steps(undo: Undo, before: StepListener, after: StepListener | None = None) -> None:
+    for hooks, hook in zip(private.step_hooks(), (_step_starts, _step_ends), strict=True):
+        undo.set_item(hooks, _HOOK_KEY, hook)
+    undo.add_to(_before_step, before)
+    if after:
+        undo.add_to(_after_step, after)

@@ -1,0 +1,1 @@
+"""Finding what code can change, and putting it back."""

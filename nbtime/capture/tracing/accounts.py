@@ -1,0 +1,152 @@
+"""A model's outline, with accounts to which time is charged.
+
+At any moment time runs on exactly one account, so the accounts hold self times and always add up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from nbtime.capture.runtime import private
+
+#: Phases: during a model's first call, during its later ones, in backward, and outside any model.
+FIRST, LATER, BACKWARD, OUTSIDE = range(4)
+
+
+class Account:
+    """Threads may share one: Python does not switch threads in the middle of a plain `+=`."""
+
+    __slots__ = ("node", "phase", "calls", "host_s", "lag_s", "is_ready")
+
+    def __init__(self, node: Node | None, phase: int) -> None:
+        self.node, self.phase = node, phase
+        self.calls = 0
+        self.host_s = 0.0
+        #: How much longer the device took than the host; negative while the host is behind.
+        self.lag_s = 0.0
+        #: Set once a call has been described, after which calls can take the quick way.
+        self.is_ready = False
+
+    @property
+    def seconds(self) -> float:
+        return max(self.host_s + self.lag_s, 0.0)
+
+    def clear(self) -> None:
+        self.calls, self.host_s, self.lag_s = 0, 0.0, 0.0
+
+
+class Node:
+    """One row to be: a place in a model, a method, an optimizer, or what is outside them all."""
+
+    def __init__(self, kind: str, name: str | None, type: str | None, parent: Node | None) -> None:
+        self.kind, self.type, self.parent = kind, type, parent
+        self.root: Node = parent.root if parent else self
+        self.depth: int = parent.depth + 1 if parent else 0
+        #: A root's name is its variable's; any other node's is its path.
+        self.name = name
+        self.children: list[Node] = []
+        if parent:
+            parent.children.append(self)
+        self.accounts = tuple(Account(self, phase) for phase in range(4))
+        #: A method's time with the modules it calls.
+        self.inclusive = Account(self, OUTSIDE)
+        self.parameters: int | None = None
+        self.output: str | None = None
+        #: compiled or scripted, for a module that cannot be seen into.
+        self.opaque: str | None = None
+        self.may_fuse = False
+
+    @property
+    def path(self) -> str | None:
+        if self.kind not in ("module", "method"):
+            return None
+        return self.name if self.parent else ""
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all under it, parents first."""
+        todo = [self]
+        while todo:
+            node = todo.pop()
+            yield node
+            todo += reversed(node.children)
+
+    def lineage(self) -> Iterator[Node]:
+        node: Node | None = self
+        while node:
+            yield node
+            node = node.parent
+
+
+def opacity(module: torch.nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "scripted"
+    slot = vars(module).get(private.CALL_SLOT)
+    calls = (getattr(slot, "replaced", slot), module.forward)
+    compiled = private.wrapped_module(module) is not None
+    return "compiled" if compiled or any(map(private.compiled_original, calls)) else None
+
+
+def type_name(module: torch.nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", "ScriptModule"))
+    inner = private.wrapped_module(module)
+    return type(module if inner is None else inner).__name__
+
+
+def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Module]]:
+    """A node for every path to every module, parents first, each with its module."""
+    placed: list[tuple[Node, torch.nn.Module]] = []
+    owners: dict[torch.nn.Parameter, list[Node]] = {}
+
+    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, None, set())]
+    while todo:
+        module, path, parent, above = todo.pop()
+        node = Node("module", path, type_name(module), parent)
+        node.opaque, node.parameters = opacity(module), 0
+        node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
+        placed.append((node, module))
+        own = module.parameters() if node.opaque else vars(module)[private.PARAMETERS].values()
+        for parameter in own:
+            if parameter is not None:
+                owners.setdefault(parameter, []).append(node)
+        children = [] if node.opaque else list(vars(module)[private.CHILDREN].items())
+        above = above | {id(module)} if children else above
+        for key, child in reversed(children):
+            if child is not None and id(child) not in above:
+                todo.append((child, f"{path}.{key}" if parent else key, node, above))
+    for parameter, nodes in owners.items():
+        size = 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
+        for node in {holder for owner in nodes for holder in owner.lineage()}:
+            node.parameters = (node.parameters or 0) + size
+    return placed
+
+
+class Routes:
+    """The places of one module. A call is charged to the place nearest its caller."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._nearest: dict[Node | None, list[Node]] = {}
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+        self._nearest.clear()
+
+    def pick(self, caller: Account) -> Node:
+        if len(self.nodes) == 1:
+            return self.nodes[0]
+        if caller.node not in self._nearest:
+            above = set(caller.node.lineage()) if caller.node else set()
+
+            def closeness(node: Node) -> tuple[int, int]:
+                return next((n.depth for n in node.lineage() if n in above), -1), -node.depth
+
+            ranked = [(closeness(node), node) for node in self.nodes]
+            best = max(rank for rank, _ in ranked)
+            self._nearest[caller.node] = [node for rank, node in ranked if rank == best]
+        # Equally near places, as in Sequential(act, linear, act), take turns.
+        phases = (BACKWARD,) if caller.phase == BACKWARD else (FIRST, LATER)
+        nearest = self._nearest[caller.node]
+        return min(nearest, key=lambda node: sum(node.accounts[phase].calls for phase in phases))

@@ -1,0 +1,165 @@
+"""Charging a decorated model's calls, and the backward passes they lead to, in any thread."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbtime.capture.runtime import devices, objects, private
+from nbtime.capture.tracing import backward
+from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Routes
+from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch
+
+
+class _Lanes(threading.local):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.lane = Lane(clock)
+
+
+class ModelTracer:
+    def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
+        self.local = _Lanes(clock)
+        self.stopwatches: dict[torch.device, Stopwatch] = {}
+        self.used = devices.Devices()
+        #: One of the model's tensors, to tell where the model is when its arguments do not.
+        self.witness: Callable[[], torch.Tensor | None] = lambda: None
+        self._on_entry = on_entry
+
+    def call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:
+        lane = self.local.lane
+        if lane.is_inside:
+            return self._run(lane, lane.account_for(routes.pick(lane.account)), call, args, kwargs)
+        device = self._device(args, kwargs)
+        if device and devices.is_capturing(device):
+            return call(*args, **kwargs)
+        recomputing = private.backward_pass_id() != -1
+        if not recomputing and lane.account.phase == BACKWARD:
+            lane.abandon()
+        if lane.account is lane.idle:
+            self._on_entry()
+            lane.stopwatch = self._stopwatch(device)
+        node = routes.pick(lane.account)
+        account = node.accounts[BACKWARD] if recomputing else lane.account_for(node)
+        outer, outer_marks = lane.account, lane.marks
+        marks = Marks() if torch.is_grad_enabled() else None
+        if outer_marks:
+            outer_marks.add(None)
+        try:
+            # Each model call inside a method is an entry of its own, hooked before the method ends.
+            lane.is_inside = account.phase != OUTSIDE
+            lane.marks, lane.is_quick = marks, lane.is_inside and lane.is_plain
+            value = self._run(lane, account, call, args, kwargs)
+        finally:
+            lane.marks, lane.is_quick, lane.is_inside = outer_marks, False, False
+            if outer_marks:
+                outer_marks.add(outer)
+        if marks:
+            _Backward(self.local, lane.stopwatch, outer if recomputing else None).hook(value, marks)
+        if lane.stopwatch:
+            lane.stopwatch.read()
+        return value
+
+    def _run(self, lane: Lane, account: Account, call: Call, args: Any, kwargs: Any) -> Any:
+        node: Node | None = account.node
+        if not node or node.kind != "method" or account.phase == BACKWARD:
+            return lane.run(account, call, args, kwargs)
+        stopwatch = lane.stopwatch
+        start, event = lane.clock(), stopwatch.event() if stopwatch else None
+        try:
+            return lane.run(account, call, args, kwargs)
+        finally:
+            spent = lane.clock() - start
+            node.inclusive.host_s += spent
+            if stopwatch:
+                stopwatch.lap(node.inclusive, spent, event, is_last=True)
+
+    def _device(self, args: Any, kwargs: Any) -> torch.device | None:
+        for tensor in (self.witness(), *args, *kwargs.values()):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                return tensor.device if devices.is_accelerator(tensor.device) else None
+        return None
+
+    def _stopwatch(self, device: torch.device | None) -> Stopwatch | None:
+        if device is None:
+            return None
+        if device not in self.used.used:
+            self.used.add([device])
+        if device not in self.stopwatches and devices.has_events(device):
+            self.stopwatches.setdefault(device, Stopwatch(device))
+        return self.stopwatches.get(device)
+
+
+class _Backward:
+    """The hooks on the graph of one call. They hold no tensor and die with the graph."""
+
+    def __init__(self, local: _Lanes, stopwatch: Stopwatch | None, caller: Account | None) -> None:
+        self._local, self._stopwatch = local, stopwatch
+        #: For a call that recomputes a checkpoint: the backward account that it interrupted.
+        self._caller = caller
+        self._charging: Account | None = None
+        self._handles: list[Any] = []
+
+    def hook(self, value: object, marks: Marks) -> None:
+        outputs = [tensor for _, tensor in objects.tensors_in(value)]
+        # Writing in place to an output that is a view cuts the view's own node out of the graph.
+        outputs += [base for base in map(private.view_base, outputs) if base is not None]
+        found = backward.borders([t.grad_fn for t in outputs if t.grad_fn is not None], marks)
+        for node, account in found.starts:
+            node.register_prehook(functools.partial(self._enter, account))
+        if not found.starts:
+            return
+        found.last.register_hook(self._leave)
+        # These nodes can outlive the call's graph, so their hooks are weak and are removed with it.
+        leave, enter_again = _weakly(self._leave), _weakly(self._enter_again)
+        self._handles += [node.register_prehook(leave) for node in found.older]
+        for node, _ in found.last.next_functions:
+            if node is not None and backward.number_of(node) == private.LEAF_NUMBER:
+                self._handles += [node.register_prehook(enter_again), node.register_hook(leave)]
+
+    def __del__(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _enter(self, account: Account, grads: object) -> None:
+        lane = self._local.lane
+        pass_id = private.backward_pass_id()
+        if lane.pass_id != pass_id:
+            self._begin(lane, pass_id)
+        self._charging = account
+        lane.switch(account)
+
+    def _begin(self, lane: Lane, pass_id: int) -> None:
+        if lane.account.phase == BACKWARD and self._caller is None:
+            lane.abandon()  # An error ended the last pass.
+        resume, outer_pass, outer_resume = lane.account, lane.pass_id, lane.resume
+        if resume is lane.idle:
+            lane.stopwatch = self._stopwatch
+        lane.pass_id, lane.resume = pass_id, resume
+
+        def end() -> None:
+            lane.switch(resume)
+            lane.pass_id, lane.resume = outer_pass, outer_resume
+
+        private.after_backward_pass(end)
+
+    def _enter_again(self, grads: object) -> None:
+        if self._charging and self._local.lane.pass_id == private.backward_pass_id():
+            self._local.lane.switch(self._charging)
+
+    def _leave(self, *grads: object) -> None:
+        lane = self._local.lane
+        if lane.account is self._charging:
+            lane.switch(lane.resume)
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    find = weakref.WeakMethod(method)
+
+    def hook(*grads: object) -> None:
+        if alive := find():
+            alive(*grads)
+
+    return hook

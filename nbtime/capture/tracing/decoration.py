@@ -1,0 +1,280 @@
+"""Models that accumulate their own times during the user's training loop."""
+
+import collections
+import functools
+import gc
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from nbtime import units
+from nbtime.capture.runtime import environment, objects, private, session
+from nbtime.capture.tracing import accounts, attachments, rows
+from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
+from nbtime.capture.tracing.decorated import ModelTracer
+from nbtime.capture.tracing.lane import Call, TimedCall
+from nbtime.errors import UsageError
+from nbtime.results.tree import ModuleTree
+
+#: Spread comes from the last few windows, each of at least so many calls and seconds.
+WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
+_decorations: "weakref.WeakKeyDictionary[torch.nn.Module, Decoration]" = weakref.WeakKeyDictionary()
+
+
+class Decoration:
+    """One decorated model's accounts. It holds the model weakly, and no tensor."""
+
+    def __init__(self) -> None:
+        self._clock = session.clock
+        self._tracer = ModelTracer(self._clock, self._on_entry)
+        self._methods: list[str] = []
+        self._nodes: list[Node] = []
+        self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
+        self._graphs_before = private.compiler_counts()[0]
+        self._lock = threading.Lock()
+        self._entries = 0
+        self._windows: collections.deque[NDArray[numpy.float64]] = collections.deque(maxlen=WINDOWS)
+        self._window_start: tuple[int, float, NDArray[numpy.float64]] | None = None
+
+    def attach(self, model: torch.nn.Module, methods: Iterable[str]) -> None:
+        """Wrap the model as it is now, keeping what the same paths have accumulated."""
+        self.detach()
+        earlier = {(node.path, node.type): node for node in self._nodes}
+        self._methods = list(dict.fromkeys([*self._methods, *methods]))
+        placed = accounts.outline(model, "model")
+        routes: dict[torch.nn.Module, Routes] = collections.defaultdict(Routes)
+        for node, module in placed:
+            routes[module].add(node)
+        places = {node.path: (node, module) for node, module in placed}
+        wraps = [(m, private.CALL_SLOT, self._call_wrap(m, r)) for m, r in routes.items()]
+        for path in self._methods:
+            owner_path, _, name = path.rpartition(".")
+            parent, module = places[owner_path]
+            method = Node("method", path, "method", parent)
+            wraps.append((module, name, self._method_wrap(module, name, method)))
+        self._modules = {node: weakref.ref(module) for node, module in placed}
+        self._nodes = list(placed[0][0].walk())
+        for node in self._nodes:
+            if old := earlier.get((node.path, node.type)):
+                node.accounts, node.inclusive, node.output = old.accounts, old.inclusive, old.output
+                for account in node.accounts:
+                    account.node = node
+        self._windows.clear()
+        self._window_start = None
+        for module, name, wrap in wraps:
+            attachments.attach(module, name, self, wrap)
+        if (witness := next(model.parameters(), None)) is not None:
+            self._tracer.witness = weakref.ref(witness)
+
+    def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> attachments.Wrap:
+        find, tracer = weakref.ref(module), self._tracer
+        return lambda inner: TimedCall(find, inner, routes, tracer.local, tracer.call).call
+
+    def _method_wrap(self, module: torch.nn.Module, name: str, node: Node) -> attachments.Wrap:
+        find, tracer, routes = weakref.ref(module), self._tracer, Routes()
+        routes.add(node)
+        signature = inspect.signature(getattr(module, name))
+        unbound = inspect.getattr_static(type(module), name, None)
+
+        def wrap(inner: Call | None) -> Call:
+            @private.never_compiled
+            def timed(*args: Any, **kwargs: Any) -> Any:
+                call = inner or unbound.__get__(find(), type(find()))
+                if torch.compiler.is_dynamo_compiling():
+                    return call(*args, **kwargs)
+                if (compiler := private.swap_frame_compiler(None)) is None:
+                    return tracer.call(routes, call, args, kwargs)
+                private.swap_frame_compiler(compiler)
+                return call(*args, **kwargs)
+
+            vars(timed).update(__signature__=signature)
+            timed.__name__, timed.__doc__ = name, (inner or unbound).__doc__
+            return timed
+
+        return wrap
+
+    def detach(self) -> None:
+        for find in self._modules.values():
+            if (module := find()) is not None:
+                attachments.detach(module, self)
+
+    def _on_entry(self) -> None:
+        self._entries += 1
+        if self._entries % WINDOW_CALLS == 2 and self._lock.acquire(blocking=False):
+            try:
+                self._close_window()
+            finally:
+                self._lock.release()
+
+    def _close_window(self) -> None:
+        now, start = self._clock(), self._window_start
+        if start and now - start[1] < WINDOW_S:
+            return
+        spent = [a.host_s + a.lag_s for node in self._nodes for a in node.accounts]
+        times = numpy.array(spent).reshape(len(self._nodes), -1).sum(axis=1)
+        if start:
+            self._windows.append((times - start[2]) / (self._entries - start[0]))
+        self._window_start = self._entries, now, times
+
+    def _all_accounts(self) -> list[Account]:
+        for stopwatch in list(self._tracer.stopwatches.values()):
+            stopwatch.read(wait=True)
+        return [account for node in self._nodes for account in (*node.accounts, node.inclusive)]
+
+    def reset(self) -> None:
+        for account in self._all_accounts():
+            account.clear()
+            account.is_ready = False
+        for node in self._nodes:
+            node.output = None
+        self._entries, self._window_start = 0, None
+        self._windows.clear()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts the accumulated times back as they are now."""
+        saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_accounts()]
+        windows = self._entries, self._window_start, self._windows.copy()
+
+        def restore() -> None:
+            self._all_accounts()
+            for account, calls, host_s, lag_s in saved:
+                account.calls, account.host_s, account.lag_s = calls, host_s, lag_s
+            self._entries, self._window_start, self._windows = *windows[:2], windows[2].copy()
+
+        return restore
+
+    def tree(self, model: torch.nn.Module, name: str) -> ModuleTree:
+        self._all_accounts()
+        root, tracer = self._nodes[0], self._tracer
+        root.name = name
+        with self._lock:
+            windows = numpy.array(self._windows).reshape(-1, len(self._nodes))
+        samples = (windows.T * self._entries).tolist()
+        table = rows.build(self._nodes, rows.read(self._nodes), samples, bool(tracer.stopwatches))
+        notes = rows.notes(table) + self._compile_notes() + self._structure_notes(model)
+        if not self._entries:
+            notes.append("Nothing has been recorded yet: call the model, then look again.")
+        if len(tracer.stopwatches) < len(tracer.used.used):
+            notes.append(
+                f"{tracer.used.name} has no timing events, so these are the host's launch times. "
+                "%modeltree on a statement waits for the device."
+            )
+        return ModuleTree(
+            rows=table,
+            runs=root.accounts[FIRST].calls + root.accounts[LATER].calls or self._entries,
+            accumulated=True,
+            device=tracer.used.name,
+            notes=notes,
+            environment=environment.describe(tracer.used),
+        )
+
+    def _compile_notes(self) -> list[str]:
+        if private.compiler_counts()[0] == self._graphs_before:
+            return []
+        wrapper = private.compiled_module_class()
+        users = gc.get_referrers(wrapper) if wrapper else []
+        modules = (user for user in users if objects.is_a(user, torch.nn.Module))
+        wrapped = {id(private.wrapped_module(module)) for module in modules}
+        stopped = [
+            ".".join(filter(None, (node.root.name, node.path)))
+            for node, find in self._modules.items()
+            if not node.opaque and (module := find()) is not None
+            if id(module) in wrapped or accounts.opacity(module)
+        ]
+        if not stopped:
+            return [
+                "Code was compiled after decorate(). Calls made from compiled code are not counted."
+            ]
+        return [
+            f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under them "
+            "stopped counting the compiled calls. Decorate the compiled model to time it whole."
+        ]
+
+    def _structure_notes(self, model: torch.nn.Module) -> list[str]:
+        known = {id(find()) for find in self._modules.values()}
+        added = [n.path or "" for n, m in accounts.outline(model, "") if id(m) not in known]
+        if not added:
+            return []
+        return [
+            f"Added after decorate() and counted as the parent's own time: {units.listing(added)}. "
+            "Call nbtime.decorate again to include them."
+        ]
+
+
+def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
+    names = [methods] if isinstance(methods, str) else list(methods)
+    paths = {node.path: module for node, module in accounts.outline(model, "")} if names else {}
+    for path in names:
+        owner_path, _, name = str(path).rpartition(".")
+        owner = paths.get(owner_path)
+        method = None if owner is None else getattr(owner, name, None)
+        if not callable(method) or isinstance(method, torch.nn.Module) or name.startswith("__"):
+            raise UsageError(f"{type(model).__name__} has no method {path!r} that can be timed.")
+    return [path for path in names if path.rpartition(".")[2] != "forward"]
+
+
+def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
+    names = _check_methods(model, methods)
+    if model not in _decorations:
+        _decorations[model] = Decoration()
+    _decorations[model].attach(model, names)
+
+
+def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
+    """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
+    names = [methods] if isinstance(methods, str) else list(methods)
+
+    def wrap_init(owner: Any) -> None:
+        original = owner.__init__
+
+        @functools.wraps(original)
+        def init(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if type(self).__init__ is init:
+                decorate(self, names)
+
+        owner.__init__ = init
+
+    inherited = vars(cls).get("__init_subclass__")
+
+    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
+        if inherited:
+            inherited.__get__(None, subclass)(**kwargs)
+        else:
+            super(cls, subclass).__init_subclass__(**kwargs)
+        wrap_init(subclass)
+
+    wrap_init(cls)
+    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))
+
+
+def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
+    """The decorated model that `model` is, or that it wraps for compilation or parallelism."""
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    while isinstance(model, torch.nn.Module):
+        if model in _decorations:
+            return model, _decorations[model]
+        model = model.module if isinstance(model, parallel) else private.wrapped_module(model)
+    return None
+
+
+def undecorate(model: torch.nn.Module) -> None:
+    if found := find(model):
+        _decorations.pop(found[0]).detach()
+
+
+def checkpoint() -> Callable[[], None]:
+    """A function that takes back whatever any decorated model accumulates from now on."""
+    steps = [decoration.checkpoint() for decoration in list(_decorations.values())]
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    return restore

@@ -1,0 +1,216 @@
+"""The passing of time from one account to the next, on the host and on a device."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from nbtime.capture.runtime import devices, private, values
+from nbtime.capture.runtime.private import PLAIN_CALL, next_node_number
+from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
+
+Call = Callable[..., Any]
+_OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
+_GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
+#: Stands in for the accounts of a module with several places, whose calls must be routed.
+_NEVER_READY = (Account(None, OUTSIDE),) * 4
+
+
+class Marks:
+    """Which account made which autograd nodes. Autograd numbers its nodes as it makes them."""
+
+    __slots__ = ("numbers", "owners")
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.owners: list[Account | None] = []
+
+    def add(self, owner: Account | None) -> None:
+        self.numbers.append(next_node_number())
+        self.owners.append(owner)
+
+
+class Stopwatch:
+    """Events on one device. They are read once they have passed, so nothing waits for them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pool: list[Any] = []
+        self._laps: collections.deque[tuple[Account, float, Any, Any, bool]] = collections.deque()
+        self._reading = threading.Lock()
+
+    def event(self) -> Any:
+        try:
+            event = self._pool.pop()
+        except IndexError:
+            event = devices.new_event(self.device)
+        return devices.record(event, self.device)
+
+    def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
+        """End an interval now. Returns the event that starts the next, unless this is the last."""
+        end = self.event()
+        self._laps.append((account, host_s, start, end, is_last))
+        return None if is_last else end
+
+    def read(self, wait: bool = False) -> None:
+        with self._reading:
+            while self._laps:
+                account, host_s, start, end, is_last = self._laps[0]
+                if wait:
+                    start.synchronize()
+                    end.synchronize()
+                elif not (end.query() and start.query()):
+                    return
+                self._laps.popleft()
+                account.lag_s += start.elapsed_time(end) / 1e3 - host_s
+                self._pool += [start, end] if is_last else [start]
+
+
+class Lane:
+    """One timeline: the account on which time is running, and since when."""
+
+    __slots__ = (
+        *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
+        *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs"),
+    )
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.account = self.idle = Account(None, OUTSIDE)
+        self.since = 0.0
+        self.marks: Marks | None = None
+        #: Whether a nested call needs no more than the host's clock and a mark.
+        self.is_quick = False
+        self.is_inside = False
+        self.describes_outputs = True
+        self.stopwatch: Stopwatch | None = None
+        self.event: Any = None
+        #: Told of each account before time starts to run on it.
+        self.observers: list[Callable[[Account], None]] = []
+        #: For a decorated model: the backward pass under way, and the account to return to.
+        self.pass_id, self.resume = -1, self.idle
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a switch of accounts needs only the host's clock."""
+        return not (self.stopwatch or self.observers or torch.jit.is_tracing())
+
+    def switch(self, account: Account) -> None:
+        for observer in self.observers:
+            observer(account)
+        now, left = self.clock(), self.account
+        spent = now - self.since
+        left.host_s += spent
+        self.since, self.account = now, account
+        if self.marks:
+            self.marks.add(account)
+        if self.stopwatch:
+            if self.event is not None:
+                self.event = self.stopwatch.lap(left, spent, self.event, account is self.idle)
+            elif account is not self.idle:
+                self.event = self.stopwatch.event()
+
+    def abandon(self) -> None:
+        """Stop, without charging an account that an error left running."""
+        self.account, self.event, self.pass_id = self.idle, None, -1
+
+    def account_for(self, node: Node) -> Account:
+        """The account for a call of `node` that starts now."""
+        phase = self.account.phase
+        if phase == OUTSIDE and node.kind == "module":
+            phase = LATER if node.accounts[FIRST].calls else FIRST
+        return node.accounts[phase]
+
+    def run(self, account: Account, call: Call, args: Any, kwargs: Any) -> Any:
+        """Charge one call to `account`."""
+        outer, node = self.account, account.node
+        account.calls += 1
+        self.switch(account)
+        try:
+            value = call(*args, **kwargs)
+        finally:
+            self.switch(outer)
+        if self.describes_outputs and node and node.output is None and account.phase != BACKWARD:
+            node.output = values.output_label(value)
+        account.is_ready = True
+        return value
+
+
+class TimedCall:
+    """`call` stands in for one module's call. `inner` is what stood in its call slot before.
+
+    The common case is written out in full, since every function call and every further object
+    shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
+    it frees it at once.
+    """
+
+    __slots__ = ("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow")
+
+    def __init__(
+        self,
+        find: weakref.ref[torch.nn.Module],
+        inner: Call | None,
+        routes: Routes,
+        local: Any,
+        slow: Callable[[Routes, Call, Any, Any], Any],
+    ) -> None:
+        self._find: Any = find
+        self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
+        self._may_skip_hooks = inner is None and private.has_usual_call(find())
+        self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
+
+    @private.never_compiled
+    def _unhurried(self, args: Any, kwargs: Any) -> Any:
+        call = self._inner or getattr(self._find(), PLAIN_CALL)
+        if not is_dynamo_compiling():
+            if (compiler := private.swap_frame_compiler(None)) is None:
+                return self._slow(self._routes, call, args, kwargs)
+            private.swap_frame_compiler(compiler)
+        return call(*args, **kwargs)
+
+    @private.never_compiled
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._unhurried(args, kwargs)
+        lane = self._local.lane
+        outer = lane.account
+        account = self._accounts[outer.phase]
+        if not (lane.is_quick and account.is_ready):
+            return self._unhurried(args, kwargs)
+        module = self._find()
+        own = module.__dict__
+        has_hooks = own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4]
+        if (
+            has_hooks
+            or _GLOBAL_1
+            or _GLOBAL_2
+            or _GLOBAL_3
+            or _GLOBAL_4
+            or not self._may_skip_hooks
+        ):
+            call = self._inner or getattr(module, PLAIN_CALL)
+        else:  # torch would go straight to `forward` too. Doing so here saves a call.
+            call = module.forward
+        account.calls += 1
+        marks = lane.marks
+        if marks:
+            marks.numbers.append(next_node_number())
+            marks.owners.append(account)
+        now = lane.clock()
+        outer.host_s += now - lane.since
+        lane.since = now
+        lane.account = account
+        try:
+            return call(*args, **kwargs)
+        finally:
+            now = lane.clock()
+            account.host_s += now - lane.since
+            lane.since = now
+            lane.account = outer
+            if marks:
+                marks.numbers.append(next_node_number())
+                marks.owners.append(outer)

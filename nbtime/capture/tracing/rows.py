@@ -1,0 +1,142 @@
+"""From accounts to the rows of a tree."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+import numpy
+from numpy.typing import NDArray
+
+from nbtime import units
+from nbtime.analysis import folding
+from nbtime.capture.runtime.devices import LAUNCH_BOUND
+from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Node
+from nbtime.results.tree import Row
+from nbtime.stats import summary as stats
+
+#: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
+Reading = NDArray[numpy.float64]
+CALLS, SECONDS, HOST = range(3)
+_COUNTERS = ("calls", "host_s", "lag_s")
+
+
+def read(nodes: Iterable[Node]) -> Reading:
+    accounts = [account for node in nodes for account in node.accounts]
+    calls, host, lag = (numpy.fromiter(map(attrgetter(n), accounts), float) for n in _COUNTERS)
+    return numpy.stack([calls, numpy.maximum(host + lag, 0), host], axis=1).reshape(-1, 4, 3)
+
+
+def self_times(reading: Reading) -> NDArray[numpy.float64]:
+    return numpy.asarray(reading[:, :, SECONDS].sum(axis=1))
+
+
+def _whole(number: float) -> int | float:
+    return round(number) if abs(number - round(number)) < 1e-9 else number
+
+
+def build(
+    nodes: Sequence[Node], reading: Reading, samples: Sequence[Sequence[float]], on_device: bool
+) -> list[Row]:
+    """A row for each node. `samples` holds each node's self time in each run."""
+    position = {node: i for i, node in enumerate(nodes)}
+    sums = reading.copy()
+    # Calls of the nearest called modules at or under each node, in the first and later phases.
+    entries = reading[:, [FIRST, LATER], CALLS].copy()
+    for i, node in reversed(list(enumerate(nodes))):
+        if node.parent:
+            above = position[node.parent]
+            sums[above] += sums[i]
+            if not reading[above, :, CALLS].any():
+                entries[above] = numpy.maximum(entries[above], entries[i])
+    rows = []
+    for node, runs, *numbers in zip(nodes, samples, reading, sums, entries, strict=True):
+        own, total, counts = (table.tolist() for table in numbers)
+        row = _identity(node)
+        if node.kind == "outside" or any(line[CALLS] or line[SECONDS] for line in total):
+            _fill(row, node, own, total)
+            row.self_samples = list(runs) if row.self_s is not None else []
+            row.host_s = sum(line[HOST] for line in total) if on_device else None
+            if all(counts) and node.kind == "module":
+                row.first_call_s = total[FIRST][SECONDS] / counts[0]
+                row.later_call_s = total[LATER][SECONDS] / counts[1]
+        else:
+            row.calls, row.status, row.output = 0, "not called", None
+        rows.append(row)
+    _mark_fused(nodes, rows, position)
+    totals = folding.total_samples(rows)
+    for row in rows:
+        if totals[row.key] and row.kind != "method":
+            row.iqr_s = stats.summarize(totals[row.key]).iqr
+    return rows
+
+
+def _identity(node: Node) -> Row:
+    return Row(
+        kind=node.kind,
+        model=node.root.name,
+        path=node.path,
+        parent=node.parent.path if node.parent else None,
+        type=node.type,
+        parameters=node.parameters,
+        output=node.output,
+        status=node.opaque,
+    )
+
+
+def _fill(row: Row, node: Node, own: list[list[float]], total: list[list[float]]) -> None:
+    def forward(table: list[list[float]], column: int) -> float:
+        return table[FIRST][column] + table[LATER][column] + table[OUTSIDE][column]
+
+    row.total_s = sum(line[SECONDS] for line in total)
+    is_container = node.kind != "outside" and not any(line[CALLS] or line[SECONDS] for line in own)
+    if is_container:
+        row.status = "container"
+    else:
+        row.self_s = sum(line[SECONDS] for line in own)
+        row.calls = None if node.kind == "outside" else _whole(forward(own, CALLS))
+    if node.kind == "optimizer":
+        return
+    row.forward_s = forward(total, SECONDS)
+    row.forward_self_s = None if is_container else forward(own, SECONDS)
+    if total[BACKWARD][SECONDS]:
+        row.backward_s = total[BACKWARD][SECONDS]
+        row.backward_self_s = None if is_container else own[BACKWARD][SECONDS]
+    if node.kind == "method":
+        row.forward_s = max(node.inclusive.seconds, row.forward_s)
+        row.total_s = row.forward_s + (row.backward_s or 0.0)
+
+
+def _mark_fused(nodes: Sequence[Node], rows: list[Row], position: dict[Node, int]) -> None:
+    for node, row in zip(nodes, rows, strict=True):
+        if node.may_fuse and row.calls:
+            inside = [rows[position[child]] for child in node.walk() if child is not node]
+            if all(child.total_s is None for child in inside):
+                for child in inside:
+                    child.calls, child.status = None, "fused"
+
+
+def notes(rows: Sequence[Row]) -> list[str]:
+    """What a reader must know about these rows."""
+    found = []
+    by_key = {row.key: row for row in rows}
+    fused = [by_key[r.parent_key] for r in rows if r.status == "fused" and r.parent_key]
+    if layers := list(dict.fromkeys(row.name for row in fused if row.status != "fused")):
+        found.append(
+            f"{units.listing(layers)} ran as one fused operator, as TransformerEncoderLayer does "
+            "in eval mode without gradients, so the children have no times of their own."
+        )
+    for status in ("compiled", "scripted"):
+        if names := [row.name for row in rows if row.status == status]:
+            found.append(f"A {status} module is timed as one row: {units.listing(names)}.")
+    if any(row.kind == "method" and row.calls for row in rows):
+        found.append(
+            "A method's forward time includes the modules it calls; its self time does not."
+        )
+    models = [row for row in rows if row.kind == "module" and row.parent is None]
+    host, device = (folding.add(getattr(r, name) for r in models) for name in ("host_s", "total_s"))
+    if host and device and host > LAUNCH_BOUND * device:
+        found.append(
+            f"Launch-bound: the host took {units.seconds(host)} to launch {units.seconds(device)} "
+            "of device time (or waited for the device inside modules). Device times include idle "
+            "gaps, so they mostly measure the host; --ops gives kernel times."
+        )
+    return found

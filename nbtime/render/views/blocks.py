@@ -1,0 +1,147 @@
+"""What a result says, apart from how it is drawn. Text, HTML and reports all draw these blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbtime import units
+from nbtime.results.base import Point, Result, Value
+
+#: Readable on white and on black, and distinct to the common kinds of colour blindness.
+PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#a08c2c")
+FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
+VERDICT_COLOURS = {
+    "faster": PALETTE[2],
+    "slower": PALETTE[4],
+    "added": PALETTE[3],
+    "removed": PALETTE[5],
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of a sweep that is on show."""
+
+    #: Values of further axes. Those left out are all shown.
+    where: Point = field(default_factory=dict)
+    #: The x value that is read out.
+    at: Value | None = None
+    kind: str | None = None
+    #: None lets the values decide.
+    log: bool | None = None
+
+
+@dataclass
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+    #: The columns that hold words; the others hold numbers and are set flush right.
+    words: frozenset[str]
+    title: str | None = None
+    is_folded: bool = False
+    #: Rows that exist but are not listed.
+    more: int = 0
+    #: The most characters that a column shows on a screen; files hold the whole text.
+    widths: dict[str, int] = field(default_factory=dict)
+
+    def shortened(self, column: str, cell: str) -> str:
+        width = self.widths.get(column, len(cell))
+        return cell if len(cell) <= width else cell[: width - 1] + "…"
+
+
+def table(
+    rows: Sequence[dict[str, str]],
+    words: str,
+    title: str | None = None,
+    limit: int | None = None,
+    is_folded: bool = False,
+) -> Table:
+    """A table without the columns that say nothing. `words` names the text columns, by commas."""
+    shown = rows[:limit]
+    names = dict.fromkeys(name for row in shown for name in row)
+    columns = [n for n in names if any(row.get(n, "") not in ("", units.UNKNOWN) for row in shown)]
+    cells = [[row.get(name, "") for name in columns] for row in shown]
+    return Table(
+        columns, cells, frozenset(words.split(",")), title, is_folded, len(rows) - len(shown)
+    )
+
+
+@dataclass
+class Line:
+    """A row of a tree."""
+
+    name: str
+    detail: str = ""
+    #: For each column, its text and the number to sort by.
+    cells: dict[str, tuple[str, float | None]] = field(default_factory=dict)
+    #: Shares of the whole: forward, backward, and the rest.
+    bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    children: list[Line] = field(default_factory=list)
+    is_open: bool = False
+    is_muted: bool = False
+    full_name: str = ""
+
+
+@dataclass
+class Tree:
+    columns: list[str]
+    lines: list[Line]
+
+
+@dataclass
+class Histogram:
+    counts: list[int]
+    low: str
+    high: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    """The plot of a result. It is drawn only by something that shows it."""
+
+    result: Result
+    selection: Selection
+    description: str
+
+
+@dataclass
+class Sentences:
+    lines: list[str]
+
+
+@dataclass
+class View:
+    title: str
+    #: Beside the title: conditions and totals.
+    facts: list[str]
+    blocks: list[Table | Tree | Histogram | Picture | Sentences | View]
+    notes: list[str] = field(default_factory=list)
+    #: The title is a figure, to be set large.
+    is_figure: bool = False
+
+
+def conditions(result: Result) -> list[str]:
+    """The device and threads, and anything unusual about how the result was measured."""
+    known = result.environment
+    device, threads = known.get("device"), known.get("threads")
+    facts = [str(device)] if device else []
+    if device and device != "cpu" and known.get("device_name"):
+        facts[0] += f" ({known['device_name']})"
+    if facts and isinstance(threads, int):
+        facts[0] += f", {units.plural(threads, 'thread')}"
+    facts += [f"autocast to {known['autocast']}"] if known.get("autocast") else []
+    return facts + ["cold caches"] * bool(known.get("cold"))
+
+
+def caption(result: Result) -> str:
+    """The hardware and versions, for a figure that travels without its notebook."""
+    known = result.environment
+    parts = conditions(result)
+    parts += (
+        [str(known["device_name"])]
+        if known.get("device") == "cpu" and known.get("device_name")
+        else []
+    )
+    parts += [f"{name} {known[name]}" for name in ("torch", "python", "nbtime") if known.get(name)]
+    return " · ".join(parts)

@@ -1,0 +1,51 @@
+"""What a comparison says."""
+
+from nbtime import units
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Table, View
+from nbtime.results import grid
+from nbtime.results.comparison import Change, Comparison
+from nbtime.results.tree import ModuleTree
+
+MAX_CHANGES = 15
+
+
+def change_name(change: Change) -> str:
+    key = change.key
+    if "kind" in key and change.self_change_s is not None:
+        return ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or "outside modules"
+    point = {name: value for name, value in key.items() if name != "variant" and value is not None}
+    return " at ".join(filter(None, (str(key.get("variant") or ""), grid.describe(point))))
+
+
+def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
+    is_tree = isinstance(comparison.after, ModuleTree)
+    rows = [
+        {
+            "module" if is_tree else "code": change_name(change),
+            "type": str(change.key.get("type") or "") if is_tree else "",
+            "before": units.seconds(change.before_s),
+            "after": units.seconds(change.after_s),
+            "ratio": units.ratio(change.ratio),
+            "self change": units.change(change.self_change_s),
+            "verdict": change.verdict,
+        }
+        for change in comparison.rows
+    ]
+    return blocks.table(rows, "module,code,type,verdict", limit=limit)
+
+
+def comparison_view(comparison: Comparison) -> View:
+    verdicts = [change.verdict for change in comparison.rows]
+    order = ("slower", "faster", "added", "removed", "same", "unclear")
+    facts = blocks.conditions(comparison)
+    before, after, limit = comparison.before, comparison.after, None
+    if isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
+        totals = [
+            tree.total_s / (max(tree.runs, 1) if tree.accumulated else 1)
+            for tree in (before, after)
+        ]
+        facts.append(" → ".join(map(units.seconds, totals)))
+        limit = MAX_CHANGES
+    facts.append(", ".join(f"{verdicts.count(v):,} {v}" for v in order if v in verdicts))
+    return View("Before and after", facts, [comparison_table(comparison, limit)], comparison.notes)

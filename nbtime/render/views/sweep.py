@@ -1,0 +1,93 @@
+"""What a sweep says."""
+
+import dataclasses
+
+from nbtime import units
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Selection, Sentences, Table, View
+from nbtime.results import grid
+from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
+from nbtime.stats.scaling import Finding
+from nbtime.stats.verdicts import Ratio
+
+MAX_FINDINGS = 12
+_RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
+
+
+def _interval(ratio: Ratio | None) -> str:
+    if ratio is None or ratio.low is None or ratio.high is None:
+        return ""
+    return f"{units.ratio(ratio.low)[:-1]}–{units.ratio(ratio.high)}"
+
+
+def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
+    summary, timing = cell.summary, cell.timing
+    return {
+        "median": units.seconds(summary.median if summary else None),
+        "spread (IQR)": units.seconds(summary.iqr if summary else None),
+        "on device": units.seconds(timing.device_time if timing else None),
+        **{
+            column: units.rate(timing.throughput.get(work) if timing else None, work)
+            for work, column in _RATE_COLUMNS.items()
+        },
+        "peak memory": units.size(cell.peak_bytes),
+        "ratio": units.ratio(ratio.value) if ratio else "",
+        "interval": _interval(ratio),
+        "verdict": ratio.verdict if ratio else "",
+        "problem": units.clip(cell.error or "", 70),
+    }
+
+
+def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) -> Table:
+    rows = []
+    for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
+        # The space keeps an axis apart from a column of the same name.
+        row = {f"{name} ": units.label(value) for name, value in cell.point.items()}
+        row.update({"variant": cell.variant} if sweep.variants[1:] or not sweep.axes else {})
+        rows.append(row | figures(cell, ratio))
+    labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
+    return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
+
+
+def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
+    low, high = map(units.label, finding.between)
+    name = finding.variant if sweep.variants[1:] else "Time"
+    if finding.kind == "slope":
+        text = f"{name} grows as {sweep.x}^{finding.value:.2f} from {low} to {high}"
+    elif finding.kind == "cliff":
+        text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
+    else:
+        near = units.digits(finding.value)
+        text = f"{name} overtakes {finding.other} between {sweep.x}={low} and {high}, near {near}"
+    return text + (f" ({grid.describe(finding.where)})." if with_place and finding.where else ".")
+
+
+def findings(sweep: Sweep, selection: Selection) -> list[str]:
+    places = grid.slices(sweep, selection.where)
+    found = [finding for where in places for finding in findings_at(sweep, where)]
+    lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
+    more = len(found) - len(lines)
+    return lines + [f"{more:,} more are in .findings."] * bool(more)
+
+
+def sweep_view(sweep: Sweep, selection: Selection) -> View:
+    cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
+    title = units.listing(sweep.variants) if sweep.variants[1:] else "Time"
+    title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
+    description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
+    picture = blocks.Picture(sweep, selection, description)
+    shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
+    if lines := findings(sweep, selection):
+        shown.blocks.append(Sentences(lines))
+    if sweep.x is None or not cells:
+        shown.blocks.append(sweep_table(sweep, cells))
+        return shown
+    if selection.at is not None:
+        here = [cell for cell in cells if cell.point[sweep.x] == selection.at]
+        readout = sweep_table(sweep, here) if here else Sentences(["This size is not measured."])
+        shown.blocks.append(readout)
+    everything = sweep_table(sweep, cells, "All points")
+    shown.blocks.append(
+        dataclasses.replace(everything, is_folded=selection.at is not None or len(cells) > 6)
+    )
+    return shown

@@ -1,0 +1,69 @@
+"""What a timing says."""
+
+import numpy
+
+from nbtime import units
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Histogram, Sentences, Table, View
+from nbtime.render.views.sweep import figures
+from nbtime.results.sweep import SweepCell
+from nbtime.results.timing import TensorInfo, Timing
+
+BINS = 24
+
+
+def _tensors(tensors: list[TensorInfo], device: str) -> str:
+    def one(tensor: TensorInfo) -> str:
+        elsewhere = f"on {tensor.device}" if tensor.device != device else ""
+        parts = (units.clip(tensor.name.lstrip("."), 30), units.shape(tensor.shape), tensor.dtype)
+        return " ".join(filter(None, (*parts, elsewhere)))
+
+    return units.listing([one(tensor) for tensor in tensors], 4)
+
+
+def histogram_range(timing: Timing) -> tuple[float, float]:
+    """From the fastest sample to the slowest, short of far outliers."""
+    q1, q3 = timing.summary.band
+    return timing.min, min(timing.max, max(q3 + 4 * (q3 - q1), 1.02 * q3))
+
+
+def _histogram(timing: Timing) -> Histogram:
+    low, high = histogram_range(timing)
+    counts, _ = numpy.histogram(
+        numpy.minimum(timing.samples, high), numpy.linspace(low, high, BINS + 1)
+    )
+    beyond = "≥ " if timing.max > high else ""
+    return Histogram(counts.tolist(), units.seconds(low), beyond + units.seconds(high))
+
+
+def timing_view(timing: Timing) -> View:
+    summary = timing.summary
+    facts = ["one sample"]
+    if summary.iqr is not None:
+        facts = [
+            "median",
+            f"middle half {units.seconds(summary.q1)} to {units.seconds(summary.q3)}",
+        ]
+    if timing.device_time is not None:
+        facts.append(f"{units.seconds(timing.device_time)} on the device")
+    facts += [units.rate(value, work) for work, value in timing.throughput.items()]
+    how = blocks.conditions(timing) or [timing.device]
+    calls = f" of {units.plural(timing.number, 'call')}" if timing.number > 1 else ""
+    how += [units.plural(len(timing.samples), "sample") + calls] if summary.iqr is not None else []
+    if timing.first_call is not None and timing.samples != [timing.first_call]:
+        how.append(f"first call {units.seconds(timing.first_call)}")
+    sides = [_tensors(side, timing.device) for side in (timing.inputs, timing.outputs)]
+    flow = " → ".join(sides).strip() if sides[1] else sides[0]
+    shown = View(units.seconds(summary.median), facts, [], timing.notes, is_figure=True)
+    if len(timing.samples) >= 5 and timing.max > timing.min:
+        shown.blocks.append(_histogram(timing))
+    shown.blocks.append(Sentences([" · ".join(how), *filter(None, [flow])]))
+    return shown
+
+
+def timing_table(timing: Timing) -> Table:
+    row = figures(SweepCell(point={}, variant=timing.variant, timing=timing), None)
+    rest = {"samples": f"{len(timing.samples):,}", "first call": units.seconds(timing.first_call)}
+    return blocks.table(
+        [{"variant": timing.variant, **row, **rest, "device": timing.device}], "variant,device"
+    )

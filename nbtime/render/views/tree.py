@@ -1,0 +1,117 @@
+"""What a module tree says."""
+
+from collections.abc import Mapping
+
+from nbtime import units
+from nbtime.analysis import folding
+from nbtime.render.views import blocks
+from nbtime.render.views.allocations import allocations_view
+from nbtime.render.views.blocks import Sentences, Table, View
+from nbtime.render.views.operators import MAX_OPERATORS, operators_table
+from nbtime.render.views.tree_lines import Lines
+from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree_sweep import TreeSweep
+
+MAX_RANKED = 20
+#: The lines a tree may fill before its branches stay closed.
+SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
+
+
+def _headline(tree: ModuleTree, lines: Lines) -> list[str]:
+    ranked = folding.by_self_time(tree)
+    if not ranked or not tree.total_s:
+        return []
+    first, (kind, count) = ranked[0], folding.by_type(tree)[0]
+    text = f"Biggest cost: {first.name}" + (f" ({first.type})" if first.type else "")
+    text += f", {units.percent(lines.share(first.self_s))} in self time"
+    if ranked[1:] and folding.within_noise(first, ranked[1]):
+        text += f", within noise of {ranked[1].name}"
+    if count > 1:
+        together = units.percent(lines.share(kind.self_s))
+        text += f". The {count:,} {kind.type} modules together take {together}"
+    return [text + "."]
+
+
+def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
+    split = row.backward_self_s is not None
+    return {
+        "self time": units.seconds(row.self_s),
+        "share": units.percent(lines.share(row.self_s)),
+        "forward": units.seconds(row.forward_self_s) if split else units.UNKNOWN,
+        "backward": units.seconds(row.backward_self_s),
+        "calls": units.count(row.calls),
+    }
+
+
+def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
+    kinds = [
+        {"type": row.type or row.name, "modules": f"{count:,}", **_self_figures(row, lines)}
+        for row, count in folding.by_type(tree)
+    ]
+    ranked = folding.by_self_time(tree)
+    rows = [
+        {"module": r.name, "type": r.type or "", **_self_figures(r, lines)}
+        for r in ranked[:MAX_RANKED]
+    ]
+    by_self = blocks.table(rows, "module,type", "By self time", is_folded=True)
+    by_self.more = len(ranked) - len(rows)
+    return [blocks.table(kinds, "type", "By module type", MAX_RANKED, is_folded=True), by_self]
+
+
+def tree_view(
+    tree: ModuleTree, as_text: bool, fitted: Mapping[RowKey, float] | None = None, among: int = 1
+) -> View:
+    """`among` is the number of trees that share the output's height."""
+    lines = Lines(tree, fitted)
+    height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
+    models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
+    facts = blocks.conditions(tree)
+    if tree.accumulated:
+        facts.append(f"{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}")
+    else:
+        untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
+        facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
+    facts += [units.plural(tree.samples, "sample")] if tree.samples else []
+    shown = View(
+        units.listing(models), facts, [Sentences(_headline(tree, lines))], list(tree.notes)
+    )
+    shown.blocks += [
+        lines.tree(height, unfolds=not as_text),
+        *([] if as_text else _rankings(tree, lines)),
+    ]
+    if tree.operators:
+        operators = operators_table(tree.operators.rows, MAX_OPERATORS)
+        operators.title, operators.is_folded = "By operator", True
+        shown.blocks.append(operators)
+        source = "kernel times" if tree.operators.kernel_times else "times"
+        shown.notes += [
+            f"Operator {source} come from the profiler and need not add up to their module's."
+        ]
+        shown.notes += tree.operators.notes
+    if tree.allocations:
+        shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))
+    return shown
+
+
+def flat_table(result: ModuleTree | TreeSweep) -> Table:
+    trees: list[tuple[dict[str, str], ModuleTree | None]] = []
+    if isinstance(result, ModuleTree):
+        trees.append(({}, result))
+    else:
+        for cell in result.cells:
+            head = {f"{name} ": units.label(value) for name, value in cell.point.items()}
+            head["variant"] = cell.variant if result.variants[1:] else ""
+            trees.append((head | {"problem": cell.error or ""}, cell.tree))
+    rows = []
+    for head, tree in trees:
+        if tree is None:
+            rows.append(head)
+            continue
+        lines = Lines(tree)
+        for row in tree.rows:
+            cells = {name: text for name, (text, _) in lines.cells(row).items()}
+            status = "" if row.status == "container" else row.status or ""
+            rows.append(
+                {**head, "module": row.name, "type": row.type or "", **cells, "status": status}
+            )
+    return blocks.table(rows, "variant,problem,module,type,output,status")

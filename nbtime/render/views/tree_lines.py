@@ -1,0 +1,129 @@
+"""A module tree's rows as lines with formatted cells."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from statistics import fmean
+from typing import Any
+
+from nbtime import units
+from nbtime.analysis import folding
+from nbtime.analysis.folding import Branch
+from nbtime.render.views.blocks import Line, Tree
+from nbtime.render.views.operators import operands, operator_name
+from nbtime.results.operators import Operator
+from nbtime.results.tree import ModuleTree, Row, RowKey
+
+Cells = dict[str, tuple[str, float | None]]
+#: How to read a column's value from a row, and how to write it.
+_Format = tuple[Callable[[Row], Any], Callable[[Any], str]]
+
+
+class Lines:
+    def __init__(self, tree: ModuleTree, exponents: Mapping[RowKey, float] | None = None) -> None:
+        self._tree, self._total, self._exponents = tree, tree.total_s, exponents or {}
+        self._columns = {
+            name: (read, spell)
+            for name, (read, spell) in self._formats().items()
+            if name == "total" or any(read(row) is not None for row in tree.rows)
+        }
+        self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
+        for operator in tree.operators.rows if tree.operators else ():
+            self._operators[operator.model, operator.module].append(operator)
+
+    def share(self, seconds: float | None) -> float | None:
+        return None if seconds is None or not self._total else seconds / self._total
+
+    def _formats(self) -> dict[str, _Format]:
+        def per_sample(row: Row) -> float | None:
+            samples = self._tree.samples
+            return row.total_s / samples if samples and row.total_s is not None else None
+
+        def rate(value: float | None) -> str:
+            return units.rate(value, "flops").replace(" ", "").removesuffix("FLOP/s")
+
+        has_backward = any(row.backward_s is not None for row in self._tree.rows)
+        return {
+            "share": (attrgetter("total_s"), lambda time: units.percent(self.share(time))),
+            "total": (attrgetter("total_s"), units.seconds),
+            "forward": (lambda row: row.forward_s if has_backward else None, units.seconds),
+            "backward": (attrgetter("backward_s"), units.seconds),
+            "self": (attrgetter("self_s"), units.seconds),
+            "spread": (attrgetter("iqr_s"), units.seconds),
+            "host": (attrgetter("host_s"), units.seconds),
+            "per sample": (per_sample, units.seconds),
+            "1st call": (attrgetter("first_call_s"), units.seconds),
+            "later": (attrgetter("later_call_s"), units.seconds),
+            "exponent": (lambda row: self._exponents.get(row.key), _exponent),
+            "FLOP/s": (
+                lambda row: row.flops / row.total_s if row.flops and row.total_s else None,
+                rate,
+            ),
+            "allocated": (attrgetter("allocated_bytes"), units.size),
+            "kept": (attrgetter("kept_bytes"), units.size),
+            "calls": (attrgetter("calls"), units.count),
+            "params": (lambda row: row.parameters or None, units.count),
+            "output": (attrgetter("output"), lambda shapes: units.clip(shapes or "", 26)),
+        }
+
+    def cells(self, row: Row) -> Cells:
+        values = ((name, read(row), spell) for name, (read, spell) in self._columns.items())
+        return {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
+
+    def _bar(self, row: Row) -> tuple[float, float, float]:
+        if row.kind in ("optimizer", "outside"):
+            return 0.0, 0.0, self.share(row.total_s) or 0.0
+        return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
+
+    def _operator_lines(self, keys: list[RowKey]) -> list[Line]:
+        alike: dict[tuple[str, str, str], list[Operator]] = defaultdict(list)
+        for operator in (operator for key in keys for operator in self._operators.get(key, ())):
+            alike[operator_name(operator), operands(operator), operator.phase].append(operator)
+        lines = []
+        for (name, shapes, phase), operators in alike.items():
+            spent = sum(operator.time_s for operator in operators)
+            row = Row(kind="optimizer" if phase == "optimizer" else "module", total_s=spent)
+            row.calls = sum(operator.calls for operator in operators)
+            row.flops = folding.add(operator.flops for operator in operators)
+            row.forward_s = spent if phase == "forward" else None
+            row.backward_s = spent if phase == "backward" else None
+            cells = self.cells(row)
+            lines.append(Line(name, shapes, cells, self._bar(row), full_name=f"{name} {shapes}"))
+        return sorted(lines, key=lambda line: -(line.cells["total"][1] or 0.0))
+
+    def _line(self, branch: Branch, unfolds: bool) -> Line:
+        row = branch.row
+        shown = branch.children if unfolds or branch.is_open else branch.children[:1]
+        children = [self._line(child, unfolds) for child in shown]
+        if branch.is_listing:
+            return Line(branch.name, children=children, is_muted=True)
+        if operators := self._operator_lines(branch.keys):
+            fold = Line(units.plural(len(operators), "operator"), children=operators, is_muted=True)
+            children += [fold] if children else operators
+        count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
+        status = f", {row.status}" if row.status not in (None, "container") else ""
+        cells = self.cells(row)
+        fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
+        if fitted[1:]:
+            cells["exponent"] = _exponent(fmean(fitted)), fmean(fitted)
+        if row.total_s is None:
+            cells = {name: cell for name, cell in cells.items() if name == "params"}
+        return Line(
+            name=branch.name,
+            detail=f"{count}{row.type or ''}{status}",
+            cells=cells,
+            bar=self._bar(row),
+            children=children,
+            is_open=branch.is_open,
+            is_muted=row.total_s is None,
+            full_name=row.name if len(branch.keys) == 1 else branch.name,
+        )
+
+    def tree(self, height: int, unfolds: bool) -> Tree:
+        """Where nothing `unfolds`, a closed branch keeps one child, to show that it has some."""
+        lines = [self._line(b, unfolds) for b in folding.fold(self._tree, height, unfolds)]
+        return Tree(list(self._columns), lines)
+
+
+def _exponent(value: float | None) -> str:
+    return units.UNKNOWN if value is None else f"{value:.2f}"

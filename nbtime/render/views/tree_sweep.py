@@ -1,0 +1,42 @@
+"""What a sweep of module trees says."""
+
+from nbtime.analysis.compare import compare
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Selection, Sentences, View
+from nbtime.render.views.comparison import MAX_CHANGES, comparison_table
+from nbtime.render.views.tree import tree_view
+from nbtime.results import grid
+from nbtime.results.tree_sweep import TreeSweep, exponents
+
+
+def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> View:
+    title = "Module trees by " + ", ".join(
+        [*sweep.axes, *["variant"] * (len(sweep.variants) > 1)] or ["variant"]
+    )
+    picture = blocks.Picture(sweep, selection, "Each module type's share of the time")
+    shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
+    cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
+    if sweep.x and selection.at is not None:
+        cells = [cell for cell in cells if cell.point[sweep.x] == selection.at]
+    if not cells:
+        shown.blocks.append(Sentences(["This point is not measured."]))
+        return shown
+    point = next((cell for cell in reversed(cells) if cell.tree), cells[-1]).point
+    where = {name: value for name, value in point.items() if name != sweep.x}
+    cells = [cell for cell in cells if cell.point == point]
+    for cell in cells:
+        label = " at ".join(
+            filter(None, (cell.variant if sweep.variants[1:] else "", grid.describe(point)))
+        )
+        if cell.tree is None:
+            shown.blocks.append(Sentences([f"{label}: {cell.error}"]))
+            continue
+        part = tree_view(cell.tree, as_text, exponents(sweep, cell.variant, where), len(cells))
+        part.title = f"{label}: {part.title}" if label else part.title
+        part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
+        shown.blocks.append(part)
+    for cell in cells[1:]:
+        if cell.tree and cells[0].tree:
+            changes = comparison_table(compare(cells[0].tree, cell.tree), MAX_CHANGES // 2)
+            shown.blocks.append(View(f"{cell.variant} against {cells[0].variant}", [], [changes]))
+    return shown

@@ -1,0 +1,71 @@
+"""Whether one set of times is faster than another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from nbtime.stats.summary import Summary, median_interval
+
+#: Interleaved variants: smaller differences are never called, and within SAME they are the same.
+DEAD_ZONE = 1.01
+SAME = 1.02
+#: Runs taken at different times differ by this much with no change to the code.
+DRIFT_MARGIN = 1.25
+SAME_ACROSS_RUNS = 1.1
+MIN_RUNS = 3
+#: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
+FEW_RUNS = 8
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Time over the baseline's time, with an interval where one is known."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    verdict: str = "unclear"
+
+
+def _judge(value: float, low: float, high: float, margin: float, same: float) -> Ratio:
+    if low > margin:
+        verdict = "slower"
+    elif high < 1 / margin:
+        verdict = "faster"
+    else:
+        verdict = "same" if low >= 1 / same and high <= same else "unclear"
+    return Ratio(value, low, high, verdict)
+
+
+def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
+    """Judge samples taken in the same rounds by the median of each round's ratio."""
+    ratios = [b / a for a, b in zip(baseline, other, strict=False) if a > 0]
+    if not ratios:
+        return Ratio(None)
+    interval = median_interval(ratios)
+    if interval is None:
+        return Ratio(median(ratios))
+    return _judge(median(ratios), *interval, DEAD_ZONE, SAME)
+
+
+def _range(summary: Summary) -> tuple[float, float]:
+    if (summary.runs or FEW_RUNS) < FEW_RUNS and summary.min and summary.max:
+        return summary.min, summary.max
+    return summary.band
+
+
+def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
+    """Judge runs taken at different times: their middle halves must be well apart.
+
+    `drift` is a change in the machine's speed for which there is other evidence.
+    """
+    if before.median <= 0:
+        return Ratio(None)
+    value = after.median / before.median
+    if before.iqr is None or after.iqr is None or _range(before)[0] <= 0:
+        return Ratio(value)
+    if min(before.runs or MIN_RUNS, after.runs or MIN_RUNS) < MIN_RUNS:
+        return Ratio(value)
+    low, high = _range(after)[0] / _range(before)[1], _range(after)[1] / _range(before)[0]
+    margin = DRIFT_MARGIN * (max(drift, 1.0) if value > 1 else 1 / min(drift, 1.0))
+    return _judge(value, low, high, margin, SAME_ACROSS_RUNS)
