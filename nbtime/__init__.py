@@ -7,6 +7,7 @@ from nbtime.version import __version__
 
 if _typing.TYPE_CHECKING:
     from nbtime.analysis.compare import compare
+    from nbtime.analysis.loading import load
     from nbtime.api import (
         allocations,
         decorate,
@@ -25,7 +26,6 @@ if _typing.TYPE_CHECKING:
     from nbtime.results.comparison import Comparison
     from nbtime.results.latest import last
     from nbtime.results.operators import OpTable
-    from nbtime.results.stored import load
     from nbtime.results.sweep import Sweep
     from nbtime.results.timing import Timing
     from nbtime.results.tree import ModuleTree
@@ -70,7 +70,7 @@ _HOMES = {
     "UsageError": "errors",
     "compare": "analysis.compare",
     "last": "results.latest",
-    "load": "results.stored",
+    "load": "analysis.loading",
 }
 
 if not _typing.TYPE_CHECKING:

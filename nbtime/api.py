@@ -9,17 +9,17 @@ from typing import Any, TypeVar, cast, overload
 
 import torch
 
-from nbtime.analysis.compare import compare
-from nbtime.capture.run import axes as axes_module
 from nbtime.capture.run import inspection
+from nbtime.capture.run.axes import Axis
+from nbtime.capture.run.axes import make as make_axis
 from nbtime.capture.run.program import Amount, Functions
-from nbtime.capture.run.runner import Runner
+from nbtime.capture.run.timing import TimingCollector
+from nbtime.capture.run.trees import TreeCollector
 from nbtime.capture.runtime import objects
 from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError
-from nbtime.options import Options, check_count, thread_counts
-from nbtime.render.files import targets
-from nbtime.results import latest
+from nbtime.measurement import Measurement
+from nbtime.options import Options, with_keyword_help
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
@@ -40,39 +40,25 @@ def _callers_variables() -> dict[str, Any]:
     return {**frame.f_globals, **objects.local_variables(frame)}
 
 
-def _run(
-    program: Functions, axes: _Axes | None, options: Options, *, trees: bool, as_grid: bool
-) -> Any:
+def _axes(axes: _Axes | None) -> list[Axis]:
     if axes is not None and not isinstance(axes, Mapping):
         raise UsageError("axes must be a dict of lists, such as {'n': [128, 256]}.")
-    made = [axes_module.make(name, values) for name, values in (axes or {}).items()]
-    runner = Runner(program, made, options, trees)
-    try:
-        runner.measure(runner.missing())
-        runner.raise_if_hopeless()
-    except BaseException:
-        if any(not cell.error for cell in runner.result.cells):
-            latest.remember(runner.result)
-        raise
-    return runner.result if as_grid or runner.axes else runner.only_result()
-
-
-def _save(result: Result, paths: Iterable[PathLike]) -> None:
-    try:
-        for path in paths:
-            result.save(path)
-    except BaseException:
-        latest.remember(result)
-        raise
+    return [make_axis(name, values) for name, values in (axes or {}).items()]
 
 
 def timeit(fn: _Function, /, *args: Any, **kwargs: Any) -> float:
-    """The median seconds per call of `fn(*args, **kwargs)`, waited for on its device."""
+    """The median seconds per call of `fn(*args, **kwargs)`, waited for on its device.
+
+    Args:
+        fn: the function to time
+        args: passed on to it
+        kwargs: passed on to it, whatever their names
+    """
     call = functools.partial(fn, *args, **kwargs) if callable(fn) and (args or kwargs) else fn
-    program = Functions(call, {})
-    return cast(Timing, _run(program, None, Options(), trees=False, as_grid=False)).median
+    return cast(Timing, Measurement(Options()).run(Functions(call, {}), TimingCollector)).median
 
 
+@with_keyword_help
 def measure(
     fn: _Function,
     *,
@@ -92,24 +78,19 @@ def measure(
     memory: bool = False,
     save: _Paths = None,
 ) -> Timing:
-    """Time `fn()`, and afterwards put back the model state it changed. Options are `%optime`'s.
+    """Time `fn()`, and afterwards put back the model state that it changed.
 
-    `each` runs untimed before every call.
+    Args:
+        fn: the function to time, which takes no arguments
     """
-    options = Options(
-        number=number, repeat=repeat, budget=budget, max_call=max_call, once=once, device=device,
-        threads=thread_counts(threads), cold=cold, ops=ops, memory=memory,
-    )  # fmt: skip
-    if isinstance(fn, Mapping) or options.threads[1:]:
+    options = Options.among(locals())
+    if isinstance(fn, Mapping) or options.sweeps_threads:
         raise UsageError("measure times one function with one thread count; sweep takes several.")
-    paths = targets.checked(save)
-    amounts = {"items": items, "flops": flops, "bytes": bytes}
-    program = Functions(fn, _callers_variables(), each=each, amounts=amounts)
-    timing: Timing = _run(program, None, options, trees=False, as_grid=False)
-    _save(timing, paths)
-    return timing
+    program = Functions(fn, _callers_variables(), each=each, amounts=options.amounts)
+    return cast(Timing, Measurement(options).run(program, TimingCollector))
 
 
+@with_keyword_help
 def sweep(
     variants: _Function | Mapping[str, _Function],
     *,
@@ -132,25 +113,24 @@ def sweep(
     static: bool = False,
     save: _Paths = None,
 ) -> Sweep:
-    """Time the variants, interleaved, at each point of the axes. Options are `%%optime`'s.
+    """Time the variants, interleaved, at each point of the axes.
 
-    `setup(**point)` returns the variants' arguments: a tuple is unpacked, anything else is one
-    argument. Without it the variants get the point as keywords. `each` gets the same arguments if
-    it needs any. `items`, `flops` and `bytes` are numbers, or functions of the point.
+    `each` gets the variants' arguments if it needs any. `items`, `flops` and `bytes` are numbers,
+    or functions of the point.
+
+    Args:
+        variants: a function, or a dict of them by name; the first is the baseline
+        axes: each axis's values by its name; the first is x
+        setup: gets the point as keywords and returns the variants' arguments, of which a tuple
+            is unpacked. Without it the variants get the point as keywords
     """
-    options = Options(
-        number=number, repeat=repeat, budget=budget, max_call=max_call, once=once, device=device,
-        threads=thread_counts(threads), cold=cold, ops=ops, memory=memory,
-    )  # fmt: skip
-    paths = targets.checked(save)
-    amounts = {"items": items, "flops": flops, "bytes": bytes}
-    program = Functions(variants, _callers_variables(), setup, each, amounts)
-    result: Sweep = _run(program, axes, options, trees=False, as_grid=True)
-    result.static = static
-    _save(result, paths)
-    return result
+    options = Options.among(locals())
+    program = Functions(variants, _callers_variables(), setup, each, options.amounts)
+    result = Measurement(options).run(program, TimingCollector, _axes(axes), as_sweep=True)
+    return cast(Sweep, result)
 
 
+@with_keyword_help
 def profile(
     fn: _Function | Mapping[str, _Function],
     *,
@@ -172,33 +152,23 @@ def profile(
     static: bool = False,
     save: _Paths = None,
 ) -> ModuleTree | TreeSweep | Comparison:
-    """The module tree of the models that `fn()` calls. Options are `%modeltree`'s.
+    """The module tree of the models that `fn()` calls.
 
     With axes or a dict of variants it gives a `TreeSweep`, and with `vs` a `Comparison`.
+
+    Args:
+        fn: a function that calls the models, or a dict of them by name
+        axes: each axis's values by its name; the first is x
+        setup: as in `sweep`
     """
-    options = Options(
-        backward=backward, repeat=repeat, budget=budget, max_call=max_call, once=once,
-        device=device, threads=thread_counts(threads), ops=ops, memory=memory, samples=samples,
-        depth=depth,
-    )  # fmt: skip
-    as_grid = isinstance(fn, Mapping)
+    options = Options.among(locals())
     if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
         raise UsageError(
             "profile needs a function that calls the model: profile(lambda: model(x))."
         )
-    if vs is not None:
-        check_earlier_tree(vs, is_grid=bool(as_grid or axes or options.threads[1:]))
-    paths = targets.checked(save)
     program = Functions(fn, _callers_variables(), setup, each)
-    result: ModuleTree | TreeSweep | Comparison = _run(
-        program, axes, options, trees=True, as_grid=as_grid
-    )
-    if isinstance(result, TreeSweep):
-        result.static = static
-    if vs is not None:
-        result = compare(vs, result)
-    _save(result, paths)
-    return result
+    result = Measurement(options).run(program, TreeCollector, _axes(axes), isinstance(fn, Mapping))
+    return cast(ModuleTree | TreeSweep | Comparison, result)
 
 
 def _needs_input(model: torch.nn.Module) -> bool:
@@ -206,21 +176,15 @@ def _needs_input(model: torch.nn.Module) -> bool:
     return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-def check_earlier_tree(earlier: object, is_grid: bool) -> None:
-    if not isinstance(earlier, ModuleTree):
-        raise UsageError(f"vs needs an earlier module tree, not {type(earlier).__name__}.")
-    if is_grid:
-        raise UsageError("vs compares one tree with another: leave out the axes and variants.")
-
-
 def operators(fn: _Function) -> OpTable:
-    """The operators that `fn()` runs, with their shapes, times and FLOPs, slowest first."""
+    """The operators that `fn()` runs, with their shapes, times and FLOPs, slowest first.
+
+    Args:
+        fn: the function to run, which takes no arguments
+    """
     options = Options(number=1, repeat=1, max_call=float("inf"), ops=True)
-    timing: Timing = _run(
-        Functions(fn, _callers_variables()), None, options, trees=False, as_grid=False
-    )
-    assert timing.operators is not None
-    return timing.operators
+    timing = Measurement(options).run(Functions(fn, _callers_variables()), TimingCollector)
+    return cast(OpTable, cast(Timing, timing).operators)
 
 
 def allocations() -> AbstractContextManager[AllocationLog]:
@@ -235,8 +199,9 @@ def decorate(*, methods: Iterable[str] = ()) -> Callable[[_Model], _Model]: ...
 def decorate(model: Any = ..., methods: Iterable[str] = ()) -> Any:
     """Make a model accumulate forward and backward time for every submodule, and return it.
 
-    `methods` names further methods to time, such as "generate" or "encoder.embed". On a class it
-    decorates every instance.
+    Args:
+        model: a module, or a class whose every instance is to be decorated
+        methods: further methods to time, such as "generate" or "encoder.embed"
     """
     if model is ...:
         return functools.partial(decorate, methods=methods)
@@ -261,27 +226,39 @@ def _decoration(model: torch.nn.Module) -> tuple[torch.nn.Module, decoration.Dec
 
 
 def tree(model: torch.nn.Module, samples: int | None = None) -> ModuleTree:
-    """What a decorated model has accumulated. `samples` adds the time per sample."""
+    """What a decorated model has accumulated.
+
+    Args:
+        model: a decorated model
+        samples: add the time per sample, out of so many
+    """
     names = [name for name, value in _callers_variables().items() if value is model]
-    return named_tree(model, next((n for n in names if not n.startswith("_")), "model"), samples)
+    name = next((name for name in names if not name.startswith("_")), "model")
+    return named_tree(model, name, Options(samples=samples))
 
 
-def named_tree(model: torch.nn.Module, name: str, samples: int | None) -> ModuleTree:
-    if samples is not None:
-        check_count("samples", samples, 1)
+def named_tree(model: torch.nn.Module, name: str, options: Options) -> ModuleTree:
     decorated, accounts = _decoration(model)
     result = accounts.tree(decorated, name)
-    result.samples = samples
+    result.samples, result.depth = options.samples, options.depth
     return result
 
 
 def reset(model: torch.nn.Module) -> None:
-    """Zero what a decorated model has accumulated."""
+    """Zero what a decorated model has accumulated.
+
+    Args:
+        model: a decorated model
+    """
     _decoration(model)[1].reset()
 
 
 def undecorate(model: _Model) -> _Model:
-    """Remove the decoration, if there is one, and return the model."""
+    """Remove the decoration, if there is one, and return the model.
+
+    Args:
+        model: any module
+    """
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"undecorate needs a torch.nn.Module, not {type(model).__name__}.")
     decoration.undecorate(model)
@@ -293,7 +270,13 @@ def report(
     path: PathLike,
     title: str = "Timing report",
 ) -> None:
-    """Write one offline .html file, or a multi-page .pdf. A dict gives each result a heading."""
+    """Write one offline .html file, or a multi-page .pdf.
+
+    Args:
+        results: one result or several; a dict's keys become their headings
+        path: its suffix chooses the format
+        title: the report's heading
+    """
     from nbtime.render.files import report as reports
 
     reports.write(results, path, title)

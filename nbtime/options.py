@@ -1,58 +1,222 @@
-"""The settings of a measurement, checked before anything runs."""
+"""Every option, declared once: its flag, its default, its check and its help."""
 
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import keyword
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-
-import torch
+from typing import Any, Literal, TypeVar
 
 from nbtime.errors import UsageError
 from nbtime.units import is_number
 
+Magic = Literal["optime", "modeltree"]
+MAGICS: tuple[Magic, ...] = ("optime", "modeltree")
 MAX_THREADS = 1024
+#: Given an option's name and value, returns the value to use or raises UsageError.
+_Check = Callable[[str, Any], Any]
+_Documented = TypeVar("_Documented", bound=Callable[..., Any])
 
 
+class Syntax(enum.Enum):
+    """What follows a flag on a magic's line."""
+
+    NOTHING = enum.auto()
+    NUMBER = enum.auto()
+    NUMBERS = enum.auto()
+    TEXT = enum.auto()
+    #: Text, from each use of the flag.
+    REPEATED = enum.auto()
+    #: Python code, in which `$name` is not expanded.
+    EXPRESSION = enum.auto()
+
+
+@dataclass(frozen=True)
+class Option:
+    #: The flag with a word for its value, such as `-n N`. Empty where only functions have it.
+    usage: str
+    help: str
+    syntax: Syntax = Syntax.NOTHING
+    check: _Check | None = None
+    #: The one magic, with its functions, that has it. None stands for both.
+    only: Magic | None = None
+    is_keyword: bool = True
+    #: Whether it has a use where a decorated model is read, and no code runs.
+    suits_decorated: bool = False
+
+    @property
+    def flag(self) -> str:
+        return self.usage.partition(" ")[0]
+
+
+def _declare(default: Any, usage: str, help: str, *reading: Any, **rest: Any) -> Any:
+    option = Option(usage, help, *reading, **rest)
+    return dataclasses.field(default=default, metadata={"option": option})
+
+
+def _whole_number(least: int) -> _Check:
+    def check(name: str, value: object) -> int:
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+            raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        return value
+
+    return check
+
+
+def _seconds(name: str, value: Any) -> Any:
+    if not (isinstance(value, int | float) and value > 0):
+        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def _finite_seconds(name: str, value: object) -> object:
+    if not is_number(value):
+        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return _seconds(name, value)
+
+
+def _thread_counts(name: str, value: object) -> tuple[int, ...]:
+    given = value if isinstance(value, Iterable) else [value]
+    counts = [
+        _whole_number(1)(name, int(n) if isinstance(n, numbers.Integral) else n) for n in given
+    ]
+    if counts and max(counts) > MAX_THREADS:
+        raise UsageError(f"{name} must be at most {MAX_THREADS}, not {max(counts)}.")
+    return tuple(dict.fromkeys(counts))
+
+
+def is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _variable_name(name: str, value: str) -> str:
+    if not is_name(value):
+        raise UsageError(f"-v needs a variable name, not {value!r}.")
+    return value
+
+
+# fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    number: int | None = None
-    repeat: int | None = None
-    budget: float = 1.0
-    max_call: float = 5.0
-    once: bool = False
-    device: str | torch.device | None = None
-    threads: tuple[int, ...] = ()
-    cold: bool = False
-    ops: bool = False
-    memory: bool = False
-    backward: bool = False
-    samples: int | None = None
-    depth: int | None = None
+    """The settings of one measurement, checked as far as needs neither torch nor a disk."""
+
+    store: str | None = _declare(
+        None, "-v NAME", "store the result in a variable", Syntax.TEXT, _variable_name,
+        is_keyword=False, suits_decorated=True)
+    returns: bool = _declare(
+        False, "-o", "return the result", is_keyword=False, suits_decorated=True)
+    quiet: bool = _declare(
+        False, "-q", "show nothing", is_keyword=False, suits_decorated=True)
+    number: int | None = _declare(
+        None, "-n N", "calls per sample", Syntax.NUMBER, _whole_number(1), only="optime")
+    repeat: int | None = _declare(
+        None, "-r N", "the number of samples, or of traced runs", Syntax.NUMBER, _whole_number(1))
+    each: Callable[..., Any] | None = _declare(
+        None, "", "a function that runs untimed before every call")
+    budget: float = _declare(
+        1.0, "--budget S", "seconds for sampling one point, all variants together",
+        Syntax.NUMBER, _finite_seconds)
+    max_call: float = _declare(
+        5.0, "--max-call S", "seconds beyond which a call is not repeated, nor larger sizes tried",
+        Syntax.NUMBER, _seconds)
+    once: bool = _declare(
+        False, "--once", "run once and keep every effect")
+    device: Any = _declare(
+        None, "--device DEV", "wait for this device instead of detecting it", Syntax.TEXT)
+    threads: tuple[int, ...] | None = _declare(
+        None, "--threads N,N", "CPU threads; several values make an axis named threads",
+        Syntax.NUMBERS, _thread_counts)
+    cold: bool = _declare(
+        False, "--cold", "flush caches before each call, outside the timed span", only="optime")
+    items: Any = _declare(
+        None, "--items EXPR", "items per call, for throughput", Syntax.EXPRESSION, only="optime")
+    flops: Any = _declare(
+        None, "--flops EXPR", "floating-point operations per call", Syntax.EXPRESSION,
+        only="optime")
+    bytes: Any = _declare(
+        None, "--bytes EXPR", "bytes moved per call", Syntax.EXPRESSION, only="optime")
+    live: bool = _declare(
+        False, "--live", "measure what the sliders show, and the rest when they move",
+        only="optime", is_keyword=False)
+    backward: bool = _declare(
+        False, "--backward", "back-propagate from the value's loss, or else from all its outputs",
+        only="modeltree")
+    samples: int | None = _declare(
+        None, "--samples N", "add the time per sample, out of so many", Syntax.NUMBER,
+        _whole_number(1), only="modeltree", suits_decorated=True)
+    depth: int | None = _declare(
+        None, "--depth N", "show so many levels below each model", Syntax.NUMBER,
+        _whole_number(0), only="modeltree", suits_decorated=True)
+    reset: bool = _declare(
+        False, "--reset", "zero a decorated model after showing it", only="modeltree",
+        is_keyword=False, suits_decorated=True)
+    vs: Any = _declare(
+        None, "--vs TREE", "give the comparison with an earlier tree", Syntax.EXPRESSION,
+        only="modeltree", suits_decorated=True)
+    ops: bool = _declare(
+        False, "--ops", "add the operator table")
+    memory: bool = _declare(
+        False, "--memory", "add the allocation log")
+    static: bool = _declare(
+        False, "--static", "show a sweep without widgets", suits_decorated=True)
+    save: Any = _declare(
+        None, "--save PATH", "write .png .svg .pdf .csv .md .tex .html or .json, to one or more",
+        Syntax.REPEATED, suits_decorated=True)
+    # fmt: on
 
     def __post_init__(self) -> None:
-        for name, least in (("number", 1), ("repeat", 1), ("samples", 1), ("depth", 0)):
-            if (value := getattr(self, name)) is not None:
-                check_count(name, value, least)
-        for count in self.threads:
-            check_count("threads", count, 1)
-            if count > MAX_THREADS:
-                raise UsageError(f"threads must be at most {MAX_THREADS}, not {count}.")
-        if not (is_number(self.budget) and self.budget > 0):
-            raise UsageError(f"budget must be a positive number of seconds, not {self.budget!r}.")
-        if not (isinstance(self.max_call, int | float) and self.max_call > 0):
-            raise UsageError(
-                f"max-call must be a positive number of seconds, not {self.max_call!r}."
-            )
+        for name, option in TABLE.items():
+            value = getattr(self, name)
+            is_unset = value is None and DEFAULTS[name] is None
+            if option.check and not is_unset:
+                object.__setattr__(self, name, option.check(name.replace("_", "-"), value))
         if self.once and {self.number, self.repeat} - {None, 1}:
             raise UsageError("once runs the code a single time: leave out the number and repeat.")
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Options:
+        """The options among a function's arguments."""
+        return cls(**{name: value for name, value in arguments.items() if name in TABLE})
 
-def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    @property
+    def sweeps_threads(self) -> bool:
+        return len(self.threads or ()) > 1
+
+    @property
+    def amounts(self) -> dict[str, Any]:
+        """The work per call that was given: numbers, functions of the point, or expressions."""
+        given = {"items": self.items, "flops": self.flops, "bytes": self.bytes}
+        return {name: amount for name, amount in given.items() if amount is not None}
 
 
-def thread_counts(threads: int | Iterable[int] | None) -> tuple[int, ...]:
-    if threads is None:
-        return ()
-    counts = threads if isinstance(threads, Iterable) else [threads]
-    return tuple(dict.fromkeys(int(n) if isinstance(n, numbers.Integral) else n for n in counts))
+TABLE: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Options)}
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(Options)}
+
+
+def of_magic(magic: Magic) -> dict[str, Option]:
+    return {name: o for name, o in TABLE.items() if o.usage and o.only in (None, magic)}
+
+
+def help_for(name: str) -> str:
+    default = DEFAULTS[name]
+    return TABLE[name].help + (f" (default {default:g})" if is_number(default) else "")
+
+
+def with_flag_help(method: _Documented) -> _Documented:
+    """End the docstring of a magic with its flags."""
+    magic = next(magic for magic in MAGICS if magic == method.__name__)
+    lines = [f"    {o.usage:<17}{help_for(name)}" for name, o in of_magic(magic).items()]
+    method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options::", "", *lines])
+    return method
+
+
+def with_keyword_help(function: _Documented) -> _Documented:
+    """Go on with a docstring that ends in `Args:`, with the options among the arguments."""
+    names = [name for name in inspect.signature(function).parameters if name in TABLE]
+    lines = [f"    {name}: {help_for(name)}" for name in names]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
+    return function

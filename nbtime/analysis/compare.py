@@ -6,6 +6,7 @@ from typing import Any
 from nbtime import units
 from nbtime.analysis import folding
 from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
 from nbtime.results import grid
 from nbtime.results.base import Result
 from nbtime.results.comparison import Change, Comparison
@@ -33,6 +34,10 @@ def compare(before: Result, after: Result) -> Comparison:
     """What changed between two timings, two sweeps or two module trees.
 
     The runs were not interleaved, so a verdict needs a margin for the machine's own drift.
+
+    Args:
+        before: the earlier result
+        after: a later one of the same type
     """
     notes: list[str] = []
     if isinstance(before, Timing) and isinstance(after, Timing):
@@ -49,12 +54,17 @@ def compare(before: Result, after: Result) -> Comparison:
     for name, words in _CONDITIONS.items():
         old, new = before.environment.get(name), after.environment.get(name)
         if old != new and None not in (old, new):
-            notes.append(f"The {words} differs: {old} before, {new} after.")
+            notes.append(
+                Note(Code.CONDITIONS_DIFFER, f"The {words} differs: {old} before, {new} after.")
+            )
     if any(row.verdict == "unclear" for row in rows):
         notes.append(
-            "These runs were not interleaved, so a change is called only beyond their spread and "
-            f"a {units.ratio(verdicts.DRIFT_MARGIN)} margin for drift. "
-            "Variants in one %%optime cell resolve smaller differences."
+            Note(
+                Code.NOT_INTERLEAVED,
+                "These runs were not interleaved, so a change is called only beyond their spread "
+                f"and a {units.ratio(verdicts.DRIFT_MARGIN)} margin for drift. "
+                "Variants in one %%optime cell resolve smaller differences.",
+            )
         )
     conditions: dict[str, Any] = {"environment": dict(after.environment), "source": after.source}
     return Comparison(rows=rows, before=before, after=after, notes=notes, **conditions)
@@ -82,7 +92,12 @@ def _sweep_changes(before: Sweep, after: Sweep, notes: list[str]) -> list[Change
     if not rows:
         raise UsageError("The two sweeps have no measured point and variant in common.")
     if unmatched := len(earlier) + sum(c.summary is not None for c in after.cells) - 2 * len(rows):
-        notes.append(f"Left out: {units.plural(unmatched, 'point')} measured in one sweep only.")
+        notes.append(
+            Note(
+                Code.UNMATCHED_POINTS,
+                f"Left out: {units.plural(unmatched, 'point')} measured in one sweep only.",
+            )
+        )
     return rows
 
 
@@ -133,12 +148,15 @@ def _common_drift(old: _Side, new: _Side) -> float:
 def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> list[Change]:
     old, new = _Side(before, _renamed_roots(before, after)), _Side(after, {})
     if before.accumulated or after.accumulated:
-        notes.append("A decorated model's times are compared per call of the model.")
+        notes.append(
+            Note(Code.PER_CALL, "A decorated model's times are compared per call of the model.")
+        )
     drift = _common_drift(old, new)
     rows = []
     for key, row in (old.rows | new.rows).items():
         was, now = old.time(key), new.time(key)
-        ratio, verdict = None, "added" if was is None else "removed"
+        ratio = None
+        verdict: verdicts.Verdict = "added" if was is None else "removed"
         if was is not None and now is not None:
             ratio = now / was if was else None
             verdict = verdicts.unpaired(old.summaries[key], new.summaries[key], drift).verdict

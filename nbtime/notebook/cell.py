@@ -132,7 +132,6 @@ class CellProgram(Program):
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 
     def pin(self, names: Iterable[str]) -> None:
-        """From now on, run with what these variables hold at present."""
         self._pinned = {name: self._globals[name] for name in names if name in self._globals}
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:

@@ -1,7 +1,6 @@
 """The line of a magic: options, and then axes or code."""
 
 import difflib
-import keyword
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,14 +9,10 @@ from typing import Any
 from IPython.utils.text import DollarFormatter
 
 from nbtime.errors import UsageError, one_line
+from nbtime.options import MAGICS, TABLE, Magic, Option, Syntax, is_name, of_magic
 
-_SHARED = "-v -o -q -r --budget --max-call --once --device --threads --static --ops --memory --save"
-OPTIONS = {
-    "optime": frozenset(f"{_SHARED} -n --cold --items --flops --bytes --live".split()),
-    "modeltree": frozenset(f"{_SHARED} --backward --samples --depth --reset --vs".split()),
-}
-_FLAGS = frozenset("-o -q --once --static --ops --memory --cold --live --backward --reset".split())
-_EXPRESSIONS = frozenset({"--items", "--flops", "--bytes", "--vs"})
+OPTIONS = {magic: frozenset(o.flag for o in of_magic(magic).values()) for magic in MAGICS}
+_SYNTAX = {option.flag: option.syntax for option in TABLE.values()}
 _CLUSTER = re.compile(r"-([oq]*)(?:([nr])([0-9]+)|([nrv]))?")
 
 
@@ -31,20 +26,24 @@ class Line:
     #: In the line form, all that follows the options, untouched.
     code: str = ""
 
-    def text(self, option: str) -> str | None:
-        return self.values[option][-1] if option in self.values else None
+    def keywords(self) -> dict[str, Any]:
+        """The options that were given, by name. An expression stays text."""
+        given = self.flags | self.values.keys()
+        return {name: self._read(o) for name, o in TABLE.items() if o.flag in given}
 
-    def number(self, option: str) -> Any:
-        text = self.text(option)
-        return None if text is None else _number(option, text)
-
-    def numbers(self, option: str) -> list[Any]:
-        text = self.text(option)
-        return (
-            []
-            if text is None
-            else [_number(option, part) for part in text.strip("[]()").split(",")]
-        )
+    def _read(self, option: Option) -> Any:
+        texts = self.values.get(option.flag, [])
+        match option.syntax:
+            case Syntax.NOTHING:
+                return True
+            case Syntax.NUMBER:
+                return _number(option.flag, texts[-1])
+            case Syntax.NUMBERS:
+                return [_number(option.flag, part) for part in texts[-1].strip("[]()").split(",")]
+            case Syntax.REPEATED:
+                return texts
+            case Syntax.TEXT | Syntax.EXPRESSION:
+                return texts[-1]
 
 
 def _number(option: str, text: str) -> int | float:
@@ -95,7 +94,7 @@ def _spelled_out(word: str, known: frozenset[str]) -> list[tuple[str, str | None
 def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    if option in _EXPRESSIONS or not re.search(r"[${]", text):
+    if _SYNTAX[option] is Syntax.EXPRESSION or not re.search(r"[${]", text):
         return text
     try:
         return str(DollarFormatter().vformat(text, [], dict(variables)))
@@ -103,7 +102,7 @@ def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
         raise UsageError(f"Cannot expand {text!r} for {option}: {one_line(error)}") from None
 
 
-def unknown_option(word: str, magic: str) -> UsageError:
+def unknown_option(word: str, magic: Magic) -> UsageError:
     name = word.partition("=")[0]
     other = next(
         (other for other, known in OPTIONS.items() if name in known - OPTIONS[magic]), None
@@ -114,7 +113,7 @@ def unknown_option(word: str, magic: str) -> UsageError:
     return UsageError(f"Unknown option {name!r}; {hint}" + ("" if hint.endswith("?") else "."))
 
 
-def parse(text: str, magic: str, is_cell: bool, variables: Mapping[str, Any]) -> Line:
+def parse(text: str, magic: Magic, is_cell: bool, variables: Mapping[str, Any]) -> Line:
     line, rest = Line(), text.strip()
     while rest:
         word = rest.split(None, 1)[0]
@@ -128,7 +127,7 @@ def parse(text: str, magic: str, is_cell: bool, variables: Mapping[str, Any]) ->
         if not options:
             line.axes.append(_axis(token, magic))
         for option, value in options:
-            if option in _FLAGS:
+            if _SYNTAX[option] is Syntax.NOTHING:
                 if value is not None:
                     raise UsageError(f"{option} takes no value.")
                 line.flags.add(option)
@@ -138,16 +137,10 @@ def parse(text: str, magic: str, is_cell: bool, variables: Mapping[str, Any]) ->
             if not value or _spelled_out(value, OPTIONS[magic]):
                 raise UsageError(f"{option} needs a value.")
             line.values.setdefault(option, []).append(_value(option, value, variables))
-    if (name := line.text("-v")) is not None and not is_name(name):
-        raise UsageError(f"-v needs a variable name, not {name!r}.")
     return line
 
 
-def is_name(text: str) -> bool:
-    return text.isidentifier() and not keyword.iskeyword(text)
-
-
-def _axis(token: str, magic: str) -> tuple[str, str]:
+def _axis(token: str, magic: Magic) -> tuple[str, str]:
     if token.startswith("-"):
         raise unknown_option(token, magic)
     name, _, values = token.partition("=")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.runtime.modes import Modes
 from nbtime.notebook import host
-from nbtime.notebook.cell import CellProgram
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
 
@@ -19,10 +18,10 @@ def shown_points(runner: Runner, where: Point, at: Value | None) -> list[Point]:
 class LiveSweep:
     """Owns the code, with the variables and torch modes that its cell had."""
 
-    def __init__(self, runner: Runner, program: CellProgram, is_lazy: bool) -> None:
+    def __init__(self, runner: Runner, is_lazy: bool) -> None:
         self._runner, self.is_lazy = runner, is_lazy
         self._modes = Modes()
-        program.pin(runner.reads)
+        runner.program.pin(runner.reads)
 
     def next_size(self) -> float | None:
         return self._runner.next_size()

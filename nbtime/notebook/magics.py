@@ -13,6 +13,7 @@ from IPython.core.magic import (
 
 from nbtime.errors import UsageError
 from nbtime.notebook import host
+from nbtime.options import Magic, with_flag_help
 from nbtime.results.base import Result
 
 _Variables = dict[str, Any] | None
@@ -23,6 +24,7 @@ class TimingMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @with_flag_help
     def optime(
         self, line: str, cell: str | None = None, local_ns: _Variables = None
     ) -> Result | None:
@@ -49,34 +51,13 @@ class TimingMagics(Magics):
             n=128..4096      doubles, and ends on 4096
             n=10..50:10      goes in steps of 10
             dtype=[torch.float32, torch.bfloat16]     a list, range, generator or dict
-
-        Options::
-
-            -v NAME          store the result in a variable
-            -o               return the result
-            -q               show nothing
-            -n N             calls per sample
-            -r N             number of samples
-            --budget S       seconds to spend on one point (default 1)
-            --max-call S     do not repeat a slower call, and skip its larger sizes (default 5)
-            --once           run once and keep every effect, as %%time does
-            --device DEV     wait for this device instead of detecting it
-            --threads N,N    CPU threads; several values make an axis
-            --cold           flush caches before each call
-            --items EXPR     items per call, for throughput
-            --flops EXPR     floating-point operations per call, such as 2*n**3
-            --bytes EXPR     bytes moved per call
-            --live           measure what the sliders show, and the rest when they move
-            --static         no widgets
-            --ops            add the operator table
-            --memory         add the allocation log
-            --save PATH      write .png .svg .pdf .csv .md .tex .html or .json; repeatable
         """
         return self._run("optime", line, cell, local_ns)
 
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @with_flag_help
     def modeltree(
         self, line: str, cell: str | None = None, local_ns: _Variables = None
     ) -> Result | None:
@@ -98,31 +79,12 @@ class TimingMagics(Magics):
             ids = torch.randint(1000, (1, n))
             # optime:
             model(ids)
-
-        Options::
-
-            --backward       back-propagate from the value's loss, or from all its outputs
-            --samples N      add the time per sample
-            --depth N        show N levels
-            --reset          zero a decorated model after showing it
-            --vs TREE        compare with an earlier tree
-            -v NAME          store the result in a variable
-            -o               return the result
-            -q               show nothing
-            -r N             number of traced runs
-            --budget S       seconds to spend on one point (default 1)
-            --max-call S     do not repeat a slower run, and skip its larger sizes (default 5)
-            --once           run once and keep every effect
-            --device DEV     wait for this device instead of detecting it
-            --threads N,N    CPU threads; several values make an axis
-            --static         no widgets
-            --ops            unfold each module's operators, and add FLOP/s
-            --memory         add bytes allocated and kept, and the allocation log
-            --save PATH      write .png .svg .pdf .csv .md .tex .html or .json; repeatable
         """
         return self._run("modeltree", line, cell, local_ns)
 
-    def _run(self, magic: str, line: str, cell: str | None, local_ns: _Variables) -> Result | None:
+    def _run(
+        self, magic: Magic, line: str, cell: str | None, local_ns: _Variables
+    ) -> Result | None:
         from nbtime.notebook.command import Command
 
         try:

@@ -58,13 +58,12 @@ class Panel:
         self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
         self._view = ipywidgets.HTML(layout={"width": "100%", "margin": "8px 0 0 0"})
         self._view.add_class("jp-RenderedHTMLCommon")
-        switches = [self._kind] * isinstance(result, Sweep) + [self._scale]
+        sliders = [self._size, *self._further.values()]
+        if live and live.next_size():
+            sliders.append(self._extend)
+        switches = [self._kind, self._scale] if isinstance(result, Sweep) else [self._scale]
         rows = [
-            [
-                self._size,
-                *self._further.values(),
-                *[self._extend] * bool(live and live.next_size()),
-            ],
+            sliders,
             [*switches, self._path, self._button("Save view", self._on_save), self._status],
         ]
         bars = [

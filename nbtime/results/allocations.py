@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from nbtime import units
 from nbtime.results.base import Record, Result
+from nbtime.results.operators import Phase
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Site:
     stack: tuple[Frame, ...]
     model: str | None
     module: str | None
-    phase: str
+    phase: Phase
     count: int = 0
     nbytes: int = 0
     kept_bytes: int = 0

@@ -43,7 +43,9 @@ class Result:
     def plot(self, ax: Axes | None = None, *, kind: str | None = None) -> Figure:
         """Draw the result, into `ax` if given, and return the figure.
 
-        A sweep's `kind` is time, throughput, ratio or memory; a tree's is icicle or top.
+        Args:
+            ax: the matplotlib Axes to draw into; without one, a figure is made
+            kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle or top
         """
         from nbtime.render.plots import figures
 
@@ -52,7 +54,10 @@ class Result:
     def save(self, path: PathLike, *, caption: bool = True, kind: str | None = None) -> None:
         """Write a .png, .svg, .pdf, .csv, .md, .tex, .html or .json file.
 
-        Figures take `kind` as `plot` does, and carry a caption with the device and versions.
+        Args:
+            path: its suffix chooses the format
+            caption: whether the device and versions go under a figure or table
+            kind: for a figure, as in `plot`
         """
         from nbtime.render.files import export
 

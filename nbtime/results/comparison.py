@@ -6,6 +6,7 @@ from nbtime.results.base import Record, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
+from nbtime.stats.verdicts import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class Change:
     before_s: float | None
     after_s: float | None
     ratio: float | None = None
-    verdict: str
+    verdict: Verdict
     #: For a module, the change in its self time.
     self_change_s: float | None = None
 
@@ -31,5 +32,6 @@ class Comparison(Result):
 
     def to_records(self) -> list[Record]:
         columns = ["before_s", "after_s", "ratio", "verdict"]
-        columns += ["self_change_s"] * isinstance(self.after, ModuleTree)
+        if isinstance(self.after, ModuleTree):
+            columns.append("self_change_s")
         return [{**row.key, **{name: getattr(row, name) for name in columns}} for row in self.rows]

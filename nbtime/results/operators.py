@@ -1,9 +1,12 @@
 """The operators that a piece of code runs."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nbtime import units
 from nbtime.results.base import Point, Record, Result
+
+Phase = Literal["forward", "backward", "optimizer"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +21,7 @@ class Operator:
     inplace: bool
     model: str | None
     module: str | None
-    #: forward, backward or optimizer
-    phase: str
+    phase: Phase
     calls: int | float
     time_s: float
     flops: int | float | None

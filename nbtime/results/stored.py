@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtime.errors import UsageError
+from nbtime.notes import Code, Note, code_of
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
@@ -25,6 +26,21 @@ FORMAT_VERSION = 1
 MAX_BYTES = 256_000_000
 _AnyResult = Timing | Sweep | ModuleTree | TreeSweep | OpTable | AllocationLog | Comparison
 _Reader = Callable[[Any], Any]
+_CODES = {code.value: code for code in Code}
+#: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.
+_FIRST_RELEASES_WORDS = {
+    "Noisy: ": Code.NOISY,
+    "Drifting: ": Code.DRIFTING,
+    "Launch-bound: ": Code.LAUNCH_BOUND,
+    "the code is launch-bound": Code.LAUNCH_BOUND,
+    "covers the current stream only": Code.OTHER_STREAM,
+    "ran as one fused operator": Code.FUSED,
+    "A compiled module is timed as one row": Code.COMPILED_ROW,
+    "A scripted module is timed as one row": Code.SCRIPTED_ROW,
+    "A method's forward time includes": Code.METHOD_ROW,
+    "Traced runs took ": Code.HEAVY_TRACING,
+    "fell back to eager": Code.FELL_BACK,
+}
 
 
 class _Malformed(Exception):
@@ -42,8 +58,7 @@ def dumps(result: Result) -> str:
     return text
 
 
-def load(path: PathLike) -> Result:
-    """Open a result saved as JSON. The file is only read as data; no code in it runs."""
+def read(path: PathLike) -> Result:
     with Path(path).expanduser().open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     try:
@@ -89,8 +104,24 @@ def _plain(value: Any) -> Any:
         return [[name, _plain(item)] for name, item in value.items()]
     if not dataclasses.is_dataclass(value):
         return value
-    tag = {"type": type(value).__name__} if isinstance(value, Result) else {}
-    return tag | {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    fields = {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if not isinstance(value, Result):
+        return fields
+    codes = [code_of(note).value for note in value.notes]
+    return {"type": type(value).__name__, **fields, "note_codes": codes}
+
+
+def _coded(notes: list[str], codes: object) -> list[str]:
+    if isinstance(codes, list) and len(codes) == len(notes):
+        known = [_CODES.get(str(code), Code.OTHER) for code in codes]
+    else:
+        known = [_code_by_wording(note) for note in notes]
+    return list(map(Note, known, notes))
+
+
+def _code_by_wording(note: str) -> Code:
+    found = (code for words, code in _FIRST_RELEASES_WORDS.items() if words in note)
+    return next(found, Code.OTHER)
 
 
 def _inside(name: str, read: _Reader, value: Any) -> Any:
@@ -111,6 +142,8 @@ def _expect(value: Any, kind: type, words: str) -> Any:
 def _reader(hint: Any) -> _Reader:
     """A function that checks JSON data against a type hint and builds the value."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:  # A later release may know more words.
+        return _reader(str)
     if origin in (list, tuple):
         item = _reader(arguments[0])
         return lambda value: origin(map(item, _expect(value, list, "a list")))
@@ -162,6 +195,8 @@ def _read_object(classes: dict[str, Any], optional: bool, value: Any) -> Any:
         raise _Malformed(f"should have one of the types {', '.join(classes)}")
     readers = _field_readers(cls).items()
     fields = {name: _inside(name, read, value[name]) for name, read in readers if name in value}
+    if "notes" in fields:
+        fields["notes"] = _coded(fields["notes"], value.get("note_codes"))
     try:
         return cls(**fields)
     except (TypeError, ValueError) as error:

@@ -36,6 +36,10 @@ class SweepCell(grid.Cell):
     columns: dict[str, Value] = field(default_factory=dict)
 
     @property
+    def result(self) -> Timing | None:
+        return self.timing
+
+    @property
     def summary(self) -> Summary | None:
         return self.timing.summary if self.timing else self.reported
 
@@ -67,6 +71,10 @@ class Sweep(Grid):
 
         Numbers may be text, as a CSV reader gives them. Other columns become further axes where
         they are needed to tell rows apart.
+
+        Args:
+            rows: dicts, or a pandas DataFrame
+            x: the column of the first axis
         """
         return _read_records(rows, x)
 
@@ -84,8 +92,10 @@ class Sweep(Grid):
             else:
                 record = summary_record(cell.variant, cell.reported)
             record.update(cell.columns, variant=cell.variant, error=cell.error)
-            record.update(ratio_record(ratio) if ratio else {})
-            record.update({} if cell.peak_bytes is None else {"peak_bytes": cell.peak_bytes})
+            if ratio:
+                record.update(ratio_record(ratio))
+            if cell.peak_bytes is not None:
+                record["peak_bytes"] = cell.peak_bytes
             records.append({**cell.point, **record, **cell.point})
         for column in OPTIONAL_COLUMNS:
             if any(column in record for record in records):

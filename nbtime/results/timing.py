@@ -38,6 +38,8 @@ class Timing(Result):
     first_call: float | None = None
     #: The same calls by the accelerator's own clock; empty where it has none.
     device_samples: list[float] = field(default_factory=list)
+    #: On an accelerator, the same calls until the host returned.
+    host_samples: list[float] = field(default_factory=list)
     device: str = "cpu"
     variant: str = "main"
     inputs: list[TensorInfo] = field(default_factory=list)

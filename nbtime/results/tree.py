@@ -1,6 +1,7 @@
 """Where a model's time goes, module by module."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
@@ -15,6 +16,8 @@ COLUMNS = (
 OPTIONAL_COLUMNS = ("flops", "allocated_bytes", "kept_bytes")
 DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
 
+RowKind = Literal["module", "method", "optimizer", "outside"]
+Status = Literal["container", "not called", "fused", "compiled", "scripted"]
 RowKey = tuple[str | None, str | None]
 
 
@@ -22,7 +25,7 @@ RowKey = tuple[str | None, str | None]
 class Row:
     """A module, a method, an optimizer (`model` is its name), or the time outside them all."""
 
-    kind: str
+    kind: RowKind
     model: str | None = None
     path: str | None = None
     parent: str | None = None
@@ -43,8 +46,7 @@ class Row:
     later_call_s: float | None = None
     parameters: int | None = None
     output: str | None = None
-    #: container, not called, fused, compiled or scripted
-    status: str | None = None
+    status: Status | None = None
     flops: int | float | None = None
     allocated_bytes: int | None = None
     kept_bytes: int | None = None
@@ -76,6 +78,9 @@ class ModuleTree(Result):
     #: The same statement without tracing, and its first run.
     untraced_s: float | None = None
     first_call: float | None = None
+    #: The total of every traced and every untraced run, in order, outliers included.
+    traced_samples: list[float] = field(default_factory=list)
+    untraced_samples: list[float] = field(default_factory=list)
     device: str = "cpu"
     #: The user's count of samples processed, for time per sample.
     samples: int | None = None
@@ -100,8 +105,11 @@ class ModuleTree(Result):
 
     def to_records(self) -> list[Record]:
         total = self.total_s
-        columns = [*COLUMNS, *OPTIONAL_COLUMNS[:1] * bool(self.operators)]
-        columns += OPTIONAL_COLUMNS[1:] * bool(self.allocations)
+        columns = list(COLUMNS)
+        if self.operators:
+            columns.append("flops")
+        if self.allocations:
+            columns += ["allocated_bytes", "kept_bytes"]
         records = []
         for row in self.rows:
             record = {column: getattr(row, column) for column in columns}

@@ -16,6 +16,10 @@ from nbtime.stats import scaling
 class TreeCell(grid.Cell):
     tree: ModuleTree | None = None
 
+    @property
+    def result(self) -> ModuleTree | None:
+        return self.tree
+
 
 @dataclass(kw_only=True, repr=False)
 class TreeSweep(Grid):

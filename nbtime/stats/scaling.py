@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import linear_regression
+from typing import Literal
 
 from nbtime.stats.summary import Summary
 from nbtime.stats.verdicts import Ratio
@@ -28,7 +29,7 @@ class Finding:
     crossover, after which `variant` is faster than `other`. `where` holds the further axes.
     """
 
-    kind: str
+    kind: Literal["slope", "cliff", "crossover"]
     variant: str
     between: tuple[float, float]
     value: float

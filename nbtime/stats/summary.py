@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, median
 
-from nbtime import units
-
 CONFIDENCE = 0.99
 #: Fewer samples than this cannot bound a median with 95% confidence.
 MIN_FOR_INTERVAL = 6
-#: A spread beyond this share of the median earns a note, and so does a drift.
-NOISY = 0.2
+#: A smaller change between early and late samples is no drift.
 DRIFT = 0.1
 
 
@@ -88,21 +85,3 @@ def typical(totals: Sequence[float]) -> list[int]:
     return [i for i, total in enumerate(totals) if q1 - reach <= total <= q3 + reach] or [
         *range(len(totals))
     ]
-
-
-def quality_notes(samples: Sequence[float]) -> list[str]:
-    """Plain words on samples that should not be taken at face value."""
-    if (change := drift(samples)) is not None:
-        direction = "slower" if change > 1 else "faster"
-        return [
-            f"Drifting: calls became {direction} while they were timed. The last third took "
-            f"{units.ratio(change)} the time of the first."
-        ]
-    summary = summarize(samples)
-    if len(samples) >= 4 and summary.iqr and summary.iqr > NOISY * summary.median > 0:
-        return [
-            f"Noisy: the middle half of the samples spans "
-            f"{units.percent(summary.iqr / summary.median)} of the median. "
-            "Other programs may be running, or the calls differ."
-        ]
-    return []

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Literal
 
 from nbtime.stats.summary import Summary, median_interval
 
@@ -16,6 +17,9 @@ MIN_RUNS = 3
 #: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
 FEW_RUNS = 8
 
+#: The last two are for a row that only one of two trees has.
+Verdict = Literal["faster", "slower", "same", "unclear", "added", "removed"]
+
 
 @dataclass(frozen=True)
 class Ratio:
@@ -24,10 +28,11 @@ class Ratio:
     value: float | None
     low: float | None = None
     high: float | None = None
-    verdict: str = "unclear"
+    verdict: Verdict = "unclear"
 
 
 def _judge(value: float, low: float, high: float, margin: float, same: float) -> Ratio:
+    verdict: Verdict
     if low > margin:
         verdict = "slower"
     elif high < 1 / margin:

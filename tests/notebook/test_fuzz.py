@@ -31,7 +31,7 @@ def test_options(text, magic, is_cell):
         parsed = line.parse(text, magic, is_cell, {"x": 1})
         assert text.strip().endswith(parsed.code)
         assert {*parsed.flags, *parsed.values} <= line.OPTIONS[magic]
-        [parsed.numbers(option) for option in parsed.values]
+        parsed.keywords()
 
 
 @MANY

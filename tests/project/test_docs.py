@@ -5,6 +5,7 @@ import pytest
 
 import nbtime
 from nbtime.notebook.line import OPTIONS
+from tests import samples
 from tests.shell import Notebook
 
 ROOT = Path(__file__).parents[2]
@@ -36,3 +37,17 @@ def test_the_reference_has_every_public_name_and_option():
     names = [*nbtime.__all__, *OPTIONS["optime"], *OPTIONS["modeltree"]]
     assert [name for name in names if not re.search(rf"`{name}[`( ]", reference)] == []
     assert all(getattr(nbtime, name) for name in nbtime.__all__)
+
+
+def test_the_reference_defines_every_column(clock):
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    for kind, result in samples.results().items():
+        (section,) = [part for part in reference.split("\n\n**") if f"`{kind}`" in _bold(part)]
+        lead, table = section.split("\n\n")[:2]
+        names = lead + " ".join(line.split("|")[1] for line in table.splitlines())
+        columns = set(result.to_records()[0]) - set(getattr(result, "axes", ()))
+        assert columns - set(re.findall(r"`(\w+)`", names)) == set(), kind
+
+
+def _bold(part):
+    return " ".join(re.findall(r"(?:^|\*\*)(`[^*\n]+`)\*\*", part))

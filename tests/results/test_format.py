@@ -15,7 +15,9 @@ FILES = sorted(SAVED.rglob("*.json"))
 
 
 def losses(old, new, place="file"):
-    """Where `new` lacks or changes a value of `old`. An object may gain fields."""
+    """Where `new` lacks or changes a value of `old`. Fields and notes may be added."""
+    if place.endswith(".notes") and isinstance(new, list):
+        new = new[: len(old)]
     if isinstance(old, dict) and isinstance(new, dict):
         return [
             loss

@@ -34,6 +34,8 @@ def of_type(hint):
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (list, tuple):
         return st.lists(of_type(arguments[0]), max_size=2).map(origin)
+    if origin is typing.Literal:
+        return st.sampled_from(arguments)
     if origin is dict:
         return st.dictionaries(SCALARS[str], of_type(arguments[1]), max_size=2)
     if origin:
@@ -89,7 +91,7 @@ CONSISTENT = {
 def test_any_result_survives_a_round_trip(kind, tmp_path, data):
     result = data.draw(of_type(getattr(nbtime, kind)))
     result.save(tmp_path / "r.json")
-    assert nbtime.load(tmp_path / "r.json") == result
+    assert stored.read(tmp_path / "r.json") == result
 
 
 @pytest.mark.parametrize("kind", samples.KINDS)

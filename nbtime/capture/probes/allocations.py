@@ -1,6 +1,7 @@
 """The allocation log: a dispatch mode sees storages appear, and weak references see them go."""
 
 import functools
+import sys
 import threading
 import types
 import weakref
@@ -11,12 +12,14 @@ import torch
 
 from nbtime import units
 from nbtime.capture.probes import holders
+from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.operators import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
 from nbtime.capture.runtime import private, values
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.tracing.accounts import Account
 from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.notes import Code, Note
 from nbtime.results.allocations import AllocationLog, Site, Storage
 
 MAX_ENTRIES = 1_000_000
@@ -191,16 +194,44 @@ class AllocationWatch(private.DispatchMode):
             if entry := survivors[key].entry:
                 entry.holder = name
         log.notes.append(
-            "Temporaries inside an operator are not seen, and do not count toward the peak."
+            Note(
+                Code.UNSEEN_TEMPORARIES,
+                "Temporaries inside an operator are not seen, and do not count toward the peak.",
+            )
         )
         if self._events > log.limit:
             log.notes.append(
-                f"The log stopped listing after {log.limit:,} of {self._events:,} entries. "
-                "The peak and the totals count them all."
+                Note(
+                    Code.LOG_LIMIT,
+                    f"The log stopped listing after {log.limit:,} of {self._events:,} entries. "
+                    "The peak and the totals count them all.",
+                )
             )
         if len(places := sorted({storage.device for storage in log.storages})) > 1:
-            log.notes.append(f"Bytes on {units.listing(places)} are added together.")
+            log.notes.append(
+                Note(Code.SEVERAL_DEVICES, f"Bytes on {units.listing(places)} are added together.")
+            )
         return log
 
 
 _dtype_name = functools.cache(values.dtype_name)
+
+
+class AllocationProbe(Probe):
+    option, field, title = "memory", "allocations", "The allocation log"
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        session = self.target.session
+        with session.undo.scope():
+            with session.pause():
+                watch = AllocationWatch(session, self.target.tracer, sys._getframe())
+            value = call()
+        with session.pause():
+            self._log = watch.finish([*self.target.variables(), ("the result", value)])
+        return value
+
+    def result(self) -> AllocationLog:
+        if self.target.has_compiled_code:
+            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+            self._log.notes.append(Note(Code.RAN_UNCOMPILED, text))
+        return self._log

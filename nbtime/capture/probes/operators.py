@@ -1,114 +1,122 @@
-"""The operator table, from torch's profiler, with each operator placed in its module."""
+"""The operator table, derived from the profiler's spans, with each operator in its module."""
 
 import bisect
 import collections
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
 import torch
 
-from nbtime.capture.probes import flops
-from nbtime.capture.runtime import devices, private, values
-from nbtime.capture.runtime.session import Session
+from nbtime.capture.probes import flops, kineto
+from nbtime.capture.probes.base import Probe, Target
+from nbtime.capture.probes.kineto import Kind, Operand, Span
+from nbtime.capture.runtime import private
 from nbtime.capture.tracing.accounts import BACKWARD, Account
-from nbtime.errors import UsageError
-from nbtime.results.operators import Operator, OpTable
+from nbtime.notes import Code, Note
+from nbtime.results.operators import Operator, OpTable, Phase
 
-_MARKER = "nbtime marker "
+#: A span of this name and a number is put in the profile whenever time passes to another row.
+MARKER = "nbtime marker "
 _AXIS_ARGUMENTS = frozenset("dim dims dim0 dim1 dim2 start_dim end_dim axis axis0 axis1".split())
 #: Their axis counts among the result's dimensions.
 _ADDS_A_DIMENSION = ("aten::unsqueeze", "aten::unsqueeze_", "aten::stack")
+#: A model, a module's path and a phase.
+Place = tuple[str | None, str | None, Phase]
+#: For each marker, its run and the place that time passed to; None while nbtime itself works.
+Mark = tuple[int, Place | None]
 
 
-def refuse_inside_profiler(what: str) -> None:
-    if private.profiler_is_running():
-        raise UsageError(f"{what} cannot run inside another profiler; stop that one first.")
-
-
-def place_of(account: Account) -> tuple[str | None, str | None, str]:
-    """The model, module path and phase that an account stands for."""
+def place_of(account: Account) -> Place:
     node = account.node
     if node and node.kind == "optimizer":
         return node.name, None, "optimizer"
-    phase = "backward" if account.phase == BACKWARD else "forward"
+    phase: Phase = "backward" if account.phase == BACKWARD else "forward"
     return (node.root.name, node.path, phase) if node else (None, None, phase)
+
+
+class OperatorProbe(Probe):
+    option, field, title = "ops", "operators", "The operator table"
+    max_runs = 5
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        undo, lane = target.session.undo, target.tracer.lane
+        self._marks: list[tuple[int, Account]] = []
+        self._runs = 0
+        self._profile = kineto.Profile(undo, target.used)
+        undo.set_attribute(lane, "observers", [*lane.observers, self._mark])
+
+    def _mark(self, account: Account) -> None:
+        with private.profiler_marker(f"{MARKER}{len(self._marks)}"):
+            self._marks.append((self._runs, account))
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        self._runs += 1
+        return call()
+
+    def result(self) -> OpTable:
+        marks = [(run, place_of(a) if a.node else None) for run, a in self._marks]
+        found, used = table(self._profile.spans(), marks, self._runs), self.target.used
+        if used.used and not found.kernel_times:
+            text = (
+                f"The profiler has no kernel times for {used.name}: operator times are the "
+                "host's launch times."
+            )
+            found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
+        return found
 
 
 @dataclass
 class _Tally:
-    calls: int
-    flops: int | None
+    calls: int = 0
+    flops: int | None = None
     #: Nanoseconds in each run.
-    spent: collections.Counter[int]
+    spent: collections.Counter[int] = field(default_factory=collections.Counter)
 
 
-class OperatorWatch:
-    """Profiles until the session's undo scope ends. Give `mark` to a tracer as its observer."""
+def table(spans: Sequence[Span], marks: Sequence[Mark], runs: int) -> OpTable:
+    has_kernels = any(span.kind is Kind.KERNEL for span in kineto.walk(spans))
+    outermost = list(_outermost(spans))
+    markers = sorted(
+        (span.start_ns, int(span.name.removeprefix(MARKER)))
+        for span in outermost
+        if span.kind is Kind.LABEL
+    )
+    tallies: dict[tuple[Any, ...], _Tally] = collections.defaultdict(_Tally)
+    for span in outermost:
+        before = bisect.bisect(markers, (span.start_ns, len(marks))) - 1
+        if span.kind is Kind.LABEL or before < 0:
+            continue
+        run, place = marks[markers[before][1]]
+        if place is None:
+            continue
+        tally = tallies[_signature(span.name, span.arguments) + place]
+        tally.calls += 1
+        tally.spent[run] += _kernel_ns(span) if has_kernels else span.duration_ns
+        if (count := _flops(span)) is not None:
+            tally.flops = (tally.flops or 0) + count
+    rows = [_row(key, tally, runs) for key, tally in tallies.items()]
+    found = OpTable(rows=sorted(rows, key=lambda row: -row.time_s), kernel_times=has_kernels)
+    if any(span.name.startswith("Torch-Compiled Region") for span in kineto.walk(spans)):
+        text = "Kernels that torch.compile generated are not operators, and are not listed."
+        found.notes.append(Note(Code.GENERATED_KERNELS, text))
+    return found
 
-    def __init__(self, session: Session, used: devices.Devices) -> None:
-        self._marks: list[tuple[int, Account]] = []
-        self._used = used
-        self.run = 0
-        activities = torch.profiler.supported_activities() if used.used else ()
-        supported = {activity.name.lower() for activity in activities}
-        device = next((d.type for d in used.used if d.type in supported), None)
-        self._profile = torch.autograd.profiler.profile(
-            record_shapes=True, use_kineto=True, use_device=device
-        )
-        # Kineto otherwise reports each start and stop on stderr.
-        if "KINETO_LOG_LEVEL" not in os.environ:
-            session.undo.set_item(os.environ, "KINETO_LOG_LEVEL", "6")
-        session.undo.keep_item(*private.profiler_flag_place())
-        session.undo.push(self._stop)
-        self._profile.__enter__()
 
-    def _stop(self) -> None:
-        if private.profiler_is_running():
-            self._profile.__exit__(None, None, None)
+def _outermost(spans: Iterable[Span]) -> Iterator[Span]:
+    """The markers, and the operators that no other operator called."""
+    for span in spans:
+        if span.kind is Kind.OPERATOR or span.name.startswith(MARKER):
+            yield span
+        else:
+            yield from _outermost(span.children)
 
-    def mark(self, account: Account) -> None:
-        with private.profiler_marker(f"{_MARKER}{len(self._marks)}"):
-            self._marks.append((self.run, account))
 
-    def table(self) -> OpTable:
-        results: Any = self._profile.kineto_results
-        reader = _Reader(results.events())
-        events = list(_outermost(results.experimental_event_tree()))
-        markers = sorted(
-            (event.start_time_ns, int(event.name.removeprefix(_MARKER)))
-            for event in events
-            if event.name.startswith(_MARKER)
-        )
-        tallies: dict[tuple[Any, ...], _Tally] = {}
-        for event in events:
-            before = bisect.bisect(markers, (event.start_time_ns, len(self._marks))) - 1
-            if event.name.startswith(_MARKER) or before < 0:
-                continue
-            run, account = self._marks[markers[before][1]]
-            if account.node is None:
-                continue
-            key = (*reader.signature(event), *place_of(account))
-            tally = tallies.setdefault(key, _Tally(0, None, collections.Counter()))
-            tally.calls += 1
-            tally.spent[run] += reader.nanoseconds(event)
-            if (count := reader.flops(event)) is not None:
-                tally.flops = (tally.flops or 0) + count
-        rows = [_row(key, tally, self.run + 1) for key, tally in tallies.items()]
-        notes = []
-        if self._used.used and not reader.kernels:
-            notes.append(
-                f"The profiler has no kernel times for {self._used.name}: operator times are the "
-                "host's launch times."
-            )
-        if reader.saw_compiled_code:
-            notes.append(
-                "Kernels that torch.compile generated are not operators, and are not listed."
-            )
-        rows.sort(key=lambda row: -row.time_s)
-        return OpTable(rows=rows, kernel_times=bool(reader.kernels), notes=notes)
+def _kernel_ns(span: Span) -> int:
+    return sum(inner.duration_ns for inner in kineto.walk([span]) if inner.kind is Kind.KERNEL)
 
 
 def _per_run(total: int, runs: int) -> int | float:
@@ -126,87 +134,44 @@ def _row(key: tuple[Any, ...], tally: _Tally, runs: int) -> Operator:
     )
 
 
-def _outermost(events: Sequence[Any]) -> Iterator[Any]:
-    """The markers, and the operators that no other operator called."""
-    for event in events:
-        is_label = event.name.startswith("profiler::")
-        if event.name.startswith(_MARKER) or (not is_label and flops.find_operator(event.name)):
-            yield event
-        else:
-            yield from _outermost(event.children)
+def _items(argument: Any) -> tuple[Any, ...]:
+    return argument if isinstance(argument, tuple) else (argument,)
 
 
-def _is_tensor(value: object) -> bool:
-    return hasattr(value, "sizes")
+def _signature(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    operands = [item for a in arguments for item in _items(a) if isinstance(item, Operand)]
+    shapes = tuple(operand.shape for operand in operands)
+    strides = tuple(operand.strides for operand in operands)
+    dtype = next((operand.dtype for operand in operands if operand.dtype), None)
+    rank = len(shapes[0]) + (name in _ADDS_A_DIMENSION) if shapes else 0
+    schema = _schema(name, arguments)
+    parameters = schema.arguments if schema else []
+    axes = [
+        axis % rank if rank else axis
+        for parameter, value in zip(parameters, arguments, strict=False)
+        if parameter.name in _AXIS_ARGUMENTS
+        for axis in _items(value)
+        if type(axis) is int
+    ]
+    writes = any(p.alias_info and p.alias_info.is_write for p in parameters)
+    return name, shapes, strides, dtype, tuple(sorted(axes)) or None, writes
 
 
-class _Reader:
-    """Joins the profiler's two views: the tree has nesting and dtypes, the list has the rest."""
+def _flops(span: Span) -> int | None:
+    if span.kind is Kind.OPERATOR and flops.has_formula(span.name):
+        return _count(span.name, span.arguments)
+    counts = [count for count in map(_flops, span.children) if count is not None]
+    return sum(counts) if counts else None
 
-    def __init__(self, events: Sequence[Any]) -> None:
-        self._flat: dict[int, Any] = {}
-        self.kernels: collections.Counter[int] = collections.Counter()
-        self.saw_compiled_code = False
-        self._flops: dict[str, int | None] = {}
-        for event in events:
-            if event.device_type() == torch.autograd.DeviceType.CPU:
-                if not event.linked_correlation_id():
-                    self._flat.setdefault(event.correlation_id(), event)
-                self.saw_compiled_code |= event.name().startswith("Torch-Compiled Region")
-            elif not event.is_user_annotation():
-                self.kernels[event.linked_correlation_id()] += event.duration_ns()
 
-    def nanoseconds(self, event: Any) -> int:
-        if not self.kernels:
-            return int(event.duration_time_ns)
-        # Runtime calls are children too, and their ids come from another counter.
-        own = self.kernels[event.correlation_id] if hasattr(event.extra_fields, "inputs") else 0
-        return own + sum(map(self.nanoseconds, event.children))
+@functools.lru_cache(maxsize=4096)
+def _count(name: str, arguments: tuple[Any, ...]) -> int | None:
+    def stand_in(argument: Any) -> Any:
+        if isinstance(argument, Operand):
+            return torch.empty(argument.shape, device="meta")
+        return list(argument) if isinstance(argument, tuple) else argument
 
-    def _arguments(self, event: Any) -> list[Any]:
-        inputs = list(event.extra_fields.inputs)
-        flat = self._flat.get(event.correlation_id)
-        concrete = flat.concrete_inputs() if flat and flat.name() == event.name else []
-        if len(concrete) != len(inputs):
-            return inputs
-        return [
-            known if value is None else value for value, known in zip(inputs, concrete, strict=True)
-        ]
-
-    def signature(self, event: Any) -> tuple[Any, ...]:
-        arguments = self._arguments(event)
-        listed = (a if isinstance(a, list) else [a] for a in arguments)
-        tensors = [item for items in listed for item in items if _is_tensor(item)]
-        shapes = tuple(tuple(tensor.sizes) for tensor in tensors)
-        strides = tuple(tuple(tensor.strides) for tensor in tensors)
-        dtypes = [tensor.dtype for tensor in tensors if tensor.dtype is not None]
-        dtype = values.dtype_name(dtypes[0]) if dtypes else None
-        rank = len(shapes[0]) + (event.name in _ADDS_A_DIMENSION) if shapes else 0
-        schema = _schema(event.name, arguments)
-        axes: list[int] = []
-        for parameter, value in zip(schema.arguments if schema else (), arguments, strict=False):
-            if parameter.name in _AXIS_ARGUMENTS:
-                axes += [
-                    a for a in (value if isinstance(value, list) else [value]) if type(a) is int
-                ]
-        axis = tuple(sorted(a % rank if rank else a for a in axes)) or None
-        written = (
-            [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-            if schema
-            else []
-        )
-        return event.name, shapes, strides, dtype, axis, bool(written)
-
-    def flops(self, event: Any) -> int | None:
-        if not flops.has_formula(event.name):
-            counts = [count for count in map(self.flops, event.children) if count is not None]
-            return sum(counts) if counts else None
-        arguments = self._arguments(event)
-        key = repr([event.name, *(tuple(a.sizes) if _is_tensor(a) else a for a in arguments)])
-        if key not in self._flops:
-            meta = [torch.empty(a.sizes, device="meta") if _is_tensor(a) else a for a in arguments]
-            self._flops[key] = flops.count(event.name, meta)
-        return self._flops[key]
+    return flops.count(name, list(map(stand_in, arguments)))
 
 
 def _schema(name: str, arguments: Sequence[Any]) -> Any:
@@ -220,8 +185,8 @@ def _schema(name: str, arguments: Sequence[Any]) -> Any:
             kind = str(parameter.type)
             if value is None:
                 wrong += kind == "Tensor"
-            elif not isinstance(value, list):
-                wrong += _is_tensor(value) != ("Tensor" in kind) or "List" in kind
+            elif not isinstance(value, tuple):
+                wrong += isinstance(value, Operand) != ("Tensor" in kind) or "List" in kind
         return wrong
 
     fitting = [schema for schema in schemas if len(schema.arguments) == len(arguments)]

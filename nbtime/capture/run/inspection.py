@@ -1,5 +1,7 @@
 """Runs that look inside the code, for its operators and its allocations."""
 
+import contextlib
+import functools
 import sys
 import types
 from collections import ChainMap
@@ -9,30 +11,32 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from nbtime.capture.probes import operators
-from nbtime.capture.probes.allocations import AllocationWatch
-from nbtime.capture.probes.operators import OperatorWatch
+from nbtime.capture.probes import kineto
+from nbtime.capture.probes.allocations import AllocationProbe, AllocationWatch
+from nbtime.capture.probes.base import Probe, Target
+from nbtime.capture.probes.operators import OperatorProbe
 from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.runtime import devices, environment, objects
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.allocations import AllocationLog
-from nbtime.results.operators import OpTable
 
-#: Operator times are medians over at most this many runs, which together take about this long.
-OPERATOR_RUNS, OPERATOR_RUNS_S = 5, 0.25
-SHARED_RUN = (
-    "The code ran once, so its times include the cost of recording operators or allocations."
-)
+#: In the order in which they run. Profiling can slow what follows it, so it comes last.
+PROBES: tuple[type[Probe], ...] = (AllocationProbe, OperatorProbe)
+#: A probe that takes several runs gets as many as fit in this time.
+EXTRA_RUNS_S = 0.25
+
+
+def wanted_probes(options: Options) -> list[type[Probe]]:
+    return [probe for probe in PROBES if getattr(options, probe.option)]
 
 
 def refuse_inside_profiler(options: Options) -> None:
-    if options.ops or options.memory:
-        operators.refuse_inside_profiler(
-            "The operator table" if options.ops else "The allocation log"
-        )
+    for probe in wanted_probes(options):
+        kineto.refuse_inside_profiler(probe.title)
 
 
 def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -42,104 +46,78 @@ def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class Inspector:
-    """Gathers what `ops` and `memory` ask for, for one variant."""
+    """Runs one variant under the probes that the options ask for."""
 
     def __init__(
         self, point: PointRun, variant: VariantRun, tracer: StatementTracer, call: Callable[[], Any]
     ) -> None:
-        self._point, self._variant, self._tracer, self._call = point, variant, tracer, call
-        self.operators: OpTable | None = None
-        self.allocations: AllocationLog | None = None
+        self._point, self._variant = point, variant
+        self._call = functools.partial(tracer.run, call)
+        self._probes = wanted_probes(point.options)
+        self._target = Target(
+            point.session, tracer, variant.used, self._holders, variant.reach.has_compiled_code
+        )
+        #: The probes' results, by the field of a timing or tree that each fills.
+        self.results: dict[str, Any] = {}
 
     @property
-    def is_wanted(self) -> bool:
-        return self._point.options.ops or self._point.options.memory
+    def shares_first_call(self) -> bool:
+        """With `once`, the only run must serve the timing and the probes."""
+        return self._point.options.once and bool(self._probes)
+
+    def _holders(self) -> list[tuple[str, Any]]:
+        reach = self._variant.reach
+        return [*_variables(self._point.program.namespace), *reach.modules, *reach.training_state]
 
     def shared_first_call(self) -> None:
-        """With `once`, make the only run serve the timing and the inspections."""
-        point, variant = self._point, self._variant
-        variant.notes.append(SHARED_RUN)
-        self._inspect(
-            point.options.ops, point.options.memory, lambda run: point.first_call(variant, run)
+        text = (
+            "The code ran once, so its times include the cost of recording operators or "
+            "allocations."
         )
+        self._variant.notes.append(Note(Code.SHARED_RUN, text))
+        with self._watched(self._probes) as call:
+            self._point.first_call(self._variant, call)
 
     def extra_runs(self, call_s: float) -> None:
-        """Run again for each inspection, now that the timing is over."""
-        point, variant = self._point, self._variant
-        if variant.is_slow and self.is_wanted:
-            variant.notes.append(
-                "Operators and allocations need another run: raise max-call to get them."
-            )
-        if variant not in point.active():
+        """Run again for each probe, now that the timing is over."""
+        point, variant, code = self._point, self._variant, self._variant.code
+        if variant.is_slow and self._probes:
+            text = "Operators and allocations need another run: raise max-call to get them."
+            variant.notes.append(Note(Code.PROBES_SKIPPED, text))
+        if not (self._probes and point.is_active(variant)):
             return
-        runs = max(1, min(OPERATOR_RUNS, int(OPERATOR_RUNS_S / max(call_s, 1e-9))))
-        runs = int(point.ranks.largest(runs)[0])
+        affordable = int(point.ranks.largest(EXTRA_RUNS_S / max(call_s, 1e-9))[0])
         with point.attempt(variant):
-            # Profiling can slow what follows it, so it comes last.
-            for ops, memory in ((False, point.options.memory), (point.options.ops, False)):
-                if ops or memory:
-                    self._inspect(ops, memory, self._repeat(runs if ops else 1))
-                    variant.code.reset()
-
-    def _repeat(self, count: int) -> Callable[[Callable[[], Any]], None]:
-        code = self._variant.code
-
-        def repeat(run: Callable[[], Any]) -> None:
-            for _ in range(count):
+            for probe in self._probes:
+                with self._watched([probe]) as call:
+                    for _ in range(max(1, min(probe.max_runs, affordable))):
+                        code.reset()
+                        if code.each:
+                            code.each()
+                        call()
                 code.reset()
-                if code.each:
-                    code.each()
-                run()
 
-        return repeat
-
-    def _inspect(self, ops: bool, memory: bool, drive: Callable[[Callable[[], Any]], None]) -> None:
-        session, tracer, variant = self._point.session, self._tracer, self._variant
-        profile: OperatorWatch | None = None
-        log: AllocationWatch | None = None
-        runs, value = 0, None
-
-        def run() -> Any:
-            nonlocal log, runs, value
-            if profile:
-                profile.run = runs
-            runs += 1
-            with session.undo.scope():
-                with session.pause():
-                    log = AllocationWatch(session, tracer, sys._getframe()) if memory else None
-                value = tracer.run(self._call)
-            if log:
-                with session.pause():
-                    reached = [*variant.reach.modules, *variant.reach.training_state]
-                    variables = [*_variables(self._point.program.namespace), *reached]
-                    self.allocations = log.finish([*variables, ("the result", value)])
-            return value
-
-        with session.undo.scope():
-            if ops:
-                profile = OperatorWatch(session, variant.used)
-                observers = [*tracer.lane.observers, profile.mark]
-                session.undo.set_attribute(tracer.lane, "observers", observers)
-            drive(run)
-            variant.used.wait()
-        if profile:
-            self.operators = profile.table()
-        for result in filter(None, (self.operators, self.allocations)):
-            result.environment, result.source = (
-                environment.describe(variant.used),
-                self._point.program.source,
-            )
-        if memory and self.allocations and variant.reach.has_compiled_code:
-            self.allocations.notes.append(
-                "Compiled code ran uncompiled for the log; compiled, it may allocate less."
-            )
+    @contextlib.contextmanager
+    def _watched(self, kinds: list[type[Probe]]) -> Iterator[Callable[[], Any]]:
+        """Gives the call under these probes, and afterwards takes their results."""
+        used, call = self._variant.used, self._call
+        with self._point.session.undo.scope():
+            probes = [kind(self._target) for kind in kinds]
+            for probe in probes:
+                call = functools.partial(probe.run, call)
+            yield call
+            used.wait()
+        for probe in probes:
+            result = self.results[probe.field] = probe.result()
+            result.environment = environment.describe(used)
+            result.source = self._point.program.source
 
 
 class LogAllocations:
     """The context manager behind `nbtime.allocations()`."""
 
     def __enter__(self) -> AllocationLog:
-        operators.refuse_inside_profiler("The allocation log")
+        kineto.refuse_inside_profiler("The allocation log")
         self._frame = frame = sys._getframe(1)
         self._session = session = Session()
         try:

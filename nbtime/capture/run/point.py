@@ -18,6 +18,7 @@ from nbtime.capture.state.guard import Guard
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError, add_hint
+from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.timing import TensorInfo
 
@@ -43,7 +44,10 @@ class VariantRun:
 
 
 class PointRun:
-    """Build one inside an undo scope: when the scope ends, all is as it was before the set-up."""
+    """All variants at one point, from the set-up on.
+
+    Build one inside an undo scope: when the scope ends, all is as it was before the set-up.
+    """
 
     def __init__(
         self, session: Session, program: Program, point: Mapping[str, Any], options: Options
@@ -55,14 +59,16 @@ class PointRun:
         self._called: dict[int, torch.nn.Module] = {}
         self._baseline: tuple[str, values.Frozen] | None = None
         self.variants = [self._variant(code) for code in self._set_up(point)]
-        self._others_follow = bool(point or self.variants[1:])
+        self._others_follow = bool(point) or len(self.variants) > 1
         self.work = program.work(point)
         self.ranks = Ranks(self.used)
         self.budget = options.budget
         self._guard: Guard | None = None
         if not options.once:
             scopes = [variant.code.scope for variant in self.variants]
-            self._guard = self._new_guard(Reach(scopes) if scopes[1:] else self.variants[0].reach)
+            self._guard = self._new_guard(
+                Reach(scopes) if len(scopes) > 1 else self.variants[0].reach
+            )
             self._guard.watch_training()
 
     def _new_guard(self, reach: Reach) -> Guard:
@@ -109,7 +115,10 @@ class PointRun:
 
     def active(self) -> list[VariantRun]:
         """The variants that may run again."""
-        return [] if self.options.once else [t for t in self.variants if not (t.error or t.is_slow)]
+        return [variant for variant in self.variants if self.is_active(variant)]
+
+    def is_active(self, variant: VariantRun) -> bool:
+        return not (self.options.once or variant.error or variant.is_slow)
 
     def meet(self, module: torch.nn.Module) -> None:
         """Take note of a module that is about to be called."""
@@ -166,7 +175,7 @@ class PointRun:
         call: Callable[[], Any],
         before: Callable[[], object] | None = None,
     ) -> None:
-        """Time `call`, a variant's first, and learn from it what reading the code could not tell."""
+        """Time `call`, a variant's first, and learn from it what reading could not tell."""
         session, code = self.session, variant.code
         for step in filter(None, (code.each, before)):
             step()
@@ -215,7 +224,10 @@ class PointRun:
     def _judge_value(self, variant: VariantRun, value: object) -> None:
         if inspect.isgenerator(value):
             variant.notes.append(
-                "The code gives a generator: only making it was timed, not running it."
+                Note(
+                    Code.GENERATOR,
+                    "The code gives a generator: only making it was timed, not running it.",
+                )
             )
         # With `once` nothing is put back, so the variants do not start from the same state.
         if len(self.variants) < 2 or self.options.once or not variant.code.is_comparable:
@@ -226,7 +238,10 @@ class PointRun:
             self._baseline = variant.code.name, frozen
         elif difference := values.difference(self._baseline[1], frozen):
             variant.notes.append(
-                f"Mismatch: its value differs from {self._baseline[0]}'s ({difference})."
+                Note(
+                    Code.MISMATCH,
+                    f"Mismatch: its value differs from {self._baseline[0]}'s ({difference}).",
+                )
             )
 
 
@@ -244,8 +259,11 @@ def _note_writes(variant: VariantRun, operands: list[tuple[str, torch.Tensor, in
     ]
     if written:
         variant.notes.append(
-            f"Written in place: {units.listing(written)}. Each call sees the last one's values, "
-            "and they are not put back."
+            Note(
+                Code.WRITTEN_IN_PLACE,
+                f"Written in place: {units.listing(written)}. Each call sees the last one's "
+                "values, and they are not put back.",
+            )
         )
 
 
@@ -255,11 +273,18 @@ def call_notes(variant: VariantRun, options: Options) -> list[str]:
     if variant.compiled:
         spent = f", {units.seconds(variant.compile_s)} of it compiling" if variant.compile_s else ""
         notes.append(
-            f"The first call compiled code: it took {units.seconds(variant.first_call)}{spent}."
+            Note(
+                Code.COMPILED,
+                "The first call compiled code: it took "
+                f"{units.seconds(variant.first_call)}{spent}.",
+            )
         )
     if variant.is_slow and not options.once:
         limit = units.seconds(options.max_call)
         notes.append(
-            f"A call took longer than {limit} and was not repeated; max-call sets the limit."
+            Note(
+                Code.SLOW_CALL,
+                f"A call took longer than {limit} and was not repeated; max-call sets the limit.",
+            )
         )
     return notes

@@ -6,7 +6,7 @@ import io
 import itertools
 import sys
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,9 @@ class Program:
     def keep_names(self, undo: Undo) -> None:
         """Have the names that the code assigns put back."""
 
+    def pin(self, names: Iterable[str]) -> None:
+        """From now on, run with what these global variables hold at present."""
+
     def prepare(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         """Run the set-up."""
         raise NotImplementedError
@@ -88,6 +91,8 @@ class _Sink(io.TextIOBase):
 
 
 class Functions(Program):
+    """The program of the public functions: each variant is a Python function."""
+
     repeat_hint = "pass each= to renew what it uses up, or once=True"
 
     def __init__(
@@ -96,7 +101,7 @@ class Functions(Program):
         namespace: Mapping[str, Any],
         setup: Callable[..., Any] | None = None,
         each: Callable[..., Any] | None = None,
-        amounts: Mapping[str, Amount | None] | None = None,
+        amounts: Mapping[str, Amount] | None = None,
     ) -> None:
         named = variants.items() if isinstance(variants, Mapping) else [(_name(variants), variants)]
         self._functions = {str(name): function for name, function in named}
@@ -110,7 +115,7 @@ class Functions(Program):
                     f"{name} must be a function to call, such as a lambda, not {kind}."
                 )
         self._setup, self._each = setup, each
-        self._amounts = {name: a for name, a in (amounts or {}).items() if a is not None}
+        self._amounts = amounts or {}
         self.variants = list(self._functions)
         self.namespace = namespace
         sources = map(_source, [*helpers.values(), *self._functions.values()])

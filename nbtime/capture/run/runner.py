@@ -1,11 +1,9 @@
 """Running a program over its grid, point by point, into one result."""
 
-import dataclasses
 import functools
 import gc
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -14,28 +12,21 @@ from nbtime.analysis.remarks import Remarks
 from nbtime.capture.run import axes as axes_module
 from nbtime.capture.run import inspection
 from nbtime.capture.run.axes import Axis
+from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
-from nbtime.capture.run.timing import time_point
-from nbtime.capture.run.trees import profile_point
 from nbtime.capture.runtime import devices, environment, session
 from nbtime.errors import UsageError, one_line
+from nbtime.notes import Code, Note
 from nbtime.options import Options
-from nbtime.results import grid, timing, tree
-from nbtime.results.base import Point
-from nbtime.results.sweep import Sweep, SweepCell
-from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeCell, TreeSweep
+from nbtime.results import grid
+from nbtime.results.base import Point, Result
 
-_TIMING_COLUMNS = frozenset({*timing.COLUMNS, *timing.OPTIONAL_COLUMNS})
-_TREE_COLUMNS = frozenset(
-    {*tree.COLUMNS, *tree.OPTIONAL_COLUMNS, *tree.DERIVED_COLUMNS, "variant", "error"}
-)
-_FELL_BACK = (
+_FELL_BACK = Note(
+    Code.FELL_BACK,
     "A compiled function reached its recompile limit and fell back to eager, so this is not the "
     "compiled time. Raise torch._dynamo.config.recompile_limit, or compile in the set-up after "
-    "torch.compiler.reset()."
+    "torch.compiler.reset().",
 )
 
 
@@ -43,22 +34,23 @@ class Runner:
     """Owns the code of a sweep, and adds points to `result` as they are asked for."""
 
     def __init__(
-        self, program: Program, axes: Sequence[Axis], options: Options, trees: bool
+        self, program: Program, axes: Sequence[Axis], options: Options, collector: type[Collector]
     ) -> None:
         self.program, self._options, self._user_axes = program, options, list(axes)
         self.axes = list(axes)
-        if len(options.threads) > 1:
+        if options.sweeps_threads:
             self.axes.append(axes_module.make("threads", options.threads))
-        axes_module.check(self.axes, _TREE_COLUMNS if trees else _TIMING_COLUMNS)
+        axes_module.check(self.axes, collector.columns)
         if options.device is not None:
             devices.parse(options.device)
         inspection.refuse_inside_profiler(options)
-        fields: dict[str, Any] = {
-            "axes": {axis.name: list(axis.values) for axis in self.axes},
-            "variants": list(program.variants),
-            "source": program.source,
-        }
-        self.result: Sweep | TreeSweep = TreeSweep(**fields) if trees else Sweep(**fields)
+        self._collector = collector(
+            axes={axis.name: list(axis.values) for axis in self.axes},
+            variants=list(program.variants),
+            source=program.source,
+            static=options.static,
+        )
+        self.result = self._collector.sweep
         self._done: set[object] = set()
         self._errors: dict[str, Exception] = {}
         #: For each variant and combination of the further axes, the smallest size found too slow.
@@ -71,7 +63,10 @@ class Runner:
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
-        return [p for p in points if grid.key(p) not in self._done and grid.within(p, where or {})]
+        return [p for p in points if not self.has_measured(p) and grid.within(p, where or {})]
+
+    def has_measured(self, point: Point) -> bool:
+        return grid.key(point) in self._done
 
     def next_size(self) -> float | None:
         extendable = self._user_axes and not self._options.once
@@ -101,11 +96,10 @@ class Runner:
     def forget_errors(self) -> None:
         self._errors.clear()
 
-    def only_result(self) -> Timing | ModuleTree:
+    def only_result(self) -> Result:
         """The result of a run with no axes and one variant."""
         self.raise_if_hopeless()
-        cell = self.result.cells[0]
-        result = cell.timing if isinstance(cell, SweepCell) else cell.tree
+        result = self.result.cells[0].result
         assert result is not None
         return result
 
@@ -117,7 +111,7 @@ class Runner:
         return x.size(point[x.name]) if x else None
 
     def _measure(self, current: session.Session, point: Point) -> None:
-        if grid.key(point) in self._done:
+        if self.has_measured(point):
             return
         size = self._size(point)
         skipped = [
@@ -125,13 +119,11 @@ class Runner:
             for variant in self.result.variants
             if size is not None and size > self._too_slow.get(self._slow_key(variant, point), size)
         ]
-        outcomes: dict[str, Timing | ModuleTree | Exception] = {}
+        outcomes: dict[str, Result | Exception] = {}
         if len(skipped) < len(self.result.variants):
-            outcomes = self._run_stage(current, point, skipped)
-        cells: list[Any] = [
-            self._cell(point, name, outcomes.get(name)) for name in self.result.variants
-        ]
-        self.result.cells += cells
+            outcomes = self._run_point(current, point, skipped)
+        for name in self.result.variants:
+            self._add(dict(point), name, outcomes.get(name))
         self._done.add(grid.key(point))
         self._write_notes()
         if self.axes and any(isinstance(outcome, Exception) for outcome in outcomes.values()):
@@ -139,39 +131,37 @@ class Runner:
             for backend in devices.started_backends():
                 backend.empty_cache()
 
-    def _run_stage(
+    def _run_point(
         self, current: session.Session, point: Point, skipped: list[str]
-    ) -> dict[str, Timing | ModuleTree | Exception]:
+    ) -> dict[str, Result | Exception]:
         options = self._options
         try:
             with current.undo.scope():
                 if options.threads:
                     before = torch.get_num_threads()
                     current.undo.push(lambda: torch.set_num_threads(before))
-                    is_axis = len(options.threads) > 1
-                    torch.set_num_threads(int(point["threads"]) if is_axis else options.threads[0])
+                    count = point["threads"] if options.sweeps_threads else options.threads[0]
+                    torch.set_num_threads(int(count))
                 values = axes_module.values_at(self._user_axes, point)
-                stage = PointRun(current, self.program, values, options)
-                stage.variants = [t for t in stage.variants if t.code.name not in skipped]
-                results = (
-                    time_point(stage) if isinstance(self.result, Sweep) else profile_point(stage)
-                )
+                run = PointRun(current, self.program, values, options)
+                run.variants = [t for t in run.variants if t.code.name not in skipped]
+                results = self._collector.measure(run)
         except UsageError:
             raise
         except Exception as error:  # in the set-up
             if self.axes:
                 traceback.clear_frames(error.__traceback__)
             return {name: error for name in self.result.variants if name not in skipped}
-        self.reads |= stage.reads
-        self._used.add(stage.used.used)
-        outcomes: dict[str, Timing | ModuleTree | Exception] = {}
-        for variant in stage.variants:
+        self.reads |= run.reads
+        self._used.add(run.used.used)
+        outcomes: dict[str, Result | Exception] = {}
+        for variant in run.variants:
             name = variant.code.name
             if variant.error:
                 outcomes[name] = variant.error
                 continue
             outcomes[name] = result = results[variant]
-            result.notes += stage.guard_notes
+            result.notes += run.guard_notes
             if variant.hit_recompile_limit:
                 self._fallen_back.add(name)
             if name in self._fallen_back:
@@ -180,61 +170,35 @@ class Runner:
                 self._too_slow[self._slow_key(name, point)] = size
         return outcomes
 
-    def _cell(
-        self, point: Point, variant: str, outcome: Timing | ModuleTree | Exception | None
-    ) -> SweepCell | TreeCell:
-        sweep = self.result
-        kind = SweepCell if isinstance(sweep, Sweep) else TreeCell
-        cell = kind(point=dict(point), variant=variant)
+    def _add(self, point: Point, variant: str, outcome: Result | Exception | None) -> None:
+        notes: Sequence[str]
         if outcome is None:
-            limit = units.seconds(self._options.max_call)
-            cell.skipped, cell.error = True, f"skipped: a smaller size passed max-call ({limit})"
-            self._remarks.add(
-                variant, point, f"Skipped, since a smaller size passed max-call ({limit})."
-            )
+            why = f"a smaller size passed max-call ({units.seconds(self._options.max_call)})"
+            notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
+            self._collector.add(point, variant, None, error=f"skipped: {why}", skipped=True)
         elif isinstance(outcome, Exception):
             self._errors.setdefault(variant, outcome)
-            cell.error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
-            self._remarks.add(variant, point, " · ".join([f"Failed with {cell.error}", *hints]))
+            error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
+            text = " · ".join([f"Failed with {error}", *hints])
+            notes = [Note(Code.FAILED, text, topic=type(outcome).__name__)]
+            self._collector.add(point, variant, None, error=error)
         else:
-            for note in outcome.notes:
-                self._remarks.add(variant, point, note)
-            sweep.environment = outcome.environment | environment.describe(self._used)
-            sweep.environment["threads"] = (
-                None if self._options.threads[1:] else outcome.environment["threads"]
+            notes = outcome.notes
+            threads = None if self._options.sweeps_threads else outcome.environment["threads"]
+            self.result.environment = (
+                outcome.environment | environment.describe(self._used) | {"threads": threads}
             )
-            if isinstance(cell, TreeCell) and isinstance(outcome, ModuleTree):
-                cell.tree = outcome
-            elif (
-                isinstance(cell, SweepCell)
-                and isinstance(outcome, Timing)
-                and isinstance(sweep, Sweep)
-            ):
-                cell.timing = outcome
-                if self.axes or sweep.variants[1:]:
-                    _lift_inspections(sweep, cell, outcome)
-        return cell
+            self._collector.add(point, variant, outcome)
+        for note in notes:
+            self._remarks.add(variant, point, note)
 
     def _write_notes(self) -> None:
         names = [axis.name for axis in self._user_axes]
         has_run = any(not cell.error for cell in self.result.cells)
         self.result.notes = self._remarks.notes() + [
-            f"Nothing reads the axis {name}, so its points time the same code."
+            Note(
+                Code.UNREAD_AXIS,
+                f"Nothing reads the axis {name}, so its points time the same code.",
+            )
             for name in (self.program.unread(names, self.reads) if has_run else [])
         ]
-
-
-def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
-    """Move a point's operators to the sweep, and keep only the log with the highest peak."""
-    where = {**cell.point, "variant": cell.variant}
-    if table := timing.operators:
-        sweep.operators = sweep.operators or dataclasses.replace(table, rows=[])
-        sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
-    if log := timing.allocations:
-        cell.peak_bytes = log.peak_bytes
-        if sweep.allocations is None or log.peak_bytes >= sweep.allocations.peak_bytes:
-            log.notes.insert(
-                0, f"This is the log with the sweep's highest peak: {grid.describe(where)}."
-            )
-            sweep.allocations = log
-    timing.operators = timing.allocations = None

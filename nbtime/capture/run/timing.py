@@ -1,71 +1,95 @@
 """Timing the variants of one point."""
 
+import dataclasses
 from statistics import median
+from typing import Any
 
+from nbtime.analysis import diagnosis
 from nbtime.capture.run.cold import Flusher
+from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
-from nbtime.capture.run.sampler import Sampler, Samples, device_notes
+from nbtime.capture.run.sampler import BlockMeter, sample_calls
 from nbtime.capture.runtime import environment, patches
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
-from nbtime.results.timing import Timing
-from nbtime.stats import summary as stats
+from nbtime.notes import Code, Note
+from nbtime.results import grid
+from nbtime.results.base import Point
+from nbtime.results.sweep import Sweep, SweepCell
+from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, Timing
 
 
-def time_point(point: PointRun) -> dict[VariantRun, Timing]:
-    """A timing for each variant that did not fail."""
-    session, options = point.session, point.options
-    work = _checked_work(point.work)
-    inspectors = {
-        variant: Inspector(
-            point,
-            variant,
-            StatementTracer(session, point.program.namespace, variant.reach),
-            variant.code.call,
-        )
-        for variant in point.variants
-    }
+class TimingCollector(Collector):
+    columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS})
+    sweep: Sweep
 
-    def first_call(variant: VariantRun) -> None:
-        if options.once and inspectors[variant].is_wanted:
-            return inspectors[variant].shared_first_call()
-        with session.undo.scope():
-            patches.module_calls(session.undo, point.meet, {})
-            point.first_call(
-                variant, variant.code.call, Flusher(variant.used) if options.cold else None
-            )
+    def __init__(self, **fields: Any) -> None:
+        self.sweep = Sweep(**fields)
 
-    point.first_calls(first_call)
-    sampled = Sampler(point).run()
-    timings = {}
-    for variant in point.variants:
-        if variant.error or variant.first_call is None:
-            continue
-        samples, inspector = (
-            sampled.get(variant) or Samples(wall=[variant.first_call]),
-            inspectors[variant],
-        )
-        inspector.extra_runs(median(samples.wall))
-        notes = call_notes(variant, options) + samples.notes + stats.quality_notes(samples.wall)
-        timings[variant] = Timing(
-            samples=samples.wall,
-            number=samples.number,
-            first_call=variant.first_call,
-            device_samples=samples.device,
-            device=variant.used.name,
-            variant=variant.code.name,
-            inputs=variant.inputs,
-            outputs=variant.outputs,
-            work=work,
-            operators=inspector.operators,
-            allocations=inspector.allocations,
-            notes=notes + (device_notes(samples, variant.used) if samples.launch else []),
-            environment=environment.describe(variant.used)
-            | ({"cold": True} if options.cold else {}),
-            source=point.program.source,
-        )
-    return {variant: timing for variant, timing in timings.items() if not variant.error}
+    def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
+        work = _checked_work(point.work)
+        inspectors = {variant: _inspector(point, variant) for variant in point.variants}
+        point.first_calls(lambda variant: _first_call(point, variant, inspectors[variant]))
+        meters = sample_calls(point)
+        timings = {
+            variant: _timing(point, variant, meters.get(variant), inspectors[variant], work)
+            for variant in point.variants
+            if not variant.error
+        }
+        return {variant: timing for variant, timing in timings.items() if not variant.error}
+
+    def add(self, point: Point, variant: str, result: Timing | None, **failure: Any) -> None:
+        sweep, cell = self.sweep, SweepCell(point=point, variant=variant, timing=result, **failure)
+        if result and (sweep.axes or len(sweep.variants) > 1):
+            _lift_inspections(sweep, cell, result)
+        sweep.cells.append(cell)
+
+
+def _inspector(point: PointRun, variant: VariantRun) -> Inspector:
+    tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
+    return Inspector(point, variant, tracer, variant.code.call)
+
+
+def _first_call(point: PointRun, variant: VariantRun, inspector: Inspector) -> None:
+    if inspector.shares_first_call:
+        return inspector.shared_first_call()
+    flush = Flusher(variant.used) if point.options.cold else None
+    with point.session.undo.scope():
+        patches.module_calls(point.session.undo, point.meet, {})
+        point.first_call(variant, variant.code.call, flush)
+
+
+def _timing(
+    point: PointRun,
+    variant: VariantRun,
+    meter: BlockMeter | None,
+    inspector: Inspector,
+    work: dict[str, float],
+) -> Timing:
+    assert variant.first_call is not None
+    samples = meter.samples if meter else [variant.first_call]
+    inspector.extra_runs(median(samples))
+    timing = Timing(
+        samples=samples,
+        first_call=variant.first_call,
+        device=variant.used.name,
+        variant=variant.code.name,
+        inputs=variant.inputs,
+        outputs=variant.outputs,
+        work=work,
+        notes=call_notes(variant, point.options),
+        environment=environment.describe(variant.used),
+        source=point.program.source,
+        **inspector.results,
+    )
+    if meter:
+        timing.number = meter.number
+        timing.host_samples, timing.device_samples = meter.host_samples, meter.device_samples
+    if point.options.cold:
+        timing.environment["cold"] = True
+    diagnosis.add_to(timing)
+    return timing
 
 
 def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
@@ -76,3 +100,23 @@ def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
         if not 0 <= work[name] < float("inf"):
             raise UsageError(f"{name} must come to a number of 0 or more, not {amount!r}.")
     return work
+
+
+def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
+    """Move a point's operators to the sweep, and keep only the log with the highest peak."""
+    where = {**cell.point, "variant": cell.variant}
+    if table := timing.operators:
+        sweep.operators = sweep.operators or dataclasses.replace(table, rows=[])
+        sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
+    if log := timing.allocations:
+        cell.peak_bytes = log.peak_bytes
+        if sweep.allocations is None or log.peak_bytes >= sweep.allocations.peak_bytes:
+            log.notes.insert(
+                0,
+                Note(
+                    Code.HIGHEST_PEAK,
+                    f"This is the log with the sweep's highest peak: {grid.describe(where)}.",
+                ),
+            )
+            sweep.allocations = log
+    timing.operators = timing.allocations = None

@@ -12,8 +12,6 @@ import torch
 from nbtime.capture.runtime import private
 from nbtime.errors import UsageError
 
-#: Code is launch-bound when the host is busy for more than this share of its time.
-LAUNCH_BOUND = 0.9
 #: Backends that say whether they have started and count their allocations.
 _COUNTING = ("cuda", "xpu")
 _NAME = re.compile(r"[a-z]+(:\d{1,2})?")

@@ -74,6 +74,8 @@ class Undo:
 
 
 class Session:
+    """The measuring of one point: the only one in the process, with a clock it can pause."""
+
     def __init__(self) -> None:
         self.undo = Undo()
         self.clock = clock

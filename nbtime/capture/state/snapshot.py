@@ -8,6 +8,7 @@ import torch
 
 from nbtime.capture.runtime import private
 from nbtime.capture.state.reach import TRAINING_STATE
+from nbtime.notes import Code, Note
 
 #: Parameters and gradients up to this size in all are copied at once, which catches every write.
 #: Larger ones are copied when something is about to change them.
@@ -122,7 +123,12 @@ class Snapshot:
         )
         if any(map(torch.nn.parameter.is_lazy, [*weights, *buffers])):
             self._lazy.append(module)
-            self.problems.add("Lazy modules were initialised by the first call, and stay so.")
+            self.problems.add(
+                Note(
+                    Code.NOT_PUT_BACK,
+                    "Lazy modules were initialised by the first call, and stay so.",
+                )
+            )
             return []
         distributed = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
         if distributed or isinstance(module, torch.jit.ScriptModule):
@@ -194,8 +200,12 @@ class Snapshot:
                 intact = False
             if not intact:
                 self.problems.add(
-                    "Some weights or gradients were written in place before any backward pass or "
-                    "optimizer step. They were too large to copy in advance, and keep those writes."
+                    Note(
+                        Code.NOT_PUT_BACK,
+                        "Some weights or gradients were written in place before any backward pass "
+                        "or optimizer step. They were too large to copy in advance, and keep "
+                        "those writes.",
+                    )
                 )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from nbtime.capture.runtime import private
+from nbtime.results.tree import RowKind, Status
 
 #: Phases: during a model's first call, during its later ones, in backward, and outside any model.
 FIRST, LATER, BACKWARD, OUTSIDE = range(4)
@@ -40,7 +41,9 @@ class Account:
 class Node:
     """One row to be: a place in a model, a method, an optimizer, or what is outside them all."""
 
-    def __init__(self, kind: str, name: str | None, type: str | None, parent: Node | None) -> None:
+    def __init__(
+        self, kind: RowKind, name: str | None, type: str | None, parent: Node | None
+    ) -> None:
         self.kind, self.type, self.parent = kind, type, parent
         self.root: Node = parent.root if parent else self
         self.depth: int = parent.depth + 1 if parent else 0
@@ -54,8 +57,8 @@ class Node:
         self.inclusive = Account(self, OUTSIDE)
         self.parameters: int | None = None
         self.output: str | None = None
-        #: compiled or scripted, for a module that cannot be seen into.
-        self.opaque: str | None = None
+        #: Set for a module that cannot be seen into.
+        self.opaque: Status | None = None
         self.may_fuse = False
 
     @property
@@ -79,7 +82,7 @@ class Node:
             node = node.parent
 
 
-def opacity(module: torch.nn.Module) -> str | None:
+def opacity(module: torch.nn.Module) -> Status | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "scripted"
     slot = vars(module).get(private.CALL_SLOT)

@@ -20,6 +20,8 @@ class _Lanes(threading.local):
 
 
 class ModelTracer:
+    """Traces the calls of one decorated model, with a lane for each thread."""
+
     def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
         self.local = _Lanes(clock)
         self.stopwatches: dict[torch.device, Stopwatch] = {}

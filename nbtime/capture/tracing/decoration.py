@@ -14,12 +14,14 @@ import torch
 from numpy.typing import NDArray
 
 from nbtime import units
+from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
 from nbtime.capture.tracing import accounts, attachments, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
 from nbtime.results.tree import ModuleTree
 
 #: Spread comes from the last few windows, each of at least so many calls and seconds.
@@ -157,15 +159,23 @@ class Decoration:
             windows = numpy.array(self._windows).reshape(-1, len(self._nodes))
         samples = (windows.T * self._entries).tolist()
         table = rows.build(self._nodes, rows.read(self._nodes), samples, bool(tracer.stopwatches))
-        notes = rows.notes(table) + self._compile_notes() + self._structure_notes(model)
+        notes = self._compile_notes() + self._structure_notes(model)
         if not self._entries:
-            notes.append("Nothing has been recorded yet: call the model, then look again.")
+            notes.append(
+                Note(
+                    Code.NOTHING_RECORDED,
+                    "Nothing has been recorded yet: call the model, then look again.",
+                )
+            )
         if len(tracer.stopwatches) < len(tracer.used.used):
             notes.append(
-                f"{tracer.used.name} has no timing events, so these are the host's launch times. "
-                "%modeltree on a statement waits for the device."
+                Note(
+                    Code.LAUNCH_TIMES,
+                    f"{tracer.used.name} has no timing events, so these are the host's launch "
+                    "times. %modeltree on a statement waits for the device.",
+                )
             )
-        return ModuleTree(
+        tree = ModuleTree(
             rows=table,
             runs=root.accounts[FIRST].calls + root.accounts[LATER].calls or self._entries,
             accumulated=True,
@@ -173,6 +183,8 @@ class Decoration:
             notes=notes,
             environment=environment.describe(tracer.used),
         )
+        diagnosis.add_to(tree)
+        return tree
 
     def _compile_notes(self) -> list[str]:
         if private.compiler_counts()[0] == self._graphs_before:
@@ -189,11 +201,19 @@ class Decoration:
         ]
         if not stopped:
             return [
-                "Code was compiled after decorate(). Calls made from compiled code are not counted."
+                Note(
+                    Code.UNSEEN_COMPILED,
+                    "Code was compiled after decorate(). Calls made from compiled code are not "
+                    "counted.",
+                )
             ]
         return [
-            f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under them "
-            "stopped counting the compiled calls. Decorate the compiled model to time it whole."
+            Note(
+                Code.UNSEEN_COMPILED,
+                f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under "
+                "them stopped counting the compiled calls. Decorate the compiled model to time it "
+                "whole.",
+            )
         ]
 
     def _structure_notes(self, model: torch.nn.Module) -> list[str]:
@@ -202,8 +222,11 @@ class Decoration:
         if not added:
             return []
         return [
-            f"Added after decorate() and counted as the parent's own time: {units.listing(added)}. "
-            "Call nbtime.decorate again to include them."
+            Note(
+                Code.ADDED_LATER,
+                "Added after decorate() and counted as the parent's own time: "
+                f"{units.listing(added)}. Call nbtime.decorate again to include them.",
+            )
         ]
 
 

@@ -6,9 +6,7 @@ from operator import attrgetter
 import numpy
 from numpy.typing import NDArray
 
-from nbtime import units
 from nbtime.analysis import folding
-from nbtime.capture.runtime.devices import LAUNCH_BOUND
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Node
 from nbtime.results.tree import Row
 from nbtime.stats import summary as stats
@@ -112,31 +110,3 @@ def _mark_fused(nodes: Sequence[Node], rows: list[Row], position: dict[Node, int
             if all(child.total_s is None for child in inside):
                 for child in inside:
                     child.calls, child.status = None, "fused"
-
-
-def notes(rows: Sequence[Row]) -> list[str]:
-    """What a reader must know about these rows."""
-    found = []
-    by_key = {row.key: row for row in rows}
-    fused = [by_key[r.parent_key] for r in rows if r.status == "fused" and r.parent_key]
-    if layers := list(dict.fromkeys(row.name for row in fused if row.status != "fused")):
-        found.append(
-            f"{units.listing(layers)} ran as one fused operator, as TransformerEncoderLayer does "
-            "in eval mode without gradients, so the children have no times of their own."
-        )
-    for status in ("compiled", "scripted"):
-        if names := [row.name for row in rows if row.status == status]:
-            found.append(f"A {status} module is timed as one row: {units.listing(names)}.")
-    if any(row.kind == "method" and row.calls for row in rows):
-        found.append(
-            "A method's forward time includes the modules it calls; its self time does not."
-        )
-    models = [row for row in rows if row.kind == "module" and row.parent is None]
-    host, device = (folding.add(getattr(r, name) for r in models) for name in ("host_s", "total_s"))
-    if host and device and host > LAUNCH_BOUND * device:
-        found.append(
-            f"Launch-bound: the host took {units.seconds(host)} to launch {units.seconds(device)} "
-            "of device time (or waited for the device inside modules). Device times include idle "
-            "gaps, so they mostly measure the host; --ops gives kernel times."
-        )
-    return found

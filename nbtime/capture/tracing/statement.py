@@ -28,6 +28,8 @@ class _Threads(threading.local):
 
 
 class StatementTracer:
+    """Traces runs of one statement. It learns the models and optimizers as they are called."""
+
     def __init__(self, session: Session, namespace: Mapping[str, Any], reach: Reach) -> None:
         self._session = session
         self._local = _Threads(session.clock)

@@ -61,7 +61,7 @@ def _figure_file(
         for line in caption
         for part in textwrap.wrap(units.printable(line), _CAPTION_CHARACTERS)
     ]
-    below = _CAPTION_LINE_INCHES * len(lines) + 0.1 * bool(lines)
+    below = _CAPTION_LINE_INCHES * len(lines) + 0.1 if lines else 0.0
     height = figures.height_inches(result, selection) + below
     layout = ConstrainedLayoutEngine(
         h_pad=0.08, w_pad=0.08, rect=(0, below / height, 1, 1 - below / height)

@@ -69,8 +69,8 @@ def _fit(figure: Figure, ax: Any, renderer: Any) -> None:
         box = longest.get_window_extent(renderer)
         return box.width / DPI, box.height / DPI
 
-    left = extent(ax.get_yticklabels())[0] + 0.18 + 0.2 * bool(ax.get_ylabel())
-    bottom = extent(ax.get_xticklabels())[1] + 0.14 + 0.2 * bool(ax.get_xlabel())
+    left = extent(ax.get_yticklabels())[0] + 0.18 + (0.2 if ax.get_ylabel() else 0)
+    bottom = extent(ax.get_xticklabels())[1] + 0.14 + (0.2 if ax.get_xlabel() else 0)
     legend = ax.get_legend()
     top = _PAD_INCHES + (legend.get_window_extent(renderer).height / DPI if legend else 0.04)
     top, left = min(top, height / 2), min(left, width / 2)

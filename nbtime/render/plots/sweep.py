@@ -30,8 +30,12 @@ def _work(sweep: Sweep) -> str | None:
 
 def kinds(sweep: Sweep) -> list[str]:
     """What this sweep can put on the y axis."""
-    has_memory = any(cell.peak_bytes is not None for cell in sweep.cells)
-    return ["time", "throughput", *["ratio"] * (len(sweep.variants) > 1), *["memory"] * has_memory]
+    found = ["time", "throughput"]
+    if len(sweep.variants) > 1:
+        found.append("ratio")
+    if any(cell.peak_bytes is not None for cell in sweep.cells):
+        found.append("memory")
+    return found
 
 
 @dataclass
@@ -91,9 +95,9 @@ def draw_sweep(ax: Axes, sweep: Sweep, selection: Selection) -> None:
         found = list(findings_at(sweep, where))
         for variant in sweep.variants:
             line = [c for c in cells if c.variant == variant and grid.within(c.point, where)]
-            parts = [variant] * (len(sweep.variants) > 1) + [grid.describe(where)] * (
-                len(shown) > 1
-            )
+            parts = [variant] if len(sweep.variants) > 1 else []
+            if len(shown) > 1:
+                parts.append(grid.describe(where))
             own = [
                 f
                 for f in found

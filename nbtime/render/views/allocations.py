@@ -77,7 +77,8 @@ def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool 
     shown = View("Memory", facts + ([] if is_part else blocks.conditions(log)), [], log.notes)
     if not log.storages:
         return shown
-    shown.blocks += [blocks.Picture(log, Selection(), "Bytes alive over time")] * with_plot
+    if with_plot:
+        shown.blocks.append(blocks.Picture(log, Selection(), "Bytes alive over time"))
     shown.blocks.append(lines_table(log, MAX_SITES))
     if any(site.model for site in log.sites):
         modules = _sites_table(log, "module", _module, MAX_SITES)

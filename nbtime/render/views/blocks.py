@@ -131,7 +131,7 @@ def conditions(result: Result) -> list[str]:
     if facts and isinstance(threads, int):
         facts[0] += f", {units.plural(threads, 'thread')}"
     facts += [f"autocast to {known['autocast']}"] if known.get("autocast") else []
-    return facts + ["cold caches"] * bool(known.get("cold"))
+    return [*facts, "cold caches"] if known.get("cold") else facts
 
 
 def caption(result: Result) -> str:

@@ -43,7 +43,7 @@ def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) 
     for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
         # The space keeps an axis apart from a column of the same name.
         row = {f"{name} ": units.label(value) for name, value in cell.point.items()}
-        row.update({"variant": cell.variant} if sweep.variants[1:] or not sweep.axes else {})
+        row.update({"variant": cell.variant} if len(sweep.variants) > 1 or not sweep.axes else {})
         rows.append(row | figures(cell, ratio))
     labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
     return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
@@ -51,7 +51,7 @@ def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) 
 
 def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
     low, high = map(units.label, finding.between)
-    name = finding.variant if sweep.variants[1:] else "Time"
+    name = finding.variant if len(sweep.variants) > 1 else "Time"
     if finding.kind == "slope":
         text = f"{name} grows as {sweep.x}^{finding.value:.2f} from {low} to {high}"
     elif finding.kind == "cliff":
@@ -67,12 +67,12 @@ def findings(sweep: Sweep, selection: Selection) -> list[str]:
     found = [finding for where in places for finding in findings_at(sweep, where)]
     lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
     more = len(found) - len(lines)
-    return lines + [f"{more:,} more are in .findings."] * bool(more)
+    return [*lines, f"{more:,} more are in .findings."] if more else lines
 
 
 def sweep_view(sweep: Sweep, selection: Selection) -> View:
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
-    title = units.listing(sweep.variants) if sweep.variants[1:] else "Time"
+    title = units.listing(sweep.variants) if len(sweep.variants) > 1 else "Time"
     title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
     description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
     picture = blocks.Picture(sweep, selection, description)

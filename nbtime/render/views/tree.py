@@ -24,7 +24,7 @@ def _headline(tree: ModuleTree, lines: Lines) -> list[str]:
     first, (kind, count) = ranked[0], folding.by_type(tree)[0]
     text = f"Biggest cost: {first.name}" + (f" ({first.type})" if first.type else "")
     text += f", {units.percent(lines.share(first.self_s))} in self time"
-    if ranked[1:] and folding.within_noise(first, ranked[1]):
+    if len(ranked) > 1 and folding.within_noise(first, ranked[1]):
         text += f", within noise of {ranked[1].name}"
     if count > 1:
         together = units.percent(lines.share(kind.self_s))
@@ -100,7 +100,7 @@ def flat_table(result: ModuleTree | TreeSweep) -> Table:
     else:
         for cell in result.cells:
             head = {f"{name} ": units.label(value) for name, value in cell.point.items()}
-            head["variant"] = cell.variant if result.variants[1:] else ""
+            head["variant"] = cell.variant if len(result.variants) > 1 else ""
             trees.append((head | {"problem": cell.error or ""}, cell.tree))
     rows = []
     for head, tree in trees:

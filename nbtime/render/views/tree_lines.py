@@ -11,7 +11,7 @@ from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
 from nbtime.render.views.blocks import Line, Tree
 from nbtime.render.views.operators import operands, operator_name
-from nbtime.results.operators import Operator
+from nbtime.results.operators import Operator, Phase
 from nbtime.results.tree import ModuleTree, Row, RowKey
 
 Cells = dict[str, tuple[str, float | None]]
@@ -76,7 +76,7 @@ class Lines:
         return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
 
     def _operator_lines(self, keys: list[RowKey]) -> list[Line]:
-        alike: dict[tuple[str, str, str], list[Operator]] = defaultdict(list)
+        alike: dict[tuple[str, str, Phase], list[Operator]] = defaultdict(list)
         for operator in (operator for key in keys for operator in self._operators.get(key, ())):
             alike[operator_name(operator), operands(operator), operator.phase].append(operator)
         lines = []
@@ -104,7 +104,7 @@ class Lines:
         status = f", {row.status}" if row.status not in (None, "container") else ""
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
-        if fitted[1:]:
+        if len(fitted) > 1:
             cells["exponent"] = _exponent(fmean(fitted)), fmean(fitted)
         if row.total_s is None:
             cells = {name: cell for name, cell in cells.items() if name == "params"}

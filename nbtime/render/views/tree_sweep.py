@@ -10,9 +10,8 @@ from nbtime.results.tree_sweep import TreeSweep, exponents
 
 
 def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> View:
-    title = "Module trees by " + ", ".join(
-        [*sweep.axes, *["variant"] * (len(sweep.variants) > 1)] or ["variant"]
-    )
+    names = [*sweep.axes, "variant"] if len(sweep.variants) > 1 or not sweep.axes else sweep.axes
+    title = "Module trees by " + ", ".join(names)
     picture = blocks.Picture(sweep, selection, "Each module type's share of the time")
     shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
@@ -26,7 +25,7 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> Vi
     cells = [cell for cell in cells if cell.point == point]
     for cell in cells:
         label = " at ".join(
-            filter(None, (cell.variant if sweep.variants[1:] else "", grid.describe(point)))
+            filter(None, (cell.variant if len(sweep.variants) > 1 else "", grid.describe(point)))
         )
         if cell.tree is None:
             shown.blocks.append(Sentences([f"{label}: {cell.error}"]))

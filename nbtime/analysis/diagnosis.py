@@ -1,0 +1,141 @@
+"""Notes that follow from what a result stores, and so can be worked out for a loaded file too."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from nbtime import units
+from nbtime.analysis import folding
+from nbtime.notes import Code, Note, code_of
+from nbtime.results.base import Result
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.stats.summary import drift, summarize
+
+#: Samples are noisy when their middle half spans more than this share of the median.
+NOISY = 0.2
+#: Code is launch-bound when the host is busy for more than this share of its time.
+LAUNCH_BOUND = 0.9
+#: Shorter calls are mostly the wait for the device, which its own clock leaves out.
+SHORT_CALL_S = 100e-6
+#: Tracing is heavy when it adds more than this share, beyond the spread of so many runs.
+HEAVY_TRACING, RUNS_TO_JUDGE_TRACING = 0.15, 5
+
+
+def _unsteady(samples: Sequence[float]) -> Iterator[Note]:
+    if len(samples) < 4:
+        return
+    summary = summarize(samples)
+    if (change := drift(samples)) is not None:
+        direction = "slower" if change > 1 else "faster"
+        yield Note(
+            Code.DRIFTING,
+            f"Drifting: calls became {direction} while they were timed. The last third took "
+            f"{units.ratio(change)} the time of the first.",
+        )
+    elif summary.iqr and summary.iqr > NOISY * summary.median > 0:
+        yield Note(
+            Code.NOISY,
+            f"Noisy: the middle half of the samples spans "
+            f"{units.percent(summary.iqr / summary.median)} of the median. "
+            "Other programs may be running, or the calls differ.",
+        )
+
+
+def unsteady_calls(timing: Timing) -> Iterator[Note]:
+    return _unsteady(timing.samples)
+
+
+def unsteady_runs(tree: ModuleTree) -> Iterator[Note]:
+    return _unsteady(tree.traced_samples)
+
+
+def busy_host(timing: Timing) -> Iterator[Note]:
+    wall, device = timing.median, timing.device_time
+    if timing.host_samples and median(timing.host_samples) > LAUNCH_BOUND * wall:
+        yield Note(
+            Code.LAUNCH_BOUND,
+            "The host was busy for nearly the whole call: the code is launch-bound, or waits for "
+            "the device itself. Device time then includes idle gaps.",
+        )
+    elif timing.host_samples and device is not None and device < wall / 2 and wall > SHORT_CALL_S:
+        yield Note(
+            Code.OTHER_STREAM,
+            "Device time covers the current stream only; most of this work ran elsewhere.",
+        )
+
+
+def launch_bound_models(tree: ModuleTree) -> Iterator[Note]:
+    models = [row for row in tree.rows if row.kind == "module" and row.parent is None]
+    host = folding.add(row.host_s for row in models)
+    device = folding.add(row.total_s for row in models)
+    if host and device and host > LAUNCH_BOUND * device:
+        yield Note(
+            Code.LAUNCH_BOUND,
+            f"Launch-bound: the host took {units.seconds(host)} to launch {units.seconds(device)} "
+            "of device time (or waited for the device inside modules). Device times include idle "
+            "gaps, so they mostly measure the host; --ops gives kernel times.",
+        )
+
+
+def fused_layers(tree: ModuleTree) -> Iterator[Note]:
+    parents = {row.parent_key for row in tree.rows if row.status == "fused"}
+    if layers := [row.name for row in tree.rows if row.key in parents and row.status != "fused"]:
+        yield Note(
+            Code.FUSED,
+            f"{units.listing(layers)} ran as one fused operator, as TransformerEncoderLayer does "
+            "in eval mode without gradients, so the children have no times of their own.",
+        )
+
+
+def opaque_rows(tree: ModuleTree) -> Iterator[Note]:
+    for status, code in (("compiled", Code.COMPILED_ROW), ("scripted", Code.SCRIPTED_ROW)):
+        if names := [row.name for row in tree.rows if row.status == status]:
+            yield Note(code, f"A {status} module is timed as one row: {units.listing(names)}.")
+
+
+def method_rows(tree: ModuleTree) -> Iterator[Note]:
+    if any(row.kind == "method" and row.calls for row in tree.rows):
+        yield Note(
+            Code.METHOD_ROW,
+            "A method's forward time includes the modules it calls; its self time does not.",
+        )
+
+
+def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
+    fewest = min(len(tree.traced_samples), len(tree.untraced_samples))
+    if not tree.untraced_s or fewest < RUNS_TO_JUDGE_TRACING:
+        return
+    traced, untraced = summarize(tree.traced_samples), summarize(tree.untraced_samples)
+    if traced.band[0] > (1 + HEAVY_TRACING) * untraced.band[1]:
+        extra = units.percent(tree.total_s / tree.untraced_s - 1)
+        yield Note(
+            Code.HEAVY_TRACING,
+            f"Traced runs took {extra} longer, which inflates the smallest rows most.",
+        )
+
+
+_DIAGNOSES: dict[type[Result], list[Callable[[Any], Iterator[Note]]]] = {
+    Timing: [unsteady_calls, busy_host],
+    ModuleTree: [
+        fused_layers,
+        opaque_rows,
+        method_rows,
+        launch_bound_models,
+        unsteady_runs,
+        heavy_tracing,
+    ],
+}
+
+
+def diagnose(result: Result) -> list[Note]:
+    """What the result's own figures show."""
+    return [note for look in _DIAGNOSES.get(type(result), ()) for note in look(result)]
+
+
+def add_to(result: Result) -> list[Note]:
+    """Give a result the diagnoses that it lacks, and return those."""
+    present = set(map(code_of, result.notes))
+    lacking = [note for note in diagnose(result) if note.code not in present]
+    result.notes += lacking
+    return lacking

@@ -1,0 +1,45 @@
+"""What a probe is: a way to look inside runs of the code, with a result of its own."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from nbtime.capture.runtime.devices import Devices
+from nbtime.capture.runtime.session import Session
+from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.results.base import Result
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a probe is attached to."""
+
+    session: Session
+    #: Says which module is running.
+    tracer: StatementTracer
+    used: Devices
+    #: The user's variables as they are at the time, by name.
+    variables: Callable[[], Iterable[tuple[str, Any]]]
+    has_compiled_code: bool
+
+
+class Probe:
+    """Made inside an undo scope, and watches until that ends."""
+
+    #: The option that asks for it, the field of a timing or tree that it fills, and its name.
+    option: ClassVar[str]
+    field: ClassVar[str]
+    title: ClassVar[str]
+    #: More runs than this add nothing.
+    max_runs: ClassVar[int] = 1
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Watch one run, and return its value."""
+        raise NotImplementedError
+
+    def result(self) -> Result:
+        """Called once the scope has ended."""
+        raise NotImplementedError

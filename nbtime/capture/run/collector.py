@@ -1,0 +1,29 @@
+"""What differs between timing code and tracing it. A `Runner` leaves all that to a collector."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.results.base import Point, Result
+from nbtime.results.sweep import Sweep
+from nbtime.results.tree_sweep import TreeSweep
+
+
+class Collector:
+    """Measures points, and keeps their results in a sweep of the matching type."""
+
+    #: The columns of the sweep's records, which an axis may not be named after.
+    columns: ClassVar[frozenset[str]]
+    sweep: Sweep | TreeSweep
+
+    def __init__(self, **fields: Any) -> None:
+        """Start an empty sweep with these fields."""
+        raise NotImplementedError
+
+    def measure(self, point: PointRun) -> Mapping[VariantRun, Result]:
+        """A result for each variant that did not fail."""
+        raise NotImplementedError
+
+    def add(self, point: Point, variant: str, result: Any, **failure: Any) -> None:
+        """Add a cell with one of those results, or else with `error` and `skipped`."""
+        raise NotImplementedError

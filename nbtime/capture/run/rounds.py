@@ -1,0 +1,90 @@
+"""The sampling loop: meters take turns, each round in a new random order."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from nbtime.capture.run.point import PointRun, VariantRun
+
+MAX_ROUNDS = 20_000
+#: Samples from this long after the first call may belong to a warm-up.
+WARM_UP_S = 0.155
+#: Sampling stops early once every median is known to within this share of itself.
+PRECISION = 0.01
+
+
+class Meter:
+    """One way to sample one variant."""
+
+    #: Whether it takes part in the rounds to come.
+    is_wanted = True
+    #: Whether a first sample beyond `max_call` ends all sampling of the variant.
+    judges_slowness = True
+
+    def __init__(self, variant: VariantRun) -> None:
+        self.variant = variant
+        #: Seconds per call, in the order taken.
+        self.samples: list[float] = []
+
+    def sample(self) -> None:
+        raise NotImplementedError
+
+    def drop(self, count: int) -> None:
+        """Forget the first samples."""
+        del self.samples[:count]
+
+
+_Meter = TypeVar("_Meter", bound=Meter)
+
+
+class Rounds(Generic[_Meter]):
+    """All that it decides by is agreed between the ranks of a distributed job."""
+
+    def __init__(self, point: PointRun, meters: Sequence[_Meter]) -> None:
+        self._point, self._meters = point, meters
+        self._order = random.Random(0)
+        self._start = point.session.now()
+        self.elapsed = 0.0
+
+    @property
+    def live(self) -> list[_Meter]:
+        return [meter for meter in self._meters if self._is_live(meter)]
+
+    def _is_live(self, meter: _Meter) -> bool:
+        return meter.is_wanted and self._point.is_active(meter.variant)
+
+    @property
+    def count(self) -> int:
+        """The complete rounds that have not been dropped."""
+        return min((len(meter.samples) for meter in self.live), default=0)
+
+    def drop(self, count: int) -> None:
+        for meter in self.live:
+            meter.drop(count)
+
+    def take(self, meter: _Meter) -> float:
+        """Take one sample. Returns how long that took, untimed parts included."""
+        point, took, call = self._point, 0.0, 0.0
+        with point.attempt(meter.variant):
+            began = point.session.now()
+            meter.sample()
+            took, call = point.session.now() - began, meter.samples[-1]
+        elapsed = point.session.now() - self._start
+        took, call, self.elapsed = point.ranks.largest(took, call, elapsed)
+        # One slow call among many, such as a pause of the whole process, does not end sampling.
+        if meter.judges_slowness and len(meter.samples) == 1 and call > point.options.max_call:
+            meter.variant.is_slow = True
+        return took
+
+    def run_one(self) -> None:
+        live = self.live
+        for meter in self._order.sample(live, len(live)):
+            if self._is_live(meter):
+                self.take(meter)
+
+    def run_while(self, needs_more: Callable[[], bool]) -> None:
+        while self.live and needs_more():
+            self.run_one()
+
+    def run_until(self, seconds: float) -> None:
+        self.run_while(lambda: self.elapsed < seconds and self.count < MAX_ROUNDS)

@@ -1,0 +1,96 @@
+"""Sampling whole runs of a statement, traced and untraced in turn, and when to stop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.rounds import PRECISION, WARM_UP_S, Meter, Rounds
+from nbtime.capture.tracing import rows
+from nbtime.capture.tracing.accounts import Node
+from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.stats.summary import is_tight
+
+#: A comparison needs a spread, so this many runs may take up to three times the budget.
+MIN_RUNS = 5
+#: From here on, sampling stops as soon as the total is known closely.
+ENOUGH_RUNS, ENOUGH_S = 20, 0.3
+MAX_RUNS = 200
+#: The nodes that there were after a run, and their accounts.
+Run = tuple[list[Node], rows.Reading]
+
+
+class _RunMeter(Meter):
+    def __init__(self, point: PointRun, variant: VariantRun, call: Callable[[], Any]) -> None:
+        super().__init__(variant)
+        self._now, self._call = point.session.now, call
+
+    def _run(self) -> float:
+        code, used = self.variant.code, self.variant.used
+        if code.each:
+            code.each()
+        used.wait()
+        start = self._now()
+        value = self._call()
+        used.wait()
+        took = self._now() - start
+        del value  # Only now, since a traced run's clock has stopped by then too.
+        code.reset()
+        return took
+
+
+class UntracedMeter(_RunMeter):
+    judges_slowness = False
+
+    def sample(self) -> None:
+        self.samples.append(self._run())
+
+
+class TracedMeter(_RunMeter):
+    def __init__(
+        self, point: PointRun, variant: VariantRun, call: Callable[[], Any], tracer: StatementTracer
+    ) -> None:
+        super().__init__(point, variant, functools.partial(tracer.run, call))
+        self._tracer = tracer
+        self.runs: list[Run] = []
+
+    def read(self) -> Run:
+        """The accounts of the latest run."""
+        if stopwatch := self._tracer.lane.stopwatch:
+            stopwatch.read(wait=True)
+        nodes = list(self._tracer.roots.nodes())
+        return nodes, rows.read(nodes)
+
+    def sample(self) -> None:
+        self._run()
+        self.runs.append(run := self.read())
+        self.samples.append(float(rows.self_times(run[1]).sum()))
+
+    def drop(self, count: int) -> None:
+        del self.samples[:count], self.runs[:count]
+
+
+def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMeter]]) -> None:
+    rounds: Rounds[Meter] = Rounds(point, [meter for pair in pairs for meter in pair])
+    if repeat := point.options.repeat:
+        rounds.run_while(lambda: rounds.count < repeat)
+        return
+    warm_up = min(WARM_UP_S, point.budget / 4)
+    first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
+    if point.ranks.largest(min(first_calls, default=0.0))[0] < warm_up:
+        rounds.run_until(warm_up)
+        rounds.drop(rounds.count)
+
+    def is_known_closely() -> bool:
+        if rounds.count < ENOUGH_RUNS or rounds.elapsed < ENOUGH_S:
+            return False
+        totals = (traced.samples for traced, _ in pairs if point.is_active(traced.variant))
+        return not point.ranks.largest(not all(is_tight(t, PRECISION) for t in totals))[0]
+
+    rounds.run_one()
+    rounds.run_while(
+        lambda: rounds.elapsed < point.budget and rounds.count < MAX_RUNS and not is_known_closely()
+    )
+    for _, untraced in pairs:
+        untraced.is_wanted = False
+    rounds.run_while(lambda: rounds.count < MIN_RUNS and rounds.elapsed < 3 * point.budget)

@@ -1,0 +1,86 @@
+"""Notes: sentences for the reader, each with a code that programs go by instead of its wording."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+
+class Code(enum.Enum):
+    """What a note is about. The values are stored in files, so they never change."""
+
+    #: A note that the user added, or one from a file with no code that this release knows.
+    OTHER = "other"
+
+    # How the calls went.
+    COMPILED = "compiled"
+    FELL_BACK = "fell-back"
+    GENERATOR = "generator"
+    MISMATCH = "mismatch"
+    SLOW_CALL = "slow-call"
+    WARM_UP = "warm-up"
+    NOISY = "noisy"
+    DRIFTING = "drifting"
+
+    # What the code changed for good.
+    WRITTEN_IN_PLACE = "written-in-place"
+    NOT_PUT_BACK = "not-put-back"
+
+    # Devices.
+    LAUNCH_BOUND = "launch-bound"
+    OTHER_STREAM = "other-stream"
+    LAUNCH_TIMES = "launch-times"
+    WAITED_AT_MODULES = "waited-at-modules"
+
+    # Trees.
+    FUSED = "fused"
+    COMPILED_ROW = "compiled-row"
+    SCRIPTED_ROW = "scripted-row"
+    METHOD_ROW = "method-row"
+    SINGLE_RUN = "single-run"
+    HEAVY_TRACING = "heavy-tracing"
+    OTHER_THREADS = "other-threads"
+    UNSEEN_COMPILED = "unseen-compiled"
+    NOTHING_RECORDED = "nothing-recorded"
+    ADDED_LATER = "added-later"
+
+    # Probes.
+    SHARED_RUN = "shared-run"
+    PROBES_SKIPPED = "probes-skipped"
+    GENERATED_KERNELS = "generated-kernels"
+    RAN_UNCOMPILED = "ran-uncompiled"
+    UNSEEN_TEMPORARIES = "unseen-temporaries"
+    LOG_LIMIT = "log-limit"
+    SEVERAL_DEVICES = "several-devices"
+
+    # Sweeps.
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    STOPPED_EARLY = "stopped-early"
+    UNREAD_AXIS = "unread-axis"
+    HIGHEST_PEAK = "highest-peak"
+
+    # Comparisons.
+    CONDITIONS_DIFFER = "conditions-differ"
+    NOT_INTERLEAVED = "not-interleaved"
+    UNMATCHED_POINTS = "unmatched-points"
+    PER_CALL = "per-call"
+
+
+class Note(str):
+    """A string with a code. A sweep gives one line to the notes that share a code and a topic."""
+
+    code: Code
+    topic: str
+
+    def __new__(cls, code: Code, text: str, topic: str = "") -> Note:
+        note = super().__new__(cls, text)
+        note.code, note.topic = code, topic
+        return note
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Note, (self.code, str(self), self.topic)
+
+
+def code_of(note: str) -> Code:
+    return note.code if isinstance(note, Note) else Code.OTHER

@@ -1,0 +1,45 @@
+"""The signatures, the help and the reference all agree with the one table of options."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import nbtime
+from nbtime import options
+from nbtime.options import DEFAULTS, TABLE
+
+REFERENCE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text("utf-8")
+PUBLIC = [getattr(nbtime, name) for name in nbtime.__all__]
+FUNCTIONS = list(filter(inspect.isfunction, PUBLIC))
+
+
+@pytest.mark.parametrize(
+    "function, magic, left_out, others",
+    [
+        (nbtime.measure, "optime", {"static"}, ["fn"]),
+        (nbtime.sweep, "optime", set(), ["variants", "axes", "setup"]),
+        (nbtime.profile, "modeltree", set(), ["fn", "axes", "setup"]),
+    ],
+)
+def test_a_signature_holds_the_tables_keywords_and_defaults(function, magic, left_out, others):
+    parameters = inspect.signature(function).parameters
+    keywords = {n for n, o in TABLE.items() if o.is_keyword and o.only in (None, magic)} - left_out
+    assert {name: p.default for name, p in parameters.items() if name not in others} == {
+        name: DEFAULTS[name] for name in keywords
+    }
+
+
+@pytest.mark.parametrize("function", [*FUNCTIONS, nbtime.Sweep.from_records, nbtime.Sweep.save])
+def test_each_argument_is_documented(function):
+    documented = re.findall(r"^    (\w+): \S", inspect.getdoc(function), re.MULTILINE)
+    assert sorted(documented) == sorted(set(inspect.signature(function).parameters) - {"self"})
+
+
+def test_the_reference_gives_each_option_as_the_table_does():
+    for name, option in TABLE.items():
+        flag = f"`{option.usage}`" if option.usage else ""
+        keyword = f"`{name}`" if option.is_keyword else ""
+        only = f"`%{option.only}`" if option.only else ""
+        assert f"| {flag} | {keyword} | {only} | {options.help_for(name)} |" in REFERENCE
