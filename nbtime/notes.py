@@ -59,6 +59,7 @@ class Code(enum.Enum):
     STOPPED_EARLY = "stopped-early"
     UNREAD_AXIS = "unread-axis"
     HIGHEST_PEAK = "highest-peak"
+    CHANGED_SINCE = "changed-since"
 
     # Comparisons.
     CONDITIONS_DIFFER = "conditions-differ"

@@ -86,7 +86,6 @@ def test_the_profiler_and_dispatch_modes():
         assert operator.getitem(*private.stance_place()).stance == "force_eager"
     assert "marker" in [event.name for event in profile.events()]
     assert seen == ["aten.ones.default"]
-    assert private.custom_backend_name() == "privateuseone"
 
 
 def test_the_compiler(compiler):
@@ -134,9 +133,10 @@ def test_collectives_are_counted():
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
+    shared = torch.ones(1)  # torch 2.6 can deadlock if a worker frees it as the group ends.
     try:
         before = private.collectives_so_far()
-        torch.distributed.all_reduce(torch.ones(1))
+        torch.distributed.all_reduce(shared)
         assert [n - before[group] for group, n in private.collectives_so_far().items()] == [1]
     finally:
         torch.distributed.destroy_process_group()

@@ -244,7 +244,10 @@ def test_recomputation_counts_as_backward_and_activations_are_freed(tree_of, ree
     assert all(freed)
 
 
-@pytest.mark.parametrize("how", ["wrapped", "in place", "scripted"])
+NO_SCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no jit.script")
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", pytest.param("scripted", marks=NO_SCRIPT)])
 def test_a_compiled_child_is_one_row_and_never_recompiles(tree_of, compiler, how):
     child = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
     if how == "scripted":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.runtime.features import Feature
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -14,6 +15,7 @@ class Collector:
 
     #: The columns of the sweep's records, which an axis may not be named after.
     columns: ClassVar[frozenset[str]]
+    feature: ClassVar[Feature]
     sweep: Sweep | TreeSweep
 
     def __init__(self, **fields: Any) -> None:

@@ -16,7 +16,7 @@ from nbtime.capture.probes.allocations import AllocationProbe, AllocationWatch
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.operators import OperatorProbe
 from nbtime.capture.run.point import PointRun, VariantRun
-from nbtime.capture.runtime import devices, environment, objects
+from nbtime.capture.runtime import devices, environment, objects, private
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing.statement import StatementTracer
@@ -117,6 +117,7 @@ class LogAllocations:
     """The context manager behind `nbtime.allocations()`."""
 
     def __enter__(self) -> AllocationLog:
+        private.require(private.Feature.ALLOCATIONS)
         kineto.refuse_inside_profiler("The allocation log")
         self._frame = frame = sys._getframe(1)
         self._session = session = Session()

@@ -206,6 +206,8 @@ class PointRun:
         variant.first_call, variant.outputs = end - start, values.describe(outputs)
         graphs, limits = private.compiler_counts()
         variant.compiled |= graphs > counts[0]
+        if variant.compiled:  # Reading the code does not find what a library compiles.
+            private.require(private.Feature.COMPILED)
         variant.hit_recompile_limit = limits > counts[1]
         self._judge_value(variant, value)
         if not self.options.once:

@@ -15,7 +15,7 @@ from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
-from nbtime.capture.runtime import devices, environment, session
+from nbtime.capture.runtime import devices, environment, needs, session
 from nbtime.errors import UsageError, one_line
 from nbtime.notes import Code, Note
 from nbtime.options import Options
@@ -43,6 +43,7 @@ class Runner:
         axes_module.check(self.axes, collector.columns)
         if options.device is not None:
             devices.parse(options.device)
+        needs.check_run(options, collector.feature)
         inspection.refuse_inside_profiler(options)
         self._collector = collector(
             axes={axis.name: list(axis.values) for axis in self.axes},

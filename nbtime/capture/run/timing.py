@@ -11,6 +11,7 @@ from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
 from nbtime.capture.run.sampler import BlockMeter, sample_calls
 from nbtime.capture.runtime import environment, patches
+from nbtime.capture.runtime.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
@@ -22,6 +23,7 @@ from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, Timing
 
 class TimingCollector(Collector):
     columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS})
+    feature = Feature.TIMING
     sweep: Sweep
 
     def __init__(self, **fields: Any) -> None:

@@ -13,7 +13,7 @@ from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
 from nbtime.capture.run.runs import TracedMeter, UntracedMeter, sample_runs
-from nbtime.capture.runtime import environment, objects
+from nbtime.capture.runtime import environment, objects, private
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
@@ -26,6 +26,7 @@ from nbtime.stats.summary import typical
 
 class TreeCollector(Collector):
     columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS, *DERIVED_COLUMNS, "variant", "error"})
+    feature = private.Feature.TREES
     sweep: TreeSweep
 
     def __init__(self, **fields: Any) -> None:
@@ -59,6 +60,8 @@ class _Subject:
     """One variant, from its first call to its tree."""
 
     def __init__(self, point: PointRun, variant: VariantRun) -> None:
+        if "backward" in variant.reach.words:
+            private.require(private.Feature.BACKWARD)
         self._point, self._variant = point, variant
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
         self._inspector = Inspector(point, variant, self._tracer, self._call)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import private
 from nbtime.errors import UsageError
 
 #: Backends that say whether they have started and count their allocations.
@@ -19,6 +18,11 @@ _NAME = re.compile(r"[a-z]+(:\d{1,2})?")
 
 def backend(device: torch.device) -> Any:
     return getattr(torch, device.type, None)
+
+
+def custom_backend_name() -> str:
+    """What an out-of-tree backend calls its devices."""
+    return torch.device("privateuseone").type
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -50,7 +54,7 @@ def parse(name: str | torch.device) -> torch.device:
 
 def mentioned(words: Iterable[str]) -> set[torch.device]:
     """The devices named in code, for backends whose allocations cannot be counted."""
-    kinds = ("mps", private.custom_backend_name())
+    kinds = ("mps", custom_backend_name())
     names = {word for word in words if word.startswith(kinds) and _NAME.fullmatch(word)}
     found = (torch.device(name) for name in names if name.partition(":")[0] in kinds)
     return {_indexed(d) for d in found if is_accelerator(d) and backend(d).is_available()}

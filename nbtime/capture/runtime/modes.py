@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from nbtime.capture.runtime import private
+from nbtime.capture.runtime import devices
 
 
 class Modes:
@@ -13,7 +13,7 @@ class Modes:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._device, self._dtype = torch.get_default_device(), torch.get_default_dtype()
         self._threads = torch.get_num_threads()
-        kinds = ("cpu", "cuda", "xpu", "mps", private.custom_backend_name())
+        kinds = ("cpu", "cuda", "xpu", "mps", devices.custom_backend_name())
         self._autocast = {
             k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)
         }

@@ -1,72 +1,138 @@
-"""Every private torch name that nbtime uses. tests/capture/test_private.py checks each."""
+"""Every private torch name that nbtime uses, declared with the features that need it.
+
+Importing this module never fails for want of a name. A feature calls `require` before it runs any
+of the user's code; what other features share with it falls back to doing nothing.
+"""
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from nbtime.capture.runtime.features import Feature, Name, compiler_is_loaded
+from nbtime.capture.runtime.features import require as require
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_C: Any = torch._C
-_frames = _C._dynamo.eval_frame
-_never_compiled: dict[int, object] = {}
+#: The features that follow a statement from module to module.
+_TRACERS = (Feature.TREES, Feature.OPERATORS, Feature.ALLOCATIONS)
+_ALL_MEASURING = (Feature.TIMING, *_TRACERS, Feature.DECORATE)
+#: Only a tree has a form with no backward pass in it.
+_BACKWARD_TRACERS = (Feature.BACKWARD, Feature.DECORATE, Feature.OPERATORS, Feature.ALLOCATIONS)
+#: A decorated model may be compiled at any later time.
+_NEAR_COMPILED_CODE = (Feature.COMPILED, Feature.DECORATE)
+
+
+# Modules
+
+
+def _module_attribute(name: str, *features: Feature) -> Name:
+    return Name(f"torch.nn:Module.{name}", *features, owner=torch.nn.Module)
+
 
 #: `Module.__call__` calls this attribute instead of PLAIN_CALL when it is not None. Unlike a
 #: hook, it leaves fused paths on.
-CALL_SLOT = "_compiled_call_impl"
-PLAIN_CALL = "_call_impl"
-MODULE_CALL = torch.nn.Module._wrapped_call_impl
+CALL_SLOT = _module_attribute("_compiled_call_impl", *_ALL_MEASURING).attribute
+PLAIN_CALL = _module_attribute("_call_impl", *_ALL_MEASURING).attribute
+MODULE_CALL = Name("torch.nn:Module._wrapped_call_impl", Feature.TIMING, *_TRACERS).get()
+#: The method by which DataParallel copies a module, attributes and all.
+REPLICATE = _module_attribute("_replicate_for_data_parallel", Feature.DECORATE).attribute
+#: Where a module keeps what is registered on it.
+CHILDREN = _module_attribute("_modules", *_TRACERS, Feature.DECORATE).attribute
+PARAMETERS = _module_attribute("_parameters", *_ALL_MEASURING).attribute
+BUFFERS = _module_attribute("_buffers", Feature.TIMING).attribute
+
 #: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS)
-#: The method by which DataParallel copies a module, attributes and all.
-REPLICATE = "_replicate_for_data_parallel"
-#: Where a module keeps what is registered on it.
-CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+_own_hooks = [_module_attribute(name) for name in HOOKS]
+_global_hooks = [
+    Name("torch.nn.modules.module:_global_forward_hooks"),
+    Name("torch.nn.modules.module:_global_forward_pre_hooks"),
+    Name("torch.nn.modules.module:_global_backward_hooks"),
+    Name("torch.nn.modules.module:_global_backward_pre_hooks"),
+]
+GLOBAL_HOOKS = tuple(name.get(None) for name in _global_hooks)
+_HOOKS_ARE_KNOWN = not any(name.is_missing for name in _own_hooks + _global_hooks)
+
+
+def may_skip_hooks(module: object) -> bool:
+    """Whether calling `forward` is as good as PLAIN_CALL, while all the hooks are empty."""
+    is_usual = getattr(type(module), PLAIN_CALL) is getattr(torch.nn.Module, PLAIN_CALL)
+    return _HOOKS_ARE_KNOWN and is_usual
+
+
+# TorchScript is public, but torch is removing it piece by piece.
+
+_SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())
+is_script_tracing: Callable[[], bool] = Name("torch.jit:is_tracing").get(lambda: False)
+
+
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, _SCRIPT_MODULE)
+
+
+# Autograd and optimizers
+
 #: The attribute of `torch.autograd` through which both `backward` and `grad` start the engine.
-RUN_BACKWARD = "_engine_run_backward"
-#: Compiled code calls this function on entering and, from the same frame, on leaving.
-COMPILER_ENTRY = "_maybe_set_eval_frame"
+RUN_BACKWARD = Name("torch.autograd:_engine_run_backward", Feature.REPEATS, *_TRACERS).attribute
+#: The method that gives a node's sequence number.
+NODE_NUMBER = Name(
+    "torch.autograd.graph:Node._sequence_nr",
+    *_BACKWARD_TRACERS,
+    owner=lambda: torch.autograd.function.BackwardCFunction,
+).attribute
 #: The sequence number of a node that accumulates a leaf's gradient, or that raises an error.
 LEAF_NUMBER = 2**64 - 1
-
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-NODE_NUMBER = "_sequence_nr"
+_next_number = Name("torch._C:_autograd._get_sequence_nr", *_BACKWARD_TRACERS)
+next_node_number: Callable[[], int] = _next_number.get(lambda: 0)
+_pass_id = Name("torch._C:_current_graph_task_id", *_BACKWARD_TRACERS)
 #: -1 outside a backward pass.
-backward_pass_id: Callable[[], int] = _C._current_graph_task_id
-profiler_is_running: Callable[[], bool] = _C._autograd._profiler_enabled
-profiler_marker: Callable[[str], Any] = _C._profiler._RecordFunctionFast
-#: Swaps the function that compiles Python frames and returns the old one, None outside compiled
-#: code. Its read-only twin drops a reference to None on torch 2.6, which crashes Python in time.
-swap_frame_compiler: Callable[[Any], Any] = _frames.set_eval_frame
+backward_pass_id: Callable[[], int] = _pass_id.get(lambda: -1)
+after_backward_pass: Callable[[Callable[[], None]], None] = Name(
+    "torch.autograd:Variable._execution_engine.queue_callback", Feature.DECORATE
+).get()
+_before_step = Name("torch.optim.optimizer:_global_optimizer_pre_hooks", Feature.REPEATS, *_TRACERS)
+_after_step = Name("torch.optim.optimizer:_global_optimizer_post_hooks", *_TRACERS)
 
 
-def has_usual_call(module: object) -> bool:
-    return getattr(type(module), PLAIN_CALL) is getattr(torch.nn.Module, PLAIN_CALL)
+def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after every optimizer's step."""
+    return _before_step.get(), _after_step.get({})
 
 
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
+# Tensors and storages
+
+_VERSION = Name("torch:Tensor._version", Feature.REPEATS).attribute
+_set_version = Name("torch._C:_autograd._unsafe_set_version_counter", Feature.REPEATS).get()
+_VIEW_BASE = Name("torch:Tensor._base", Feature.DECORATE).attribute
+_SPARSE_INDICES = Name("torch:Tensor._indices", Feature.ALLOCATIONS).attribute
+_SPARSE_VALUES = Name("torch:Tensor._values", Feature.ALLOCATIONS).attribute
+Name("torch:UntypedStorage._cdata", Feature.ALLOCATIONS)
+_use_count = Name("torch._C:_storage_Use_Count", Feature.ALLOCATIONS).get()
 
 
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor was written in place; inference tensors do not count."""
-    return None if tensor.is_inference() else tensor._version
+    return None if tensor.is_inference() else getattr(tensor, _VERSION, None)
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
     """Put an earlier version back, so that graphs made before a write stay usable."""
     try:
-        _C._autograd._unsafe_set_version_counter((tensor,), (number,))
+        _set_version((tensor,), (number,))
     except TypeError:  # torch 2.6 takes one tensor
-        _C._autograd._unsafe_set_version_counter(tensor, number)
+        _set_version(tensor, number)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+    base: torch.Tensor | None = getattr(tensor, _VIEW_BASE)
+    return base
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor, coalesced or not."""
+    return [getattr(tensor, _SPARSE_INDICES)(), getattr(tensor, _SPARSE_VALUES)()]
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -76,108 +142,215 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 def storage_id_and_references(storage: torch.UntypedStorage) -> tuple[int, int]:
     """References are the tensors that share the storage, leaving out its own Python object."""
     address = storage._cdata
-    return address, _C._storage_Use_Count(address) - 1
+    return address, _use_count(address) - 1
 
 
-def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The indices and values of a COO tensor, coalesced or not."""
-    return [tensor._indices(), tensor._values()]
+# Operators, dispatch modes and the profiler
+
+
+def _an_overload() -> object:
+    return torch.ops.aten.neg.default
+
+
+_OVERLOAD = Name("torch._ops:OpOverload").get(None)
+_DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
+_SCHEMA = Name(
+    "torch._ops:OpOverload._schema", Feature.OPERATORS, Feature.ALLOCATIONS, owner=_an_overload
+).attribute
 
 
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling an operator comes to, less one Python frame."""
-    return cast(
-        Callable[..., Any], overload._op if type(overload) is torch._ops.OpOverload else overload
-    )
+    call = getattr(overload, _DIRECT_CALL, overload) if type(overload) is _OVERLOAD else overload
+    return cast(Callable[..., Any], call)
 
 
 def schema(overload: Any) -> Any:
-    return overload._schema
+    return getattr(overload, _SCHEMA)
 
 
-def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
-    """The hooks that run before and after every optimizer's step."""
-    module = importlib.import_module("torch.optim.optimizer")
-    return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as _Mode
+else:
+    _Mode = Name("torch.utils._python_dispatch:TorchDispatchMode", Feature.ALLOCATIONS).get(object)
+_push_mode = Name("torch._C:_push_on_torch_dispatch_stack", Feature.ALLOCATIONS).get()
+_pop_mode = Name("torch._C:_pop_torch_dispatch_stack", Feature.ALLOCATIONS).get()
+_count_modes = Name("torch._C:_len_torch_dispatch_stack", Feature.ALLOCATIONS).get()
+_mode_at = Name("torch._C:_get_dispatch_stack_at", Feature.ALLOCATIONS).get()
 
 
-def custom_backend_name() -> str:
-    return str(_C._get_privateuse1_backend_name())
+class DispatchMode(_Mode):
+    """A dispatch mode for eager code, without the cost of shielding each call from compilation."""
+
+    supports_higher_order_operators = True
+
+    def switch_on(self) -> None:
+        """In one step, unlike `__enter__`, so that an interrupt cannot leave it half done."""
+        _push_mode(self)
+
+    def switch_off(self) -> None:
+        depth = _count_modes()
+        if depth and _mode_at(depth - 1) is self:
+            _pop_mode(None)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
-def collectives_so_far() -> dict[Any, int]:
-    """For each process group of this rank, a number that every collective raises."""
-    groups = list(torch.distributed.distributed_c10d._world.pg_map)
-    return {group: cast(Any, group)._get_sequence_number_for_group() for group in groups}
-
-
-def compiled_original(function: object) -> object | None:
-    """What `torch.compile` was given, if it returned this function."""
-    if getattr(function, "_torchdynamo_disable", False):
-        return None
-    return getattr(function, "_torchdynamo_orig_callable", None)
-
-
-def compiler_entry_module() -> Any:
-    """The module that holds COMPILER_ENTRY; None until something loads the compiler."""
-    return sys.modules.get("torch._dynamo.eval_frame")
-
-
-def stance_place() -> tuple[dict[str, Any], str]:
-    """Where `torch.compiler.set_stance` keeps its setting. This loads the compiler."""
-    return vars(importlib.import_module("torch._dynamo.eval_frame")), "_stance"
+profiler_is_running: Callable[[], bool] = Name(
+    "torch._C:_autograd._profiler_enabled", Feature.OPERATORS, Feature.ALLOCATIONS
+).get()
+profiler_marker: Callable[[str], Any] = Name(
+    "torch._C:_profiler._RecordFunctionFast", Feature.OPERATORS
+).get()
+_profiler_flag = Name("torch.autograd.profiler:_is_profiler_enabled", Feature.OPERATORS)
 
 
 def profiler_flag_place() -> tuple[dict[str, Any], str]:
     """Where Python code looks to see whether a profiler is running."""
-    return vars(torch.autograd.profiler), "_is_profiler_enabled"
+    return vars(_profiler_flag.owner()), _profiler_flag.attribute
+
+
+# Distributed jobs
+
+_groups = Name("torch.distributed.distributed_c10d:_world.pg_map", Feature.DISTRIBUTED)
+_COLLECTIVES = Name(
+    "torch.distributed:ProcessGroup._get_sequence_number_for_group", Feature.DISTRIBUTED
+).attribute
+
+
+def collectives_so_far() -> dict[Any, int]:
+    """For each process group of this rank, a number that every collective raises."""
+    return {group: getattr(group, _COLLECTIVES)() for group in list(_groups.get())}
+
+
+# The compiler
+
+
+def _a_wrapped_function() -> object:
+    return torch.compiler.disable(lambda: None) if compiler_is_loaded() else None
+
+
+#: This tells which code is compiled, so it is needed before any is known to be.
+_ORIGINAL = Name(
+    "torch:compile(f)._torchdynamo_orig_callable",
+    Feature.REPEATS,
+    *_TRACERS,
+    *_NEAR_COMPILED_CODE,
+    owner=_a_wrapped_function,
+).attribute
+_DISABLED = Name(
+    "torch:compiler.disable(f)._torchdynamo_disable",
+    *_TRACERS,
+    Feature.DECORATE,
+    owner=_a_wrapped_function,
+).attribute
+_entry = Name("torch._dynamo.eval_frame:_maybe_set_eval_frame", Feature.COMPILED)
+#: Compiled code calls this function on entering and, from the same frame, on leaving.
+COMPILER_ENTRY = _entry.attribute
+_stance = Name(
+    "torch._dynamo.eval_frame:_stance",
+    Feature.ALLOCATIONS,
+    owner=lambda: importlib.import_module("torch._dynamo.eval_frame"),
+)
+_compiled_module = Name("torch._dynamo.eval_frame:OptimizedModule", *_NEAR_COMPILED_CODE)
+_counters = Name("torch._dynamo.utils:counters", *_NEAR_COMPILED_CODE)
+_on_start = Name("torch._dynamo.callback:callback_handler.start_callbacks", Feature.COMPILED)
+_on_end = Name("torch._dynamo.callback:callback_handler.end_callbacks", Feature.COMPILED)
+_compilation = Name("torch._guards:TracingContext.try_get", Feature.COMPILED).get(lambda: None)
+
+
+def compiled_original(function: object) -> object | None:
+    """What `torch.compile` was given, if it returned this function."""
+    if getattr(function, _DISABLED, False):
+        return None
+    return getattr(function, _ORIGINAL, None)
+
+
+def compiler_entry_module() -> Any:
+    """The module that holds COMPILER_ENTRY; None until something loads the compiler."""
+    return _entry.owner()
+
+
+def stance_place() -> tuple[dict[str, Any], str]:
+    """Where `torch.compiler.set_stance` keeps its setting. This loads the compiler."""
+    return vars(_stance.owner()), _stance.attribute
 
 
 def compiled_module_class() -> type | None:
     """The class of `torch.compile(module)`; None until something loads the compiler."""
-    return getattr(compiler_entry_module(), "OptimizedModule", None)
+    wrapper: type | None = _compiled_module.get(None)
+    return wrapper
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile(module)` wraps."""
     wrapper = compiled_module_class()
-    return cast(Any, module)._orig_mod if wrapper and isinstance(module, wrapper) else None
+    is_wrapper = wrapper is not None and isinstance(module, wrapper)
+    return next(module.children(), None) if is_wrapper else None
 
 
 def is_inside_compiler() -> bool:
     """Whether the compiler is at work; it runs backward passes of its own, on fake tensors."""
-    return torch._guards.TracingContext.try_get() is not None
+    return _compilation() is not None
 
 
 def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
     """The lists of functions called when a compilation starts and ends."""
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    return handler and (handler.start_callbacks, handler.end_callbacks)
+    on_start, on_end = _on_start.get(None), _on_end.get(None)
+    return None if on_start is None or on_end is None else (on_start, on_end)
 
 
 def compiler_counts() -> tuple[int, int]:
     """How many graphs were compiled so far, and how often the compiler gave up recompiling."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    refusals = counters.get("unimplemented", {}).items()
+    counts = _counters.get({})
+    refusals = counts.get("unimplemented", {}).items()
     limits = sum(
         n for why, n in refusals if "limit" in why and ("compile" in why or "cache" in why)
     )
-    return counters.get("stats", {}).get("unique_graphs", 0), limits
+    return counts.get("stats", {}).get("unique_graphs", 0), limits
+
+
+# Keeping the compiler off nbtime's own frames
+
+
+def _frame_name(name: str, *features: Feature) -> Name:
+    return Name(f"torch._C:_dynamo.eval_frame.{name}", *features)
+
+
+def _code_skipper() -> Callable[[Any], object]:
+    if skip := _frame_name("skip_code").get(None):  # torch 2.6
+        return cast(Callable[[Any], object], skip)
+    parts = [
+        _frame_name(name, *_NEAR_COMPILED_CODE).get(None)
+        for name in (
+            "set_code_exec_strategy",
+            "_FrameExecStrategy",
+            "_FrameAction.SKIP",
+            "_FrameAction.DEFAULT",
+        )
+    ]
+    if any(part is None for part in parts):
+        return lambda code: None
+    set_strategy, strategy, this_frame, its_calls = parts
+    return lambda code: set_strategy(code, strategy(this_frame, its_calls))
+
+
+_keep_compiler_off = _code_skipper()
+_never_compiled: dict[int, object] = {}
+_swap = _frame_name("set_eval_frame", *_NEAR_COMPILED_CODE)
+#: Swaps the function that compiles Python frames and returns the old one, None outside compiled
+#: code. Its read-only twin drops a reference to None on torch 2.6, which crashes Python in time.
+swap_frame_compiler: Callable[[Any], Any] = _swap.get(lambda compiler: None)
 
 
 def never_compiled(function: _F) -> _F:
     """Keep the compiler off this function's own frame when compiled code calls it."""
     code = function.__code__
-    if id(code) in _never_compiled:
-        return function
-    if hasattr(_frames, "skip_code"):
-        _frames.skip_code(code)
-    else:
-        actions = _frames._FrameAction
-        _frames.set_code_exec_strategy(
-            code, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-        )
-    _never_compiled[id(code)] = code
+    if id(code) not in _never_compiled:
+        _keep_compiler_off(code)
+        _never_compiled[id(code)] = code
     return function
 
 
@@ -194,22 +367,3 @@ def outside_compiler(function: _F) -> _F:
             swap_frame_compiler(compiler)
 
     return cast(_F, shielded)
-
-
-class DispatchMode(TorchDispatchMode):
-    """A dispatch mode for eager code, without the cost of shielding each call from compilation."""
-
-    supports_higher_order_operators = True
-
-    def switch_on(self) -> None:
-        """In one step, unlike `__enter__`, so that an interrupt cannot leave it half done."""
-        _C._push_on_torch_dispatch_stack(self)
-
-    def switch_off(self) -> None:
-        depth = _C._len_torch_dispatch_stack()
-        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
-            _C._pop_torch_dispatch_stack(None)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False

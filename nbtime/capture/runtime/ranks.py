@@ -9,9 +9,15 @@ from torch import distributed
 from nbtime.capture.runtime import devices, private
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def _collectives() -> dict[Any, int]:
-    running = distributed.is_available() and distributed.is_initialized()
-    return private.collectives_so_far() if running else {}
+    if not is_distributed():
+        return {}
+    private.require(private.Feature.DISTRIBUTED)  # The user's code may have just joined the job.
+    return private.collectives_so_far()
 
 
 class Ranks:

@@ -58,6 +58,8 @@ class Reach:
         self._seen.clear()
         self._queue.clear()
         self._unnamed.clear()
+        if self.has_compiled_code or "compile" in self.words:
+            private.require(private.Feature.COMPILED)
 
     def _hear(self, words: Iterable[str]) -> None:
         for word in set(words) - self.words:

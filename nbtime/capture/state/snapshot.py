@@ -131,7 +131,7 @@ class Snapshot:
             )
             return []
         distributed = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
-        if distributed or isinstance(module, torch.jit.ScriptModule):
+        if distributed or private.is_scripted(module):
             # Their other attributes mirror state that lives outside Python.
             self._modes.append((module, module.training))
         else:

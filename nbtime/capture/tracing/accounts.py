@@ -83,7 +83,7 @@ class Node:
 
 
 def opacity(module: torch.nn.Module) -> Status | None:
-    if isinstance(module, torch.jit.ScriptModule):
+    if private.is_scripted(module):
         return "scripted"
     slot = vars(module).get(private.CALL_SLOT)
     calls = (getattr(slot, "replaced", slot), module.forward)
@@ -92,7 +92,7 @@ def opacity(module: torch.nn.Module) -> Status | None:
 
 
 def type_name(module: torch.nn.Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
+    if private.is_scripted(module):
         return str(getattr(module, "original_name", "ScriptModule"))
     inner = private.wrapped_module(module)
     return type(module if inner is None else inner).__name__

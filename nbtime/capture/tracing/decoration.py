@@ -243,6 +243,7 @@ def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
 
 
 def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
+    private.require(private.Feature.DECORATE)
     names = _check_methods(model, methods)
     if model not in _decorations:
         _decorations[model] = Decoration()
@@ -251,6 +252,7 @@ def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
 
 def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
+    private.require(private.Feature.DECORATE)
     names = [methods] if isinstance(methods, str) else list(methods)
 
     def wrap_init(owner: Any) -> None:

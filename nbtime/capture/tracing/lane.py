@@ -97,7 +97,7 @@ class Lane:
     @property
     def is_plain(self) -> bool:
         """Whether a switch of accounts needs only the host's clock."""
-        return not (self.stopwatch or self.observers or torch.jit.is_tracing())
+        return not (self.stopwatch or self.observers or private.is_script_tracing())
 
     def switch(self, account: Account) -> None:
         for observer in self.observers:
@@ -160,7 +160,7 @@ class TimedCall:
     ) -> None:
         self._find: Any = find
         self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
-        self._may_skip_hooks = inner is None and private.has_usual_call(find())
+        self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
         self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
 
     @private.never_compiled
@@ -183,14 +183,10 @@ class TimedCall:
             return self._unhurried(args, kwargs)
         module = self._find()
         own = module.__dict__
-        has_hooks = own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4]
         if (
-            has_hooks
-            or _GLOBAL_1
-            or _GLOBAL_2
-            or _GLOBAL_3
-            or _GLOBAL_4
-            or not self._may_skip_hooks
+            not self._may_skip_hooks
+            or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
+            or (_GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4)
         ):
             call = self._inner or getattr(module, PLAIN_CALL)
         else:  # torch would go straight to `forward` too. Doing so here saves a call.

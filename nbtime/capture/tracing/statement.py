@@ -140,6 +140,7 @@ class StatementTracer:
         handles = []
         try:
             with self._session.pause():
+                private.require(private.Feature.BACKWARD)  # Reading the code can miss a pass.
                 found = backward.borders(roots, self._local.marks)
                 for node, account in found.starts + [(node, rest) for node in found.older]:
                     handles.append(node.register_prehook(functools.partial(self._enter, account)))
