@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast, overload
@@ -19,6 +20,7 @@ from nbtime.capture.runtime import objects
 from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
+from nbtime.notes import OF_ALL_VARIANTS, code_of, leads
 from nbtime.options import Options, with_keyword_help
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
@@ -55,7 +57,10 @@ def timeit(fn: _Function, /, *args: Any, **kwargs: Any) -> float:
         kwargs: passed on to it, whatever their names
     """
     call = functools.partial(fn, *args, **kwargs) if callable(fn) and (args or kwargs) else fn
-    return cast(Timing, Measurement(Options()).run(Functions(call, {}), TimingCollector)).median
+    timing = cast(Timing, Measurement(Options()).run(Functions(call, {}), TimingCollector))
+    for note in filter(leads, timing.notes):  # A float has no place for them.
+        warnings.warn(note, stacklevel=2)
+    return timing.median
 
 
 @with_keyword_help
@@ -184,7 +189,11 @@ def operators(fn: _Function) -> OpTable:
     """
     options = Options(number=1, repeat=1, max_call=float("inf"), ops=True)
     timing = Measurement(options).run(Functions(fn, _callers_variables()), TimingCollector)
-    return cast(OpTable, cast(Timing, timing).operators)
+    table = cast(OpTable, cast(Timing, timing).operators)
+    table.notes += [
+        note for note in timing.notes if leads(note) or code_of(note) in OF_ALL_VARIANTS
+    ]
+    return table
 
 
 def allocations() -> AbstractContextManager[AllocationLog]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -21,10 +22,19 @@ class Code(enum.Enum):
     WARM_UP = "warm-up"
     NOISY = "noisy"
     DRIFTING = "drifting"
+    HEAVY_TAIL = "heavy-tail"
+
+    # Calls that do not all do the same work.
+    FIRST_CALL_ONLY = "first-call-only"
+    GROWING = "growing"
+    PERIODIC = "periodic"
 
     # What the code changed for good.
     WRITTEN_IN_PLACE = "written-in-place"
     NOT_PUT_BACK = "not-put-back"
+    LOST = "lost"
+    UNEXAMINED = "unexamined"
+    LAZY_MODULES = "lazy-modules"
 
     # Devices.
     LAUNCH_BOUND = "launch-bound"
@@ -68,6 +78,14 @@ class Code(enum.Enum):
     PER_CALL = "per-call"
 
 
+#: These come before the figures, which mislead without them.
+LEADING = frozenset({Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.LOST})
+#: These are about all variants of a point together.
+OF_ALL_VARIANTS = frozenset(
+    {Code.WRITTEN_IN_PLACE, Code.NOT_PUT_BACK, Code.LOST, Code.UNEXAMINED, Code.LAZY_MODULES}
+)
+
+
 class Note(str):
     """A string with a code. A sweep gives one line to the notes that share a code and a topic."""
 
@@ -85,3 +103,11 @@ class Note(str):
 
 def code_of(note: str) -> Code:
     return note.code if isinstance(note, Note) else Code.OTHER
+
+
+def leads(note: str) -> bool:
+    return code_of(note) in LEADING
+
+
+def leading_first(notes: Iterable[str]) -> list[str]:
+    return sorted(notes, key=lambda note: not leads(note))

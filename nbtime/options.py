@@ -60,30 +60,28 @@ def _declare(default: Any, usage: str, help: str, *reading: Any, **rest: Any) ->
 
 def _whole_number(least: int) -> _Check:
     def check(name: str, value: object) -> int:
-        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
             raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-        return value
+        return int(value)
 
     return check
 
 
-def _seconds(name: str, value: Any) -> Any:
-    if not (isinstance(value, int | float) and value > 0):
+def _seconds(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and float(value) > 0):
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return value
+    return float(value)
 
 
-def _finite_seconds(name: str, value: object) -> object:
-    if not is_number(value):
+def _finite_seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or value == float("inf"):
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}.")
     return _seconds(name, value)
 
 
 def _thread_counts(name: str, value: object) -> tuple[int, ...]:
-    given = value if isinstance(value, Iterable) else [value]
-    counts = [
-        _whole_number(1)(name, int(n) if isinstance(n, numbers.Integral) else n) for n in given
-    ]
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    counts = [_whole_number(1)(name, count) for count in given]
     if counts and max(counts) > MAX_THREADS:
         raise UsageError(f"{name} must be at most {MAX_THREADS}, not {max(counts)}.")
     return tuple(dict.fromkeys(counts))
@@ -128,7 +126,7 @@ class Options:
     device: Any = _declare(
         None, "--device DEV", "wait for this device instead of detecting it", Syntax.TEXT)
     threads: tuple[int, ...] | None = _declare(
-        None, "--threads N,N", "CPU threads; several values make an axis named threads",
+        None, "--threads N,N", "CPU threads; in a sweep, several values make an axis named threads",
         Syntax.NUMBERS, _thread_counts)
     cold: bool = _declare(
         False, "--cold", "flush caches before each call, outside the timed span", only="optime")
@@ -164,7 +162,7 @@ class Options:
     static: bool = _declare(
         False, "--static", "show a sweep without widgets", suits_decorated=True)
     save: Any = _declare(
-        None, "--save PATH", "write .png .svg .pdf .csv .md .tex .html or .json, to one or more",
+        None, "--save PATH", "write one or more files: .png .svg .pdf .csv .md .tex .html .json",
         Syntax.REPEATED, suits_decorated=True)
     # fmt: on
 
@@ -209,7 +207,7 @@ def help_for(name: str) -> str:
 def with_flag_help(method: _Documented) -> _Documented:
     """End the docstring of a magic with its flags."""
     magic = next(magic for magic in MAGICS if magic == method.__name__)
-    lines = [f"    {o.usage:<17}{help_for(name)}" for name, o in of_magic(magic).items()]
+    lines = [f"    {o.usage:<16} {help_for(name)}" for name, o in of_magic(magic).items()]
     method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options::", "", *lines])
     return method
 

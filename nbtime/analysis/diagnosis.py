@@ -1,16 +1,17 @@
 """Notes that follow from what a result stores, and so can be worked out for a loaded file too."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding
-from nbtime.notes import Code, Note, code_of
+from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results.base import Result
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
-from nbtime.stats.summary import drift, summarize
+from nbtime.stats.summary import TAIL_SHARE, drift, heavy_tail, summarize
 
 #: Samples are noisy when their middle half spans more than this share of the median.
 NOISY = 0.2
@@ -48,6 +49,37 @@ def unsteady_calls(timing: Timing) -> Iterator[Note]:
 
 def unsteady_runs(tree: ModuleTree) -> Iterator[Note]:
     return _unsteady(tree.traced_samples)
+
+
+def slow_calls(timing: Timing) -> Iterator[Note]:
+    slow = heavy_tail(timing.samples)
+    if len(slow) < 2:
+        return
+    mean = f"the mean is {units.seconds(timing.mean)}"
+    gaps = {later - earlier for earlier, later in itertools.pairwise(slow)}
+    if len(slow) > 2 and len(gaps) == 1 and (gap := gaps.pop()) > 1 and timing.number == 1:
+        yield Note(
+            Code.PERIODIC,
+            f"One call in every {gap} is far slower, which the median leaves out: {mean}. "
+            f"-n {gap} (number={gap}) puts a whole cycle in each sample.",
+        )
+    elif Code.PERIODIC not in map(code_of, timing.notes):
+        yield Note(
+            Code.HEAVY_TAIL,
+            f"Heavy tail: {len(slow):,} of {len(timing.samples):,} samples took over twice the "
+            f"median, and {mean}. A larger -n (number=) spreads them over the samples.",
+        )
+
+
+def slow_runs(tree: ModuleTree) -> Iterator[Note]:
+    totals = tree.traced_samples
+    slow, left_out = heavy_tail(totals), len(totals) - tree.runs
+    if len(slow) > 1 and left_out >= len(slow) and fmean(totals) > tree.total_s / (1 - TAIL_SHARE):
+        yield Note(
+            Code.HEAVY_TAIL,
+            f"Heavy tail: {len(slow):,} of {len(totals):,} runs took over twice the median, and "
+            f"were left out as outliers. With them the mean is {units.seconds(fmean(totals))}.",
+        )
 
 
 def busy_host(timing: Timing) -> Iterator[Note]:
@@ -116,12 +148,13 @@ def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
 
 
 _DIAGNOSES: dict[type[Result], list[Callable[[Any], Iterator[Note]]]] = {
-    Timing: [unsteady_calls, busy_host],
+    Timing: [slow_calls, unsteady_calls, busy_host],
     ModuleTree: [
         fused_layers,
         opaque_rows,
         method_rows,
         launch_bound_models,
+        slow_runs,
         unsteady_runs,
         heavy_tracing,
     ],
@@ -137,5 +170,5 @@ def add_to(result: Result) -> list[Note]:
     """Give a result the diagnoses that it lacks, and return those."""
     present = set(map(code_of, result.notes))
     lacking = [note for note in diagnose(result) if note.code not in present]
-    result.notes += lacking
+    result.notes = leading_first([*result.notes, *lacking])
     return lacking

@@ -1,7 +1,7 @@
 """Boiling the notes of a sweep's many points down to a few."""
 
 from nbtime import units
-from nbtime.notes import Code, Note
+from nbtime.notes import OF_ALL_VARIANTS, Code, Note, leading_first
 from nbtime.results import grid
 from nbtime.results.base import Point
 
@@ -29,8 +29,10 @@ class Remarks:
         if note.code in _UNSTEADY:
             self._unsteady[grid.key(point)] = point
         elif note.code not in _LEFT_TO_THE_POINT:
-            _, points = self._groups.setdefault((variant, note.code, note.topic), (note, []))
-            points.append(point)
+            whose = "" if note.code in OF_ALL_VARIANTS else variant
+            _, points = self._groups.setdefault((whose, note.code, note.topic), (note, []))
+            if point not in points[-1:]:
+                points.append(point)
 
     def notes(self) -> list[str]:
         notes: list[str] = []
@@ -45,4 +47,4 @@ class Remarks:
             if self._name_variants:
                 text += " The variants took turns, so their ratios suffer less."
             notes.append(Note(Code.NOISY, text))
-        return notes
+        return leading_first(notes)

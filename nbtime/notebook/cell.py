@@ -131,8 +131,9 @@ class CellProgram(Program):
         self.source = sections.text.strip("\n")
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 
-    def pin(self, names: Iterable[str]) -> None:
+    def pin(self, names: Iterable[str]) -> Mapping[str, Any]:
         self._pinned = {name: self._globals[name] for name in names if name in self._globals}
+        return self._pinned
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
         for name, value in {**self._pinned, **point}.items():
@@ -173,7 +174,12 @@ class CellProgram(Program):
 
         return BoundVariant(
             name=name,
-            scope=Scope(own, tuple(filter(None, (variant.code, each_code))), {**namespace, **own}),
+            scope=Scope(
+                own,
+                tuple(filter(None, (variant.code, each_code))),
+                {**namespace, **own},
+                names_in(self._setup).writes if self._setup else frozenset(),
+            ),
             call=functools.partial(types.FunctionType(variant.call, namespace), **own),
             loop=lambda number: loop(itertools.repeat(None, number), *firsts),
             each=each if each_code else None,

@@ -94,8 +94,8 @@ class Command:
         tree = api.named_tree(model, name, self._options)
         for option in map(TABLE.__getitem__, self._line.keywords()):
             if not option.suits_decorated:
-                flag = option.flag
-                raise UsageError(f"{flag} needs code to run, as in `%modeltree {flag} {name}(x)`.")
+                flag, usage = option.flag, option.usage
+                raise UsageError(f"{flag} needs code to run, as in `%modeltree {usage} {name}(x)`.")
         result = self._measurement.deliver(tree)
         if self._options.reset:
             api.reset(model)

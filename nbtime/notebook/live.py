@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.runtime.modes import Modes
+from nbtime.capture.state import outline
 from nbtime.notebook import host
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
@@ -21,7 +22,8 @@ class LiveSweep:
     def __init__(self, runner: Runner, is_lazy: bool) -> None:
         self._runner, self.is_lazy = runner, is_lazy
         self._modes = Modes()
-        runner.program.pin(runner.reads)
+        self._variables = runner.program.pin(runner.reads)
+        self._outline = outline.of(self._variables)
 
     def next_size(self) -> float | None:
         return self._runner.next_size()
@@ -40,7 +42,12 @@ class LiveSweep:
     def measure(self, points: list[Point], announce: Callable[[str], None]) -> None:
         announce("Waiting for the running cell …")
         with host.between_cells(), self._modes.entered():
-            for number, point in enumerate(points, 1):
-                announce(f"Measuring {grid.describe(point)} ({number} of {len(points)}) …")
-                self._runner.measure([point])
+            if changed := outline.differences(self._outline, outline.of(self._variables)):
+                self._runner.note_change(changed)
+            try:
+                for number, point in enumerate(points, 1):
+                    announce(f"Measuring {grid.describe(point)} ({number} of {len(points)}) …")
+                    self._runner.measure([point])
+            finally:
+                self._outline = outline.of(self._variables)
         self._runner.forget_errors()

@@ -18,6 +18,7 @@ def render(result: Result, selection: Selection | None = None) -> str:
 
 
 def lines_of(view: View) -> Iterator[str]:
+    yield from (f"Note: {printable(note)}" for note in view.leading_notes)
     yield printable(" · ".join([view.title, *view.facts]))
     for block in view.blocks:
         match block:
@@ -31,7 +32,7 @@ def lines_of(view: View) -> Iterator[str]:
                 yield from _table(block)
             case Tree():
                 yield from _tree(block)
-    yield from (f"Note: {printable(note)}" for note in view.notes)
+    yield from (f"Note: {printable(note)}" for note in view.closing_notes)
     for part in view.blocks:
         if isinstance(part, View):
             yield from ("", *lines_of(part))

@@ -30,6 +30,7 @@ _CODES = {code.value: code for code in Code}
 #: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.
 _FIRST_RELEASES_WORDS = {
     "Noisy: ": Code.NOISY,
+    "Samples were noisy or drifting": Code.NOISY,
     "Drifting: ": Code.DRIFTING,
     "Launch-bound: ": Code.LAUNCH_BOUND,
     "the code is launch-bound": Code.LAUNCH_BOUND,

@@ -10,6 +10,8 @@ CONFIDENCE = 0.99
 MIN_FOR_INTERVAL = 6
 #: A smaller change between early and late samples is no drift.
 DRIFT = 0.1
+#: A tail is the samples beyond so many medians. It is heavy with this share of all the time.
+TAIL_FACTOR, TAIL_SHARE = 2, 0.2
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,11 @@ def typical(totals: Sequence[float]) -> list[int]:
     return [i for i, total in enumerate(totals) if q1 - reach <= total <= q3 + reach] or [
         *range(len(totals))
     ]
+
+
+def heavy_tail(samples: Sequence[float]) -> list[int]:
+    """The positions of the far slower samples, if they hold much of all the time."""
+    middle = median(samples) if samples else 0.0
+    slow = [i for i, sample in enumerate(samples) if sample > TAIL_FACTOR * middle > 0]
+    excess = sum(samples[i] - middle for i in slow)
+    return slow if excess > TAIL_SHARE * sum(samples) else []

@@ -26,14 +26,15 @@ def test_on_the_simulated_device():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_two_ranks_stay_in_step(tmp_path):
+@pytest.mark.parametrize("job", ["two_ranks", "sharded"])
+def test_two_ranks_stay_in_step(job, tmp_path):
     loopback = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.devices.two_ranks", str(rank), str(tmp_path / "store")],
+            [sys.executable, "-m", f"tests.devices.{job}", str(rank), str(tmp_path / "store")],
             cwd=ROOT,
             env={**os.environ, **loopback},
             stdout=subprocess.PIPE,
@@ -43,7 +44,7 @@ def test_two_ranks_stay_in_step(tmp_path):
         for rank in range(2)
     ]
     try:
-        outputs = [rank.communicate(timeout=120) for rank in ranks]
+        outputs = [rank.communicate(timeout=300) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

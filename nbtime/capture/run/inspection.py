@@ -65,15 +65,16 @@ class Inspector:
         """With `once`, the only run must serve the timing and the probes."""
         return self._point.options.once and bool(self._probes)
 
+    @property
+    def _titles(self) -> str:
+        return " and ".join(probe.title.lower() for probe in self._probes)
+
     def _holders(self) -> list[tuple[str, Any]]:
         reach = self._variant.reach
         return [*_variables(self._point.program.namespace), *reach.modules, *reach.training_state]
 
     def shared_first_call(self) -> None:
-        text = (
-            "The code ran once, so its times include the cost of recording operators or "
-            "allocations."
-        )
+        text = f"The code ran once, so its times include the cost of {self._titles}."
         self._variant.notes.append(Note(Code.SHARED_RUN, text))
         with self._watched(self._probes) as call:
             self._point.first_call(self._variant, call)
@@ -82,18 +83,20 @@ class Inspector:
         """Run again for each probe, now that the timing is over."""
         point, variant, code = self._point, self._variant, self._variant.code
         if variant.is_slow and self._probes:
-            text = "Operators and allocations need another run: raise max-call to get them."
+            text = (
+                f"Left out, since it takes another run: {self._titles}. Raise max-call to get it."
+            )
             variant.notes.append(Note(Code.PROBES_SKIPPED, text))
         if not (self._probes and point.is_active(variant)):
             return
         affordable = int(point.ranks.largest(EXTRA_RUNS_S / max(call_s, 1e-9))[0])
+        point.switch_to(variant)
         with point.attempt(variant):
             for probe in self._probes:
                 with self._watched([probe]) as call:
                     for _ in range(max(1, min(probe.max_runs, affordable))):
                         code.reset()
-                        if code.each:
-                            code.each()
+                        variant.prepare()
                         call()
                 code.reset()
 

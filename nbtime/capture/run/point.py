@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from nbtime import units
 from nbtime.capture.run.program import BoundVariant, Program
+from nbtime.capture.run.work import WorkLog
 from nbtime.capture.runtime import devices, objects, patches, private, values
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.session import Session
@@ -41,6 +42,21 @@ class VariantRun:
     inputs: list[TensorInfo] = field(default_factory=list)
     outputs: list[TensorInfo] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: None with `once`, which makes no later call.
+    work: WorkLog | None = None
+    #: The tensors that the first call gave a gradient, and that later calls would add to.
+    accumulating: list[torch.Tensor] = field(default_factory=list)
+
+    @property
+    def needs_preparing(self) -> bool:
+        return bool(self.code.each or self.accumulating)
+
+    def prepare(self) -> None:
+        """Untimed, before a call, so that it starts as the first did."""
+        for tensor in self.accumulating:
+            tensor.grad = None
+        if self.code.each:
+            self.code.each()
 
 
 class PointRun:
@@ -55,7 +71,9 @@ class PointRun:
         self.session, self.program, self.options = session, program, options
         self.reads: set[str] = set()
         self.used = devices.Devices(options.device)
-        self._guards: list[Guard] = []
+        self._guard: Guard | None = None
+        if not options.once:
+            self._guard = Guard(session, self.used, program.namespace, decoration.checkpoint)
         self._called: dict[int, torch.nn.Module] = {}
         self._baseline: tuple[str, values.Frozen] | None = None
         self.variants = [self._variant(code) for code in self._set_up(point)]
@@ -63,30 +81,20 @@ class PointRun:
         self.work = program.work(point)
         self.ranks = Ranks(self.used)
         self.budget = options.budget
-        self._guard: Guard | None = None
-        if not options.once:
-            scopes = [variant.code.scope for variant in self.variants]
-            self._guard = self._new_guard(
-                Reach(scopes) if len(scopes) > 1 else self.variants[0].reach
-            )
-            self._guard.watch_training()
-
-    def _new_guard(self, reach: Reach) -> Guard:
-        self._guards.append(Guard(self.session, reach, self.used, decoration.checkpoint()))
-        return self._guards[-1]
+        if self._guard:
+            self._guard.remember(variant.reach for variant in self.variants)
 
     def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
-        undo, program = self.session.undo, self.program
+        undo, program, guard = self.session.undo, self.program, self._guard
         scope = program.bind(point, undo)
         reach = Reach([scope] if scope else [])
         self.reads |= reach.reads
-        if not self.options.once:
+        if guard:
             program.keep_names(undo)
-        if scope is None or self.options.once:
+        if not (scope and guard):
             return program.prepare(point)
-        guard = self._new_guard(reach)
-        with undo.scope():
-            guard.watch_training()
+        guard.remember([reach])
+        with guard.observing():
             patches.module_calls(undo, guard.meet, {})
             return program.prepare(point)
 
@@ -94,9 +102,9 @@ class PointRun:
         reach = Reach([code.scope])
         self.reads |= reach.reads
         variant = VariantRun(code, reach, devices.Devices(self.options.device))
-        found = {tensor.device for _, tensor in reach.tensors} | devices.mentioned(reach.words)
-        for _, module in reach.modules:
-            found.update(_devices_of(module.modules()))
+        reached = (one.value for one in reach.found.values())
+        found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
+        found |= devices.mentioned(reach.words)
         variant.used.add(found)
         self.used.add(found)
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
@@ -107,11 +115,6 @@ class PointRun:
         ]
         variant.inputs = values.describe(named or held[:3])
         return variant
-
-    @property
-    def guard_notes(self) -> list[str]:
-        """What could not be put back. Complete once the scope has ended."""
-        return [note for guard in self._guards for note in guard.notes]
 
     def active(self) -> list[VariantRun]:
         """The variants that may run again."""
@@ -127,10 +130,30 @@ class PointRun:
             if self._guard:
                 self._guard.meet(module)
 
-    def restore(self) -> None:
-        """Go back to the state just after the set-up."""
+    def switch_to(self, variant: VariantRun) -> None:
+        """Put the variant's own state in place, as its calls so far have left it."""
         if self._guard:
-            self._guard.restore()
+            self._guard.switch(variant)
+
+    @contextlib.contextmanager
+    def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
+        """Round one sample of so many calls."""
+        assert self._guard and variant.work
+        self.switch_to(variant)
+        before = self._guard.events.copy()
+        with self.attempt(variant):
+            yield
+            variant.work.samples.append((count, self._guard.events - before))
+        if variant.accumulating and variant.work.has_stepped and not self.options.backward:
+            variant.accumulating = []  # It accumulates on purpose.
+
+    def finish_sampling(self, variant: VariantRun, times: Sequence[float]) -> None:
+        """Note whether the later calls, which took these times, did what the first did."""
+        if variant.work and variant.first_call is not None and times:
+            self.switch_to(variant)
+            # Compiling makes a first call slow, and says nothing of its work.
+            first_call = None if variant.compiled else variant.first_call
+            variant.notes += variant.work.notes(first_call, times, self.program.repeat_hint)
 
     @contextlib.contextmanager
     def attempt(self, variant: VariantRun) -> Iterator[None]:
@@ -153,9 +176,8 @@ class PointRun:
 
     def first_calls(self, run: Callable[[VariantRun], None]) -> None:
         """Call `run` for each variant from the same state, then silence the repeats to come."""
-        for number, variant in enumerate(self.variants):
-            if number:
-                self.restore()
+        for variant in self.variants:
+            self.switch_to(variant)
             with self.attempt(variant):
                 run(variant)
         self.ranks.look(list(self._called.values()))
@@ -164,9 +186,9 @@ class PointRun:
         self._baseline = None
         for variant in self.variants:
             slow = not variant.compiled and (variant.first_call or 0.0) > self.options.max_call
-            variant.is_slow = bool(self.ranks.largest(slow)[0])
+            # A first call may load something. Whoever names a count of samples wants them.
+            variant.is_slow = bool(self.ranks.largest(slow)[0]) and self.options.repeat is None
         if self._guard:
-            self._guard.is_thorough = False
             self.program.mute(self.session.undo)
 
     def first_call(
@@ -176,11 +198,23 @@ class PointRun:
         before: Callable[[], object] | None = None,
     ) -> None:
         """Time `call`, a variant's first, and learn from it what reading could not tell."""
-        session, code = self.session, variant.code
-        for step in filter(None, (code.each, before)):
-            step()
-        lazy = torch.nn.parameter.is_lazy
-        operands = [(n, t, private.version(t)) for n, t in variant.reach.tensors if not lazy(t)]
+        if not self._guard:
+            return self._time_first_call(variant, call, before)
+        variant.work = work = WorkLog(self._guard, bool(variant.reach.training_state))
+        with self._guard.observing():
+            self._time_first_call(variant, call, before)
+        variant.code.reset()
+        work.first_call_ends()
+        if self.options.backward or not work.has_stepped:
+            variant.accumulating = self._guard.new_gradients()
+
+    def _time_first_call(
+        self, variant: VariantRun, call: Callable[[], Any], before: Callable[[], object] | None
+    ) -> None:
+        session = self.session
+        variant.prepare()
+        if before:
+            before()
         allocations, counts = devices.allocation_counts(), private.compiler_counts()
         for device in {*allocations, *self.used.used}:
             devices.wait(device)
@@ -210,9 +244,6 @@ class PointRun:
             private.require(private.Feature.COMPILED)
         variant.hit_recompile_limit = limits > counts[1]
         self._judge_value(variant, value)
-        if not self.options.once:
-            _note_writes(variant, operands)
-            code.reset()
 
     def _time_compilation(self, variant: VariantRun) -> None:
         starts: list[float] = []
@@ -251,22 +282,6 @@ def _devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
     """Where these modules' own parameters and buffers are."""
     registries = (vars(m)[name] for m in modules for name in (private.PARAMETERS, private.BUFFERS))
     return {t.device for registry in registries for _, t in registry.items() if t is not None}
-
-
-def _note_writes(variant: VariantRun, operands: list[tuple[str, torch.Tensor, int | None]]) -> None:
-    written = [
-        name
-        for name, tensor, version in operands
-        if private.version(tensor) != version and not (tensor.requires_grad and tensor.is_leaf)
-    ]
-    if written:
-        variant.notes.append(
-            Note(
-                Code.WRITTEN_IN_PLACE,
-                f"Written in place: {units.listing(written)}. Each call sees the last one's "
-                "values, and they are not put back.",
-            )
-        )
 
 
 def call_notes(variant: VariantRun, options: Options) -> list[str]:

@@ -55,8 +55,9 @@ class Program:
     def keep_names(self, undo: Undo) -> None:
         """Have the names that the code assigns put back."""
 
-    def pin(self, names: Iterable[str]) -> None:
-        """From now on, run with what these global variables hold at present."""
+    def pin(self, names: Iterable[str]) -> Mapping[str, Any]:
+        """From now on, run with what these global variables hold at present. Returns that."""
+        return {}
 
     def prepare(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         """Run the set-up."""
@@ -93,7 +94,7 @@ class _Sink(io.TextIOBase):
 class Functions(Program):
     """The program of the public functions: each variant is a Python function."""
 
-    repeat_hint = "pass each= to renew what it uses up, or once=True"
+    repeat_hint = "pass each= to renew what it uses up, or once=True (--once in a magic)"
 
     def __init__(
         self,
@@ -158,7 +159,8 @@ def _bind(
     names = code.co_varnames[: code.co_argcount] if code and inspect.isfunction(function) else ()
     numbered = (f"argument {i + 1}" for i in range(len(names), len(args)))
     arguments = dict(zip([*names, *numbered], args, strict=False))
-    scope = Scope({**arguments, **kwargs, "<function>": function, "<each>": each})
+    values = {**arguments, **kwargs, "<function>": function, "<each>": each}
+    scope = Scope(values, from_setup=arguments.keys())
     return BoundVariant(name=name, scope=scope, call=call, loop=loop, each=each)
 
 

@@ -20,6 +20,8 @@ class Meter:
     is_wanted = True
     #: Whether a first sample beyond `max_call` ends all sampling of the variant.
     judges_slowness = True
+    #: Calls in a sample.
+    number = 1
 
     def __init__(self, variant: VariantRun) -> None:
         self.variant = variant
@@ -28,6 +30,10 @@ class Meter:
 
     def sample(self) -> None:
         raise NotImplementedError
+
+    @property
+    def may_show_more(self) -> bool:
+        return self.variant.work is not None and self.variant.work.may_show_more(self.samples)
 
     def drop(self, count: int) -> None:
         """Forget the first samples."""
@@ -65,7 +71,7 @@ class Rounds(Generic[_Meter]):
     def take(self, meter: _Meter) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
         point, took, call = self._point, 0.0, 0.0
-        with point.attempt(meter.variant):
+        with point.later_calls(meter.variant, meter.number):
             began = point.session.now()
             meter.sample()
             took, call = point.session.now() - began, meter.samples[-1]

@@ -16,8 +16,8 @@ from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
 from nbtime.capture.runtime import devices, environment, needs, session
-from nbtime.errors import UsageError, one_line
-from nbtime.notes import Code, Note
+from nbtime.errors import UsageError, add_hint, one_line
+from nbtime.notes import Code, Note, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
@@ -56,6 +56,7 @@ class Runner:
         self._errors: dict[str, Exception] = {}
         #: For each variant and combination of the further axes, the smallest size found too slow.
         self._too_slow: dict[tuple[str, object], float] = {}
+        self._changes: list[Note] = []
         self._fallen_back: set[str] = set()
         self._remarks = Remarks(name_variants=len(program.variants) > 1)
         #: The global variables that the code reads.
@@ -93,6 +94,14 @@ class Runner:
         for variant, error in errors.items():
             if all(cell.error for cell in self.result.cells if cell.variant == variant):
                 raise error
+
+    def note_change(self, names: Sequence[str]) -> None:
+        """These have changed since the last point, so the points to come time other code."""
+        text = (
+            f"{units.listing(names)} changed after the earlier points were measured, so times "
+            "before and after cannot be compared. Run the cell again to measure all anew."
+        )
+        self._changes.append(Note(Code.CHANGED_SINCE, text, topic=str(len(self._changes))))
 
     def forget_errors(self) -> None:
         self._errors.clear()
@@ -147,9 +156,11 @@ class Runner:
                 run = PointRun(current, self.program, values, options)
                 run.variants = [t for t in run.variants if t.code.name not in skipped]
                 results = self._collector.measure(run)
-        except UsageError:
+        except (UsageError, KeyboardInterrupt) as error:
+            _add_notes(error, current)
             raise
         except Exception as error:  # in the set-up
+            _add_notes(error, current)
             if self.axes:
                 traceback.clear_frames(error.__traceback__)
             return {name: error for name in self.result.variants if name not in skipped}
@@ -159,10 +170,12 @@ class Runner:
         for variant in run.variants:
             name = variant.code.name
             if variant.error:
+                if not results:
+                    _add_notes(variant.error, current)
                 outcomes[name] = variant.error
                 continue
             outcomes[name] = result = results[variant]
-            result.notes += run.guard_notes
+            result.notes = leading_first([*result.notes, *current.notes, *self._changes])
             if variant.hit_recompile_limit:
                 self._fallen_back.add(name)
             if name in self._fallen_back:
@@ -203,3 +216,9 @@ class Runner:
             )
             for name in (self.program.unread(names, self.reads) if has_run else [])
         ]
+
+
+def _add_notes(error: BaseException, ended: session.Session) -> None:
+    """With no result to carry them, what was not put back goes with the error."""
+    for note in ended.notes:
+        add_hint(error, note)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbtime.capture.run import weights
 from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.run.rounds import PRECISION, WARM_UP_S, Meter, Rounds
 from nbtime.capture.tracing import rows
@@ -24,11 +25,15 @@ class _RunMeter(Meter):
     def __init__(self, point: PointRun, variant: VariantRun, call: Callable[[], Any]) -> None:
         super().__init__(variant)
         self._now, self._call = point.session.now, call
+        #: For each sample, its position in the variant's `WorkLog`.
+        self.turns: list[int] = []
+
+    def drop(self, count: int) -> None:
+        del self.samples[:count], self.turns[:count]
 
     def _run(self) -> float:
         code, used = self.variant.code, self.variant.used
-        if code.each:
-            code.each()
+        self.variant.prepare()
         used.wait()
         start = self._now()
         value = self._call()
@@ -36,6 +41,7 @@ class _RunMeter(Meter):
         took = self._now() - start
         del value  # Only now, since a traced run's clock has stopped by then too.
         code.reset()
+        self.turns.append(len(self.variant.work.samples) if self.variant.work else 0)
         return took
 
 
@@ -67,14 +73,31 @@ class TracedMeter(_RunMeter):
         self.samples.append(float(rows.self_times(run[1]).sum()))
 
     def drop(self, count: int) -> None:
-        del self.samples[:count], self.runs[:count]
+        super().drop(count)
+        del self.runs[:count]
 
 
 def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMeter]]) -> None:
     rounds: Rounds[Meter] = Rounds(point, [meter for pair in pairs for meter in pair])
     if repeat := point.options.repeat:
         rounds.run_while(lambda: rounds.count < repeat)
-        return
+    else:
+        _sample_within_budget(point, rounds, pairs)
+    for _, untraced in pairs:
+        untraced.is_wanted = False
+    # A rare step may have fallen into untraced runs only.
+    for _ in range(MAX_RUNS):
+        is_lacking = any(
+            weights.lacks_a_kind(t.variant.work, t.turns) for t, _ in pairs if t in rounds.live
+        )
+        if not point.ranks.largest(is_lacking)[0]:
+            break
+        rounds.run_one()
+
+
+def _sample_within_budget(
+    point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
+) -> None:
     warm_up = min(WARM_UP_S, point.budget / 4)
     first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
     if point.ranks.largest(min(first_calls, default=0.0))[0] < warm_up:
@@ -84,8 +107,9 @@ def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMete
     def is_known_closely() -> bool:
         if rounds.count < ENOUGH_RUNS or rounds.elapsed < ENOUGH_S:
             return False
-        totals = (traced.samples for traced, _ in pairs if point.is_active(traced.variant))
-        return not point.ranks.largest(not all(is_tight(t, PRECISION) for t in totals))[0]
+        meters = [traced for traced, _ in pairs if point.is_active(traced.variant)]
+        is_loose = any(m.may_show_more or not is_tight(m.samples, PRECISION) for m in meters)
+        return not point.ranks.largest(is_loose)[0]
 
     rounds.run_one()
     rounds.run_while(

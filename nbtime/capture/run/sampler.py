@@ -45,7 +45,7 @@ class BlockMeter(Meter):
 
     def sample(self) -> None:
         number = self.number
-        if self.variant.code.each or self._flush:
+        if self.variant.needs_preparing or self._flush:
             spans = [self._single_call() for _ in range(number)]
         else:
             spans = [self._span(number)]
@@ -60,8 +60,7 @@ class BlockMeter(Meter):
         del self.samples[:count], self.host_samples[:count], self.device_samples[:count]
 
     def _prepare(self) -> None:
-        if self.variant.code.each:
-            self.variant.code.each()
+        self.variant.prepare()
         if self._flush:
             self._flush()
 
@@ -171,6 +170,8 @@ def _settle(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
 
 
 def _is_settled(meters: list[BlockMeter]) -> bool:
+    if any(meter.may_show_more for meter in meters):
+        return False
     first, *others = everyone = [meter.samples for meter in meters]
     if not all(is_tight(samples, PRECISION) and not drift(samples) for samples in everyone):
         return False

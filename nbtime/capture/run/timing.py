@@ -1,9 +1,11 @@
 """Timing the variants of one point."""
 
 import dataclasses
-from statistics import median
+from collections.abc import Iterator
+from statistics import fmean, median
 from typing import Any
 
+from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.run.cold import Flusher
 from nbtime.capture.run.collector import Collector
@@ -71,6 +73,9 @@ def _timing(
 ) -> Timing:
     assert variant.first_call is not None
     samples = meter.samples if meter else [variant.first_call]
+    if meter:
+        point.finish_sampling(variant, samples)
+        variant.notes += _periodic_step(variant, samples)
     inspector.extra_runs(median(samples))
     timing = Timing(
         samples=samples,
@@ -92,6 +97,16 @@ def _timing(
         timing.environment["cold"] = True
     diagnosis.add_to(timing)
     return timing
+
+
+def _periodic_step(variant: VariantRun, samples: list[float]) -> Iterator[Note]:
+    if variant.work and (period := variant.work.period()):
+        yield Note(
+            Code.PERIODIC,
+            f"A step comes only once in about {period} calls, so the median is not the time per "
+            f"call: the mean is {units.seconds(fmean(samples))}. -n {period} (number={period}) "
+            "puts a whole cycle in each sample.",
+        )
 
 
 def _checked_work(amounts: dict[str, object]) -> dict[str, float]:

@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from nbtime.analysis import diagnosis
+from nbtime.capture.run import weights
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
@@ -21,7 +22,6 @@ from nbtime.notes import Code, Note
 from nbtime.results.base import Point
 from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
-from nbtime.stats.summary import typical
 
 
 class TreeCollector(Collector):
@@ -108,7 +108,15 @@ class _Subject:
     def tree(self) -> ModuleTree:
         point, variant = self._point, self._variant
         traced, untraced = self.traced.samples, self.untraced.samples
-        runs = [self.traced.runs[i] for i in typical(traced)] if traced else [self._first]
+        point.finish_sampling(variant, traced)
+        calls = [
+            reading[..., rows.CALLS].tobytes().rstrip(b"\0") for _, reading in self.traced.runs
+        ]
+        shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
+        runs = [self.traced.runs[i] for i in shares] or [self._first]
+        untraced_shares = weights.of_runs(
+            variant.work, self.untraced.turns, untraced, [0] * len(untraced)
+        )
         self._inspector.extra_runs(fmean(traced or [0.0]))
         nodes = list(self._tracer.roots.nodes())
         position = {node: i for i, node in enumerate(nodes)}
@@ -118,9 +126,13 @@ class _Subject:
         samples = table[..., rows.SECONDS].sum(axis=2).T.tolist()
         on_device = self._tracer.lane.stopwatch is not None
         tree = ModuleTree(
-            rows=rows.build(nodes, table.mean(axis=0), samples, on_device),
+            rows=rows.build(
+                nodes, numpy.average(table, 0, list(shares.values()) or None), samples, on_device
+            ),
             runs=len(runs),
-            untraced_s=fmean(untraced[i] for i in typical(untraced)) if untraced else None,
+            untraced_s=sum(untraced[i] * share for i, share in untraced_shares.items())
+            if untraced
+            else None,
             first_call=variant.first_call,
             traced_samples=traced,
             untraced_samples=untraced,
@@ -133,12 +145,18 @@ class _Subject:
             **self._inspector.results,
         )
         _add_inspections(tree)
-        diagnosis.add_to(tree)
         tree.notes += self._notes(tree)
+        diagnosis.add_to(tree)
         return tree
 
     def _notes(self, tree: ModuleTree) -> Iterator[Note]:
         """What was seen while tracing, and leaves no sign in the tree."""
+        if self._variant.work and (period := self._variant.work.period()):
+            yield Note(
+                Code.PERIODIC,
+                f"A step comes only once in about {period} runs, and the rows spread its time over "
+                f"them all. To see one whole cycle, put the code in a loop of {period}.",
+            )
         if not tree.traced_samples:
             yield Note(
                 Code.SINGLE_RUN, "These times come from a single first run, with its one-off costs."

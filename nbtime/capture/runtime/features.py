@@ -10,7 +10,7 @@ import torch
 
 from nbtime.errors import UsageError
 
-_COMPILER = "torch._dynamo"
+COMPILER = "torch._dynamo"
 _ABSENT = object()
 
 
@@ -49,7 +49,7 @@ class Name:
         DECLARED.append(self)
 
     def _owner_at_path(self) -> object:
-        if self.dotted.startswith(f"{_COMPILER}.") and not compiler_is_loaded():
+        if self.dotted.startswith(f"{COMPILER}.") and not compiler_is_loaded():
             return None
         return pkgutil.resolve_name(self._owner_path)
 
@@ -82,7 +82,7 @@ DECLARED: list[Name] = []
 
 
 def compiler_is_loaded() -> bool:
-    return _COMPILER in sys.modules
+    return COMPILER in sys.modules
 
 
 def require(*features: Feature) -> None:

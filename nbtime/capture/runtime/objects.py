@@ -1,6 +1,7 @@
 """Looking inside the user's objects without running any of their code."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import itertools
@@ -31,6 +32,10 @@ _LIBRARY_FOLDERS = (
     "<frozen",
 )
 PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_NUMBERS = PLAIN - {str}
+_COLLECTIONS: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
+#: Classes written in C may name a module that has no file.
+_NO_FILE = ("builtins", "_", "torch.", "numpy.", "itertools")
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -53,31 +58,71 @@ def local_variables(frame: types.FrameType) -> dict[str, Any]:
     return variables
 
 
+def is_library_class(cls: type) -> bool:
+    module_name = str(cls.__module__)
+    path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return (
+        is_library_file(path)
+        if path
+        else module_name != "__main__" and module_name.startswith(_NO_FILE)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: Any) -> list[types.MemberDescriptorType]:
+    """Those of `__slots__`, and their like in C, apart from Python's own."""
+    bases = (
+        b for b in cls.__mro__ if "__slots__" in vars(b) or str(b.__module__).startswith("torch")
+    )
+    members = (member for base in bases for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def own_dict(value: object) -> dict[str, Any] | None:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return found if is_a(found, dict) else None
+
+
+def has_attributes(value: object) -> bool:
+    cls: type = type(value)
+    return own_dict(value) is not None or bool(slots_of(cls))
+
+
 def attributes(value: object) -> dict[str, Any]:
     """An object's own attributes, in `__dict__` or in slots."""
+    cls: type = type(value)
     found = {}
-    for cls in type(value).__mro__:
-        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                try:
-                    found[name] = member.__get__(value)
-                except AttributeError:
-                    continue
-    try:
-        return found | dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return found
+    for slot in slots_of(cls):
+        with contextlib.suppress(AttributeError):
+            found[slot.__name__] = slot.__get__(value)
+    found.update(dict.items(own_dict(value) or {}))
+    return found
+
+
+def length(value: Any) -> int:
+    """Of a container; 0 for anything else."""
+    kinds: Iterator[Any] = (k for k in (dict, bytearray, *_COLLECTIONS) if is_a(value, k))
+    return next((kind.__len__(value) for kind in kinds), 0)
+
+
+def items_of(value: Any, limit: int | None = None) -> Iterator[tuple[str, Any]]:
+    """A container's items but for numbers, each with the text that follows its holder's name."""
+    if is_a(value, dict):
+        for key, item in list(itertools.islice(dict.items(value), limit)):
+            if type(item) not in _NUMBERS:
+                yield f"[{key!r}]" if type(key) in PLAIN else "[…]", item
+    for kind in _COLLECTIONS:
+        if is_a(value, kind):
+            items = enumerate(list(itertools.islice(kind.__iter__(value), limit)))
+            yield from ((f"[{i}]", item) for i, item in items if type(item) not in _NUMBERS)
 
 
 def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
     """What a container or object holds, each with the text that follows its holder's name."""
-    if is_a(value, dict):
-        for key, item in list(itertools.islice(dict.items(value), limit)):
-            yield f"[{key!r}]" if type(key) in PLAIN else "[…]", item
-    for kind in (list, tuple, collections.deque, set, frozenset):
-        if is_a(value, kind):
-            items = list(itertools.islice(kind.__iter__(value), limit))
-            yield from ((f"[{i}]", item) for i, item in enumerate(items))
+    yield from items_of(value, limit)
     package = str(type(value).__module__).partition(".")[0]
     if package not in _UNRELATED and not is_a(value, type | types.ModuleType):
         own = attributes(value)

@@ -3,14 +3,13 @@
 Each watch lasts until its `Undo` unwinds, and none makes compiled code recompile for good.
 """
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from nbtime.capture.runtime import private
+from nbtime.capture.runtime import compiled_regions, private, private_state
 from nbtime.capture.runtime.session import Undo
 
 Call = Callable[..., Any]
@@ -50,21 +49,24 @@ def module_calls(
     unwatched = function.__code__
     undo.set_attribute(function, "__kwdefaults__", {"_nbtime_route": route})
     undo.set_attribute(function, "__code__", _watched_call.__code__)
-    if (compiler_module := private.compiler_entry_module()) is None:
-        return
-    enter_or_leave, outermost = getattr(compiler_module, private.COMPILER_ENTRY), None
-
     # Compiled code must find torch as it always is, or it would compile again.
-    @private.never_compiled
-    def step_aside(compiler: object) -> Any:
-        nonlocal outermost
-        if outermost is None and compiler is not None:
-            outermost, function.__code__ = sys._getframe(1), unwatched
-        elif outermost is sys._getframe(1):
-            outermost, function.__code__ = None, _watched_call.__code__
-        return enter_or_leave(compiler)
+    compiled_regions.watch(
+        undo,
+        entered=lambda: setattr(function, "__code__", unwatched),
+        left=lambda: setattr(function, "__code__", _watched_call.__code__),
+    )
 
-    undo.set_attribute(compiler_module, private.COMPILER_ENTRY, step_aside)
+
+def compiled_writes(undo: Undo, before: Callable[[Sequence[torch.Tensor]], None]) -> None:
+    """Be told of the inputs that compiled code is about to write."""
+    count_writes = getattr(torch._C, private_state.COUNT_WRITES)
+
+    @private.outside_compiler
+    def announce(tensors: Iterable[torch.Tensor]) -> None:
+        before(written := tuple(tensors))
+        count_writes(written)
+
+    undo.set_attribute(torch._C, private_state.COUNT_WRITES, announce)
 
 
 def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], None]) -> None:

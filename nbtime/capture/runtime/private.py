@@ -18,6 +18,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 #: The features that follow a statement from module to module.
 _TRACERS = (Feature.TREES, Feature.OPERATORS, Feature.ALLOCATIONS)
 _ALL_MEASURING = (Feature.TIMING, *_TRACERS, Feature.DECORATE)
+#: The features that watch operators and storages.
+_DISPATCHERS = (Feature.ALLOCATIONS, Feature.REPEATS)
 #: Only a tree has a form with no backward pass in it.
 _BACKWARD_TRACERS = (Feature.BACKWARD, Feature.DECORATE, Feature.OPERATORS, Feature.ALLOCATIONS)
 #: A decorated model may be compiled at any later time.
@@ -106,9 +108,9 @@ def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
 _VERSION = Name("torch:Tensor._version", Feature.REPEATS).attribute
 _set_version = Name("torch._C:_autograd._unsafe_set_version_counter", Feature.REPEATS).get()
 _VIEW_BASE = Name("torch:Tensor._base", Feature.DECORATE).attribute
-_SPARSE_INDICES = Name("torch:Tensor._indices", Feature.ALLOCATIONS).attribute
-_SPARSE_VALUES = Name("torch:Tensor._values", Feature.ALLOCATIONS).attribute
-Name("torch:UntypedStorage._cdata", Feature.ALLOCATIONS)
+_SPARSE_INDICES = Name("torch:Tensor._indices", *_DISPATCHERS).attribute
+_SPARSE_VALUES = Name("torch:Tensor._values", *_DISPATCHERS).attribute
+Name("torch:UntypedStorage._cdata", *_DISPATCHERS)
 _use_count = Name("torch._C:_storage_Use_Count", Feature.ALLOCATIONS).get()
 
 
@@ -155,7 +157,7 @@ def _an_overload() -> object:
 _OVERLOAD = Name("torch._ops:OpOverload").get(None)
 _DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
 _SCHEMA = Name(
-    "torch._ops:OpOverload._schema", Feature.OPERATORS, Feature.ALLOCATIONS, owner=_an_overload
+    "torch._ops:OpOverload._schema", Feature.OPERATORS, *_DISPATCHERS, owner=_an_overload
 ).attribute
 
 
@@ -172,11 +174,11 @@ def schema(overload: Any) -> Any:
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as _Mode
 else:
-    _Mode = Name("torch.utils._python_dispatch:TorchDispatchMode", Feature.ALLOCATIONS).get(object)
-_push_mode = Name("torch._C:_push_on_torch_dispatch_stack", Feature.ALLOCATIONS).get()
-_pop_mode = Name("torch._C:_pop_torch_dispatch_stack", Feature.ALLOCATIONS).get()
-_count_modes = Name("torch._C:_len_torch_dispatch_stack", Feature.ALLOCATIONS).get()
-_mode_at = Name("torch._C:_get_dispatch_stack_at", Feature.ALLOCATIONS).get()
+    _Mode = Name("torch.utils._python_dispatch:TorchDispatchMode", *_DISPATCHERS).get(object)
+_push_mode = Name("torch._C:_push_on_torch_dispatch_stack", *_DISPATCHERS).get()
+_pop_mode = Name("torch._C:_pop_torch_dispatch_stack", *_DISPATCHERS).get()
+_count_modes = Name("torch._C:_len_torch_dispatch_stack", *_DISPATCHERS).get()
+_mode_at = Name("torch._C:_get_dispatch_stack_at", *_DISPATCHERS).get()
 
 
 class DispatchMode(_Mode):
@@ -184,14 +186,29 @@ class DispatchMode(_Mode):
 
     supports_higher_order_operators = True
 
+    @property
+    def is_on(self) -> bool:
+        """On this thread."""
+        return any(_mode_at(depth) is self for depth in range(_count_modes()))
+
     def switch_on(self) -> None:
         """In one step, unlike `__enter__`, so that an interrupt cannot leave it half done."""
         _push_mode(self)
 
+    def switch_on_beneath(self) -> None:
+        """Under the modes that are on, each of which expects to be on top when it ends."""
+        if not self.is_on:
+            above = [_pop_mode(None) for _ in range(_count_modes())]
+            for mode in (self, *reversed(above)):
+                _push_mode(mode)
+
     def switch_off(self) -> None:
-        depth = _count_modes()
-        if depth and _mode_at(depth - 1) is self:
-            _pop_mode(None)
+        """Also from under the modes that have been switched on since."""
+        above = []
+        while self.is_on:
+            above.append(_pop_mode(None))
+        for mode in reversed(above[:-1]):
+            _push_mode(mode)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -249,6 +266,10 @@ _DISABLED = Name(
 _entry = Name("torch._dynamo.eval_frame:_maybe_set_eval_frame", Feature.COMPILED)
 #: Compiled code calls this function on entering and, from the same frame, on leaving.
 COMPILER_ENTRY = _entry.attribute
+#: From torch 2.7 on it calls this one, beside COMPILER_ENTRY, before all else.
+COMPILER_PAUSE = "set_eval_frame"
+#: The wrapper of compiled code has this in its closure, and that of `compiler.disable` has not.
+COMPILER_VARIABLE = "callback"
 _stance = Name(
     "torch._dynamo.eval_frame:_stance",
     Feature.ALLOCATIONS,

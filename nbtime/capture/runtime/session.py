@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
 from nbtime.errors import UsageError
+from nbtime.notes import Note
 
 #: Read each time a session or a decoration starts, so that tests can put their own here.
 clock: Callable[[], float] = time.perf_counter
@@ -44,6 +45,13 @@ class Undo:
         self.push(lambda: setattr(owner, name, old))
         setattr(owner, name, value)
 
+    def set_on_class(self, cls: type, name: str, value: object) -> None:
+        """Unlike `set_attribute`, this leaves an inherited member inherited."""
+        if name in vars(cls):
+            return self.set_attribute(cls, name, value)
+        self.push(lambda: delattr(cls, name) if name in vars(cls) else None)
+        setattr(cls, name, value)
+
     def add_to(self, items: list[Any], item: object) -> None:
         self.push(lambda: items.remove(item) if item in items else None)
         items.append(item)
@@ -80,6 +88,8 @@ class Session:
         self.undo = Undo()
         self.clock = clock
         self.paused_s = 0.0
+        #: What could not be put back. Known once the undo steps have run.
+        self.notes: list[Note] = []
         self._pausing = False
         #: Entered round each pause, for a tracer to stop its own accounts.
         self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]

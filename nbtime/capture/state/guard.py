@@ -1,147 +1,240 @@
-"""Timing leaves no trace: deciding what to remember, and when."""
+"""Timing leaves no trace: what is remembered and when, and whose state is in place."""
 
+import collections
+import contextlib
 import gc
-import random
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy
 import torch
 
-from nbtime.capture.runtime import devices, patches
+from nbtime.capture.runtime import devices, objects, patches, private
+from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.runtime.session import Session
-from nbtime.capture.state.reach import TRAINING_STATE, Reach
-from nbtime.capture.state.snapshot import Snapshot
-
-#: Code with one of these words may change existing gradients before any backward pass.
-_TOUCHES_GRADS = frozenset("zero_grad grad step clip_grad_norm_ clip_grad_value_ unscale_".split())
-
-
-class Switches:
-    """The process-wide settings and random generators that code may change."""
-
-    def __init__(self, generators: Sequence[torch.Generator], used: devices.Devices) -> None:
-        self._generators = [(g, g.get_state()) for g in (torch.default_generator, *generators)]
-        self._backends = {
-            module: module.get_rng_state_all() for module in devices.started_backends()
-        }
-        on_mps = any(device.type == "mps" for device in used.used)
-        self._mps = torch.mps.get_rng_state() if on_mps else None
-        self._python, self._numpy = random.getstate(), numpy.random.get_state()
-        self._threads, self._dtype = torch.get_num_threads(), torch.get_default_dtype()
-        self._grad = torch.is_grad_enabled()
-
-    def restore(self) -> None:
-        for generator, state in self._generators:
-            generator.set_state(state)
-        for module in devices.started_backends():
-            if module in self._backends:
-                module.set_rng_state_all(self._backends[module])
-            else:  # The code started this backend, so its generators were still at their seeds.
-                for generator in module.default_generators:
-                    generator.manual_seed(generator.initial_seed())
-        if self._mps is not None:
-            torch.mps.set_rng_state(self._mps)
-        random.setstate(self._python)
-        numpy.random.set_state(self._numpy)
-        if torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
-        torch.set_default_dtype(self._dtype)
-        torch.set_grad_enabled(self._grad)
+from nbtime.capture.runtime.session import run as session_run
+from nbtime.capture.state import adoption, losses, ownership, settings, tensors
+from nbtime.capture.state.copier import Copier
+from nbtime.capture.state.reach import Reach, Scope
+from nbtime.capture.state.snapshot import Changes, Snapshot, is_lazy
 
 
 class Guard:
-    """Remembers what some code can change, and puts it back when the session's undo unwinds.
+    """Remembers what code can reach, and puts back what is owned when the session's undo unwinds.
 
     What reading the code shows is remembered at once. The rest is met as it runs: modules as
     they are called, leaves at a backward pass, and optimizers at their step.
+
+    `checkpoint` gives a function that takes back what decorated models accumulate from then on.
     """
 
     def __init__(
         self,
         session: Session,
-        reach: Reach,
         used: devices.Devices,
-        restore_decorations: Callable[[], None],
+        namespace: Mapping[str, Any],
+        checkpoint: Callable[[], Callable[[], None]],
     ) -> None:
-        self._session, self._used = session, used
-        self._snapshot = Snapshot()
-        self._switches = Switches(reach.generators, used)
-        self._decorations = restore_decorations
-        self._stepped: set[int] = set()
-        #: Every scheduler and scaler in the process; None until the code turns out to train.
-        self._helpers: list[object] | None = None
-        self._thread = threading.get_ident()
-        #: While set, every backward pass is searched for leaves; otherwise only the first.
-        self.is_thorough = True
-        session.undo.push(self.restore)
-        for namespace, name in reach.written_globals:
-            session.undo.keep_item(namespace, name)
-        for _, module in reach.modules:
-            self._snapshot.add_module(module)
-        self._snapshot.add_weights(t for _, t in reach.tensors if t.requires_grad and t.is_leaf)
-        for _, state in reach.training_state:
-            self._snapshot.add_state(state)
-        if reach.may_write_weights:
-            self._snapshot.copy_weights()
-        elif reach.words & _TOUCHES_GRADS:
-            self._snapshot.copy_gradients()
-        if reach.has_compiled_code and "step" in reach.words:  # A compiled step runs no hook.
-            for _, state in reach.training_state:
-                if isinstance(state, torch.optim.Optimizer):
-                    self._snapshot.copy_optimizer(state)
+        self._session, self._used, self._thread = session, used, threading.get_ident()
+        #: One from before the set-up, if there is one, and one from after it.
+        self._snapshots: list[Snapshot] = []
+        self._adopter = adoption.Adopter(namespace)
+        self._copier = Copier(session, used, self._snapshots, self._adopter)
+        self._is_observing = False
+        self._current: object = None
+        self._put_aside: dict[object, Changes] = {}
+        self._lazy: list[str] = []
+        #: Every optimizer, scheduler and scaler in the process, by id, once the code has trained.
+        self._training_state: dict[int, object] | None = None
+        #: The optimizers, by id, and "backward", once each has been prepared for.
+        self._prepared: set[object] = set()
+        self._losses = losses.Losses()
+        #: How often the code has run a backward pass, and each optimizer's step.
+        self.events: collections.Counter[object] = collections.Counter()
+        self._late_leaves: set[int] = set()
+        self.has_run_code = False
+        #: The names of the objects whose methods trained a model, by id.
+        self.trainers: dict[int, str] = {}
+        session.undo.push(checkpoint())
+        patches.backward_passes(session.undo, self._before_backward)
+        patches.optimizer_steps(session.undo, self._before_step)
+        session.undo.push(self._restore)
 
     @property
-    def notes(self) -> list[str]:
-        return sorted(self._snapshot.problems)
+    def snapshot(self) -> Snapshot:
+        return self._snapshots[-1]
+
+    def remember(self, reaches: Iterable[Reach]) -> None:
+        """Take a new snapshot, which `switch` then starts from."""
+        snapshot = Snapshot(self._snapshots[-1] if self._snapshots else None)
+        snapshot.add_owned("torch's settings", settings.of_process(self._used))
+        talks_to_threads = False
+        for reach in reaches:
+            snapshot.add(reach)
+            talks_to_threads |= reach.talks_to_threads
+        self._snapshots.append(snapshot)
+        self._prepared.clear()
+        self.has_run_code = False
+        self._copier.start_again()
+        if talks_to_threads:
+            self._copier.copy_all_that_may_change()
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """Look closely at the set-up or a first call, as would be too slow for the repeats."""
+        undo, events = self._session.undo, self.events.total()
+        self.has_run_code = True
+        with undo.scope():
+            undo.set_attribute(self, "_is_observing", True)
+            for found in self.snapshot.waiting.values():
+                self._meet_once_initialised(found.name, found.value)
+            self._copier.watch_writes()
+            yield
+        if self.events.total() > events:
+            self._copier.copy_all_that_may_change()
+
+    def _meet_once_initialised(self, name: str, module: torch.nn.Module) -> None:
+        @private.outside_compiler
+        def initialised(*_: object) -> None:
+            handle.remove()
+            self._lazy.append(name)
+            with self._session.pause():
+                for snapshot in self._snapshots:
+                    if found := snapshot.waiting.pop(id(module), None):
+                        for value in (module, *filter(_is_part_of_a_module, found.parts)):
+                            snapshot.forget(value)
+                        snapshot.add(Reach([Scope({name: module})], snapshot))
+
+        handle = module.register_forward_pre_hook(initialised)
+        self._session.undo.push(handle.remove)
+
+    def switch(self, variant: object) -> None:
+        """Put a variant's own state in place, which at first is the state after the set-up."""
+        if variant is self._current:
+            return
+        snapshot, is_new = self.snapshot, variant not in self._put_aside
+        if self._current is not None:
+            # What a first call changed is not yet known.
+            is_thorough = self._current not in self._put_aside
+            if is_thorough:
+                self._adopter.adopt(snapshot)
+            self._put_aside[self._current] = snapshot.take_back(is_thorough)
+            if is_new:
+                snapshot.restore_random_state()
+            else:
+                snapshot.write(self._put_aside[variant])
+                self._put_aside[variant] = []
+            self._used.wait()
+        self._current = variant
+
+    def new_gradients(self) -> list[torch.Tensor]:
+        """The tensors that had no gradient after the set-up, and have one now."""
+        gradients = (r for r in self.snapshot.owned if isinstance(r, tensors.Gradient))
+        return [r.value for r in gradients if r.is_new and id(r.value) not in self._late_leaves]
+
+    def _restore(self) -> None:
+        self._put_aside.clear()
+        while self._snapshots:
+            snapshot = self._snapshots[-1]
+            self._adopter.adopt(snapshot)
+            snapshot.restore()
+            self._losses.add(snapshot)
+            self._snapshots.pop()
+        self._session.notes = self._losses.notes(self._lazy)
 
     def _is_ours(self) -> bool:
         """Work on another thread may be a job of its own, whose progress must not be undone."""
-        return threading.get_ident() == self._thread
+        return threading.get_ident() == self._thread or self._copier.is_watching_this_thread
 
-    def watch_training(self) -> None:
-        patches.backward_passes(self._session.undo, self._before_backward)
-        patches.optimizer_steps(self._session.undo, self._before_step)
+    def _meet(self, values: Iterable[object]) -> None:
+        for value in values:
+            if id(value) not in self.snapshot:
+                scope = Scope({(name := type(value).__name__): value}, from_setup={name})
+                self.snapshot.add(Reach([scope], self.snapshot))
 
     def meet(self, module: torch.nn.Module) -> None:
-        if module not in self._snapshot and self._is_ours():
-            with self._session.pause():
-                self._snapshot.add_module(module)
-
-    def restore(self) -> None:
-        self._snapshot.restore()
-        self._switches.restore()
-        self._decorations()
-
-    def _start_training(self) -> None:
-        if self._helpers is None:
-            # Nothing leads from an optimizer to its schedulers, and no hook announces a scaler.
-            everything = gc.get_objects()
-            kinds = {k for k in set(map(type, everything)) if issubclass(k, TRAINING_STATE[1:])}
-            self._helpers = [o for o in everything if type(o) in kinds] if kinds else []
-        for helper in self._helpers:
-            optimizer = vars(helper).get("optimizer")
-            if optimizer is None or optimizer in self._snapshot:
-                self._snapshot.add_state(helper)
-        self._snapshot.copy_trainable()
+        """Take note of a module that is about to be called."""
+        if id(module) in self.snapshot or not self._is_ours() or _has_borrowed_weights(module):
+            return
+        with self._copier.paused():
+            self._meet([module])
+            if is_lazy(module):
+                self._meet_once_initialised(type(module).__name__, module)
+            if self._is_observing and threading.get_ident() == self._thread:
+                self._copier.watch_writes()
 
     def _before_backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        if (self.is_thorough or self._helpers is None) and self._is_ours():
-            self._used.wait()
-            with self._session.pause():
-                self._snapshot.add_weights(_leaves(roots))
-                self._start_training()
+        if self._is_ours():
+            self.events["backward"] += 1
+            if self._is_observing or "backward" not in self._prepared:
+                with self._copier.paused():
+                    self._prepared.add("backward")
+                    leaves = _leaves(roots)
+                    self._late_leaves |= {id(t) for t in leaves if id(t) not in self.snapshot}
+                    self._meet(leaves)
+                    self._start_training(leaves)
         return run()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if id(optimizer) not in self._stepped and self._is_ours():
-            self._used.wait()
-            with self._session.pause():
-                self._snapshot.add_state(optimizer)
-                self._snapshot.copy_optimizer(optimizer)
-                self._start_training()
-                self._stepped.add(id(optimizer))
+        if not (self._is_ours() or id(optimizer) in self.snapshot):
+            return
+        if id(optimizer) not in self._prepared:
+            with self._copier.paused():
+                weights = [p for group in optimizer.param_groups for p in group["params"]]
+                # An optimizer that each call makes anew has nothing of its own to lose.
+                if self._is_observing or id(optimizer) in self._find_training_state():
+                    self._prepared.add(id(optimizer))
+                    self._meet([optimizer])
+                self._meet(weights)
+                self._start_training([optimizer, *weights])
+        self.events[id(optimizer) if id(optimizer) in self._prepared else type(optimizer)] += 1
+
+    def _find_training_state(self) -> dict[int, object]:
+        if self._training_state is None:
+            # Nothing leads from an optimizer to its schedulers, and no hook announces a scaler.
+            everything = gc.get_objects()
+            kinds = {
+                k for k in set(map(type, everything)) if issubclass(k, ownership.TRAINING_STATE)
+            }
+            self._training_state = {id(o): o for o in everything if type(o) in kinds}
+        return self._training_state
+
+    def _start_training(self, about_to_change: list[Any]) -> None:
+        for helper in self._find_training_state().values():
+            optimizer = vars(helper).get("optimizer")
+            if is_a(helper, torch.amp.GradScaler) or id(optimizer) in self.snapshot:
+                self._meet([helper])
+        for trainer in _callers():
+            if found := self.snapshot.found.get(id(trainer)):
+                if not ownership.is_owner(trainer) and not self.trainers.get(id(trainer)):
+                    self.trainers[id(trainer)] = found.name
+                for snapshot in self._snapshots:
+                    snapshot.own([trainer])
+        self._copier.copy_holdings(about_to_change)
+        if not self._is_observing:
+            self._copier.copy_all_that_may_change()
+
+
+def _is_part_of_a_module(value: object) -> bool:
+    return is_a(value, dict | set) or is_a(value, torch.Tensor)
+
+
+def _has_borrowed_weights(module: torch.nn.Module) -> bool:
+    """As under `functional_call`, which will take them out again."""
+    weights = vars(module).get(private.PARAMETERS, {})
+    return any(w is not None and not isinstance(w, torch.nn.Parameter) for _, w in weights.items())
+
+
+def _callers() -> Iterator[object]:
+    """The objects whose methods are running in the timed code, innermost first."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code is not session_run.__code__:
+        code = frame.f_code
+        is_method = code.co_argcount and code.co_varnames[0] == "self"
+        if is_method and not code.co_filename.startswith(objects.PACKAGE_FOLDER):
+            yield objects.local_variables(frame).get("self")
+        frame = frame.f_back
 
 
 def _leaves(roots: list[Any]) -> list[torch.Tensor]:

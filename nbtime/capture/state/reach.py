@@ -1,28 +1,43 @@
-"""What a piece of code can get at, found by reading it: its names, and all that they lead to.
+"""All that a piece of code can get at: its names, and everything that they lead to.
 
 The search follows the user's functions into their globals and closures. It errs on the side of
-finding too much, and what it misses is caught while the code runs (see guard.py).
+finding too much, and a model that it misses is met while the code runs (see guard.py).
 """
+
+from __future__ import annotations
 
 import collections
 import functools
+import gc
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
-from nbtime.capture.runtime import objects, private
+from nbtime.capture.runtime import objects, private, private_state, session
 from nbtime.capture.runtime.objects import is_a
+from nbtime.capture.state import ownership, records, tensors
 from nbtime.capture.state.bytecode import names_in
 
-MAX_DEPTH = 8
-MAX_OBJECTS = 20_000
-MAX_ITEMS = 256
-#: Objects whose state a training step changes.
-TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+#: The most of the user's own objects that are looked at. Models and optimizers have no limit.
+MAX_OBJECTS = 50_000
+#: So many items of a container count as one object.
+ITEMS_PER_OBJECT = 20
+#: The items of a larger container wait until all else has been looked at.
+MANY_ITEMS = 1000
+_MAX_NAME = 200
+_REGISTRIES = (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+#: All that is followed out of a library function's closure. The rest is that library's business.
+_WRAPPED = (
+    types.FunctionType,
+    types.MethodType,
+    functools.partial,
+    torch.Tensor,
+    *ownership.OWNERS,
+)
 
 
 @dataclass(frozen=True)
@@ -32,135 +47,223 @@ class Scope:
     values: Mapping[str, object] = field(default_factory=dict)
     code: tuple[types.CodeType, ...] = ()
     namespace: Mapping[str, Any] = field(default_factory=dict)
+    #: The names whose values the set-up gave.
+    from_setup: Set[str] = frozenset()
+
+
+@dataclass(eq=False, slots=True)
+class Found:
+    """An object, and the shortest way to it."""
+
+    value: Any
+    name: str
+    #: The variable that the way starts from.
+    root: str
+    is_from_setup: bool = False
+    #: What the way passes through: a model or optimizer, any other object, a library's object.
+    is_in_model: bool = False
+    is_in_object: bool = False
+    is_in_library: bool = False
+    #: Whether a module has it as a parameter, buffer or child.
+    is_registered: bool = False
+    #: What it holds, as opposed to what its code refers to.
+    parts: list[object] = field(default_factory=list)
+
+    def inner(self, suffix: str, value: object) -> Found:
+        name = self.name if len(self.name) > _MAX_NAME else self.name + suffix
+        passed = self.is_from_setup, self.is_in_model, self.is_in_object, self.is_in_library
+        return Found(value, name, self.root, *passed)
 
 
 class Reach:
-    def __init__(self, scopes: Iterable[Scope]) -> None:
+    """The objects that some scopes lead to, leaving out the `known` ones and what they hold."""
+
+    def __init__(self, scopes: Iterable[Scope], known: Container[int] = ()) -> None:
+        self.found: dict[int, Found] = {}
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.modules: list[tuple[str, torch.nn.Module]] = []
         self.training_state: list[tuple[str, object]] = []
-        self.generators: list[torch.Generator] = []
         self.reads: set[str] = set()
         self.words: set[str] = set()
         #: Global variables that the functions it calls assign to.
-        self.written_globals: list[tuple[dict[str, Any], str]] = []
-        self.has_compiled_code = self.may_write_weights = False
-        self._seen: dict[int, object] = {}
-        self._queue: collections.deque[tuple[str, Any, int]] = collections.deque()
-        self._unnamed: dict[str, list[tuple[str, Any, int]]] = collections.defaultdict(list)
+        self.written_globals: list[tuple[dict[str, Any], Set[str]]] = []
+        #: The variables that lead to more than was looked at.
+        self.unexamined: dict[str, Found] = {}
+        self.has_compiled_code = self.talks_to_threads = False
+        self._known, self._room = known, MAX_OBJECTS
+        self._queue: collections.deque[Found] = collections.deque()
+        self._later: collections.deque[Found] = collections.deque()
+        self._unnamed: dict[str, list[Found]] = collections.defaultdict(list)
         self._hear(["__call__", "forward", "__getitem__", "__iter__", "__next__"])
         for scope in scopes:
-            self._queue += [(name, value, 0) for name, value in scope.values.items()]
+            self._start(scope.values.items(), scope.from_setup)
             for code in scope.code:
-                self._read(code, scope.namespace, 0)
-        while self._queue and len(self._seen) < MAX_OBJECTS:
-            self._visit(*self._queue.popleft())
-        self._seen.clear()
-        self._queue.clear()
+                self._read(code, scope.namespace, scope.from_setup)
+        with private_state.no_torch_functions():
+            while self._queue or self._later:
+                self._visit((self._queue or self._later).popleft())
         self._unnamed.clear()
         if self.has_compiled_code or "compile" in self.words:
             private.require(private.Feature.COMPILED)
+
+    def _start(
+        self, variables: Iterable[tuple[str, object]], from_setup: Set[str] = frozenset()
+    ) -> None:
+        self._queue += [Found(value, name, name, name in from_setup) for name, value in variables]
 
     def _hear(self, words: Iterable[str]) -> None:
         for word in set(words) - self.words:
             self.words.add(word)
             self._queue += self._unnamed.pop(word, [])
 
-    def _read(self, code: types.CodeType, namespace: Mapping[str, Any], depth: int) -> None:
+    def _read(
+        self, code: types.CodeType, namespace: Mapping[str, Any], from_setup: Set[str] = frozenset()
+    ) -> None:
         names = names_in(code)
         self.reads.update(names.reads)
-        self.may_write_weights |= names.may_write_weights
-        self._queue += [(name, namespace[name], depth) for name in names.reads if name in namespace]
+        self._start(((n, namespace[n]) for n in names.reads if n in namespace), from_setup)
         self._hear(names.words)
 
-    def _offer(self, members: Mapping[str, Any], prefix: str, depth: int) -> None:
+    def _offer(self, members: Mapping[str, Any], prefix: str) -> None:
         """Follow each member of a class or a Python module once some code names it."""
         for name, member in list(members.items()):
-            entry = (f"{prefix}.{name}", member, depth)
-            (self._queue if name in self.words else self._unnamed[name]).append(entry)
+            found = Found(member, f"{prefix}.{name}", f"{prefix}.{name}")
+            (self._queue if name in self.words else self._unnamed[name]).append(found)
 
-    def _is_new(self, value: object) -> bool:
-        new = id(value) not in self._seen
-        self._seen[id(value)] = value
-        return new
-
-    def _visit(self, name: str, value: Any, depth: int) -> None:
-        if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
-            self._queue.append((f"{name}.__init__", vars(value).get("__init__"), depth))
+    def _visit(self, found: Found) -> None:
+        value, name = found.value, found.name
         if is_a(value, str | torch.device):
             self.words.add(str(value)[:20])
-        elif type(value) in objects.PLAIN or depth > MAX_DEPTH or not self._is_new(value):
             return
-        elif is_a(value, torch.Tensor):
-            self.tensors.append((name, value))
-        elif is_a(value, torch.Generator):
-            self.generators.append(value)
+        if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
+            self._start([(f"{name}.__init__", vars(value).get("__init__"))])
+        if type(value) in objects.PLAIN or id(value) in self.found or id(value) in self._known:
+            return
+        if ownership.leads_to_a_thread(value):
+            self.talks_to_threads |= not found.is_in_library
+        if value is session.clock or ownership.is_machinery(value):
+            return
+        found.is_in_model |= ownership.is_owner(value)
+        if not (found.is_in_model or self._has_room_for(found)):
+            return
+        self.found[id(value)] = found
+        if is_a(value, torch.Tensor):
+            self._visit_tensor(found)
         elif is_a(value, torch.nn.Module):
-            self.modules.append((name, value))
-            self._visit_module(name, value, depth + 1)
-        elif is_a(value, TRAINING_STATE):
-            self.training_state.append((name, value))
-            self._queue.append((f"{name}.optimizer", vars(value).get("optimizer"), depth))
+            self._visit_module(found)
         elif is_a(value, types.FunctionType):
-            self._visit_function(name, value, depth + 1)
+            self._visit_function(found)
         elif is_a(value, types.ModuleType):
-            if not objects.is_library_file(vars(value).get("__file__") or "<frozen"):
-                self._offer(vars(value), name, depth + 1)
+            self._offer(vars(value), name)
         elif is_a(value, type):
-            self._visit_class(value, depth)
-        else:
-            self._visit_object(name, value, depth)
+            self._visit_class(value)
+        elif not is_a(value, (numpy.ndarray, *records.GENERATORS)):
+            self._visit_object(found)
 
-    def _visit_object(self, name: str, value: Any, depth: int) -> None:
-        inside = list(objects.parts(value, MAX_ITEMS))
-        if is_a(value, types.MethodType | types.BuiltinMethodType):
-            inside += [("", value.__self__), ("", getattr(value, "__func__", None))]
-        elif is_a(value, functools.partial):
-            inside += [("", value.func), (".args", value.args), (".keywords", value.keywords)]
-        elif is_a(value, staticmethod | classmethod):
-            inside.append(("", value.__func__))
-        elif is_a(value, property):
-            inside.append(("", value.fget))
-        self._queue += [(name + suffix, item, depth + 1) for suffix, item in inside]
-        self._queue.append(("", type(value), depth))
+    def _has_room_for(self, found: Found) -> bool:
+        cost = 1 + objects.length(found.value) // ITEMS_PER_OBJECT
+        if cost > self._room:
+            self.unexamined.setdefault(found.root, found)
+            return False
+        self._room -= cost
+        return True
 
-    def _visit_class(self, cls: type, depth: int) -> None:
-        for base in cls.__mro__:
-            functions = [m for m in vars(base).values() if isinstance(m, types.FunctionType)]
-            self.has_compiled_code |= any(map(private.compiled_original, functions))
-            if any(not objects.is_library_file(f.__code__.co_filename) for f in functions):
-                self._offer(vars(base), base.__name__, depth)
+    def _hold(self, holder: Found, parts: Iterable[tuple[str, Any]]) -> list[Found]:
+        inner = [
+            holder.inner(suffix, part)
+            for suffix, part in parts
+            if type(part) not in objects.PLAIN or (type(part) is str and not holder.is_in_model)
+        ]
+        holder.parts += [found.value for found in inner]
+        is_bulk = len(inner) > MANY_ITEMS and not holder.is_in_model
+        (self._later if is_bulk else self._queue).extend(inner)
+        return inner
 
-    def _visit_function(self, name: str, function: types.FunctionType, depth: int) -> None:
-        code = function.__code__
-        if code.co_filename.startswith(objects.PACKAGE_FOLDER):
+    def _hold_attributes(self, holder: Found, attributes: Mapping[str, Any]) -> None:
+        if not attributes:
             return
-        self.has_compiled_code |= private.compiled_original(function) is not None
-        own = not objects.is_library_file(code.co_filename)
-        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                self._queue.append((variable if own else name, cell.cell_contents, depth))
-            except ValueError:  # a variable that is not assigned yet
-                continue
-        if own:
-            positional = reversed(code.co_varnames[: code.co_argcount])
-            defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-            defaults.update(function.__kwdefaults__ or {})
-            self._queue += [(variable, value, depth) for variable, value in defaults.items()]
-            self._read(code, function.__globals__, depth)
-            self.written_globals += [(function.__globals__, n) for n in names_in(code).writes]
+        is_library = objects.is_library_class(type(holder.value))
+        for found in self._hold(holder, ((f".{n}", part) for n, part in attributes.items())):
+            found.is_in_object = True
+            found.is_in_library |= is_library
 
-    def _visit_module(self, name: str, root: torch.nn.Module, depth: int) -> None:
-        classes = set()
-        for path, module in root.named_modules():
-            classes.add(type(module))
-            own = vars(module)
-            self.has_compiled_code |= (
-                private.compiled_original(own.get(private.CALL_SLOT)) is not None
-            )
-            for attribute in own.keys() - _MODULE_BOOKKEEPING:
-                if type(value := own[attribute]) not in objects.PLAIN:
-                    self._queue.append(
-                        (".".join(filter(None, (name, path, attribute))), value, depth)
-                    )
-        self._queue += [("", cls, depth) for cls in classes]
+    def _visit_tensor(self, found: Found) -> None:
+        tensor = found.value
+        if not found.is_registered:
+            self.tensors.append((found.name, tensor))
+        parts = [(".grad", tensors.gradient_of(tensor))]
+        parts += [(f".{name}", part) for name, part in objects.attributes(tensor).items()]
+        for inner in self._hold(found, parts):
+            inner.is_registered = True
+        for hooks in filter(None, private_state.tensor_hooks(tensor)):
+            self._queue += [found.inner("", hook) for hook in hooks.values()]
+
+    def _visit_module(self, found: Found) -> None:
+        module = found.value
+        if not found.is_registered:
+            self.modules.append((found.name, module))
+        own = objects.attributes(module)
+        self.has_compiled_code |= private.compiled_original(own.get(private.CALL_SLOT)) is not None
+        for registry in (own.get(name, {}) for name in _REGISTRIES):
+            for inner in self._hold(found, ((f".{n}", part) for n, part in registry.items())):
+                inner.is_registered = True
+        if not ownership.lives_outside_python(module):
+            # Its empty registries and hooks have one record between them.
+            unused = ownership.empty_registries(module)
+            self._hold_attributes(found, {n: part for n, part in own.items() if n not in unused})
+        self._hold(found, objects.items_of(module))
+        self._start([("", type(module))])
+
+    def _visit_object(self, found: Found) -> None:
+        value = found.value
+        if is_a(value, ownership.TRAINING_STATE):
+            self.training_state.append((found.name, value))
+        if is_a(value, dict):
+            self._hold(found, (("", key) for key in list(dict.keys(value)) if type(key) is not str))
+        self._hold(found, objects.items_of(value))
+        if not ownership.is_plain_value(value):
+            self._hold_attributes(found, objects.attributes(value))
+        self._queue += [found.inner(suffix, target) for suffix, target in _targets(value)]
+        self._start([("", type(value))])
+
+    def _visit_class(self, cls: type) -> None:
+        self._start(("", base) for base in cls.__bases__)
+        functions = [m for m in vars(cls).values() if isinstance(m, types.FunctionType)]
+        self.has_compiled_code |= any(map(private.compiled_original, functions))
+        is_the_users = any(not objects.is_library_file(f.__code__.co_filename) for f in functions)
+        if is_the_users or not objects.is_library_class(cls):
+            self._offer(vars(cls), cls.__name__)
+
+    def _visit_function(self, found: Found) -> None:
+        function, code = found.value, found.value.__code__
+        self.has_compiled_code |= private.compiled_original(function) is not None
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        closure = {n: value for n, cell in cells.items() for value in records.Cell(cell).saved}
+        if objects.is_library_file(code.co_filename):
+            self._queue += [found.inner("", v) for v in closure.values() if is_a(v, _WRAPPED)]
+            return
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        variables = {**closure, **defaults, **(function.__kwdefaults__ or {})}
+        self._start(variables.items(), variables.keys() if found.is_from_setup else frozenset())
+        self._queue += [Found(cell, n, n, found.is_from_setup) for n, cell in cells.items()]
+        self._hold_attributes(found, vars(function))
+        self._read(code, function.__globals__)
+        if written := names_in(code).writes:
+            self.written_globals.append((function.__globals__, written))
+
+
+def _targets(value: Any) -> list[tuple[str, object]]:
+    """What calling or advancing an object uses, without holding it as its own."""
+    if is_a(value, types.MethodType | types.BuiltinMethodType):
+        return [("", value.__self__), ("", getattr(value, "__func__", None))]
+    if is_a(value, functools.partial):
+        return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if is_a(value, staticmethod | classmethod):
+        return [("", value.__func__)]
+    if is_a(value, property):
+        return [("", value.fget), ("", value.fset)]
+    if records.is_built_in_iterator(value):  # It may yield the weights of a model.
+        wanted = (torch.Tensor, list, tuple, *ownership.OWNERS)
+        return [("", part) for part in gc.get_referents(value) if is_a(part, wanted)]
+    return []

@@ -1,222 +1,256 @@
-"""Remembering modules, optimizers and their tensors, and putting them back in place."""
+"""The state of all that some code can reach, to compare with later and to put back."""
 
-import itertools
-from collections.abc import Iterable
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy
 import torch
 
-from nbtime.capture.runtime import private
-from nbtime.capture.state.reach import TRAINING_STATE
-from nbtime.notes import Code, Note
+from nbtime.capture.runtime import objects, private, private_state
+from nbtime.capture.runtime.objects import is_a
+from nbtime.capture.state import memory, ownership, records, tensors
+from nbtime.capture.state.memory import Memory
+from nbtime.capture.state.reach import Found, Reach
+from nbtime.capture.state.records import Record, State
 
-#: Parameters and gradients up to this size in all are copied at once, which catches every write.
-#: Larger ones are copied when something is about to change them.
+#: Memory up to this much in all is copied at once, which catches every write. The rest gets a
+#: checksum, and is copied when something is about to write to it.
 SMALL_BYTES = 32 * 2**20
-_REGISTRIES = tuple(
-    name for name, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)
-)
-
-
-class Kept:
-    """One tensor's storage, flags and gradient, and its values once `copy` was called."""
-
-    __slots__ = ("tensor", "data", "grad", "requires_grad", "version", "values")
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.data = tensor, tensor.data
-        self.grad = tensor.grad if tensor.is_leaf else None
-        self.requires_grad = tensor.requires_grad
-        self.version = private.version(tensor)
-        self.values: torch.Tensor | None = None
-
-    @property
-    def was_written(self) -> bool:
-        return private.version(self.tensor) != self.version
-
-    def copy(self) -> None:
-        if self.values is None and not self.tensor.is_meta and not self.was_written:
-            self.values = self.data.to("cpu", copy=True)
-
-    def restore(self) -> bool:
-        """Put the tensor back. Says whether its values are as they were."""
-        tensor, data = self.tensor, self.data
-        writing = torch.inference_mode if tensor.is_inference() else torch.no_grad
-        if self._was_replaced():
-            with writing():
-                tensor.data = data
-        if self.values is not None and self._differs(self.values):
-            with writing():
-                tensor.copy_(self.values)
-        if tensor.is_leaf:
-            if tensor.requires_grad != self.requires_grad:
-                tensor.requires_grad_(self.requires_grad)
-            if tensor.grad is not self.grad:
-                tensor.grad = self.grad
-        if self.values is not None and self.version is not None and self.was_written:
-            private.set_version(tensor, self.version)
-        return tensor.is_meta or not self.was_written
-
-    def _is_plain(self) -> bool:
-        return type(self.data) is torch.Tensor and self.data.layout == torch.strided
-
-    def _was_replaced(self) -> bool:
-        now, then = self.tensor, self.data
-        if (now.dtype, now.device, now.shape) != (then.dtype, then.device, then.shape):
-            return True
-        return self._is_plain() and now.data_ptr() != then.data_ptr()
-
-    def _differs(self, values: torch.Tensor) -> bool:
-        # Tensors that did not change are left unwritten: they may be shared or memory-mapped.
-        return not (self._is_plain() and torch.equal(self.tensor.cpu(), values))
+#: The most of the user's own tensors and arrays that get a checksum. They may lie on a disk.
+CHECKED_BYTES = 2 * 2**30
+#: What torch and Python raise for an object that will not be read or written.
+_REFUSALS = (RuntimeError, TypeError, AttributeError, ValueError)
+#: Records with the states to write to them.
+Changes = list[tuple[Record, State]]
 
 
 class Snapshot:
-    def __init__(self) -> None:
-        self.problems: set[str] = set()
-        self._objects: dict[int, object] = {}
-        self._containers: list[tuple[Any, Any]] = []
-        self._empty: list[Any] = []
-        self._modes: list[tuple[torch.nn.Module, bool]] = []
-        self._lazy: list[torch.nn.Module] = []
-        self._tensors: dict[int, Kept] = {}
-        self._weights: list[Kept] = []
-        self._small_budget = SMALL_BYTES
+    """Every record is compared. Those that are *owned*, by a model or the like, are put back.
 
-    def __contains__(self, value: object) -> bool:
-        return id(value) in self._objects
+    `earlier` is the snapshot from before the set-up, if this one is from after it.
+    """
 
-    def _claim(self, value: object) -> bool:
-        new = value not in self
-        self._objects[id(value)] = value
-        return new
+    def __init__(self, earlier: Snapshot | None = None) -> None:
+        self.found: dict[int, Found] = {}
+        #: Each record, with the object that it is named after.
+        self.records: dict[Record, Found] = {}
+        self.owned: set[Record] = set()
+        #: The memory in each storage.
+        self.memory: dict[int, dict[tuple[int, int], Memory]] = {}
+        self.unexamined: dict[str, Found] = {}
+        #: Owned records that could not be put back.
+        self.lost: set[Record] = set()
+        #: Lazy modules, which are recorded only once they have been initialised.
+        self.waiting: dict[int, Found] = {}
+        self._earlier = earlier
+        self._records_of: dict[int, list[Record]] = {}
+        self._owned_ids: set[int] = set()
+        self._room_to_copy, self._room_to_check = SMALL_BYTES, CHECKED_BYTES
 
-    def _keep(self, tensor: torch.Tensor) -> Kept:
-        if id(tensor) not in self._tensors:
-            self._tensors[id(tensor)] = Kept(tensor)
-        return self._tensors[id(tensor)]
+    def __contains__(self, key: object) -> bool:
+        return key in self.found
 
-    def _with_grads(self, tensors: Iterable[torch.Tensor]) -> list[Kept]:
-        kept = [self._keep(tensor) for tensor in tensors]
-        return kept + [self._keep(one.grad) for one in kept if one.grad is not None]
+    def add_owned(self, name: str, more: Iterable[Record]) -> None:
+        for record in more:
+            self.records[record] = Found(None, name, name)
+            self.owned.add(record)
 
-    def add_weights(self, tensors: Iterable[torch.Tensor]) -> None:
-        kept = self._with_grads(t for t in tensors if id(t) not in self._tensors)
-        self._weights += kept
-        size = sum(one.tensor.numel() * one.tensor.element_size() for one in kept)
-        if size <= self._small_budget:
-            self._small_budget -= size
-            self._copy(kept)
-
-    def add_module(self, root: torch.nn.Module) -> None:
-        weights: list[torch.Tensor] = []
-        for module in root.modules():
-            if self._claim(module):
-                weights += self._add_one_module(module)
-        self.add_weights(weights)
-
-    def _add_one_module(self, module: torch.nn.Module) -> list[torch.Tensor]:
-        own = vars(module)
-        weights, buffers = (
-            [t for _, t in own[registry].items() if t is not None]
-            for registry in (private.PARAMETERS, private.BUFFERS)
-        )
-        if any(map(torch.nn.parameter.is_lazy, [*weights, *buffers])):
-            self._lazy.append(module)
-            self.problems.add(
-                Note(
-                    Code.NOT_PUT_BACK,
-                    "Lazy modules were initialised by the first call, and stay so.",
-                )
+    def add(self, reach: Reach) -> None:
+        new = [found for key, found in reach.found.items() if key not in self.found]
+        self.found.update((id(found.value), found) for found in new)
+        self.unexamined |= reach.unexamined
+        variables = (records.Variables(*written) for written in reach.written_globals)
+        self.add_owned("a global variable", variables)
+        new_memory: list[Memory] = []
+        with private_state.no_torch_functions():
+            for found in new:
+                try:
+                    made = list(self._record(found, reach))
+                except _REFUSALS:
+                    made, self.unexamined[found.root] = [], found
+                self._records_of[id(found.value)] = made
+                new_memory += [r for r in made if isinstance(r, Memory) and r not in self.records]
+                for record in made:
+                    self.records.setdefault(record, found)
+            owned_before = self._earlier._owned_ids if self._earlier else set()
+            self.own(
+                f.value for f in new if ownership.is_owner(f.value) or id(f.value) in owned_before
             )
-            return []
-        distributed = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
-        if distributed or private.is_scripted(module):
-            # Their other attributes mirror state that lives outside Python.
-            self._modes.append((module, module.training))
+        if self._earlier:
+            self.own_memory(r for r in self._earlier.owned if isinstance(r, Memory))
+        self._secure(new_memory)
+
+    def _record(self, found: Found, reach: Reach) -> Iterator[Record]:
+        value = found.value
+        if is_a(value, torch.Tensor):
+            if not torch.nn.parameter.is_lazy(value):
+                kinds = (records.Attributes, tensors.Layout, tensors.Version, tensors.Gradient)
+                yield from (kind(value) for kind in kinds)
+                yield from map(self._memory_at, memory.extents(value))
+        elif is_a(value, numpy.ndarray):
+            yield from map(self._memory_at, memory.array_extents(value))
+        elif is_a(value, torch.nn.Module):
+            yield from self._record_module(found)
+        elif is_a(value, records.GENERATORS):
+            yield records.RandomState(value)
+        elif is_a(value, type):
+            if ownership.is_owner(value) or not objects.is_library_class(value):
+                found.name = found.root = value.__name__
+                yield records.ClassMembers(value)
+        elif is_a(value, types.ModuleType):
+            yield records.Variables(vars(value), {w for w in reach.words if not w.startswith("__")})
+        elif is_a(value, types.CellType):
+            yield records.Cell(value)
+        elif records.has_progress(value):
+            yield records.Progress(value)
+        elif not (found.is_in_library and is_a(value, types.FunctionType)):
+            if container := records.of_container(value):
+                yield container
+            if objects.has_attributes(value) and not ownership.is_plain_value(value):
+                yield records.Attributes(value)
+
+    def _record_module(self, found: Found) -> Iterator[Record]:
+        module = found.value
+        if is_lazy(module):
+            self.waiting[id(module)] = found
+            return
+        if ownership.lives_outside_python(module):
+            yield records.Named(module, private_state.plain_attributes_of(module))
         else:
-            # Attributes go back with the buffers, since a cache's length and its buffer must agree.
-            held = [own, *(own[name] for name in _REGISTRIES if name in own)]
-            self._containers += [(container, container.copy()) for container in held if container]
-            self._empty += [container for container in held if not container]
-        self._copy(map(self._keep, buffers))
-        return weights
+            yield records.Attributes(module)
+        yield records.Empties(list(ownership.empty_registries(module).values()))
 
-    def add_state(self, value: object) -> None:
-        """Remember an optimizer, scheduler or scaler, with the lists and dicts inside it."""
-        if isinstance(value, torch.Tensor):
-            kept = self._with_grads([value])
-            self._copy(kept if value.numel() == 1 else [])
-        elif isinstance(value, TRAINING_STATE) and self._claim(value):
-            self.add_state(vars(value))
-        elif isinstance(value, dict | list) and self._claim(value):
-            self._containers.append(
-                (value, list(value) if isinstance(value, list) else dict(value))
-            )
-            for item in value.values() if isinstance(value, dict) else value:
-                self.add_state(item)
+    def _memory_at(self, extent: memory.Extent) -> Memory:
+        key, span = private.storage_id(extent[0]), extent[1:]
+        known = self.memory.setdefault(key, {})
+        if span not in known:
+            # What the set-up left alone needs no second checksum, nor later a second copy.
+            shared = self._earlier.memory.get(key, {}).get(span) if self._earlier else None
+            known[span] = shared if shared and not shared.has_copy else Memory(extent)
+        return known[span]
 
-    def _copy(self, kept: Iterable[Kept]) -> None:
-        for one in kept:
-            one.copy()
+    def _secure(self, new: Iterable[Memory]) -> None:
+        unsecured = [one for one in dict.fromkeys(new) if not one.is_secured]
+        for one in sorted(unsecured, key=lambda one: (one not in self.owned, one.nbytes)):
+            if one.nbytes <= self._room_to_copy:
+                self._room_to_copy -= one.nbytes
+                one.take_copy()
+            elif one in self.owned:
+                one.take_checksum()
+            elif one.nbytes <= self._room_to_check:
+                self._room_to_check -= one.nbytes
+                one.take_checksum()
+        # NumPy writes without an operator, and torch cannot resize what it borrows from NumPy.
+        borrowed = [one for one in unsecured if one not in self.owned and not one.value.resizable()]
+        for one in self.uncopied() if borrowed else ():
+            if one in self.owned and any(map(one.overlaps, borrowed)):
+                one.take_copy()
 
-    def copy_trainable(self) -> None:
-        """Copy what a backward pass, and an update written by hand after it, can change."""
-        ready = [module for module in self._lazy if not _is_lazy(module)]
-        self._lazy = [module for module in self._lazy if _is_lazy(module)]
-        for module in ready:
-            self.add_weights(self._add_one_module(module))
-        self._copy(self._with_grads(one.tensor for one in self._weights if one.requires_grad))
+    def forget(self, value: object) -> None:
+        """So that it can be added again as it is by then."""
+        self.found.pop(id(value), None)
+        self._owned_ids.discard(id(value))
+        for record in self._records_of.pop(id(value), ()):
+            self.records.pop(record, None)
+            self.owned.discard(record)
 
-    def copy_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Copy what the optimizer's step can change."""
-        self._copy(self._with_grads(p for group in optimizer.param_groups for p in group["params"]))
-        todo: list[object] = [optimizer.state]
+    def own(self, owners: Iterable[object]) -> None:
+        """Have these put back, with all that they hold."""
+        for found in self.holdings(owners, self._owned_ids):
+            self._owned_ids.add(id(found.value))
+            self.owned.update(r for r in self._records_of[id(found.value)] if r.is_writable)
+
+    def own_memory(self, owned: Iterable[Memory]) -> None:
+        """Have all memory put back that is an alias of this."""
+        for theirs in owned:
+            aliases = self.memory.get(private.storage_id(theirs.value), {}).values()
+            self.owned.update(alias for alias in aliases if alias.overlaps(theirs))
+
+    def holdings(self, owners: Iterable[object], but: Iterable[int] = ()) -> Iterator[Found]:
+        """These objects, and all that they held when they were recorded."""
+        todo = [self.found[id(owner)] for owner in owners if id(owner) in self.found]
+        seen = set(but)
         while todo:
-            item = todo.pop()
-            if isinstance(item, dict | list):
-                todo += item.values() if isinstance(item, dict) else item
-            elif id(item) in self._tensors:
-                self._tensors[id(item)].copy()
+            found = todo.pop()
+            if id(found.value) not in seen:
+                seen.add(id(found.value))
+                yield found
+                parts = (self.found[id(part)] for part in found.parts if id(part) in self.found)
+                todo += [part for part in parts if ownership.can_be_owned(part.value, part.parts)]
 
-    def copy_gradients(self) -> None:
-        self._copy(self._keep(one.grad) for one in self._weights if one.grad is not None)
+    def records_of(self, found: Iterable[Found]) -> list[Record]:
+        return [record for one in found for record in self._records_of[id(one.value)]]
 
-    def copy_weights(self) -> None:
-        self._copy(self._weights)
+    def uncopied(self) -> list[Memory]:
+        every = (one for spans in self.memory.values() for one in spans.values())
+        return [one for one in every if not one.has_copy]
+
+    def changed(self, among: Iterable[Record]) -> list[Record]:
+        with private_state.no_torch_functions():
+            return list(filter(_has_changed, among))
+
+    def _to_put_back(self, among: Iterable[Record]) -> list[Record]:
+        """Those that changed. Giving a tensor its old data may reset its flags, so these follow."""
+        changed = self.changed(among)
+        moved = self.records_of(self.records[r] for r in changed if isinstance(r, tensors.Layout))
+        flags = (
+            record for record in moved if isinstance(record, tensors.Gradient | tensors.Version)
+        )
+        return list(dict.fromkeys([*changed, *flags]))
+
+    def take_back(self, is_thorough: bool) -> Changes:
+        """Undo what a variant changed, and return what `write` needs to do it again."""
+        mine = [record for record in self.owned if record.is_per_variant]
+        changed = self._to_put_back(record for record in mine if not isinstance(record, Memory))
+        # Comparing all bytes before every sample would push the model out of the caches.
+        is_thorough |= any(isinstance(record, tensors.Version) for record in changed)
+        copied = (record for record in mine if isinstance(record, Memory) and record.has_copy)
+        for record in self.changed(one for one in copied if is_thorough or one.is_touched):
+            assert isinstance(record, Memory)
+            record.is_touched = True
+            changed.append(record)
+        with private_state.no_torch_functions():
+            changes = [(record, record.read()) for record in changed]
+        self.write([(record, record.saved) for record in changed])
+        return changes
+
+    def restore_random_state(self) -> None:
+        self.write([(record, record.saved) for record in self.owned if not record.is_per_variant])
 
     def restore(self) -> None:
-        for container, contents in self._containers:
-            _refill(container, contents)
-        for container in filter(None, self._empty):
-            container.clear()
-        for module, training in self._modes:
-            module.training = training
-        # Gradients first: a parameter only accepts a gradient of its own dtype and device.
-        for kept in reversed(self._tensors.values()):
-            try:
-                intact = kept.restore()
-            except RuntimeError:
-                intact = False
-            if not intact:
-                self.problems.add(
-                    Note(
-                        Code.NOT_PUT_BACK,
-                        "Some weights or gradients were written in place before any backward pass "
-                        "or optimizer step. They were too large to copy in advance, and keep "
-                        "those writes.",
-                    )
-                )
+        changed = self._to_put_back(record for record in self.owned if record.is_per_variant)
+        lost = {one for one in changed if isinstance(one, Memory) and not one.has_copy}
+        self.lost |= lost
+        # A tensor that keeps its writes keeps their count, so that autograd still knows of them.
+        spoilt = self.records_of(self.records[one] for one in lost)
+        lost_too = lost | {record for record in spoilt if isinstance(record, tensors.Version)}
+        for one in lost:
+            one.make_readable()
+        self.write([(record, record.saved) for record in changed if record not in lost_too])
+        self.restore_random_state()
+
+    def write(self, changes: Changes) -> None:
+        with private_state.no_torch_functions():
+            for record, state in sorted(changes, key=lambda change: change[0].order):
+                try:
+                    record.write(state)
+                except _REFUSALS:
+                    self.lost.add(record)
+        if changes:
+            torch.clear_autocast_cache()  # It holds casts of the weights as they were.
 
 
-def _is_lazy(module: torch.nn.Module) -> bool:
-    tensors = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
-    return any(map(torch.nn.parameter.is_lazy, tensors))
+def _has_changed(record: Record) -> bool:
+    try:
+        return record.has_changed()
+    except _REFUSALS:
+        return True
 
 
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        container[:] = contents
-    elif container or contents:
-        container.clear()
-        container.update(contents)
+def is_lazy(module: Any) -> bool:
+    if not is_a(module, torch.nn.modules.lazy.LazyModuleMixin):
+        return False
+    return bool(torch.nn.modules.lazy.LazyModuleMixin.has_uninitialized_params(module))

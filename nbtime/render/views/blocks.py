@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbtime import units
+from nbtime.notes import leads
 from nbtime.results.base import Point, Result, Value
 
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
@@ -119,6 +120,14 @@ class View:
     notes: list[str] = field(default_factory=list)
     #: The title is a figure, to be set large.
     is_figure: bool = False
+
+    @property
+    def leading_notes(self) -> list[str]:
+        return [note for note in self.notes if leads(note)]
+
+    @property
+    def closing_notes(self) -> list[str]:
+        return [note for note in self.notes if not leads(note)]
 
 
 def conditions(result: Result) -> list[str]:

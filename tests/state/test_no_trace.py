@@ -9,7 +9,7 @@ from pytest import approx
 from torch import nn
 
 import nbtime
-from nbtime.capture.state import snapshot
+from nbtime.capture.state import memory
 from tests.zoo import MS, Training, assert_identical, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -22,13 +22,6 @@ TOOLS = {
         {"a": lambda n: fn(), "b": lambda n: fn()}, axes={"n": [1, 2]}, repeat=2
     ),
 }
-
-
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    """Large models are copied only when something is about to change them."""
-    if request.param == "large":
-        monkeypatch.setattr(snapshot, "SMALL_BYTES", 0)
 
 
 def out_of_reach(function):
@@ -156,41 +149,16 @@ def test_training_on_another_thread_is_not_undone():
     assert ours.scheduler.last_epoch == 1
 
 
-def test_a_write_that_could_not_be_undone_is_owned_up_to(monkeypatch):
-    monkeypatch.setattr(snapshot, "SMALL_BYTES", 0)
+def test_a_write_inside_a_library_is_put_back(size):
     model = nn.Embedding(4, 4, max_norm=0.1)
-    notes = nbtime.measure(lambda: [cost(10), model(torch.tensor([1]))]).notes
-    assert "keep those writes" in notes[-1]
-
-
-class Handwritten(nn.Module):
-    """Uses the words of code that writes weights, and writes none once it is built."""
-
-    def __init__(self):
-        super().__init__()
-        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
-        nn.init.zeros_(self.linear.bias)
-
-    def step(self, x):
-        x = x.to(next(self.parameters()).device) @ self.linear.weight
-        x += self.linear.bias
-        return self.norm(x).relu_()
-
-
-def test_inference_copies_the_buffers_of_a_large_model_but_no_weight(monkeypatch):
-    monkeypatch.setattr(snapshot, "SMALL_BYTES", 0)
-    copied, copy = [], snapshot.Kept.copy
-    monkeypatch.setattr(
-        snapshot.Kept, "copy", lambda kept: copied.append(kept.tensor) or copy(kept)
-    )
-    model, x = Handwritten(), torch.ones(2, 4)
-    nbtime.measure(lambda: [cost(10), model.step(x)])
-    assert {id(tensor) for tensor in copied} == {id(buffer) for buffer in model.buffers()}
+    weight = model.weight.clone()
+    assert nbtime.measure(lambda: [cost(10), model(torch.tensor([1]))]).notes == []
+    assert_identical(model.weight, weight)
 
 
 def test_copying_is_kept_out_of_every_time(monkeypatch, size):
-    copy = snapshot.Kept.copy
-    monkeypatch.setattr(snapshot.Kept, "copy", lambda kept: cost(100) or copy(kept))
+    read = memory.Memory.read
+    monkeypatch.setattr(memory.Memory, "read", lambda one: cost(100) or read(one))
     step = out_of_reach(Training().step)
     timing, tree = nbtime.measure(step), nbtime.profile(step, max_call=0.001)
     assert (timing.first_call, timing.max, tree.total_s) == approx([20 * MS] * 3, rel=1e-4)

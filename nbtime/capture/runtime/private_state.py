@@ -1,0 +1,130 @@
+"""The private torch names that remembering and restoring state needs. See private.py."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from nbtime.capture.runtime.features import Feature, Name
+
+# Tensors
+
+no_torch_functions: Callable[[], Any] = Name("torch._C:DisableTorchFunction", Feature.REPEATS).get(
+    contextlib.nullcontext
+)
+_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", Feature.REPEATS).get()
+_no_transforms = Name("torch._C:_DisableFuncTorch", Feature.REPEATS).get()
+#: Whether a tensor exists only inside a function transform such as `vmap`.
+is_inside_a_transform: Callable[[torch.Tensor], bool] = Name(
+    "torch._C:_functorch.is_functorch_wrapped_tensor", Feature.REPEATS
+).get(lambda tensor: False)
+#: Exchanges all that two tensors are in C++, and leaves the Python objects.
+swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = Name(
+    "torch._C:_swap_tensor_impl", Feature.REPEATS
+).get()
+_HOOKS = [
+    Name("torch:Tensor._backward_hooks", Feature.REPEATS).attribute,
+    Name("torch:Tensor._post_accumulate_grad_hooks", Feature.REPEATS).attribute,
+]
+#: Compiled code calls this function of `torch._C` with the inputs that it is about to write.
+COUNT_WRITES = Name("torch._C:_increment_version", Feature.REPEATS).attribute
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """For work on plain tensors that none of the user's modes and transforms should see."""
+    with no_torch_functions(), _no_dispatch_modes(), _no_transforms():
+        yield
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any] | None]:
+    return [getattr(tensor, name, None) for name in _HOOKS]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its class handles operators itself, as DTensor's does, and it has no data."""
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        return not tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+
+
+_script_attributes = Name("torch._C:_jit_debug_module_iterators").get(None)
+
+
+def plain_attributes_of(module: torch.nn.Module) -> list[str]:
+    """Those that can be put back on a module whose state is in C++."""
+    handle = vars(module).get("_c")
+    if handle is None or _script_attributes is None:
+        return ["training"]
+    pairs = _script_attributes(handle)["named_attributes"]
+    return [name for name, value in pairs if isinstance(value, int | float | str)]
+
+
+# Settings that have no public way to be read
+
+is_nnpack_enabled: Callable[[], bool] = Name("torch._C:_get_nnpack_enabled", Feature.REPEATS).get()
+_default_device = Name("torch:_GLOBAL_DEVICE_CONTEXT", Feature.REPEATS)
+_print_options = Name("torch._tensor_str:PRINT_OPTS", Feature.REPEATS)
+_config_class = Name("torch.utils._config_module:ConfigModule", Feature.REPEATS)
+_not_overridden = Name("torch.utils._config_module:_UNSET_SENTINEL", Feature.REPEATS)
+
+
+def chosen_default_device() -> torch.device | None:
+    """What `torch.set_default_device` was given."""
+    return getattr(getattr(_default_device.get(), "device_context", None), "device", None)
+
+
+def print_options() -> object:
+    return _print_options.get()
+
+
+def global_hook_namespaces() -> list[dict[str, Any]]:
+    """Hooks for all modules and all optimizers are here, under names that start `_global_`."""
+    return [
+        vars(sys.modules[name]) for name in ("torch.nn.modules.module", "torch.optim.optimizer")
+    ]
+
+
+@functools.lru_cache(maxsize=1)
+def _config_entries(loaded_modules: int) -> list[tuple[Any, str, Any]]:
+    kind = _config_class.get()
+    modules = (module for module in list(sys.modules.values()) if issubclass(type(module), kind))
+    return [(m, name, entry) for m in modules for name, entry in vars(m)["_config"].items()]
+
+
+def config_overrides() -> dict[tuple[Any, str], Any]:
+    """What has been assigned in `torch._dynamo.config` and its like."""
+    unset, found = _not_overridden.get(), {}
+    for module, name, entry in _config_entries(len(sys.modules)):
+        value = entry.user_override
+        if type(value).__name__ == "ContextVar":
+            value = value.get()
+        # Reading a list or a dict stores a copy of its default.
+        if value is not unset and value != entry.default:
+            found[module, name] = value
+    return found
+
+
+def set_config_overrides(wanted: dict[tuple[Any, str], Any]) -> None:
+    for module, name in {**config_overrides(), **wanted}:
+        setattr(module, name, wanted.get((module, name), _not_overridden.get()))
+
+
+_stance = Name("torch._dynamo.eval_frame:_stance")
+
+
+def chosen_stance() -> Any:
+    """What `torch.compiler.set_stance` was given; None for the default."""
+    stance = _stance.get(None)
+    return None if stance is None or stance == type(stance)() else stance
+
+
+def choose_stance(stance: Any) -> None:
+    if (present := _stance.get(None)) is not None:
+        setattr(_stance.owner(), _stance.attribute, stance or type(present)())

@@ -1,0 +1,175 @@
+"""Being told of a storage just before it is written, through whichever alias and operator.
+
+An operator's schema says which arguments it writes. Memory also changes without an operator, and a
+dispatch mode holds for one thread only, so the barrier watches those ways out as well.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import torch
+
+from nbtime.capture.runtime import compiled_regions, patches, private, private_state
+from nbtime.capture.runtime.session import Undo
+from nbtime.capture.state import memory
+
+#: The norms write these, although their schemas do not say so.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+class Listener(Protocol):
+    def before_write(self, storage: torch.UntypedStorage) -> None: ...
+    def read_in_backward(self, storage: torch.UntypedStorage) -> None: ...
+    def before_compiled_code(self) -> None: ...
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    if not hasattr(operator, "overloadpacket"):  # a higher-order operator
+        return []
+    schema = private.schema(operator)
+    arguments = list(enumerate(schema.arguments))
+    written = [
+        (position, argument.name)
+        for position, argument in arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        or argument.name in _RUNNING_STATISTICS
+    ]
+    if not written and schema.name.startswith("c10d::"):  # Collectives do not say either.
+        return [(position, argument.name) for position, argument in arguments]
+    return written
+
+
+def _storages(value: object) -> Iterator[torch.UntypedStorage]:
+    if isinstance(value, torch.Tensor):
+        yield from (storage for storage, _, _ in memory.all_extents(value))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _storages(item)
+
+
+class Barrier(private.DispatchMode):
+    """Watches from now until the undo scope ends."""
+
+    def __init__(self, undo: Undo, listener: Listener) -> None:
+        super().__init__()
+        self._listener: Listener | None = listener
+        self._process = os.getpid()
+        #: What compiled code must not find, since it would compile again.
+        self._in_eager_code = Undo()
+        self._thread = threading.get_ident()
+        undo.push(self._stop)
+        self._follow_threads(undo)
+        patches.compiled_writes(undo, self._announce)
+        compiled_regions.watch(undo, self._step_aside, self._come_back)
+        self._come_back()
+
+    def _stop(self) -> None:
+        self._listener = None
+        self.switch_off()
+        self._in_eager_code.unwind()
+
+    def _announce(self, value: object) -> None:
+        if listener := self._listener:
+            with private_state.no_torch_functions():
+                for storage in _storages(value):
+                    listener.before_write(storage)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, listener = kwargs or {}, self._listener
+        if listener is None or os.getpid() != self._process:
+            self._leave_this_thread()
+            return func(*args, **kwargs)
+        for position, name in _written_arguments(func):
+            self._announce(args[position] if position < len(args) else kwargs.get(name))
+        if private.backward_pass_id() != -1:
+            with private_state.no_torch_functions():
+                for storage in _storages(args):
+                    listener.read_in_backward(storage)
+        return func(*args, **kwargs)
+
+    def _leave_this_thread(self) -> None:
+        """For a thread or process that outlives the watch. It cannot leave inside an operator."""
+
+        def leave(*_: object) -> None:
+            if self.is_on:
+                sys.setprofile(None)
+                self.switch_off()
+
+        if sys.getprofile() is None and private.backward_pass_id() == -1:
+            sys.setprofile(leave)
+
+    def _step_aside(self) -> None:
+        if self._listener and threading.get_ident() == self._thread:
+            self._in_eager_code.unwind()
+        if self._listener:
+            self._listener.before_compiled_code()
+        self.switch_off()
+
+    def _come_back(self) -> None:
+        if self._listener and threading.get_ident() == self._thread:
+            self._watch_ways_out(self._in_eager_code)
+            self.switch_on_beneath()
+
+    def _watch_ways_out(self, undo: Undo) -> None:
+        def giving_away(method: Callable[..., Any]) -> Callable[..., Any]:
+            def watched(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                self._announce(tensor)
+                return method(tensor, *args, **kwargs)
+
+            return watched
+
+        for name in ("numpy", "__dlpack__"):
+            undo.set_on_class(torch.Tensor, name, giving_away(getattr(torch.Tensor, name)))
+        resize = torch.UntypedStorage.resize_
+
+        def watched_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            if self._listener:
+                self._listener.before_write(storage)
+            return resize(storage, size)
+
+        undo.set_on_class(torch.UntypedStorage, "resize_", watched_resize)
+
+    def _on_its_thread(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self._listener:
+                self.switch_on_beneath()
+            return work(*args, **kwargs)
+        finally:
+            self.switch_off()
+
+    def _follow_threads(self, undo: Undo) -> None:
+        start, submit, inside = threading.Thread.start, ThreadPoolExecutor.submit, threading.local()
+
+        def watched_start(thread: threading.Thread) -> None:
+            # A pool's workers are watched task by task.
+            if self.is_on and not getattr(inside, "submit", False):
+                run, own = thread.run, vars(thread)
+
+                def watched_run() -> None:
+                    del own["run"]
+                    self._on_its_thread(run)
+
+                own["run"] = watched_run
+            start(thread)
+
+        def watched_submit(
+            pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any
+        ) -> Any:
+            if not self.is_on:
+                return submit(pool, work, *args, **kwargs)
+            try:
+                inside.submit = True
+                return submit(pool, functools.partial(self._on_its_thread, work), *args, **kwargs)
+            finally:
+                inside.submit = False
+
+        undo.set_on_class(threading.Thread, "start", watched_start)
+        undo.set_on_class(ThreadPoolExecutor, "submit", watched_submit)

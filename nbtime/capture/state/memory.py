@@ -1,0 +1,175 @@
+"""The bytes behind tensors and arrays: where they lie, whether they changed, and their copies.
+
+All of it works on storages, so a tensor's dtype, class and version counter play no part.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy
+import torch
+
+from nbtime.capture.runtime import objects, private, private_state
+from nbtime.capture.state.records import Record, State
+
+#: A checksum is the sums of rows of this many 8-byte words. The count is odd, so that flipping
+#: every sign does not cancel out, and a sum for each row shows when values only change places.
+ROW_WORDS = 509
+_ROW_BYTES = 8 * ROW_WORDS
+#: A storage, and the first and the one-past-last byte of a tensor in it.
+Extent = tuple[torch.UntypedStorage, int, int]
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold the data of a sparse one, or else the tensor itself."""
+    if private_state.is_wrapper(tensor):
+        return []  # Its data is in its attributes.
+    layout = tensor.layout
+    if layout is torch.sparse_coo:
+        return private.sparse_parts(tensor)
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return [tensor]
+
+
+def extents(tensor: torch.Tensor) -> list[Extent]:
+    """Where a tensor's own data lies; nowhere for meta tensors and for opaque ones."""
+    found = []
+    try:
+        for part in dense_parts(tensor):
+            storage = part.untyped_storage()
+            if storage.device.type != "meta" and (storage.data_ptr() or not storage.nbytes()):
+                found.append((storage, *_byte_range(part, storage)))
+    except RuntimeError:
+        return []
+    return found
+
+
+def _byte_range(part: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, int]:
+    if part.is_nested or part.is_quantized:  # Their elements need not be evenly laid out.
+        return 0, storage.nbytes()
+    first, size = int(part.storage_offset()), part.element_size()
+    if part.is_contiguous() or not part.numel():
+        return first * size, (first + part.numel()) * size
+    last = sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
+    return first * size, (first + last + 1) * size
+
+
+def all_extents(tensor: torch.Tensor, depth: int = 3) -> list[Extent]:
+    """Those of the tensor, or of the tensors that it wraps."""
+    if not private_state.is_wrapper(tensor):
+        return extents(tensor)
+    inner = [v for v in objects.attributes(tensor).values() if objects.is_a(v, torch.Tensor)]
+    return [extent for part in inner if depth for extent in all_extents(part, depth - 1)]
+
+
+def array_extents(array: numpy.ndarray[Any, Any]) -> list[Extent]:
+    while not array.flags.forc and isinstance(array.base, numpy.ndarray):
+        array = array.base
+    if not (array.flags.forc and array.flags.writeable and array.nbytes) or array.dtype.hasobject:
+        return []
+    with private_state.plain_torch():
+        flat = torch.from_numpy(numpy.asarray(array).ravel("K").view(numpy.uint8))
+        return [(flat.untyped_storage(), 0, array.nbytes)]
+
+
+class Memory(Record):
+    """A stretch of one storage. It starts with no copy, and its owner takes one or a checksum.
+
+    FSDP frees a tensor by shrinking its storage to nothing, so the size is checked at each access.
+    """
+
+    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy")
+    order = 0
+
+    def __init__(self, extent: Extent) -> None:
+        self.value, self.start, self.end = extent
+        #: Whether anything is known or likely to write to it.
+        self.is_touched = False
+        self._checksum: list[torch.Tensor] | None = None
+        self._has_copy = not self._is_there()
+        self.saved = ()
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+    @property
+    def has_copy(self) -> bool:
+        return self._has_copy
+
+    @property
+    def is_secured(self) -> bool:
+        return self._has_copy or self._checksum is not None
+
+    def make_readable(self) -> None:
+        """For memory that was freed with no copy. Zeros are wrong, but do not end the process."""
+        if not self._is_there():
+            self.write((torch.zeros((), dtype=torch.uint8, device="cpu"),))
+
+    def overlaps(self, other: Memory) -> bool:
+        ours, theirs = self.value.data_ptr(), other.value.data_ptr()
+        is_apart = (
+            ours + self.end <= theirs + other.start or theirs + other.end <= ours + self.start
+        )
+        return self.value.device == other.value.device and not is_apart
+
+    def _is_there(self) -> bool:
+        return bool(self.value.nbytes() >= self.end)
+
+    def _bytes(self) -> torch.Tensor:
+        alias = torch.empty(0, dtype=torch.uint8, device=self.value.device)
+        return alias.set_(self.value, self.start, (self.nbytes,), (1,))
+
+    def _sums(self) -> list[torch.Tensor]:
+        data = self._bytes()
+        head = min(-self.start % 8, self.nbytes)
+        tail = head + (self.nbytes - head) // _ROW_BYTES * _ROW_BYTES
+        sums = [data[:head].clone(), data[tail:].clone()]
+        if tail > head:
+            sums.append(data[head:tail].view(torch.int64).view(-1, ROW_WORDS).sum(1))
+        return sums
+
+    def take_checksum(self) -> None:
+        with private_state.plain_torch():
+            self._checksum = self._sums()
+
+    def take_copy(self) -> None:
+        """Unless it is too late, and the bytes have changed already."""
+        if not (self._has_copy or self.has_changed()):
+            self.saved = self.read()
+            self._has_copy, self._checksum = True, None
+
+    def read(self) -> State:
+        if not self._is_there():
+            return ()
+        with private_state.plain_torch():
+            return (self._bytes().to("cpu", copy=True),)
+
+    def write(self, state: State) -> None:
+        if not state:
+            self.value.resize_(0)
+            return
+        if not self._is_there():
+            self.value.resize_(self.end)
+        with private_state.plain_torch():
+            self._bytes().copy_(state[0])
+
+    def has_changed(self) -> bool:
+        if not self._is_there():
+            return not self._has_copy or bool(self.saved)
+        with private_state.plain_torch():
+            if self._has_copy:
+                return not (self.saved and _are_equal(self._bytes().cpu(), self.saved[0]))
+            if self._checksum is not None:
+                return not all(map(torch.equal, self._sums(), self._checksum))
+        return self.is_touched
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.numel() % 8 == 0 and first.storage_offset() % 8 == 0:  # Eight times fewer steps.
+        return torch.equal(first.view(torch.int64), second.view(torch.int64))
+    return torch.equal(first, second)

@@ -1,0 +1,135 @@
+"""Which objects belong to a model or optimizer, and so go back with it, and which never do."""
+
+import concurrent.futures
+import functools
+import io
+import multiprocessing.pool
+import multiprocessing.process
+import multiprocessing.queues
+import queue
+import random
+import socket
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+
+from nbtime.capture.runtime import objects, private, private_state
+from nbtime.capture.runtime.objects import is_a
+from nbtime.capture.state import records
+
+#: Objects whose state a training step changes.
+TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+OWNERS = (torch.nn.Module, *TRAINING_STATE)
+#: These packages' objects are the workings of the process. They are neither searched nor compared.
+_MACHINERY = tuple(
+    f"{package}."
+    for package in """
+    IPython ipykernel ipywidgets traitlets jupyter_client comm zmq tqdm rich matplotlib pandas
+    _pytest nbtime logging threading _thread asyncio concurrent multiprocessing selectors socket
+    subprocess weakref _weakrefset typing _abc sympy torch._dynamo torch._inductor torch._functorch
+    torch._ops torch._subclasses torch._guards torch.profiler torch.autograd.profiler torch.jit
+    """.split()
+)
+_CHANNELS = (
+    threading.Thread,
+    threading.Event,
+    threading.Condition,
+    threading.Semaphore,
+    threading.Barrier,
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.pool.ThreadPool,
+)
+_OUTSIDE_HANDLES = (
+    threading.Thread,
+    queue.Queue,
+    queue.SimpleQueue,
+    socket.socket,
+    concurrent.futures.Executor,
+    multiprocessing.process.BaseProcess,
+    multiprocessing.queues.Queue,
+)
+_MODULE_REGISTRIES = [
+    name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
+]
+
+
+def is_owner(value: object) -> bool:
+    """Whether it is put back with all that it holds, however the code reaches it."""
+    if is_a(value, torch.Tensor):
+        tensor: Any = value
+        return is_a(value, torch.nn.Parameter) or bool(tensor.requires_grad and tensor.is_leaf)
+    if is_a(value, type):
+        cls: Any = value
+        return issubclass(cls, OWNERS)
+    return is_a(value, (*OWNERS, *records.GENERATORS))
+
+
+def can_be_owned(value: object, parts: list[object]) -> bool:
+    """Data sets are the user's. And putting back one side of a running job would break it."""
+    if is_a(
+        value, (torch.utils.data.Dataset, queue.Queue, types.FunctionType, types.ModuleType, type)
+    ):
+        return False
+    if type(value) in (list, tuple, dict, set):
+        return True
+    is_iterator = hasattr(type(value), "__next__")
+    return not any(
+        is_a(part, _OUTSIDE_HANDLES) or (is_iterator and records.is_built_in_iterator(part))
+        for part in parts
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_from_machinery(module_name: object) -> bool:
+    return f"{module_name}.".startswith(_MACHINERY)
+
+
+def is_machinery(value: Any) -> bool:
+    if is_a(value, types.ModuleType):
+        return objects.is_library_file(vars(value).get("__file__") or "<frozen")
+    if is_a(value, types.FunctionType):
+        return bool(value.__code__.co_filename.startswith(objects.PACKAGE_FOLDER))
+    if is_a(value, io.IOBase):
+        return any(value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+    if is_a(value, torch.Tensor):
+        return private_state.is_inside_a_transform(value)
+    if type(value) is dict:
+        return "__builtins__" in value  # a whole namespace
+    if is_a(value, (types.FrameType, types.TracebackType, types.CodeType, random.SystemRandom)):
+        return True
+    return not is_a(value, OWNERS) and _is_from_machinery(type(value).__module__)
+
+
+def leads_to_a_thread(value: object) -> bool:
+    """Whether code can hand work through it to a thread that is already running."""
+    return is_a(value, _CHANNELS) and threading.active_count() > 1
+
+
+def is_plain_value(value: object) -> bool:
+    """Such as a path or a fraction, whose attributes are only caches."""
+    cls = type(value)
+    is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+    return is_standard and cls.__hash__ not in (None, object.__hash__)
+
+
+def lives_outside_python(module: torch.nn.Module) -> bool:
+    """Whether its attributes only mirror state in C++, and would disagree with it if put back."""
+    return private.is_scripted(module) or is_a(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def empty_registries(module: torch.nn.Module) -> dict[str, Any]:
+    own = vars(module)
+    return {name: own[name] for name in _MODULE_REGISTRIES if name in own and not own[name]}
+
+
+def has_methods(value: object) -> bool:
+    """Unlike a namespace or a plain dataclass, which only carries things."""
+    return not is_a(value, dict | list | tuple) and any(
+        is_a(member, types.FunctionType) and not name.startswith("_")
+        for cls in type(value).__mro__
+        for name, member in vars(cls).items()
+    )

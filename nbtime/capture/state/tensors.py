@@ -1,0 +1,90 @@
+"""Records of what a tensor is apart from its bytes: its layout, flags, hooks and gradient."""
+
+import torch
+
+from nbtime.capture.runtime import private, private_state
+from nbtime.capture.state import memory, records
+from nbtime.capture.state.records import Record, State
+
+
+def _description(tensor: torch.Tensor) -> State:
+    """What differs once a tensor has been reshaped, cast, moved or given other data."""
+    places = tuple((private.storage_id(s), start) for s, start, _ in memory.extents(tensor))
+    if tensor.is_nested or private_state.is_wrapper(tensor):
+        return tensor.dtype, tensor.device, places
+    strides = tensor.stride() if tensor.layout is torch.strided else ()
+    return tensor.dtype, tensor.device, places, tensor.shape, strides
+
+
+class Layout(Record):
+    """Which storage a tensor shows, and how."""
+
+    __slots__ = ()
+    order = 1
+
+    def read(self) -> State:
+        try:
+            alias = self.value.data
+        except (RuntimeError, TypeError):  # a subclass that cannot be detached
+            alias = None
+        return _description(self.value), alias
+
+    def has_changed(self) -> bool:
+        return bool(_description(self.value) != self.saved[0])
+
+    def write(self, state: State) -> None:
+        tensor, alias = self.value, state[1]
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if tensor.is_leaf and not (alias.is_floating_point() or alias.is_complex()):
+                tensor.requires_grad_(False)
+            try:
+                tensor.data = alias
+            except RuntimeError:  # It was swapped for a tensor of another kind.
+                private_state.swap_contents(tensor, alias.data)
+
+
+class Version(Record):
+    """The count of writes. With it put back, a graph made before the writes stays usable."""
+
+    __slots__ = ()
+    order = 2
+
+    def read(self) -> State:
+        return (private.version(self.value),)
+
+    def write(self, state: State) -> None:
+        if state[0] is not None:
+            private.set_version(self.value, state[0])
+
+
+class Gradient(Record):
+    """Whether a tensor needs a gradient, the one it has, and the hooks on it."""
+
+    __slots__ = ()
+    order = 2
+
+    def read(self) -> State:
+        tensor = self.value
+        hooks = [tuple(h.items()) if h else () for h in private_state.tensor_hooks(tensor)]
+        return tensor.requires_grad, tensor.is_leaf, gradient_of(tensor), *hooks
+
+    @property
+    def is_new(self) -> bool:
+        return self.saved[2] is None and gradient_of(self.value) is not None
+
+    def write(self, state: State) -> None:
+        tensor, (requires_grad, is_leaf, grad, *hooks) = self.value, state
+        if is_leaf and not tensor.is_leaf:  # Written in place with a value that has a history.
+            tensor.detach_()
+        if tensor.is_leaf and tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+        if gradient_of(tensor) is not grad:
+            tensor.grad = grad
+        for present, pairs in zip(private_state.tensor_hooks(tensor), hooks, strict=True):
+            if present is not None and not records.are_same(tuple(present.items()), pairs):
+                present.clear()
+                present.update(pairs)
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
