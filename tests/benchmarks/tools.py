@@ -8,6 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
+#: The plain clock. The tests of the benchmarks put the fake one here.
+clock = time.perf_counter
+PERCENT = "{:.1%}".format
+
 
 @dataclass
 class Figure:
@@ -25,10 +29,22 @@ def at_most(what, value, limit, spell="{:.3f}×".format):
     return Figure(what, spell(value), f"at most {spell(limit)}", bool(value <= limit))
 
 
+def at_least(what, value, limit, spell):
+    return Figure(what, spell(value), f"at least {spell(limit)}", bool(value >= limit))
+
+
+def must_miss(fault, faulty, sound):
+    """Whether a fault was caught. A miss shows nothing if the sound figure is a miss too."""
+    what = f"    with {fault}"
+    if not faulty.is_met and not sound.is_met:
+        return Figure(what, faulty.measured, "misses anyway")
+    return Figure(what, faulty.measured, "must miss", not faulty.is_met)
+
+
 def seconds(function):
-    start = time.perf_counter()
+    start = clock()
     function()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def ratios_to_first(timers, rounds):

@@ -6,66 +6,9 @@ from torch import nn
 
 import nbtime
 from nbtime import units
-from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
-from tests.zoo import cost, rows, small_gpt2
-
-_backward_ends = []
-
-
-class _SlowBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, backward_ms):
-        ctx.backward_ms = backward_ms
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        # Counted from the end of the node before, so that autograd's own cost lies inside it too.
-        deadline = (_backward_ends or [time.perf_counter()])[-1] + ctx.backward_ms / 1e3
-        while time.perf_counter() < deadline:
-            pass
-        _backward_ends.append(time.perf_counter())
-        return grad, None
-
-
-class _Planted(nn.Module):
-    def __init__(self, forward_ms, backward_ms, *children):
-        super().__init__()
-        self.costs, self.inner = (forward_ms, backward_ms), nn.ModuleList(children)
-        self.order = children
-
-    def forward(self, x):
-        for child in self.order:
-            x = child(x)
-        # A deadline, so that torch's own cost for the call lies inside the planted time.
-        deadline = time.perf_counter() + self.costs[0] / 1e3
-        x = _SlowBackward.apply(x, self.costs[1])
-        while time.perf_counter() < deadline:
-            pass
-        return x
-
-
-def planted_tree():
-    """worst error over the rows, with 1 to 5 ms planted forward and backward"""
-    model = _Planted(2, 3, _Planted(1, 2), _Planted(3, 4, _Planted(5, 1)), _Planted(4, 5))
-    planted = {p: m.costs for p, m in model.named_modules() if isinstance(m, _Planted)}
-    x = torch.ones(2, requires_grad=True)
-
-    def step():
-        _backward_ends.clear()
-        model(x.clone()).sum().backward()
-
-    traced = nbtime.profile(step)
-    nbtime.decorate(model)
-    for _ in range(50):
-        step()
-    for name, tree, runs in (("%modeltree", traced, 1), ("decorate", nbtime.tree(model), 50)):
-        errors = [
-            abs(rows(tree)[path][column] / runs / ms - 1)
-            for path, costs in planted.items()
-            for column, ms in zip(("forward_self_s", "backward_self_s"), costs, strict=True)
-        ]
-        yield at_most(name, max(errors), 0.05, "{:.1%}".format)
+from tests.benchmarks import faults, tools
+from tests.benchmarks.tools import Figure, at_most, must_miss, one_thread, ratios_to_first, seconds
+from tests.zoo import cost, small_gpt2
 
 
 def _add_hooks(model):
@@ -85,11 +28,35 @@ def _add_hooks(model):
     ]
 
 
+def _warm_up_calls(calls):
+    return max(calls // 2, 2)
+
+
+def traced_seconds(run, calls):
+    """The wall time of `calls` traced runs, with all that nbtime does in and between them.
+
+    The timed function reads the clock itself. `profile` mixes in untraced runs: their own time is
+    taken off, and the rest of the span is charged to the traced ones.
+    """
+    untraced_call, stamps = nn.Module.__call__.__code__, []
+
+    def stamped():
+        start = tools.clock()
+        run()
+        stamps.append((start, tools.clock(), nn.Module.__call__.__code__ is not untraced_call))
+
+    nbtime.profile(stamped, repeat=_warm_up_calls(calls) + calls)
+    traced = [number for number, (_, _, is_traced) in enumerate(stamps) if is_traced]
+    first, last = traced[-calls - 1], traced[-1]
+    untraced_s = sum(end - start for start, end, is_traced in stamps[first:last] if not is_traced)
+    return stamps[last][0] - stamps[first][0] - untraced_s
+
+
 def _overheads(title, model, run, target, calls):
     """All tools take turns on the same model, so that its weights sit in the same memory."""
 
     def block():
-        [run() for _ in range(max(calls // 2, 2))]
+        [run() for _ in range(_warm_up_calls(calls))]
         return seconds(lambda: [run() for _ in range(calls)])
 
     def decorated():
@@ -110,11 +77,15 @@ def _overheads(title, model, run, target, calls):
         with torch.profiler.profile():
             return block()
 
-    yield at_most(
-        f"{title}: decorate", ratios_to_first({"plain": block, "it": decorated}, 60)["it"], target
-    )
-    tree = nbtime.profile(run, repeat=60)
-    yield Figure("    %modeltree, traced over untraced", f"{tree.total_s / tree.untraced_s:.3f}×")
+    def over_plain(timer, rounds):
+        return ratios_to_first({"plain": block, "tool": timer}, rounds)["tool"]
+
+    figure = at_most(f"{title}: decorate", over_plain(decorated, 60), target)
+    yield figure
+    with faults.costly_clock(ms=0.03):
+        faulty = at_most(title, over_plain(decorated, 6), target)
+    yield must_miss("30 µs in every reading of the clock", faulty, figure)
+    yield Figure("    %modeltree", f"{over_plain(lambda: traced_seconds(run, calls), 30):.3f}×")
     peers = {"plain": block, "forward hooks": hooked, "torch.profiler, before parsing": profiled}
     for name, ratio in ratios_to_first(peers, 12).items():
         yield Figure(f"    {name}", f"{ratio:.3f}×")
@@ -126,7 +97,10 @@ def overhead():
     gpt2, x = small_gpt2(), torch.randn(4, 32)
     short, long = torch.randint(2000, (1, 16)), torch.randint(2000, (2, 64))
 
-    def train():
+    def train_tiny():
+        tiny(x).sum().backward()
+
+    def train_gpt2():
         gpt2(long, labels=long).loss.backward()
 
     with one_thread():
@@ -134,8 +108,9 @@ def overhead():
             yield from _overheads("100 tiny blocks", tiny, lambda: tiny(x).shape, 1.20, 16)
             gpt2.eval()
             yield from _overheads("GPT-2, 1×16", gpt2, lambda: gpt2(short).logits.shape, 1.03, 8)
+        yield from _overheads("100 tiny blocks with backward", tiny, train_tiny, 1.30, 8)
         gpt2.train()
-        yield from _overheads("GPT-2 with backward, 2×64", gpt2, train, 1.10, 2)
+        yield from _overheads("GPT-2 with backward, 2×64", gpt2, train_gpt2, 1.10, 2)
 
 
 def many_modules():
@@ -192,4 +167,4 @@ def comparisons():
     yield at_most("same model, trials of 20 with a leaf called", alarms, 1, str)
 
 
-ALL = [planted_tree, overhead, many_modules, comparisons]
+ALL = [overhead, many_modules, comparisons]

@@ -1,0 +1,43 @@
+"""Defects put into nbtime for the length of a `with` block, which a benchmark must notice."""
+
+from unittest import mock
+
+from nbtime.capture.runtime import session
+from nbtime.capture.tracing.accounts import BACKWARD
+from nbtime.capture.tracing.lane import Lane
+from nbtime.stats import summary, verdicts
+from tests.zoo import cost
+
+
+def slow_backward_switches(ms):
+    switch = Lane.switch
+
+    def slow_switch(lane, account):
+        if account.phase == BACKWARD:
+            cost(ms)
+        switch(lane, account)
+
+    return mock.patch.object(Lane, "switch", slow_switch)
+
+
+def costly_clock(ms):
+    clock = session.clock
+
+    def read():
+        cost(ms)
+        return clock()
+
+    return mock.patch.object(session, "clock", read)
+
+
+def fast_clock(factor):
+    clock = session.clock
+    return mock.patch.object(session, "clock", lambda: clock() * factor)
+
+
+def no_early_stop():
+    return mock.patch.object(summary, "is_tight", lambda *_: False)
+
+
+def wide_dead_zone(ratio):
+    return mock.patch.object(verdicts, "DEAD_ZONE", ratio)

@@ -1,0 +1,59 @@
+"""The benchmarks' own methods, on the fake clock: what they count, and that they can miss."""
+
+import contextlib
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+
+from nbtime.capture.runtime.session import Session
+from nbtime.capture.tracing import rows
+from tests.benchmarks import planted, tools, trees
+from tests.zoo import MS, Layer, cost
+
+
+@pytest.fixture(autouse=True)
+def plain_clock(clock, monkeypatch):
+    monkeypatch.setattr(tools, "clock", clock)
+
+
+def test_an_untraced_step_gives_each_row_its_planted_cost():
+    experiment = planted.Experiment()
+    assert experiment.untraced() == approx(experiment.planted, rel=1e-4)
+
+
+def test_the_planted_tree_catches_slow_backward_switches(monkeypatch):
+    monkeypatch.setattr(planted, "ROUNDS", 1)
+    _, *figures = planted.planted_tree()
+    assert [figure.measured for figure in figures] == ["0.0%", "10.0%"] * 2
+    assert [figure.is_met for figure in figures] == [True] * 4
+
+
+def test_a_traced_runs_wall_time_includes_pauses_and_bookkeeping(monkeypatch):
+    model, x = nn.Sequential(Layer(2, 3)), torch.ones(2)
+    pause, read = Session.pause, rows.read
+
+    def wall_time():
+        return trees.traced_seconds(lambda: model(x).sum().backward(), calls=4) / 4
+
+    assert wall_time() == approx(5 * MS, rel=1e-4)
+    monkeypatch.setattr(rows, "read", lambda nodes: cost(7) or read(nodes))
+    assert wall_time() == approx(12 * MS, rel=1e-4)
+
+    @contextlib.contextmanager
+    def slow_pause(session):
+        with pause(session):
+            cost(10)
+            yield
+
+    monkeypatch.setattr(Session, "pause", slow_pause)
+    assert wall_time() > 21 * MS
+
+
+@pytest.mark.parametrize(
+    "sound, faulty, is_met", [(1, 3, True), (1, 1, False), (3, 3, None), (3, 1, False)]
+)
+def test_a_fault_counts_as_caught_only_if_it_turns_met_into_missed(sound, faulty, is_met):
+    figures = [tools.at_most("ratio", value, 2) for value in (faulty, sound)]
+    assert tools.must_miss("a fault", *figures).is_met is is_met
