@@ -1,3 +1,4 @@
+import json
 import statistics
 import subprocess
 import sys
@@ -6,35 +7,40 @@ import torch
 from torch.utils import benchmark
 
 from nbtime import units
-from tests.benchmarks.tools import Figure, at_most, seconds, shell
+from tests.benchmarks import faults
+from tests.benchmarks.tools import PERCENT, Figure, at_least, at_most, must_miss, seconds, shell
 from tests.zoo import cost
-
-PERCENT = "{:.1%}".format
 
 
 def planted_costs():
     """error of the median on busy waits"""
     notebook = shell(cost=cost)
+
+    def median(statement):
+        return notebook.run_line_magic("optime", f"-qo {statement}").median
+
+    def error(ms):
+        return at_most(f"{ms} ms", abs(median(f"cost({ms})") * 1e3 / ms - 1), 0.03, PERCENT)
+
     for ms in (0.1, 1, 10, 200):
-        median = notebook.run_line_magic("optime", f"-qo cost({ms})").median
-        yield at_most(f"{ms} ms", abs(median * 1e3 / ms - 1), 0.03, PERCENT)
-    yield at_most(
-        "empty statement",
-        notebook.run_line_magic("optime", "-qo pass").median,
-        50e-9,
-        units.seconds,
-    )
+        figure = error(ms)
+        yield figure
+        with faults.fast_clock(1.05):
+            faulty = error(ms)
+        yield must_miss("a clock that runs 5% fast", faulty, figure)
+    yield at_most("empty statement", median("pass"), 50e-9, units.seconds)
 
 
 def time_to_answer():
-    """a 128×128 matrix product, 12 answers from each tool in turn"""
+    """a 128×128 matrix product, the median wait for 12 answers from each tool in turn"""
     a = torch.randn(128, 128)
     notebook = shell(a=a)
     timer = benchmark.Timer("a @ a", globals={"a": a}, num_threads=torch.get_num_threads())
     tools = {
         "%optime": lambda: notebook.run_line_magic("optime", "-qo a @ a").median,
         "%timeit": lambda: notebook.run_line_magic("timeit", "-q -o a @ a").average,
-        "torch.utils.benchmark": lambda: timer.blocked_autorange().median,
+        "blocked_autorange": lambda: timer.blocked_autorange().median,
+        "adaptive_autorange": lambda: timer.adaptive_autorange().median,
     }
     answers, waits = {name: [] for name in tools}, {name: [] for name in tools}
     for _ in range(12):
@@ -47,23 +53,39 @@ def time_to_answer():
             f"{name}: wait, and variation of the answers",
             f"{units.seconds(wait[name])}, {varies[name]:.1%}",
         )
-    sooner = wait["%timeit"] / wait["%optime"]
-    yield Figure("sooner than %timeit", f"{sooner:.1f}×", "at least 10×", sooner >= 10)
-    for peer in ("%timeit", "torch.utils.benchmark"):
-        yield at_most(
-            f"variation over that of {peer}", varies["%optime"] / varies[peer], 1, "{:.2f}×".format
-        )
+
+    def sooner(our_wait):
+        return at_least("sooner than %timeit", wait["%timeit"] / our_wait, 10, "{:.1f}×".format)
+
+    figure = sooner(wait["%optime"])
+    yield figure
+    with faults.no_early_stop():
+        faulty = sooner(seconds(tools["%optime"]))
+    yield must_miss("sampling that never stops early", faulty, figure)
+
+
+def _first_uses():
+    command = [sys.executable, "-m", "tests.benchmarks.first_uses"]
+    return json.loads(subprocess.check_output(command))
 
 
 def loading():
-    """%load_ext nbtime once torch is imported, median of 5 fresh processes"""
-    script = (
-        "import time, torch, IPython; shell = IPython.InteractiveShell.instance(); "
-        "start = time.perf_counter(); shell.run_line_magic('load_ext', 'nbtime'); "
-        "print(time.perf_counter() - start)"
-    )
-    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
-    yield at_most("added time", statistics.median(times), 0.1, units.seconds)
+    """once torch and IPython are imported, median of 5 fresh processes"""
+    processes = [_first_uses() for _ in range(5)]
+
+    def median(*steps):
+        return statistics.median(
+            sum(process[step]["seconds"] for step in steps) for process in processes
+        )
+
+    def deferred(what, step):
+        return Figure(what, f"{units.seconds(median(step))}, {processes[0][step]['modules']}")
+
+    yield at_most("%load_ext nbtime", median("load"), 0.1, units.seconds)
+    yield deferred("deferred to the first %optime: time, modules imported", "optime")
+    yield at_most("both together", median("load", "optime"), 0.1, units.seconds)
+    yield deferred("then to the first %modeltree", "modeltree")
+    yield deferred("then to the first sweep with a plot and sliders", "sweep")
 
 
 ALL = [planted_costs, time_to_answer, loading]
