@@ -4,7 +4,8 @@ import torch
 
 import nbtime
 from nbtime import units
-from tests.benchmarks.tools import Figure, at_most, seconds, shell
+from tests.benchmarks import faults
+from tests.benchmarks.tools import Figure, at_least, at_most, must_miss, seconds, shell
 
 
 def verdicts():
@@ -22,8 +23,8 @@ def verdicts():
 
         return run
 
-    def trials(count):
-        sweeps = (nbtime.sweep({"a": products(20), "b": products(count)}) for _ in range(40))
+    def trials(count, repeats=40):
+        sweeps = (nbtime.sweep({"a": products(20), "b": products(count)}) for _ in range(repeats))
         return [sweep.to_records()[1]["verdict"] for sweep in sweeps]
 
     same, more = trials(20), trials(21).count("slower")
@@ -34,7 +35,12 @@ def verdicts():
         1,
         str,
     )
-    yield Figure("5% more work called slower", str(more), "at least 36", more >= 36)
+    figure = at_least("5% more work called slower", more, 36, str)
+    yield figure
+    with faults.wide_dead_zone(1.1):
+        called = trials(21, repeats=10).count("slower")
+    faulty = at_least(figure.what, called, 9, "{} of 10".format)
+    yield must_miss("no verdict on differences under 10%", faulty, figure)
 
 
 def redrawing():
@@ -48,13 +54,19 @@ def redrawing():
     variants = {"add": lambda x: x + x, "exp": torch.exp}
     axes = {"n": [4**i for i in range(2, 10)], "k": [1, 2, 3]}
     sweep = nbtime.sweep(variants, axes=axes, setup=lambda n, k: torch.ones(k, n), budget=0.1)
+
+    def move(control, view):
+        shown = view.value
+        took = seconds(lambda: setattr(control, "index", (control.index + 1) % 3))
+        # A panel catches errors, so a redraw that fails would count as a quick one.
+        assert view.value != shown, f"moving {control.description} drew nothing new"
+        return took
+
     with capture_output():
-        size, further = Panel(sweep, Output(), None).widget.children[0].children
+        controls, _, view = Panel(sweep, Output(), None).widget.children
         medians = [
-            statistics.median(
-                seconds(lambda c=control, i=i: setattr(c, "index", (i + 1) % 3)) for i in range(30)
-            )
-            for control in (size, further)
+            statistics.median(move(control, view) for _ in range(30))
+            for control in controls.children
         ]
     yield at_most("the size slider", medians[0], 0.1, units.seconds)
     yield at_most("another axis's slider, which draws a new plot", medians[1], 0.1, units.seconds)
