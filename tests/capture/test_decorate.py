@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 import nbtime
+from nbtime.capture.runtime import session
+from tests import zoo
 from tests.zoo import Branches, Calls, Layer, Spin, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -223,8 +225,15 @@ def test_memory_stays_flat_over_100_000_steps():
     assert rows(nbtime.tree(model))["0"]["calls"] == 100_000
 
 
-def test_threads_do_not_corrupt_it():
-    model = nbtime.decorate(nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.Tanh()))
+class ClockPerThread(zoo.FakeClock, threading.local):
+    """What one thread spends does not pass for the others, so that their times stay exact."""
+
+
+def test_threads_do_not_corrupt_it(monkeypatch):
+    clock = ClockPerThread()
+    monkeypatch.setattr(session, "clock", clock)
+    monkeypatch.setattr(zoo, "spend", clock.advance)
+    model = nbtime.decorate(nn.Sequential(nn.Sequential(Layer(1, 2)), Layer(3, 4)))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     threads = [
@@ -236,9 +245,10 @@ def test_threads_do_not_corrupt_it():
         [thread.join() for thread in threads]
     finally:
         sys.setswitchinterval(interval)
-    records = nbtime.tree(model).to_records()
-    assert {record["calls"] for record in records} == {2000}
-    assert all(0 < record["self_s"] <= records[0]["total_s"] < 1e-3 for record in records)
+    assert {
+        path: (row["calls"], round(row["forward_self_s"]), round(row["backward_self_s"] or 0))
+        for path, row in rows(nbtime.tree(model)).items()
+    } == {"": (2000, 0, 0), "0": (2000, 0, 0), "0.0": (2000, 2000, 4000), "1": (2000, 6000, 8000)}
 
 
 @pytest.mark.parametrize(
