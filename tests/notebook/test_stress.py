@@ -61,10 +61,18 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(noteboo
     notebook.run(cell)
     training, moments, counter = notebook.names["t"], random.Random(7), Interrupter(None)
     counter.run(notebook, cell)
-    before, torch_before, interrupted = training.state(), zoo.torch_state(), 0
+    before, torch_before = training.state(), zoo.torch_state()
+    interrupted = lost = 0
     while interrupted < 40:
         at = moments.randrange(1, counter.count)
-        interrupted += Interrupter(at).run(notebook, cell).error is not None
+        run = Interrupter(at).run(notebook, cell)
+        if run.error is None:
+            # Python drops an interrupt that lands in a finalizer, and some runs are shorter.
+            lost += 1
+            assert lost <= 10, "the magic swallows interrupts"
+        else:
+            assert isinstance(run.error, KeyboardInterrupt), f"{at}: {run.printed}"
+            interrupted += 1
         assert zoo.torch_state() == torch_before, at
         zoo.assert_identical(training.state(), before)
         assert (notebook.names["x"], "y" in notebook.names) == ("mine", False), at
@@ -96,5 +104,6 @@ def test_a_thousand_runs_leak_no_memory_widgets_or_figures(notebook):
         return len(everything), len(open_widgets()), sum(type(o) is Figure for o in everything)
 
     early, late = runs(400), runs(600)
-    assert late[0] - early[0] < 600
+    # The later runs hold 30 sweeps, so one object left by any kind of run would reach this.
+    assert late[0] - early[0] < 30
     assert late[1:] == (early[1], 0)
