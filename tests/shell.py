@@ -69,8 +69,11 @@ class Notebook:
         return run
 
     def result(self, cell):
+        last = self.names["nbtime"].last
+        earlier = last()
         self.run(cell)
-        return self.names["nbtime"].last()
+        assert last() is not earlier, "the cell gave no result"
+        return last()
 
     def refusal(self, cell):
         run = self.attempt(cell)

@@ -9,8 +9,9 @@ from nbtime.stats import verdicts
 
 @pytest.mark.parametrize("n", [6, 7, 8, 9, 12, 17, 30, 100, 999])
 def test_the_interval_has_the_confidence_it_claims(n):
-    outside, _ = stats.median_interval(range(n))
-    missed = 2 * sum(math.comb(n, k) for k in range(outside + 1)) / 2**n
+    low, high = stats.median_interval(range(n))
+    assert high == n - 1 - low
+    missed = 2 * sum(math.comb(n, k) for k in range(low + 1)) / 2**n
     assert 0.001 < missed <= (0.01 if n >= 8 else 0.032)
 
 

@@ -111,7 +111,8 @@ def test_modules_get_device_time_without_a_wait_each(x, timeline):
     tree = nbtime.profile(lambda: model(x), backward=True, repeat=2)
     assert device_and_host(tree, "0", "19") == [(5, 5, 0.2), (5, 10, 0.3)]
     assert tree.total_s == approx(tree.untraced_s, rel=1e-3)
-    assert timeline.waits < 15 and threading.get_ident() not in threads
+    assert timeline.waits < 15
+    assert threads and threading.get_ident() not in threads
     assert tree.notes == []
 
 
@@ -180,5 +181,7 @@ def test_operators_and_allocations(x):
     ]
     assert (made[0]["device"], made[0]["module"], made[0]["nbytes"]) == ("sim:0", "0", 64)
     with nbtime.allocations() as log:
-        model(x).sum().backward()
-    assert all("backward()" in record["stack"] for record in log.to_records())
+        loss = model(x).sum()
+        loss.backward()
+    stacks = [record["stack"] for record in log.to_records() if record["phase"] == "backward"]
+    assert stacks and all(stack.endswith("loss.backward()") for stack in stacks)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -6,11 +7,14 @@ import pytest
 import nbtime
 
 DEMO = Path(__file__).parents[2] / "demo.ipynb"
+WEIGHTS_ARE_UNCHANGED = "torch.equal(model.head.weight, weights)"
 
 
 def test_the_committed_demo_has_its_outputs_and_no_widget_state():
     demo = json.loads(DEMO.read_text("utf-8"))
-    timed = [cell for cell in demo["cells"] if "".join(cell["source"]).startswith("%")]
+    magic = re.compile(r"^%%?(optime|modeltree)", re.MULTILINE)
+    code = [cell for cell in demo["cells"] if cell["cell_type"] == "code"]
+    timed = [cell for cell in code if magic.search("".join(cell["source"]))]
     assert len(timed) > 5 and all(cell["outputs"] for cell in timed)
     assert "widgets" not in demo["metadata"] and "widget-view" not in json.dumps(demo)
 
@@ -19,9 +23,12 @@ def test_the_demo_runs_in_a_real_kernel(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     demo = nbformat.read(DEMO, 4)
     demo.cells.append(nbformat.v4.new_code_cell("scaling.save('scaling.json')"))
+    demo.cells.append(nbformat.v4.new_code_cell(WEIGHTS_ARE_UNCHANGED))
     nbclient.execute(demo, cwd=str(tmp_path))
     outputs = [output for cell in demo.cells for output in cell.get("outputs", [])]
-    assert "True" in [output.get("data", {}).get("text/plain") for output in outputs]
+    # The demo asks after timing a training step. It then trains, and the last cell asks again.
+    checks = [cell for cell in demo.cells if cell.source == WEIGHTS_ARE_UNCHANGED]
+    assert [cell.outputs[0].data["text/plain"] for cell in checks] == ["True", "False"]
     assert [
         output.text
         for output in outputs

@@ -173,8 +173,9 @@ def test_looking_inside_and_exporting(tmp_path):
     for suffix in suffixes:
         table.save(path=tmp_path / f"t{suffix}", caption=False, kind=None)
     assert {path.suffix for path in tmp_path.iterdir()} == suffixes
-    nbtime.report(results={"Heading": log}, path=tmp_path / "r.html", title=nbtime.__version__)
-    assert nbtime.__version__ in (tmp_path / "r.html").read_text("utf-8")
+    title = f"A title for {nbtime.__version__}"
+    nbtime.report(results={"Heading": log}, path=tmp_path / "r.html", title=title)
+    assert title in (tmp_path / "r.html").read_text("utf-8")
 
 
 def test_the_flags_of_optime(notebook, tmp_path):
