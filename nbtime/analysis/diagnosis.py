@@ -11,7 +11,7 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results.base import Result
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
-from nbtime.stats.summary import TAIL_SHARE, drift, heavy_tail, summarize
+from nbtime.stats.summary import TAIL_FACTOR, TAIL_SHARE, drift, heavy_tail, summarize
 
 #: Samples are noisy when their middle half spans more than this share of the median.
 NOISY = 0.2
@@ -66,8 +66,8 @@ def slow_calls(timing: Timing) -> Iterator[Note]:
     elif Code.PERIODIC not in map(code_of, timing.notes):
         yield Note(
             Code.HEAVY_TAIL,
-            f"Heavy tail: {len(slow):,} of {len(timing.samples):,} samples took over twice the "
-            f"median, and {mean}. A larger -n (number=) spreads them over the samples.",
+            f"Heavy tail: {len(slow):,} of {len(timing.samples):,} samples took over {TAIL_FACTOR} "
+            f"times the median, and {mean}. Other programs may be running, or the calls differ.",
         )
 
 
@@ -77,8 +77,9 @@ def slow_runs(tree: ModuleTree) -> Iterator[Note]:
     if len(slow) > 1 and left_out >= len(slow) and fmean(totals) > tree.total_s / (1 - TAIL_SHARE):
         yield Note(
             Code.HEAVY_TAIL,
-            f"Heavy tail: {len(slow):,} of {len(totals):,} runs took over twice the median, and "
-            f"were left out as outliers. With them the mean is {units.seconds(fmean(totals))}.",
+            f"Heavy tail: {len(slow):,} of {len(totals):,} runs took over {TAIL_FACTOR} times the "
+            "median, and were left out as outliers. With them the mean is "
+            f"{units.seconds(fmean(totals))}.",
         )
 
 

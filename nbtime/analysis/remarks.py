@@ -6,7 +6,7 @@ from nbtime.results import grid
 from nbtime.results.base import Point
 
 #: In a sweep these come to one line.
-_UNSTEADY = (Code.NOISY, Code.DRIFTING)
+_UNSTEADY = (Code.NOISY, Code.DRIFTING, Code.HEAVY_TAIL)
 _LEFT_TO_THE_POINT = (Code.WARM_UP,)
 
 

@@ -11,7 +11,7 @@ MIN_FOR_INTERVAL = 6
 #: A smaller change between early and late samples is no drift.
 DRIFT = 0.1
 #: A tail is the samples beyond so many medians. It is heavy with this share of all the time.
-TAIL_FACTOR, TAIL_SHARE = 2, 0.2
+TAIL_FACTOR, TAIL_SHARE = 3, 0.25
 
 
 @dataclass(frozen=True)

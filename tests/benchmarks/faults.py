@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+from nbtime.capture.run import sampler
 from nbtime.capture.runtime import session
+from nbtime.capture.state import snapshot
 from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.lane import Lane
-from nbtime.stats import summary, verdicts
+from nbtime.stats import verdicts
 from tests.zoo import cost
 
 
@@ -36,8 +38,12 @@ def fast_clock(factor):
 
 
 def no_early_stop():
-    return mock.patch.object(summary, "is_tight", lambda *_: False)
+    return mock.patch.object(sampler, "is_tight", lambda *_: False)
 
 
 def wide_dead_zone(ratio):
     return mock.patch.object(verdicts, "DEAD_ZONE", ratio)
+
+
+def copying_everything():
+    return mock.patch.object(snapshot, "SMALL_BYTES", 2**62)

@@ -113,7 +113,7 @@ def test_modules_get_device_time_without_a_wait_each(x, timeline):
     assert tree.total_s == approx(tree.untraced_s, rel=1e-3)
     assert timeline.waits < 15
     assert threads and threading.get_ident() not in threads
-    assert tree.notes == []
+    assert tree.notes == ["Changed and not put back: threads."]
 
 
 def test_a_single_run_says_so_when_it_found_the_device_too_late(x):

@@ -211,3 +211,16 @@ def test_old_panels_are_closed(notebook, monkeypatch):
         notebook.run("%%optime n=[1] --once\nn")
         counts.append(len(open_widgets()))
     assert counts[0] < counts[1] == counts[2] == counts[3]
+
+
+def test_extending_after_the_model_was_changed_says_so(notebook):
+    notebook.run("model, calls = Layer(1), []")
+    cell = "%%optime n=8..32 -v s -r6\ncalls.append(n); cost(n * model.forward_ms)"
+    controls, sweep = Controls(notebook.run(cell)), notebook.names["s"]
+    notebook.run("model.weight.data += 1")
+    controls["Extend"].click()
+    assert "cannot be compared" not in controls.view.value
+    notebook.run("model.forward_ms = 20")
+    controls["Extend"].click()
+    assert "At n=128 · model changed after the earlier points" in controls.view.value
+    assert [(f.kind, round(f.value, 2)) for f in sweep.findings] == [("slope", 1)]

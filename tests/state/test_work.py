@@ -98,7 +98,9 @@ def test_a_used_up_iterator_a_cache_and_a_conversion_lead():
         "model": convert,
     }.items():
         note = lead(nbtime.measure(work))
-        assert note.code is Code.FIRST_CALL_ONLY and f"changed {name}." in note and "--once" in note
+        assert (
+            note.code is Code.FIRST_CALL_ONLY and f"to change {name}." in note and "--once" in note
+        )
 
 
 def test_a_slow_start_is_not_taken_for_the_work():

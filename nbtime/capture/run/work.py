@@ -107,7 +107,7 @@ class WorkLog:
         if not names:
             return None
         changed = units.listing(list(names))
-        return f"it took {units.seconds(first_call)}, and it alone changed {changed}"
+        return f"it took {units.seconds(first_call)}, and was the only one to change {changed}"
 
     def _grown(self, first: Footprint, last: Footprint, is_slowing: bool) -> list[str]:
         names: dict[str, None] = {}
