@@ -1,0 +1,83 @@
+"""What leaving no trace costs. Each case runs in a fresh process, which reads its own peak size."""
+
+import contextlib
+import json
+import resource
+import statistics
+import subprocess
+import sys
+
+import torch
+from torch import nn
+
+import nbtime
+from nbtime import units
+from tests.benchmarks import faults
+from tests.benchmarks.tools import PERCENT, Figure, at_most, must_miss, seconds
+
+LAYERS, WIDTH = 120, 2048
+VALUE_ELEMENTS = 50_000_000
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def inference():
+    model, x = (
+        nn.Sequential(*[nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]),
+        torch.ones(1, WIDTH),
+    )
+    infer = torch.no_grad()(lambda: model(x))
+    plain = min(seconds(lambda: [infer() for _ in range(3)]) for _ in range(3))
+    before = peak_bytes()
+    timed = seconds(lambda: nbtime.measure(infer, number=1, repeat=2))
+    size = sum(weight.nbytes for weight in model.parameters())
+    return {"growth": (peak_bytes() - before) / size, "added_s": timed - plain, "size": size}
+
+
+def values():
+    a = torch.ones(VALUE_ELEMENTS)
+    before = peak_bytes()
+    nbtime.sweep({"mul": lambda: a * 2, "add": lambda: a + a}, number=1, repeat=1)
+    return {"growth": (peak_bytes() - before) / a.nbytes}
+
+
+def in_processes(case, fault="", count=1):
+    command = [sys.executable, "-m", "tests.benchmarks.state", case.__name__, fault]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(count)]
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+def guarding():
+    """three calls of a 2 GB model under nbtime against three plain ones, median of 3 processes"""
+    sound, faulty = in_processes(inference, count=3), in_processes(inference, "copying_everything")
+    yield Figure("the weights", units.size(sound["size"]))
+    for what, name, limit, spell in (
+        ("growth of the process, over the weights", "growth", 0.05, PERCENT),
+        ("time added", "added_s", 1, units.seconds),
+    ):
+        yield (figure := at_most(what, sound[name], limit, spell))
+        yield must_miss(
+            "all weights copied at once", at_most(what, faulty[name], limit, spell), figure
+        )
+
+
+def comparing_values():
+    """two variants that each give 200 MB; the live value counts too"""
+    sound, faulty = (
+        at_most("growth of the process, over one value", in_processes(values, fault)["growth"], 3)
+        for fault in ("", "comparing_all_at_once")
+    )
+    yield sound
+    yield must_miss("values compared in one piece", faulty, sound)
+
+
+ALL = [guarding, comparing_values]
+
+if __name__ == "__main__":
+    case, fault = sys.argv[1:]
+    with getattr(faults, fault, contextlib.nullcontext)():
+        print(json.dumps(globals()[case]()))
