@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import nbtime
-from nbtime.capture.runtime import features, private
+import nbtime.capture.runtime.private
+from nbtime.capture.runtime import features
 from nbtime.capture.runtime.features import DECLARED, Feature, Name
 
 ROOT = Path(__file__).parents[2]
@@ -100,8 +101,9 @@ print("torch._dynamo" in sys.modules)
 
 
 def test_a_class_is_refused_when_decorated_rather_than_when_built(monkeypatch):
-    monkeypatch.delattr(torch.nn.Module, private.REPLICATE)
-    with pytest.raises(nbtime.UsageError, match=f"Decorating a model needs .*{private.REPLICATE}"):
+    monkeypatch.setattr(features, "DECLARED", [])
+    Name("torch:_gone", Feature.DECORATE)
+    with pytest.raises(nbtime.UsageError, match="Decorating a model needs torch._gone"):
         nbtime.decorate(type("Model", (torch.nn.Module,), {}))
 
 

@@ -1,7 +1,8 @@
 """Which features the installed torch allows, given the private names that each one needs."""
 
 import enum
-import pkgutil
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -44,14 +45,16 @@ class Name:
         self.features = features
         self.dotted = path.replace(":", ".")
         self.attribute = self.dotted.rpartition(".")[2]
-        self._owner_path = path.removesuffix(self.attribute).rstrip(".")
+        self._module, _, attributes = path.partition(":")
+        self._steps = attributes.split(".")[:-1]
+        self._was_found = False
         self._owner = owner or self._owner_at_path
         DECLARED.append(self)
 
     def _owner_at_path(self) -> object:
         if self.dotted.startswith(f"{COMPILER}.") and not compiler_is_loaded():
             return None
-        return pkgutil.resolve_name(self._owner_path)
+        return functools.reduce(getattr, self._steps, load(self._module))
 
     def owner(self) -> Any:
         """The object that has the attribute; None if there is none, or none yet."""
@@ -66,8 +69,10 @@ class Name:
 
     @property
     def is_missing(self) -> bool:
-        owner = self._look()
-        return owner is not None and not hasattr(owner, self.attribute)
+        if self._was_found or (owner := self._look()) is None:
+            return False
+        self._was_found = hasattr(owner, self.attribute)
+        return not self._was_found
 
     def get(self, fallback: Any = _ABSENT) -> Any:
         """The value, or else `fallback`, which by default is a function that refuses."""
@@ -79,6 +84,11 @@ class Name:
 
 
 DECLARED: list[Name] = []
+
+
+def load(module: str) -> object:
+    # On Python 3.10 `import_module` always takes the import lock, and an interrupt can leak it.
+    return sys.modules.get(module) or importlib.import_module(module)
 
 
 def compiler_is_loaded() -> bool:

@@ -5,13 +5,12 @@ of the user's code; what other features share with it falls back to doing nothin
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from nbtime.capture.runtime.features import Feature, Name, compiler_is_loaded
+from nbtime.capture.runtime.features import Feature, Name, compiler_is_loaded, load
 from nbtime.capture.runtime.features import require as require
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -273,7 +272,7 @@ COMPILER_VARIABLE = "callback"
 _stance = Name(
     "torch._dynamo.eval_frame:_stance",
     Feature.ALLOCATIONS,
-    owner=lambda: importlib.import_module("torch._dynamo.eval_frame"),
+    owner=lambda: load("torch._dynamo.eval_frame"),
 )
 _compiled_module = Name("torch._dynamo.eval_frame:OptimizedModule", *_NEAR_COMPILED_CODE)
 _counters = Name("torch._dynamo.utils:counters", *_NEAR_COMPILED_CODE)
