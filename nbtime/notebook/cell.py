@@ -14,7 +14,7 @@ from nbtime.capture.runtime.session import Undo
 from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
 from nbtime.errors import UsageError
-from nbtime.notebook import ranges
+from nbtime.notebook import endings, ranges
 from nbtime.notebook.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
@@ -66,9 +66,9 @@ class _Variant:
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
-        self.is_comparable = isinstance(body[-1], ast.Expr)
+        self.is_comparable = endings.ends_in_expression(body)
         self._filename = filename
-        self.call = self._function([], self._returning(body))
+        self.call = self._function([], endings.returning(body))
         # After each turn the names it assigned go back to their first values.
         firsts = [f"{_PREFIX}{i}" for i in range(len(self.writes))]
         resets = "\n".join(
@@ -77,15 +77,6 @@ class _Variant:
         loop: Any = _placed(f"for {_PREFIX} in {_PREFIX}turns: pass", body[0])[0]
         loop.body = body + _placed(resets, body[-1])
         self.loop = self._function([f"{_PREFIX}turns", *firsts], [loop])
-
-    def _returning(self, body: Statements) -> Statements:
-        last = body[-1]
-        if isinstance(last, ast.Expr):
-            return [*body[:-1], ast.copy_location(ast.Return(last.value), last)]
-        target = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "target", None)
-        if isinstance(last, ast.Assign | ast.AugAssign) and isinstance(target, ast.Name):
-            return body + _placed(f"return {target.id}", last)
-        return body
 
     def _function(self, parameters: list[str], body: Statements) -> types.CodeType:
         shared = ", ".join(name for name in self.writes if name not in self.locals)
