@@ -117,6 +117,28 @@ def test_one_failing_size_is_kept_as_an_error_and_its_memory_freed(in_setup):
     assert column(sweep, "median_s")[1] is None
 
 
+@pytest.mark.parametrize(
+    "first, second, count",
+    [
+        ("shapes cannot be multiplied (2x3 and 4x5)", "can't allocate memory: 64 bytes", 2),
+        ("not implemented for float16", "not implemented for float64", 2),
+        ("mat1 and mat2 (2x3 and 4x5)", "mat1 and mat2 (20x30 and 40x50)", 1),
+        ("Tried to allocate 512.00 MiB", "Tried to allocate 2.00 GiB", 1),
+        ("shape (3,) at 0x7f3a2c00, by -1.5e-05", "shape (3, 40) at 0x7f3abb10, by 2", 1),
+        ("size 8" + " is wrong" * 50, "size 1024" + " is wrong" * 50, 1),
+    ],
+)
+def test_each_distinct_error_has_one_note(first, second, count):
+    def work(n):
+        if n:
+            raise RuntimeError(first if n == 1 else second)
+        cost(5)
+
+    notes = nbtime.sweep(work, axes={"n": [0, 1, 2]}).notes
+    places = ["At n=1", "At n=2"] if count == 2 else ["At n=1 and 1 more point"]
+    assert [note.split(" · ")[0] for note in notes] == places
+
+
 def test_an_error_at_every_point_is_raised_and_the_rest_is_kept():
     with pytest.raises(ZeroDivisionError):
         nbtime.sweep({"good": lambda n: cost(5), "bad": lambda n: 1 / 0}, axes={"n": [1, 2]})

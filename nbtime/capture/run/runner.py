@@ -10,7 +10,7 @@ import torch
 from nbtime import units
 from nbtime.analysis.remarks import Remarks
 from nbtime.capture.run import axes as axes_module
-from nbtime.capture.run import inspection
+from nbtime.capture.run import failures, inspection
 from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.point import PointRun
@@ -181,7 +181,7 @@ class Runner:
             self._errors.setdefault(variant, outcome)
             error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
             text = " · ".join([f"Failed with {error}", *hints])
-            notes = [Note(Code.FAILED, text, topic=type(outcome).__name__)]
+            notes = [Note(Code.FAILED, text, topic=failures.cause(outcome))]
             self._collector.add(point, variant, None, error=error)
         else:
             notes = outcome.notes
