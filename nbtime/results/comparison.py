@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nbtime.results import grid
 from nbtime.results.base import Record, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -34,4 +35,7 @@ class Comparison(Result):
         columns = ["before_s", "after_s", "ratio", "verdict"]
         if isinstance(self.after, ModuleTree):
             columns.append("self_change_s")
-        return [{**row.key, **{name: getattr(row, name) for name in columns}} for row in self.rows]
+        return [
+            grid.beside(row.key, {name: getattr(row, name) for name in columns})
+            for row in self.rows
+        ]

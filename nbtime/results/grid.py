@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbtime import units
-from nbtime.results.base import Grid, Point, Value
+from nbtime.results.base import Grid, Point, Record, Value
 from nbtime.units import is_number
 
 
@@ -49,6 +49,16 @@ def key(point: Point) -> frozenset[tuple[str, Value]]:
 
 def describe(point: Point) -> str:
     return ", ".join(f"{name}={units.label(value)}" for name, value in point.items())
+
+
+def beside(axes: Mapping[str, Value | None], columns: Record) -> Record:
+    """The axes and then the columns. A column with an axis's name gains an underscore."""
+    record: Record = dict(axes)
+    for name, value in columns.items():
+        while name in record:
+            name += "_"
+        record[name] = value
+    return record
 
 
 def check(grid: Grid, cells: Sequence[Cell]) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtime import units
+from nbtime.results import grid
 from nbtime.results.base import Point, Record, Result
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -42,22 +43,22 @@ class OpTable(Result):
     kernel_times: bool = False
 
     def to_records(self) -> list[Record]:
-        return [
-            {
-                **row.where,
-                "op": row.op,
-                "shapes": ", ".join(map(units.shape, row.shapes)) or None,
-                "strides": ", ".join(map(str, row.strides)) or None,
-                "dtype": row.dtype,
-                "axis": None if row.axis is None else ", ".join(map(str, row.axis)),
-                "inplace": row.inplace,
-                "model": row.model,
-                "module": row.module,
-                "phase": row.phase,
-                "calls": row.calls,
-                "time_s": row.time_s,
-                "flops": row.flops,
-                "flops_per_s": row.flops_per_s,
-            }
-            for row in self.rows
-        ]
+        return [grid.beside(row.where, _columns(row)) for row in self.rows]
+
+
+def _columns(row: Operator) -> Record:
+    return {
+        "op": row.op,
+        "shapes": ", ".join(map(units.shape, row.shapes)) or None,
+        "strides": ", ".join(map(str, row.strides)) or None,
+        "dtype": row.dtype,
+        "axis": None if row.axis is None else ", ".join(map(str, row.axis)),
+        "inplace": row.inplace,
+        "model": row.model,
+        "module": row.module,
+        "phase": row.phase,
+        "calls": row.calls,
+        "time_s": row.time_s,
+        "flops": row.flops,
+        "flops_per_s": row.flops_per_s,
+    }

@@ -204,3 +204,19 @@ def test_memory_adds_a_column_and_operators_say_where_they_ran():
     assert (column(sweep, "peak_bytes"), sweep.allocations.peak_bytes) == ([32, 8], 32)
     assert column(sweep.operators, "n") == [8, 2]
     assert sweep.plot(kind="memory").axes[0].get_ylabel() == "peak memory"
+
+
+def test_an_operator_or_comparison_column_gives_way_to_an_axis():
+    x = torch.ones(2)
+    axes = {"model": ["s", "l"], "op": [1], "op_": [2], "dtype": ["low"], "after_s": ["warm"]}
+    sweep = nbtime.sweep(lambda **_: cost(5) or x.neg(), axes=axes, ops=True, repeat=3)
+    operator = sweep.operators.to_records()[-1]
+    change = nbtime.compare(sweep, sweep).to_records()[-1]
+    for record in (operator, change):
+        assert [record[name] for name in axes] == ["l", 1, 2, "low", "warm"]
+    assert [operator[name] for name in ("model_", "op__", "dtype_")] == [
+        None,
+        "aten::neg",
+        "float32",
+    ]
+    assert change["after_s_"] == approx(5 * MS)
