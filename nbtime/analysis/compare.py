@@ -164,6 +164,9 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
             floor = max(MIN_SHARE * max(old.total, new.total), MIN_SECONDS_PER_CALL * calls)
             if verdict in ("faster", "slower") and abs(now - was) < floor:
                 verdict = "unclear"
+            # The ratio shown is of means, which a few runs can move outside the quartiles.
+            if verdict == "same" and not verdicts.is_same(ratio or 0.0):
+                verdict = "unclear"
         columns = {"kind": row.kind, "model": key[0], "path": row.path, "parent": row.parent}
         rows.append(
             Change(

@@ -7,12 +7,12 @@ from typing import Literal
 
 from nbtime.stats.summary import Summary, median_interval
 
-#: Interleaved variants: smaller differences are never called, and within SAME they are the same.
+#: Smaller differences between interleaved variants are never called.
 DEAD_ZONE = 1.01
+#: Times are the same only when their whole interval lies within this factor.
 SAME = 1.02
 #: Runs taken at different times differ by this much with no change to the code.
 DRIFT_MARGIN = 1.25
-SAME_ACROSS_RUNS = 1.1
 MIN_RUNS = 3
 #: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
 FEW_RUNS = 8
@@ -31,14 +31,18 @@ class Ratio:
     verdict: Verdict = "unclear"
 
 
-def _judge(value: float, low: float, high: float, margin: float, same: float) -> Ratio:
+def is_same(ratio: float) -> bool:
+    return 1 / SAME <= ratio <= SAME
+
+
+def _judge(value: float, low: float, high: float, margin: float) -> Ratio:
     verdict: Verdict
     if low > margin:
         verdict = "slower"
     elif high < 1 / margin:
         verdict = "faster"
     else:
-        verdict = "same" if low >= 1 / same and high <= same else "unclear"
+        verdict = "same" if is_same(low) and is_same(high) else "unclear"
     return Ratio(value, low, high, verdict)
 
 
@@ -50,7 +54,7 @@ def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
     interval = median_interval(ratios)
     if interval is None:
         return Ratio(median(ratios))
-    return _judge(median(ratios), *interval, DEAD_ZONE, SAME)
+    return _judge(median(ratios), *interval, DEAD_ZONE)
 
 
 def _range(summary: Summary) -> tuple[float, float]:
@@ -73,4 +77,4 @@ def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
         return Ratio(value)
     low, high = _range(after)[0] / _range(before)[1], _range(after)[1] / _range(before)[0]
     margin = DRIFT_MARGIN * (max(drift, 1.0) if value > 1 else 1 / min(drift, 1.0))
-    return _judge(value, low, high, margin, SAME_ACROSS_RUNS)
+    return _judge(value, low, high, margin)

@@ -4,6 +4,7 @@ from pytest import approx
 from torch import nn
 
 import nbtime
+from nbtime.results.tree import Row
 from tests.zoo import MS, Layer, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -22,13 +23,33 @@ def verdicts(comparison):
 
 
 @pytest.mark.parametrize(
-    "ms, verdict", [(10, "same"), (11.5, "unclear"), (20, "slower"), (5, "faster")]
+    "ms, verdict",
+    [
+        (10, "same"),
+        (10.15, "same"),
+        (10.3, "unclear"),
+        (10.9, "unclear"),
+        (9.7, "unclear"),
+        (11.5, "unclear"),
+        (20, "slower"),
+        (5, "faster"),
+    ],
 )
 def test_timings_need_a_margin_for_drift(ms, verdict):
     (record,) = nbtime.compare(
         nbtime.measure(lambda: cost(10)), nbtime.measure(lambda: cost(ms))
     ).to_records()
     assert (record["ratio"], record["verdict"]) == (approx(ms / 10), verdict)
+
+
+def test_a_module_is_not_the_same_when_its_mean_moved():
+    def of(samples):
+        mean = sum(samples) / len(samples)
+        row = Row(kind="module", model="m", path="", total_s=mean, self_samples=samples)
+        return nbtime.ModuleTree(rows=[row], runs=len(samples))
+
+    (change,) = nbtime.compare(of([1.0] * 10), of([1.0] * 9 + [2.0])).rows
+    assert (change.ratio, change.verdict) == (approx(1.1), "unclear")
 
 
 def test_one_sample_gives_no_verdict():
