@@ -99,6 +99,7 @@ class PointRun:
             found.update(_devices_of(module.modules()))
         variant.used.add(found)
         self.used.add(found)
+        self.used.refuse_unwaitable()
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
         held = [
             pair
@@ -200,6 +201,7 @@ class PointRun:
         found.update(tensor.device for _, tensor in outputs)
         found.update(_devices_of(self._called.values()))
         self.used.add(found)
+        self.used.refuse_unwaitable()
         if variant.used.add(found):
             variant.used.wait()
             end = session.now()

@@ -13,6 +13,9 @@ from nbtime.errors import UsageError
 
 #: Backends that say whether they have started and count their allocations.
 _COUNTING = ("cuda", "xpu")
+#: Backends that only record work until a value is needed, so that waiting does not run it.
+_DEFERRING = ("xla", "lazy")
+_WITHOUT_QUEUE = ("cpu", "meta")
 _NAME = re.compile(r"[a-z]+(:\d{1,2})?")
 
 
@@ -26,7 +29,21 @@ def custom_backend_name() -> str:
 
 
 def is_accelerator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta") and hasattr(backend(device), "synchronize")
+    """Whether a device queues work that nbtime can wait for."""
+    if device.type in (*_WITHOUT_QUEUE, *_DEFERRING):
+        return False
+    return hasattr(backend(device), "synchronize")
+
+
+def _cannot_wait_for(device: torch.device) -> bool:
+    return device.type not in _WITHOUT_QUEUE and not is_accelerator(device)
+
+
+def _refusal(device: torch.device) -> UsageError:
+    return UsageError(
+        f"nbtime cannot wait for the device {device}, and would time only the launch. Make the "
+        "code wait itself, as .cpu() on its value does, and set the device option to cpu."
+    )
 
 
 def _indexed(device: torch.device) -> torch.device:
@@ -44,6 +61,8 @@ def parse(name: str | torch.device) -> torch.device:
         raise UsageError(f"{name!r} is not a device; try cpu, cuda, cuda:1, mps or xpu.") from None
     if device.type == "cpu":
         return device
+    if _cannot_wait_for(device):
+        raise _refusal(device)
     if not is_accelerator(device) or not backend(device).is_available():
         raise UsageError(f"The device {device} is not available on this machine.")
     count = getattr(backend(device), "device_count", lambda: 1)()
@@ -118,16 +137,24 @@ class Devices:
 
     def __init__(self, chosen: str | torch.device | None = None) -> None:
         self.used: list[torch.device] = []
+        #: Devices that the code uses too, but that nbtime has no way to wait for.
+        self.unwaitable: set[torch.device] = set()
         self._fixed = False
         if chosen is not None:
             self.add([parse(chosen)])
             self._fixed = True
 
     def add(self, found: Iterable[torch.device]) -> bool:
-        """Take note of devices, unless the user chose one. Says whether any was new."""
-        new = [] if self._fixed else [d for d in set(found) - set(self.used) if is_accelerator(d)]
+        """Take note of devices, unless the user chose one. Says whether more are waited for."""
+        unseen = set() if self._fixed else set(found) - set(self.used)
+        self.unwaitable.update(filter(_cannot_wait_for, unseen))
+        new = list(filter(is_accelerator, unseen))
         self.used = sorted([*self.used, *new], key=str)
         return bool(new)
+
+    def refuse_unwaitable(self) -> None:
+        if self.unwaitable:
+            raise _refusal(min(self.unwaitable, key=str))
 
     def wait(self) -> None:
         for device in self.used:
@@ -135,7 +162,7 @@ class Devices:
 
     @property
     def name(self) -> str:
-        return ", ".join(map(str, self.used)) or "cpu"
+        return ", ".join(sorted(map(str, [*self.used, *self.unwaitable]))) or "cpu"
 
     @property
     def with_events(self) -> torch.device | None:
