@@ -11,7 +11,7 @@ import torch
 
 from nbtime import units
 from nbtime.capture.run.program import BoundVariant, Program
-from nbtime.capture.runtime import devices, objects, patches, private, values
+from nbtime.capture.runtime import agreement, devices, objects, patches, private, values
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.guard import Guard
@@ -57,7 +57,7 @@ class PointRun:
         self.used = devices.Devices(options.device)
         self._guards: list[Guard] = []
         self._called: dict[int, torch.nn.Module] = {}
-        self._baseline: tuple[str, values.Frozen] | None = None
+        self._baseline: tuple[str, agreement.Contents] | None = None
         self.variants = [self._variant(code) for code in self._set_up(point)]
         self._others_follow = bool(point) or len(self.variants) > 1
         self.work = program.work(point)
@@ -236,11 +236,17 @@ class PointRun:
         # With `once` nothing is put back, so the variants do not start from the same state.
         if len(self.variants) < 2 or self.options.once or not variant.code.is_comparable:
             return
-        if (frozen := values.freeze(value)) is None:
+        try:
+            self._compare_value(variant, value)
+        except agreement.Incomparable as why:
+            variant.notes.append(Note(Code.NOT_COMPARED, f"Its value was not compared ({why})."))
+
+    def _compare_value(self, variant: VariantRun, value: object) -> None:
+        if (contents := agreement.contents(value)) is None:
             return
         if self._baseline is None:
-            self._baseline = variant.code.name, frozen
-        elif difference := values.difference(self._baseline[1], frozen):
+            self._baseline = variant.code.name, agreement.freeze(contents)
+        elif difference := agreement.difference(self._baseline[1], contents):
             variant.notes.append(
                 Note(
                     Code.MISMATCH,
