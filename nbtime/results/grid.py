@@ -5,8 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbtime import units
-from nbtime.results.base import Grid, Point, Record, Value
+from nbtime.notes import Code, code_of
+from nbtime.results.base import Grid, Point, Record, Result, Value
 from nbtime.units import is_number
+
+#: Notes which say that a point timed other work than the points without them.
+_REGIME_CODES = (Code.FELL_BACK, Code.CHANGED_SINCE)
 
 
 @dataclass(kw_only=True)
@@ -17,6 +21,11 @@ class Cell:
     variant: str
     error: str | None = None
     skipped: bool = False
+
+
+def regime(result: Result | None) -> tuple[str, ...]:
+    """What must be equal for two points to lie on one curve."""
+    return tuple(note for note in result.notes if code_of(note) in _REGIME_CODES) if result else ()
 
 
 def is_numeric(values: Sequence[Value]) -> bool:

@@ -111,6 +111,14 @@ def ratios_to_first(sweep: Sweep, cells: list[SweepCell]) -> list[verdicts.Ratio
     return [cell.ratio_to(base) if base and base is not cell else None for cell, base in pairs]
 
 
+def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:
+    return {
+        x: scaling.Reading(x, summary, grid.regime(cell.timing))
+        for x, cell in line.items()
+        if (summary := cell.summary)
+    }
+
+
 def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
     """The findings along x with the further axes held at `where`."""
     if sweep.x is None or not grid.is_numeric(sweep.axes[sweep.x]):
@@ -119,14 +127,17 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
     for cell in sweep.cells:
         if grid.within(cell.point, where) and units.is_number(size := cell.point[sweep.x]):
             lines[cell.variant][size] = cell
+    curves = {name: _readings(lines[name]) for name in sweep.variants}
     found: list[Finding] = []
-    for name in sweep.variants:
-        curve = [(x, s) for x in sorted(lines[name]) if (s := lines[name][x].summary)]
-        found += scaling.shape_of(name, curve)
+    for name, curve in curves.items():
+        found += scaling.shape_of(name, list(curve.values()))
     for first, second in itertools.combinations(sweep.variants, 2):
-        shared = sorted(lines[first].keys() & lines[second].keys())
-        ratios = [(x, r) for x in shared if (r := lines[second][x].ratio_to(lines[first][x]))]
-        found += scaling.crossovers(first, second, ratios)
+        contests = [
+            scaling.Contest(curves[first][x], curves[second][x], ratio)
+            for x in sorted(curves[first].keys() & curves[second].keys())
+            if (ratio := lines[second][x].ratio_to(lines[first][x]))
+        ]
+        found += scaling.crossovers(first, second, contests)
     for finding in found:
         yield dataclasses.replace(finding, where=dict(where))
 

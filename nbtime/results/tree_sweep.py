@@ -1,5 +1,6 @@
 """Module trees over sizes and variants."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -49,9 +50,10 @@ class TreeSweep(Grid):
                 records.append({**head, "error": cell.error})
                 continue
             where = {name: value for name, value in cell.point.items() if name != self.x}
-            line = (cell.variant, grid.key(where))
+            line = (cell.variant, grid.key(where), grid.regime(cell.tree))
             if line not in fitted:
-                fitted[line] = exponents(self, cell.variant, where)
+                fits = exponents(self, cell)
+                fitted[line] = {key: float(value) for key, value in fits.items()}
             for row, record in zip(cell.tree.rows, cell.tree.to_records(), strict=True):
                 records.append({**head, **record, "exponent": fitted[line].get(row.key)})
         columns = dict.fromkeys([*(c for record in records for c in record), "error"])
@@ -64,11 +66,21 @@ def trees_along(sweep: TreeSweep, variant: str, where: Point) -> list[tuple[Poin
     return [(cell.point, cell.tree) for cell in cells if cell.tree]
 
 
-def exponents(sweep: TreeSweep, variant: str, where: Point) -> dict[RowKey, float]:
-    """How each row's total time grows with x at large sizes."""
-    curves: dict[RowKey, list[tuple[float, float]]] = defaultdict(list)
-    for point, tree in trees_along(sweep, variant, where):
-        if sweep.x is not None and units.is_number(size := point[sweep.x]):
-            for row in tree.rows:
-                curves[row.key].append((size, row.total_s or 0.0))
+def exponents(sweep: TreeSweep, cell: TreeCell) -> dict[RowKey, scaling.Exponent]:
+    """How each row's total time grows with x at large sizes, on this cell's line and regime."""
+    where = {name: value for name, value in cell.point.items() if name != sweep.x}
+    trees = {
+        size: tree
+        for point, tree in trees_along(sweep, cell.variant, where)
+        if sweep.x is not None and units.is_number(size := point[sweep.x])
+    }
+    own = grid.regime(cell.tree)
+    curves: dict[RowKey, list[scaling.Reading]] = defaultdict(list)
+    runs = itertools.groupby(sorted(trees), key=lambda size: grid.regime(trees[size]))
+    for number, (regime, sizes) in enumerate(runs):
+        for size in sizes if regime == own else ():
+            for row in trees[size].rows:
+                if row.total_s is not None:
+                    time = scaling.centred(row.total_s, row.iqr_s)
+                    curves[row.key].append(scaling.Reading(size, time, regime=number))
     return {key: fit[0] for key, curve in curves.items() if (fit := scaling.exponent(curve))}

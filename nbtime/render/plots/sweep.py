@@ -15,7 +15,7 @@ from nbtime.render.plots.chart import PLAIN
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
-from nbtime.stats.scaling import Finding
+from nbtime.stats.scaling import Finding, exponent_text
 
 #: More lines than this go into separate panels.
 MAX_LINES = 8
@@ -185,7 +185,7 @@ class _Lines:
         span = (xs >= finding.between[0]) & (xs <= finding.between[1]) & ~numpy.isnan(ys)
         if finding.kind == "slope":
             ax.plot(xs[span], ys[span], color=colour, linewidth=3, linestyle=line.get_linestyle())
-            return f"{chart.short(label, 40)}  ∝ {self._x}^{finding.value:.2f}".strip()
+            return f"{chart.short(label, 40)}  ∝ {self._x}^{exponent_text(finding.value)}".strip()
         if finding.kind == "crossover":
             ax.axvline(finding.value, color=chart.ink(ax), linestyle=":", linewidth=1)
             self._key("crossover", linestyle=":", linewidth=1)

@@ -7,7 +7,7 @@ from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.results import grid
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
-from nbtime.stats.scaling import Finding
+from nbtime.stats.scaling import Finding, exponent_text
 from nbtime.stats.verdicts import Ratio
 
 MAX_FINDINGS = 12
@@ -53,7 +53,9 @@ def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
     low, high = map(units.label, finding.between)
     name = finding.variant if len(sweep.variants) > 1 else "Time"
     if finding.kind == "slope":
-        text = f"{name} grows as {sweep.x}^{finding.value:.2f} from {low} to {high}"
+        power = exponent_text(finding.value)
+        grows = "grows as" if "." in power else "grows roughly as"
+        text = f"{name} {grows} {sweep.x}^{power} from {low} to {high}"
     elif finding.kind == "cliff":
         text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
     else:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from statistics import fmean
 from typing import Any
 
 from nbtime import units
@@ -13,6 +12,7 @@ from nbtime.render.views.blocks import Line, Tree
 from nbtime.render.views.operators import operands, operator_name
 from nbtime.results.operators import Operator, Phase
 from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.stats import scaling
 
 Cells = dict[str, tuple[str, float | None]]
 #: How to read a column's value from a row, and how to write it.
@@ -105,7 +105,8 @@ class Lines:
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
         if len(fitted) > 1:
-            cells["exponent"] = _exponent(fmean(fitted)), fmean(fitted)
+            mean = scaling.mean_exponent(fitted)
+            cells["exponent"] = _exponent(mean), mean
         if row.total_s is None:
             cells = {name: cell for name, cell in cells.items() if name == "params"}
         return Line(
@@ -126,4 +127,4 @@ class Lines:
 
 
 def _exponent(value: float | None) -> str:
-    return units.UNKNOWN if value is None else f"{value:.2f}"
+    return units.UNKNOWN if value is None else scaling.exponent_text(value)

@@ -21,7 +21,6 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> Vi
         shown.blocks.append(Sentences(["This point is not measured."]))
         return shown
     point = next((cell for cell in reversed(cells) if cell.tree), cells[-1]).point
-    where = {name: value for name, value in point.items() if name != sweep.x}
     cells = [cell for cell in cells if cell.point == point]
     for cell in cells:
         label = " at ".join(
@@ -30,7 +29,7 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> Vi
         if cell.tree is None:
             shown.blocks.append(Sentences([f"{label}: {cell.error}"]))
             continue
-        part = tree_view(cell.tree, as_text, exponents(sweep, cell.variant, where), len(cells))
+        part = tree_view(cell.tree, as_text, exponents(sweep, cell), len(cells))
         part.title = f"{label}: {part.title}" if label else part.title
         part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
         shown.blocks.append(part)
