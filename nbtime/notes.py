@@ -66,6 +66,7 @@ class Code(enum.Enum):
     NOT_INTERLEAVED = "not-interleaved"
     UNMATCHED_POINTS = "unmatched-points"
     PER_CALL = "per-call"
+    BACKWARD_DIFFERS = "backward-differs"
     NOT_COMPARED = "not-compared"
 
 

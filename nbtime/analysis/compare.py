@@ -1,14 +1,16 @@
 """Matching two results and judging what changed."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import folding
+from nbtime.analysis import folding, matching
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results import grid
-from nbtime.results.base import Result
+from nbtime.results.base import Result, Value
 from nbtime.results.comparison import Change, Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -101,81 +103,114 @@ def _sweep_changes(before: Sweep, after: Sweep, notes: list[str]) -> list[Change
     return rows
 
 
-class _Side:
-    """One tree's timed rows, per run (or per call, for a decorated model)."""
+@dataclass(frozen=True)
+class _Timed:
+    """A timed row's figures, per run (or per call, for a decorated model)."""
 
-    def __init__(self, tree: ModuleTree, renamed: dict[str | None, str | None]) -> None:
-        self.scale = 1 / max(tree.runs, 1) if tree.accumulated else 1.0
-        self.total = tree.total_s * self.scale
-        samples = folding.total_samples(tree.rows)
-        self.rows: dict[RowKey, Row] = {}
-        self.summaries: dict[RowKey, Summary] = {}
-        for row in tree.rows:
-            if row.total_s is not None:
-                key = renamed.get(row.model, row.model), row.path
-                self.rows[key] = row
-                runs = samples.get(row.key) or [row.total_s]
-                self.summaries[key] = summarize([time * self.scale for time in runs])
-
-    def time(self, key: RowKey) -> float | None:
-        return (self.rows[key].total_s or 0.0) * self.scale if key in self.rows else None
-
-    def own(self, key: RowKey) -> float:
-        return (self.rows[key].self_s or 0.0) * self.scale if key in self.rows else 0.0
+    row: Row
+    total: float
+    own: float
+    calls: float
+    summary: Summary
 
 
-def _renamed_roots(before: ModuleTree, after: ModuleTree) -> dict[str | None, str | None]:
-    """Pair up, in order, the models and optimizers whose variable has another name afterwards."""
-    pairs: dict[str | None, str | None] = {}
-    for kind in ("module", "optimizer"):
-        old, new = (
-            [row.model for row in tree.rows if row.kind == kind and row.parent is None]
-            for tree in (before, after)
+def _scale(tree: ModuleTree) -> float:
+    return 1 / max(tree.runs, 1) if tree.accumulated else 1.0
+
+
+def _timed_rows(tree: ModuleTree) -> dict[RowKey, _Timed]:
+    scale, samples = _scale(tree), folding.total_samples(tree.rows)
+    return {
+        row.key: _Timed(
+            row,
+            total=row.total_s * scale,
+            own=(row.self_s or 0.0) * scale,
+            calls=(row.calls or 1) * scale,
+            summary=summarize([time * scale for time in samples[row.key] or [row.total_s]]),
         )
-        gone, come = [n for n in old if n not in new], [n for n in new if n not in old]
-        pairs.update(zip(gone, come, strict=False))
-    return pairs
+        for row in tree.rows
+        if row.total_s is not None
+    }
 
 
-def _common_drift(old: _Side, new: _Side) -> float:
+def _common_drift(pairs: list[tuple[_Timed, _Timed]], after: ModuleTree) -> float:
     """The change that most leaves share, which may be the machine's doing."""
-    parents = {row.parent_key for row in new.rows.values()}
-    leaves = [key for key in new.rows if key in old.rows and key not in parents]
-    ratios = [new.own(key) / old.own(key) for key in leaves if old.own(key) > 0]
+    parents = {row.parent_key for row in after.rows if row.total_s is not None}
+    ratios = [
+        new.own / old.own
+        for old, new in pairs
+        if new.row.key not in parents and old.own > 0 and old.row.type == new.row.type
+    ]
     return min(max(median(ratios), 1 / MAX_DRIFT), MAX_DRIFT) if len(ratios) >= 3 else 1.0
 
 
-def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> list[Change]:
-    old, new = _Side(before, _renamed_roots(before, after)), _Side(after, {})
+def _tree_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
     if before.accumulated or after.accumulated:
-        notes.append(
-            Note(Code.PER_CALL, "A decorated model's times are compared per call of the model.")
+        yield Note(Code.PER_CALL, "A decorated model's times are compared per call of the model.")
+    had, has = (any(row.backward_s is not None for row in tree.rows) for tree in (before, after))
+    if had != has:
+        yield Note(
+            Code.BACKWARD_DIFFERS,
+            f"Only the {'earlier' if had else 'later'} tree includes a backward pass, so the two "
+            "did not time the same work.",
         )
-    drift = _common_drift(old, new)
-    rows = []
-    for key, row in (old.rows | new.rows).items():
-        was, now = old.time(key), new.time(key)
-        ratio = None
-        verdict: verdicts.Verdict = "added" if was is None else "removed"
-        if was is not None and now is not None:
-            ratio = now / was if was else None
-            verdict = verdicts.unpaired(old.summaries[key], new.summaries[key], drift).verdict
-            calls = (row.calls or 1) * new.scale
-            floor = max(MIN_SHARE * max(old.total, new.total), MIN_SECONDS_PER_CALL * calls)
-            if verdict in ("faster", "slower") and abs(now - was) < floor:
-                verdict = "unclear"
-            # The ratio shown is of means, which a few runs can move outside the quartiles.
-            if verdict == "same" and not verdicts.is_same(ratio or 0.0):
-                verdict = "unclear"
-        columns = {"kind": row.kind, "model": key[0], "path": row.path, "parent": row.parent}
-        rows.append(
-            Change(
-                key={**columns, "type": row.type},
-                before_s=was,
-                after_s=now,
-                ratio=ratio,
-                verdict=verdict,
-                self_change_s=new.own(key) - old.own(key),
-            )
+
+
+def _identity(row: Row) -> dict[str, Value | None]:
+    return {name: getattr(row, name) for name in ("kind", "model", "path", "parent", "type")}
+
+
+def _row_change(old: _Timed, new: _Timed, drift: float, whole: float) -> Change:
+    ratio = new.total / old.total if old.total else None
+    verdict = verdicts.unpaired(old.summary, new.summary, drift).verdict
+    floor = max(MIN_SHARE * whole, MIN_SECONDS_PER_CALL * new.calls)
+    if verdict in ("faster", "slower") and abs(new.total - old.total) < floor:
+        verdict = "unclear"
+    # The ratio shown is of means, which a few runs can move outside the quartiles.
+    if verdict == "same" and not verdicts.is_same(ratio or 0.0):
+        verdict = "unclear"
+    return Change(
+        key=_identity(new.row),
+        before_s=old.total,
+        after_s=new.total,
+        ratio=ratio,
+        verdict=verdict,
+        self_change_s=new.own - old.own,
+        before_path=old.row.path if old.row.path != new.row.path else None,
+        before_type=old.row.type if old.row.type != new.row.type else None,
+    )
+
+
+def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> list[Change]:
+    notes += _tree_notes(before, after)
+    removed, added = _timed_rows(before), _timed_rows(after)
+    matches, renamed = matching.match(before, after), matching.renamed_models(before, after)
+    pairs = [
+        (removed.pop(key), added.pop(matches[key]))
+        for key in list(removed)
+        if matches.get(key) in added
+    ]
+    drift = _common_drift(pairs, after)
+    whole = max(tree.total_s * _scale(tree) for tree in (before, after))
+    rows = [_row_change(old, new, drift, whole) for old, new in pairs]
+    rows += [
+        Change(
+            key=_identity(old.row) | {"model": renamed.get(old.row.model, old.row.model)},
+            before_s=old.total,
+            after_s=None,
+            verdict="removed",
+            self_change_s=-old.own,
         )
+        for old in removed.values()
+    ]
+    rows += [
+        Change(
+            key=_identity(new.row),
+            before_s=None,
+            after_s=new.total,
+            verdict="added",
+            self_change_s=new.own,
+        )
+        for new in added.values()
+    ]
     return sorted(rows, key=lambda change: -abs(change.self_change_s or 0.0))

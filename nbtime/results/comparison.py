@@ -21,6 +21,9 @@ class Change:
     verdict: Verdict
     #: For a module, the change in its self time.
     self_change_s: float | None = None
+    #: A module's earlier path and class, where they were different.
+    before_path: str | None = None
+    before_type: str | None = None
 
 
 @dataclass(kw_only=True, repr=False)
@@ -34,7 +37,7 @@ class Comparison(Result):
     def to_records(self) -> list[Record]:
         columns = ["before_s", "after_s", "ratio", "verdict"]
         if isinstance(self.after, ModuleTree):
-            columns.append("self_change_s")
+            columns += ["self_change_s", "before_path", "before_type"]
         return [
             grid.beside(row.key, {name: getattr(row, name) for name in columns})
             for row in self.rows

@@ -21,7 +21,10 @@ def draw_comparison(ax: Axes, comparison: Comparison) -> None:
     ax.barh(range(len(changes)), ends, 0.65, color=colours)
     ax.axvline(0 if is_tree else 1, color=chart.ink(ax), linewidth=0.8, zorder=0.9)
     spell = units.change if is_tree else units.ratio
-    labels = [f"{spell(end)} {change.verdict}" for end, change in zip(ends, changes, strict=True)]
+    labels = [
+        f"{spell(end)} {change.verdict}" + (", new type" if change.before_type else "")
+        for end, change in zip(ends, changes, strict=True)
+    ]
     chart.bars(
         ax, list(map(change_name, changes)), ends if is_tree else [max(e, 1) for e in ends], labels
     )

@@ -13,9 +13,15 @@ MAX_CHANGES = 15
 def change_name(change: Change) -> str:
     key = change.key
     if "kind" in key and change.self_change_s is not None:
-        return ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or "outside modules"
-    point = {name: value for name, value in key.items() if name != "variant" and value is not None}
+        name = ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or "outside modules"
+        return f"{name} (was {change.before_path})" if change.before_path else name
+    point = {axis: value for axis, value in key.items() if axis != "variant" and value is not None}
     return " at ".join(filter(None, (str(key.get("variant") or ""), grid.describe(point))))
+
+
+def _type_text(change: Change) -> str:
+    now = str(change.key.get("type") or "")
+    return f"{now} (was {change.before_type})" if change.before_type else now
 
 
 def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
@@ -23,7 +29,7 @@ def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
     rows = [
         {
             "module" if is_tree else "code": change_name(change),
-            "type": str(change.key.get("type") or "") if is_tree else "",
+            "type": _type_text(change) if is_tree else "",
             "before": units.seconds(change.before_s),
             "after": units.seconds(change.after_s),
             "ratio": units.ratio(change.ratio),
