@@ -66,6 +66,8 @@ class Code(enum.Enum):
     NOT_INTERLEAVED = "not-interleaved"
     UNMATCHED_POINTS = "unmatched-points"
     PER_CALL = "per-call"
+    READ_AS_LABELS = "read-as-labels"
+    SIMILAR_VARIANTS = "similar-variants"
     BACKWARD_DIFFERS = "backward-differs"
     NOT_COMPARED = "not-compared"
 

@@ -74,8 +74,13 @@ def compare(before: Result, after: Result) -> Comparison:
 
 def _change(key: dict[str, Any], before: Summary, after: Summary) -> Change:
     ratio = verdicts.unpaired(before, after)
-    times = {"before_s": before.median, "after_s": after.median}
-    return Change(key=key, ratio=ratio.value, verdict=ratio.verdict, **times)
+    return Change(
+        key=key,
+        before_s=before.median,
+        after_s=after.median,
+        ratio=ratio.value,
+        verdict=ratio.verdict,
+    )
 
 
 def _sweep_changes(before: Sweep, after: Sweep, notes: list[str]) -> list[Change]:

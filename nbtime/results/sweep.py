@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import math
-import numbers
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from nbtime import units
-from nbtime.errors import UsageError
-from nbtime.results import grid
+from nbtime.results import grid, records
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record, Value
 from nbtime.results.operators import OpTable
-from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, Timing, ratio_record, summary_record
+from nbtime.results.timing import OPTIONAL_COLUMNS, Timing, ratio_record, summary_record
 from nbtime.stats import scaling, verdicts
 from nbtime.stats.scaling import Finding
 from nbtime.stats.summary import Summary
 
-_DESCRIPTIVE = ("device", "dtype", "shape")
-_Row = dict[str, Value | None]
+_RATIO_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 
 
 @dataclass(kw_only=True)
@@ -43,12 +38,26 @@ class SweepCell(grid.Cell):
     def summary(self) -> Summary | None:
         return self.timing.summary if self.timing else self.reported
 
-    def ratio_to(self, baseline: SweepCell) -> verdicts.Ratio | None:
-        """This cell's time over the baseline's, where both were measured."""
+    @property
+    def given_ratio(self) -> verdicts.Ratio | None:
+        """The ratio to the first variant that came with a record, from rounds that it lacks."""
+        *figures, verdict = map(self.columns.get, _RATIO_COLUMNS)
+        value, low, high = (figure if units.is_number(figure) else None for figure in figures)
+        if value is None or verdict not in ("faster", "slower", "same", "unclear"):
+            return None
+        return verdicts.Ratio(value, low, high, cast(verdicts.Verdict, verdict))
+
+    def ratio_to(self, baseline: SweepCell, is_first: bool = True) -> verdicts.Ratio | None:
+        """This cell's time over the baseline's, where both were measured.
+
+        `is_first` says whether the baseline is the sweep's first variant.
+        """
         if self.timing and baseline.timing:
             ours, theirs = self.timing.samples, baseline.timing.samples
             if len(ours) == len(theirs):
                 return verdicts.paired(theirs, ours)
+        if is_first and (given := self.given_ratio):
+            return given
         before, after = baseline.summary, self.summary
         return verdicts.unpaired(before, after) if before and after else None
 
@@ -70,13 +79,13 @@ class Sweep(Grid):
         """A sweep from rows that hold `x`, `variant` and `median_s`.
 
         Numbers may be text, as a CSV reader gives them. Other columns become further axes where
-        they are needed to tell rows apart.
+        they are needed to tell rows apart. nbtime's own records keep all their axes.
 
         Args:
             rows: dicts, or a pandas DataFrame
             x: the column of the first axis
         """
-        return _read_records(rows, x)
+        return _from_table(records.read(rows, x), x)
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,7 +94,7 @@ class Sweep(Grid):
 
     def to_records(self) -> list[Record]:
         ratios = ratios_to_first(self, self.cells)
-        records = []
+        rows = []
         for cell, ratio in zip(self.cells, ratios, strict=True):
             if cell.timing:
                 record = cell.timing.to_records()[0]
@@ -96,12 +105,12 @@ class Sweep(Grid):
                 record.update(ratio_record(ratio))
             if cell.peak_bytes is not None:
                 record["peak_bytes"] = cell.peak_bytes
-            records.append({**cell.point, **record, **cell.point})
+            rows.append({**cell.point, **record, **cell.point})
         for column in OPTIONAL_COLUMNS:
-            if any(column in record for record in records):
-                for record in records:
+            if any(column in record for record in rows):
+                for record in rows:
                     record[column] = record.pop(column, None)
-        return records
+        return rows
 
 
 def ratios_to_first(sweep: Sweep, cells: list[SweepCell]) -> list[verdicts.Ratio | None]:
@@ -135,85 +144,58 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         contests = [
             scaling.Contest(curves[first][x], curves[second][x], ratio)
             for x in sorted(curves[first].keys() & curves[second].keys())
-            if (ratio := lines[second][x].ratio_to(lines[first][x]))
+            if (ratio := lines[second][x].ratio_to(lines[first][x], first == sweep.variants[0]))
         ]
         found += scaling.crossovers(first, second, contests)
     for finding in found:
         yield dataclasses.replace(finding, where=dict(where))
 
 
-def _read_records(rows: Iterable[Mapping[str, Any]], x: str) -> Sweep:
-    if to_dict := getattr(rows, "to_dict", None):
-        rows = to_dict("records")
-    table = [_clean(row, number, x) for number, row in enumerate(rows, 1)]
-    if not table:
-        raise UsageError("from_records needs at least one row.")
-    names = _axis_names(table, x)
-    cells = [_cell(row, names) for row in table]
-    axes = {name: list(dict.fromkeys(cell.point[name] for cell in cells)) for name in names}
+def _from_table(table: records.Table, x: str) -> Sweep:
+    cells = list(map(_reported_cell, table.entries))
+    axes = {name: list(dict.fromkeys(c.point[name] for c in cells)) for name in cells[0].point}
     if grid.is_numeric(axes[x]):
         axes[x].sort()
-    return Sweep(axes=axes, variants=list(dict.fromkeys(c.variant for c in cells)), cells=cells)
+    variants = list(dict.fromkeys(cell.variant for cell in cells))
+    _drop_stale_ratios(cells, variants[0])
+    return Sweep(axes=axes, variants=variants, cells=cells, notes=table.notes)
 
 
-def _value(raw: object) -> Value | None:
-    if isinstance(raw, str):
-        for number in (int, float):
-            with contextlib.suppress(ValueError):
-                return _value(number(raw))
-        return raw or None
-    if raw is None or isinstance(raw, bool):
-        return raw
-    if isinstance(raw, numbers.Integral):
-        return int(raw)
-    if isinstance(raw, numbers.Real):
-        return None if math.isnan(raw) else float(raw)
-    return str(raw)
-
-
-def _clean(raw: object, number: int, x: str) -> _Row:
-    if not isinstance(raw, Mapping):
-        raise UsageError(f"Row {number} is a {type(raw).__name__}, not a dict.")
-    for column in (x, "variant", "median_s"):
-        if column not in raw:
-            raise UsageError(f"Row {number} has no {column!r}; it has {', '.join(map(str, raw))}.")
-    row = {str(name): _value(value) for name, value in raw.items()}
-    row["variant"] = str(raw["variant"])
-    if row[x] is None:
-        raise UsageError(f"Row {number} has no value for {x!r}.")
-    for column in ("median_s", "iqr_s", "min_s", "max_s", "runs", "peak_bytes"):
-        value = row.get(column)
-        if value is not None and not (units.is_number(value) and value >= 0):
-            raise UsageError(f"Row {number}: {column} is {value!r}, not a number of 0 or more.")
-    return row
-
-
-def _axis_names(table: list[_Row], x: str) -> list[str]:
-    def distinct(names: list[str]) -> int:
-        return len({tuple(row.get(name) for name in ["variant", *names]) for row in table})
-
-    measured = {*COLUMNS, *OPTIONAL_COLUMNS} - set(_DESCRIPTIVE)
-    names = [x]
-    for name in table[0]:
-        usable = name not in measured and all(row.get(name) is not None for row in table)
-        if usable and distinct([*names, name]) > distinct(names):
-            names.append(name)
-    if distinct(names) < len(table):
-        raise UsageError(f"Two rows have the same variant and {x}, and no column tells them apart.")
-    return names
-
-
-def _cell(row: dict[str, Any], names: list[str]) -> SweepCell:
-    cell = SweepCell(point={name: row[name] for name in names}, variant=row["variant"])
-    cell.columns = {name: row[name] for name in _DESCRIPTIVE if row.get(name) is not None}
-    cell.peak_bytes = None if row.get("peak_bytes") is None else int(row["peak_bytes"])
-    median, iqr, runs = row["median_s"], row.get("iqr_s"), row.get("runs")
+def _reported_cell(entry: records.Entry) -> SweepCell:
+    figures, words = dict(entry.figures), dict(entry.words)
+    cell = SweepCell(point=entry.point, variant=entry.variant)
+    median, iqr, least, most, runs, peak = (
+        figures.pop(name, None)
+        for name in ("median_s", "iqr_s", "min_s", "max_s", "runs", "peak_bytes")
+    )
+    error = words.pop("error", "no time given")
+    cell.columns = {**figures, **words}
+    cell.peak_bytes = None if peak is None else int(peak)
     if median is None:
-        cell.error = str(row.get("error") or "no time given")
-        return cell
-    # A record holds the width of the middle half, not its ends: centre it on the median.
-    q1 = None if iqr is None else max(median - iqr / 2, 0.0)
-    q3 = None if iqr is None else q1 + iqr
-    runs = None if runs is None else int(runs)
-    cell.reported = Summary(median, q1, q3, row.get("min_s"), row.get("max_s"), runs)
+        cell.error, cell.skipped = error, error.startswith("skipped: ")
+    else:
+        count = None if runs is None else int(runs)
+        spread = scaling.centred(median, iqr)
+        cell.reported = dataclasses.replace(spread, min=least, max=most, runs=count)
     return cell
+
+
+def _drop_stale_ratios(cells: list[SweepCell], first: str) -> None:
+    """Keep a given ratio only where it is to the first variant, and the times still bear it out."""
+    without_ratio: dict[object, list[SweepCell]] = defaultdict(list)
+    for cell in cells:
+        if cell.reported and "ratio" not in cell.columns:
+            without_ratio[grid.key(cell.point)].append(cell)
+    for cell in cells:
+        baselines = without_ratio[grid.key(cell.point)]
+        has_baseline = [baseline.variant for baseline in baselines] == [first]
+        if not (has_baseline and _bears_out(cell, baselines[0])):
+            cell.columns = {k: v for k, v in cell.columns.items() if k not in _RATIO_COLUMNS}
+
+
+def _bears_out(cell: SweepCell, baseline: SweepCell) -> bool:
+    given = cell.given_ratio
+    if not (given and given.value and cell.reported and baseline.reported):
+        return False
+    shorter, longer = sorted((given.value * baseline.reported.median, cell.reported.median))
+    return longer <= shorter * verdicts.DRIFT_MARGIN

@@ -1,0 +1,252 @@
+"""Reading the rows given to `Sweep.from_records`, whose values may all be text."""
+
+import math
+import numbers
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbtime import units
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
+from nbtime.results.base import Point, Value
+from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS
+
+_DESCRIPTIVE = ("device", "dtype", "shape")
+_WORDS = (*_DESCRIPTIVE, "error", "verdict")
+_FIGURES = [name for name in (*COLUMNS, *OPTIONAL_COLUMNS) if name not in ("variant", *_WORDS)]
+_COUNTS = ("runs", "peak_bytes")
+_INTEGER = re.compile(r"[-+]?\d+")
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)")
+#: 1,024 or 0,5 or 1 024: what it means depends on the writer's country.
+_WITH_SEPARATOR = re.compile(r"[-+]?\d+([.,'’_\s]\d+)+([eE][-+]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+#: 2.10 or 007: as a number it would lose a digit, which a version or a code needs.
+_PADDED = re.compile(r"\d+\.\d*[1-9]0+|0\d+")
+#: How nbtime's CSV keeps a spreadsheet from running text as a formula.
+_ESCAPED = re.compile(r"' *[-=+@\t\r]")
+#: What pandas and R call the column of row numbers.
+_INDEX = re.compile(r"(Unnamed: \d+)?")
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass
+class Entry:
+    """One variant at one point. A figure or word that its row lacks is left out."""
+
+    point: Point
+    variant: str
+    figures: dict[str, float]
+    words: dict[str, str]
+
+
+@dataclass
+class Table:
+    entries: list[Entry]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Row:
+    number: int
+    values: dict[str, Value | None]
+
+    def refusal(self, column: str, problem: str) -> UsageError:
+        return UsageError(f"Row {self.number}: {column} is {self.values[column]!r}, {problem}.")
+
+    def required(self, column: str) -> Value:
+        if (value := self.values.get(column)) is None:
+            raise UsageError(f"Row {self.number} has no value for {column!r}.")
+        return value
+
+
+def _plain(raw: object) -> Value | None:
+    if raw is None or isinstance(raw, bool):
+        return raw
+    if isinstance(raw, numbers.Integral):
+        return int(raw)
+    if isinstance(raw, numbers.Real):
+        return None if math.isnan(raw) else float(raw)
+    text = str(raw).strip()
+    return None if text in ("", "<NA>") else text  # The second is pandas' missing value.
+
+
+def _text(value: Value) -> str:
+    text = str(value)
+    return text[1:] if _ESCAPED.match(text) else text
+
+
+def _column_name(name: object) -> str:
+    return _text(str(name).removeprefix("\ufeff").strip())
+
+
+def _check_header(names: Iterable[object]) -> None:
+    named = list(filter(None, map(_column_name, names)))
+    for name in named:
+        if named.count(name) > 1:
+            raise UsageError(f"The header has the column {name!r} twice.")
+
+
+def _row(raw: object, number: int, x: str) -> _Row | None:
+    """None for a blank row."""
+    if not isinstance(raw, Mapping):
+        raise UsageError(f"Row {number} is a {type(raw).__name__}, not a dict.")
+    row = _Row(number, {_column_name(k): _plain(v) for k, v in raw.items() if k is not None})
+    # csv.DictReader keeps the cells that have no column under None.
+    surplus = [cell for cell in raw.get(None) or () if _plain(cell) is not None]
+    if not surplus and all(value is None for value in row.values.values()):
+        return None
+    for column in (x, "variant", "median_s"):
+        if column not in row.values:
+            names = ", ".join(map(repr, row.values))
+            is_unsplit = any(re.search(r"[;\t]", name) for name in row.values)
+            hint = " Give the CSV reader the file's delimiter." if is_unsplit else ""
+            raise UsageError(f"Row {number} has no {column!r}; its columns are {names}.{hint}")
+    if surplus:
+        raise UsageError(
+            f"Row {number} has {surplus[0]!r} after its last column, {list(row.values)[-1]!r}. "
+            "Write numbers without commas, and quote text that has one."
+        )
+    return row
+
+
+def _parsed(value: Value) -> Value:
+    """The number or boolean that a text spells, or else the text."""
+    if not isinstance(value, str):
+        return value
+    if _NUMBER.fullmatch(value):
+        return int(value) if _INTEGER.fullmatch(value) else float(value)
+    return _BOOLEANS.get(value.lower(), _text(value))
+
+
+def _figures(row: _Row) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for column in _FIGURES:
+        value = row.values.get(column)
+        if value is None or str(value).lower() == "nan":
+            continue
+        figure = _parsed(value)
+        if not (units.is_number(figure) and figure >= 0):
+            raise row.refusal(column, "not a number of 0 or more, such as 0.0012")
+        if column in _COUNTS and figure != int(figure):
+            raise row.refusal(column, "not a whole number")
+        figures[column] = figure
+    return figures
+
+
+def _words(row: _Row) -> dict[str, str]:
+    given = {name: value for name in _WORDS if (value := row.values.get(name)) is not None}
+    # pandas reads a column of one-dimensional shapes as numbers.
+    return {name: _text(int(v) if units.is_number(v) else v) for name, v in given.items()}
+
+
+def _refuse_ambiguous_numbers(texts: Mapping[str, _Row], column: str) -> None:
+    plain = [text for text in texts if _NUMBER.fullmatch(text)]
+    separated = [text for text in texts if text not in plain and _WITH_SEPARATOR.fullmatch(text)]
+    # Beside 2.9, 2.9.1 is a version; and where no cell is a plain number, all are labels.
+    unclear = [text for text in separated if not text.replace(".", "").isdigit()] if plain else []
+    dotted = [text for text in plain if not _INTEGER.fullmatch(text)]
+    if dotted and all(map(_MAYBE_THOUSANDS.fullmatch, dotted)):
+        as_written = [float(text) for text in plain]
+        as_thousands = [int(text.replace(".", "")) for text in plain]
+        if as_thousands == sorted(as_thousands) and as_written != sorted(as_written):
+            unclear += dotted
+    if unclear:
+        problem = "which can be read in two ways; write numbers like 1024 or 0.5"
+        raise texts[unclear[0]].refusal(column, problem)
+
+
+def _labels(rows: Sequence[_Row], column: str, notes: list[str]) -> list[Value]:
+    """An axis's value in each row."""
+    given = [row.required(column) for row in rows]
+    texts: dict[str, _Row] = {}
+    for value, row in zip(given, rows, strict=True):
+        if isinstance(value, str):
+            texts.setdefault(value, row)
+    _refuse_ambiguous_numbers(texts, column)
+    labels: list[Value]
+    if padded := next(filter(_PADDED.fullmatch, texts), None):
+        labels = list(map(_text, given))
+        cause, why = padded, "would lose a zero as a number"
+    else:
+        labels = list(map(_parsed, given))
+        words = [text for text in texts if isinstance(_parsed(text), str)]
+        if not any(map(units.is_number, labels)):
+            words = list(filter(_WITH_SEPARATOR.fullmatch, words))
+        if not words:
+            return labels
+        cause, why = words[0], "is not a plain number"
+    text = f"{column} holds labels, not sizes: {cause!r} in row {texts[cause].number} {why}."
+    notes.append(Note(Code.READ_AS_LABELS, text))
+    return labels
+
+
+def _own_axes(header: Sequence[str]) -> list[str] | None:
+    """The columns before `variant`, if the rest are laid out as in nbtime's own records."""
+    start = header.index("variant")
+    expected = [name for name in COLUMNS if name not in header[:start]]
+    is_own = list(header[start : start + len(expected)]) == expected
+    return list(header[:start]) if is_own else None
+
+
+def _axis_names(rows: Sequence[_Row], x: str) -> list[str]:
+    def distinct(names: list[str]) -> int:
+        return len({tuple(row.values.get(name) for name in ["variant", *names]) for row in rows})
+
+    header = list(rows[0].values)
+    own = _own_axes(header) or []
+    names = [x]
+    for name in header:
+        is_measured = name in ("variant", "error", "verdict", *_FIGURES)
+        if name == x or is_measured or _INDEX.fullmatch(name):
+            continue
+        is_complete = all(row.values.get(name) is not None for row in rows)
+        if is_complete and (name in own or distinct([*names, name]) > distinct(names)):
+            names.append(name)
+    return names
+
+
+def _spelling_notes(entries: Sequence[Entry], rows: Sequence[_Row]) -> Iterator[Note]:
+    """Variants that are spelled nearly alike and share no point may be one variant."""
+    points: dict[str, set[object]] = defaultdict(set)
+    first_rows: dict[str, int] = {}
+    for entry, row in zip(entries, rows, strict=True):
+        points[entry.variant].add(tuple(entry.point.values()))
+        first_rows.setdefault(entry.variant, row.number)
+    spellings: dict[str, str] = {}
+    for name, number in first_rows.items():
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        other = spellings.setdefault(folded, name)
+        if points[name].isdisjoint(points[other]):
+            yield Note(
+                Code.SIMILAR_VARIANTS,
+                f"The variants {other!a} in row {first_rows[other]} and {name!a} in row {number} "
+                "are kept apart. If they are one, spell them alike.",
+            )
+
+
+def read(records: Iterable[Mapping[str, Any]], x: str) -> Table:
+    """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
+    _check_header(getattr(records, "fieldnames", None) or ())
+    if to_dict := getattr(records, "to_dict", None):
+        records = to_dict("records")
+    rows = [row for number, raw in enumerate(records, 1) if (row := _row(raw, number, x))]
+    if not rows:
+        raise UsageError("from_records needs at least one row.")
+    table = Table([Entry({}, _text(r.required("variant")), _figures(r), _words(r)) for r in rows])
+    for name in _axis_names(rows, x):
+        for entry, label in zip(table.entries, _labels(rows, name, table.notes), strict=True):
+            entry.point[name] = label
+    first_rows: dict[object, _Row] = {}
+    for entry, row in zip(table.entries, rows, strict=True):
+        first = first_rows.setdefault((entry.variant, *entry.point.values()), row)
+        if first is not row:
+            raise UsageError(
+                f"Rows {first.number} and {row.number} have the same variant and {x}, and no "
+                "column that is filled in every row tells them apart."
+            )
+    table.notes += _spelling_notes(table.entries, rows)
+    return table
