@@ -100,7 +100,7 @@ class Peak(TorchDispatchMode):
         return value
 
 
-@pytest.mark.parametrize("name", ["plain", "transposed", "half", "coo", "csr"])
+@pytest.mark.parametrize("name", ["plain", "transposed", "half", "coo", "csr", "uncoalesced"])
 def test_comparing_needs_at_most_three_times_the_size(name):
     value = FORMS[name](torch.rand(2, 200_000) + 1).clone()
     size = sum(storage.nbytes() for storage in storages(value))

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 #: A piece is this fraction of its tensor, within these bounds on its elements.
-PIECES, MIN_PIECE, MAX_PIECE = 64, 2**12, 2**18
-#: Entries in no common order are read in so many passes. A prime spreads rows and diagonals evenly.
-PASSES = 61
+PIECES, MIN_PIECE, MAX_PIECE = 256, 2**12, 2**16
+#: Entries in no common order are read in several passes. A prime spreads rows and diagonals evenly.
+PASS_COUNTS = (1, 3, 7, 11, 19, 37, 67, 131)
+#: What sorting the entries of a pass takes for each, in bytes.
+BYTES_PER_ENTRY = 64
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
 _IN_BLOCKS = (torch.sparse_bsr, torch.sparse_bsc)
@@ -105,15 +107,26 @@ def _entries_of_pass(tensor: Tensor, turn: int, passes: int) -> _Entries:
         entries = _compressed_entries(tensor)
     kept_positions, kept_values = [], []
     for positions, values in entries:
-        keep = positions % passes == turn
+        (keep,) = torch.where(positions % passes == turn)
         kept_positions.append(positions[keep])
         kept_values.append(values[keep])
     return torch.cat(kept_positions), torch.cat(kept_values)
 
 
+def _nbytes(tensor: Tensor) -> int:
+    parts = [stored(tensor), *_indices(tensor)] if is_sparse(tensor) else [tensor]
+    return sum(part.nbytes for part in parts)
+
+
+def _pass_count(first: Tensor, second: Tensor) -> int:
+    """The fewest passes of which none takes more memory than the larger tensor."""
+    needed = (stored(first).numel() + stored(second).numel()) * BYTES_PER_ENTRY
+    allowed = max(_nbytes(first), _nbytes(second), MIN_PIECE * BYTES_PER_ENTRY)
+    return next((count for count in PASS_COUNTS if needed <= count * allowed), PASS_COUNTS[-1])
+
+
 def _pairs_by_position(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    is_small = max(stored(first).numel(), stored(second).numel()) <= MIN_PIECE
-    passes = 1 if is_small else PASSES
+    passes = _pass_count(first, second)
     for turn in range(passes):
         ours, our_values = _entries_of_pass(first, turn, passes)
         theirs, their_values = _entries_of_pass(second, turn, passes)
