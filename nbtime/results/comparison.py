@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nbtime.results import grid
 from nbtime.results.base import Record, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -20,6 +21,9 @@ class Change:
     verdict: Verdict
     #: For a module, the change in its self time.
     self_change_s: float | None = None
+    #: A module's earlier path and class, where they were different.
+    before_path: str | None = None
+    before_type: str | None = None
 
 
 @dataclass(kw_only=True, repr=False)
@@ -33,5 +37,8 @@ class Comparison(Result):
     def to_records(self) -> list[Record]:
         columns = ["before_s", "after_s", "ratio", "verdict"]
         if isinstance(self.after, ModuleTree):
-            columns.append("self_change_s")
-        return [{**row.key, **{name: getattr(row, name) for name in columns}} for row in self.rows]
+            columns += ["self_change_s", "before_path", "before_type"]
+        return [
+            grid.beside(row.key, {name: getattr(row, name) for name in columns})
+            for row in self.rows
+        ]
