@@ -1,7 +1,9 @@
 """Small awkward models with planted costs, shared by the tests and the benchmarks."""
 
 import copy
+import gc
 import operator
+import threading
 import time
 
 import torch
@@ -136,11 +138,15 @@ def assert_identical(actual, expected):
 
 def torch_state():
     """What nbtime changes in torch while it measures."""
+    private.stance_place()  # This loads the compiler.
     return (
         nn.Module.__call__.__code__,
         nn.Module.__call__.__kwdefaults__,
         getattr(torch.autograd, private.RUN_BACKWARD),
         [dict(hooks) for hooks in private.step_hooks()],
+        getattr(private.compiler_entry_module(), private.COMPILER_ENTRY),
+        [list(callbacks) for callbacks in private.compile_callbacks()],
+        (torch.Tensor.numpy, threading.Thread.start, torch._C._increment_version, gc.isenabled()),
         torch.get_num_threads(),
         torch.is_grad_enabled(),
         private.profiler_is_running(),

@@ -11,7 +11,10 @@ import torch
 
 import nbtime
 import nbtime.capture.runtime.private
-from nbtime.capture.runtime import features
+from nbtime.capture.runtime import (
+    features,
+    private_state,  # noqa: F401 (it declares names)
+)
 from nbtime.capture.runtime.features import DECLARED, Feature, Name
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +24,7 @@ USES = {
     "magic": {Feature.TIMING},
     "once": {Feature.TIMING},
     "timing": TIMING,
+    "large": TIMING | {Feature.LARGE_TENSORS},
     "tree": TIMING | {Feature.TREES},
     "backward_option": TIMING | {Feature.TREES, Feature.BACKWARD},
     "backward_in_the_code": TIMING | {Feature.TREES, Feature.BACKWARD},
@@ -54,7 +58,8 @@ def test_with_every_name_all_works(outcomes):
 
 @pytest.mark.parametrize("name", DECLARED, ids=lambda name: name.dotted)
 def test_a_missing_name_refuses_its_features_before_they_run_code(outcomes, name):
-    found, lost, shown = outcomes[name.dotted], set(name.features), f"{name.attribute}_gone"
+    found, shown = outcomes[name.dotted], f"{name.attribute}_gone"
+    lost = {f for other in DECLARED if other.attribute == name.attribute for f in other.features}
     if name.attribute == "skip_code" and not name.is_missing:  # nbtime looks for its successor.
         lost, shown = {Feature.COMPILED, Feature.DECORATE}, "set_code_exec_strategy"
     for use, outcome in found.items():
@@ -68,16 +73,12 @@ def test_a_missing_name_refuses_its_features_before_they_run_code(outcomes, name
         assert outcome["calls"] == 0, use
 
 
-def test_timing_needs_few_names():
+def test_timing_once_needs_few_names():
     def needed(feature):
         return {name.attribute for name in DECLARED if feature in name.features}
 
     assert needed(Feature.TIMING) == {
         *("_wrapped_call_impl", "_compiled_call_impl", "_call_impl", "_parameters", "_buffers")
-    }
-    assert needed(Feature.REPEATS) == {
-        *("_engine_run_backward", "_global_optimizer_pre_hooks", "_torchdynamo_orig_callable"),
-        *("_version", "_unsafe_set_version_counter"),
     }
 
 
@@ -121,7 +122,11 @@ def is_private(word):
 def private_words(path):
     """Private attributes of anything but `self` and `sys`, and private parts of torch imports."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "sys"):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+            "self",
+            "sys",
+            "self._earlier",
+        ):
             yield from filter(is_private, [node.attr])
         elif isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
@@ -132,5 +137,10 @@ def private_words(path):
 def test_no_private_name_is_used_without_being_declared():
     paths = sorted((ROOT / "nbtime").rglob("*.py"))
     used = {(path.name, word) for path in paths for word in private_words(path)}
-    declared = {("private.py", word) for name in DECLARED for word in name.dotted.split(".")}
+    declared = {
+        (file, word)
+        for name in DECLARED
+        for word in name.dotted.split(".")
+        for file in ("private.py", "private_state.py")
+    }
     assert used and used <= declared

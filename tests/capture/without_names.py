@@ -15,13 +15,14 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 from tests.shell import Notebook
 
-PRIVATE = "nbtime.capture.runtime.private"
+PRIVATE = ["nbtime.capture.runtime.private", "nbtime.capture.runtime.private_state"]
 SAVED_TREE = Path(__file__).parents[1] / "data" / "format-1" / "ModuleTree.json"
 QUICK = {"number": 1, "repeat": 1}
 #: torch 2.6 can deadlock when a group is freed just after a collective, so the last one is held.
@@ -61,6 +62,12 @@ def timing(nbtime, job):
     assert nbtime.measure(job.train, **QUICK).median > 0
     torch.testing.assert_close(dict(job.model.state_dict()), before, rtol=0, atol=0)
     earlier_graph.backward()
+
+
+def large(nbtime, job):
+    module = importlib.import_module("nbtime.capture.state.snapshot")
+    with mock.patch.object(module, "SMALL_BYTES", 0):
+        timing(nbtime, job)
 
 
 def tree(nbtime, job):
@@ -140,7 +147,16 @@ def saved_results(nbtime, job):
 
 
 USES = [
-    *(once, timing, tree, backward_option, backward_in_the_code, backward_unforeseen, decorate),
+    *(
+        once,
+        timing,
+        large,
+        tree,
+        backward_option,
+        backward_in_the_code,
+        backward_unforeseen,
+        decorate,
+    ),
     *(operators, allocations, memory_option, compiled, compiled_unforeseen, distributed),
     saved_results,
 ]
@@ -149,13 +165,16 @@ USES = [
 def import_without(attribute):
     for name in [name for name in sys.modules if name.partition(".")[0] == "nbtime"]:
         del sys.modules[name]
-    spec = importlib.util.find_spec(PRIVATE)
-    source = Path(spec.origin).read_text("utf-8")
-    if attribute:
-        source, count = re.subn(rf"\b{attribute}\b", f"{attribute}_gone", source)
-        assert count, attribute
-    module = sys.modules[PRIVATE] = importlib.util.module_from_spec(spec)
-    exec(compile(source, spec.origin, "exec"), vars(module))
+    misspelt = 0
+    for name in PRIVATE:
+        spec = importlib.util.find_spec(name)
+        source = Path(spec.origin).read_text("utf-8")
+        if attribute:
+            source, count = re.subn(rf"\b{attribute}\b", f"{attribute}_gone", source)
+            misspelt += count
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        exec(compile(source, spec.origin, "exec"), vars(module))
+    assert misspelt or not attribute, attribute
     return importlib.import_module("nbtime")
 
 

@@ -76,13 +76,15 @@ class PointRun:
             self._guard = Guard(session, self.used, program.namespace, decoration.checkpoint)
         self._called: dict[int, torch.nn.Module] = {}
         self._baseline: tuple[str, agreement.Contents] | None = None
-        self.variants = [self._variant(code) for code in self._set_up(point)]
-        self._others_follow = bool(point) or len(self.variants) > 1
+        bound = self._set_up(point)
         self.work = program.work(point)
+        with session.without_collection():
+            self.variants = [self._variant(code) for code in bound]
+            if self._guard:
+                self._guard.remember(variant.reach for variant in self.variants)
+        self._others_follow = bool(point) or len(self.variants) > 1
         self.ranks = Ranks(self.used)
         self.budget = options.budget
-        if self._guard:
-            self._guard.remember(variant.reach for variant in self.variants)
 
     def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         undo, program, guard = self.session.undo, self.program, self._guard
@@ -93,7 +95,8 @@ class PointRun:
             program.keep_names(undo)
         if not (scope and guard):
             return program.prepare(point)
-        guard.remember([reach])
+        with self.session.without_collection():
+            guard.remember([reach])
         with guard.observing():
             patches.module_calls(undo, guard.meet, {})
             return program.prepare(point)

@@ -20,6 +20,7 @@ class Feature(enum.Enum):
 
     TIMING = "Timing"
     REPEATS = "Repeating code without a trace (as all but once does)"
+    LARGE_TENSORS = "Repeating code on large tensors without a trace"
     TREES = "The module tree"
     BACKWARD = "Timing each module's backward pass"
     DECORATE = "Decorating a model"

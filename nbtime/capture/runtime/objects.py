@@ -32,8 +32,7 @@ _LIBRARY_FOLDERS = (
     "<frozen",
 )
 PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_NUMBERS = PLAIN - {str}
-_COLLECTIONS: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
+_CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset, bytearray)
 #: Classes written in C may name a module that has no file.
 _NO_FILE = ("builtins", "_", "torch.", "numpy.", "itertools")
 
@@ -58,7 +57,8 @@ def local_variables(frame: types.FrameType) -> dict[str, Any]:
     return variables
 
 
-def is_library_class(cls: type) -> bool:
+@functools.lru_cache(maxsize=1024)
+def is_library_class(cls: Any) -> bool:
     module_name = str(cls.__module__)
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     return (
@@ -98,26 +98,40 @@ def attributes(value: object) -> dict[str, Any]:
     for slot in slots_of(cls):
         with contextlib.suppress(AttributeError):
             found[slot.__name__] = slot.__get__(value)
-    found.update(dict.items(own_dict(value) or {}))
+    if own := own_dict(value):
+        found.update(dict.copy(own))
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _container_kind(cls: Any) -> Any:
+    return next((kind for kind in _CONTAINERS if issubclass(cls, kind)), None)
 
 
 def length(value: Any) -> int:
     """Of a container; 0 for anything else."""
-    kinds: Iterator[Any] = (k for k in (dict, bytearray, *_COLLECTIONS) if is_a(value, k))
-    return next((kind.__len__(value) for kind in kinds), 0)
+    cls: Any = type(value)
+    kind = _container_kind(cls)
+    return int(kind.__len__(value)) if kind else 0
 
 
-def items_of(value: Any, limit: int | None = None) -> Iterator[tuple[str, Any]]:
-    """A container's items but for numbers, each with the text that follows its holder's name."""
-    if is_a(value, dict):
-        for key, item in list(itertools.islice(dict.items(value), limit)):
-            if type(item) not in _NUMBERS:
-                yield f"[{key!r}]" if type(key) in PLAIN else "[…]", item
-    for kind in _COLLECTIONS:
-        if is_a(value, kind):
-            items = enumerate(list(itertools.islice(kind.__iter__(value), limit)))
-            yield from ((f"[{i}]", item) for i, item in items if type(item) not in _NUMBERS)
+def _is_inert(item: Any) -> bool:
+    """Whether it can neither change nor lead anywhere."""
+    return type(item) in PLAIN or (type(item) is tuple and PLAIN.issuperset(map(type, item)))
+
+
+def items_of(value: Any, limit: int | None = None) -> list[tuple[str, Any]]:
+    """A container's items but for plain ones, each with the text that follows its holder's name."""
+    cls: Any = type(value)
+    kind = _container_kind(cls)
+    if kind is dict:
+        entries = list(itertools.islice(dict.items(value), limit))
+        named = ((key, item) for key, item in entries if not _is_inert(item))
+        return [(f"[{key!r}]" if type(key) in PLAIN else "[…]", item) for key, item in named]
+    items = list(itertools.islice(kind.__iter__(value), limit)) if kind else []
+    if PLAIN.issuperset(map(type, items)):
+        return []
+    return [(f"[{i}]", item) for i, item in enumerate(items) if not _is_inert(item)]
 
 
 def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:

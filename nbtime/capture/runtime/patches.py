@@ -59,14 +59,15 @@ def module_calls(
 
 def compiled_writes(undo: Undo, before: Callable[[Sequence[torch.Tensor]], None]) -> None:
     """Be told of the inputs that compiled code is about to write."""
-    count_writes = getattr(torch._C, private_state.COUNT_WRITES)
+    name = private_state.COUNT_WRITES
+    count_writes = name.get()
 
     @private.outside_compiler
     def announce(tensors: Iterable[torch.Tensor]) -> None:
         before(written := tuple(tensors))
         count_writes(written)
 
-    undo.set_attribute(torch._C, private_state.COUNT_WRITES, announce)
+    undo.set_attribute(name.owner(), name.attribute, announce)
 
 
 def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], None]) -> None:

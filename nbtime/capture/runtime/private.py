@@ -17,8 +17,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 #: The features that follow a statement from module to module.
 _TRACERS = (Feature.TREES, Feature.OPERATORS, Feature.ALLOCATIONS)
 _ALL_MEASURING = (Feature.TIMING, *_TRACERS, Feature.DECORATE)
-#: The features that watch operators and storages.
-_DISPATCHERS = (Feature.ALLOCATIONS, Feature.REPEATS)
+#: The features that look at storages, and those that watch operators with a dispatch mode.
+_STORAGES = (Feature.ALLOCATIONS, Feature.REPEATS)
+_MODES = (Feature.ALLOCATIONS, Feature.LARGE_TENSORS)
 #: Only a tree has a form with no backward pass in it.
 _BACKWARD_TRACERS = (Feature.BACKWARD, Feature.DECORATE, Feature.OPERATORS, Feature.ALLOCATIONS)
 #: A decorated model may be compiled at any later time.
@@ -107,9 +108,9 @@ def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
 _VERSION = Name("torch:Tensor._version", Feature.REPEATS).attribute
 _set_version = Name("torch._C:_autograd._unsafe_set_version_counter", Feature.REPEATS).get()
 _VIEW_BASE = Name("torch:Tensor._base", Feature.DECORATE).attribute
-_SPARSE_INDICES = Name("torch:Tensor._indices", *_DISPATCHERS).attribute
-_SPARSE_VALUES = Name("torch:Tensor._values", *_DISPATCHERS).attribute
-Name("torch:UntypedStorage._cdata", *_DISPATCHERS)
+_SPARSE_INDICES = Name("torch:Tensor._indices", *_STORAGES).attribute
+_SPARSE_VALUES = Name("torch:Tensor._values", *_STORAGES).attribute
+Name("torch:UntypedStorage._cdata", *_STORAGES)
 _use_count = Name("torch._C:_storage_Use_Count", Feature.ALLOCATIONS).get()
 
 
@@ -156,7 +157,7 @@ def _an_overload() -> object:
 _OVERLOAD = Name("torch._ops:OpOverload").get(None)
 _DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
 _SCHEMA = Name(
-    "torch._ops:OpOverload._schema", Feature.OPERATORS, *_DISPATCHERS, owner=_an_overload
+    "torch._ops:OpOverload._schema", Feature.OPERATORS, *_MODES, owner=_an_overload
 ).attribute
 
 
@@ -173,11 +174,11 @@ def schema(overload: Any) -> Any:
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as _Mode
 else:
-    _Mode = Name("torch.utils._python_dispatch:TorchDispatchMode", *_DISPATCHERS).get(object)
-_push_mode = Name("torch._C:_push_on_torch_dispatch_stack", *_DISPATCHERS).get()
-_pop_mode = Name("torch._C:_pop_torch_dispatch_stack", *_DISPATCHERS).get()
-_count_modes = Name("torch._C:_len_torch_dispatch_stack", *_DISPATCHERS).get()
-_mode_at = Name("torch._C:_get_dispatch_stack_at", *_DISPATCHERS).get()
+    _Mode = Name("torch.utils._python_dispatch:TorchDispatchMode", *_MODES).get(object)
+_push_mode = Name("torch._C:_push_on_torch_dispatch_stack", *_MODES).get()
+_pop_mode = Name("torch._C:_pop_torch_dispatch_stack", *_MODES).get()
+_count_modes = Name("torch._C:_len_torch_dispatch_stack", *_MODES).get()
+_mode_at = Name("torch._C:_get_dispatch_stack_at", *_MODES).get()
 
 
 class DispatchMode(_Mode):

@@ -29,8 +29,8 @@ _HOOKS = [
     Name("torch:Tensor._backward_hooks", Feature.REPEATS).attribute,
     Name("torch:Tensor._post_accumulate_grad_hooks", Feature.REPEATS).attribute,
 ]
-#: Compiled code calls this function of `torch._C` with the inputs that it is about to write.
-COUNT_WRITES = Name("torch._C:_increment_version", Feature.REPEATS).attribute
+#: Compiled code calls this function with the inputs that it is about to write.
+COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
 
 
 @contextlib.contextmanager
@@ -40,8 +40,9 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any] | None]:
-    return [getattr(tensor, name, None) for name in _HOOKS]
+def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Those on its gradient, and those that follow its accumulation. Each is a dict or None."""
+    return getattr(tensor, _HOOKS[0], None), getattr(tensor, _HOOKS[1], None)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -66,22 +67,22 @@ def plain_attributes_of(module: torch.nn.Module) -> list[str]:
     return [name for name, value in pairs if isinstance(value, int | float | str)]
 
 
-# Settings that have no public way to be read
+# Settings that have no public way to be read. One that torch no longer has needs no putting back.
 
-is_nnpack_enabled: Callable[[], bool] = Name("torch._C:_get_nnpack_enabled", Feature.REPEATS).get()
-_default_device = Name("torch:_GLOBAL_DEVICE_CONTEXT", Feature.REPEATS)
-_print_options = Name("torch._tensor_str:PRINT_OPTS", Feature.REPEATS)
-_config_class = Name("torch.utils._config_module:ConfigModule", Feature.REPEATS)
-_not_overridden = Name("torch.utils._config_module:_UNSET_SENTINEL", Feature.REPEATS)
+is_nnpack_enabled: Callable[[], bool] = Name("torch._C:_get_nnpack_enabled").get(lambda: False)
+_default_device = Name("torch:_GLOBAL_DEVICE_CONTEXT")
+_print_options = Name("torch._tensor_str:PRINT_OPTS")
+_config_class = Name("torch.utils._config_module:ConfigModule")
+_not_overridden = Name("torch.utils._config_module:_UNSET_SENTINEL")
 
 
 def chosen_default_device() -> torch.device | None:
     """What `torch.set_default_device` was given."""
-    return getattr(getattr(_default_device.get(), "device_context", None), "device", None)
+    return getattr(getattr(_default_device.get(None), "device_context", None), "device", None)
 
 
 def print_options() -> object:
-    return _print_options.get()
+    return _print_options.get(None)
 
 
 def global_hook_namespaces() -> list[dict[str, Any]]:
@@ -93,7 +94,7 @@ def global_hook_namespaces() -> list[dict[str, Any]]:
 
 @functools.lru_cache(maxsize=1)
 def _config_entries(loaded_modules: int) -> list[tuple[Any, str, Any]]:
-    kind = _config_class.get()
+    kind = () if _not_overridden.is_missing else _config_class.get(())
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), kind))
     return [(m, name, entry) for m in modules for name, entry in vars(m)["_config"].items()]
 

@@ -1,6 +1,7 @@
 """One measurement's hold on the process: the lock, the clock, and the list of things to undo."""
 
 import contextlib
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, MutableMapping
@@ -103,6 +104,15 @@ class Session:
         self.undo.push(_release)
         _lock.acquire()
         _thread.measuring = True
+
+    @contextlib.contextmanager
+    def without_collection(self) -> Iterator[None]:
+        """For making many objects that all stay, when collecting garbage would only waste time."""
+        with self.undo.scope():
+            if gc.isenabled():
+                self.undo.push(gc.enable)
+                gc.disable()
+            yield
 
     def now(self) -> float:
         """The time, less what nbtime has spent on pauses."""

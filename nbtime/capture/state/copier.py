@@ -55,6 +55,7 @@ class Copier:
         """Until the undo scope ends. Where all is copied already, there is nothing to watch."""
         undo = self._session.undo
         if self._barrier is None and any(snapshot.uncopied() for snapshot in self._snapshots):
+            private.require(private.Feature.LARGE_TENSORS)
             undo.set_attribute(self, "_barrier", Barrier(undo, self))
 
     @property

@@ -5,6 +5,7 @@ All of it works on storages, so a tensor's dtype, class and version counter play
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy
@@ -17,8 +18,16 @@ from nbtime.capture.state.records import Record, State
 #: every sign does not cancel out, and a sum for each row shows when values only change places.
 ROW_WORDS = 509
 _ROW_BYTES = 8 * ROW_WORDS
+#: Up to this size, host memory is read directly. Making a tensor of it would take far longer.
+DIRECT_BYTES = 2**16
+_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 #: A storage, and the first and the one-past-last byte of a tensor in it.
 Extent = tuple[torch.UntypedStorage, int, int]
+
+
+def is_usual(tensor: torch.Tensor) -> bool:
+    """Whether it has one storage and evenly spaced elements, like nearly every tensor."""
+    return type(tensor) in _USUAL_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -39,9 +48,9 @@ def extents(tensor: torch.Tensor) -> list[Extent]:
     """Where a tensor's own data lies; nowhere for meta tensors and for opaque ones."""
     found = []
     try:
-        for part in dense_parts(tensor):
+        for part in [tensor] if is_usual(tensor) else dense_parts(tensor):
             storage = part.untyped_storage()
-            if storage.device.type != "meta" and (storage.data_ptr() or not storage.nbytes()):
+            if not part.is_meta and (storage.data_ptr() or not storage.nbytes()):
                 found.append((storage, *_byte_range(part, storage)))
     except RuntimeError:
         return []
@@ -82,7 +91,7 @@ class Memory(Record):
     FSDP frees a tensor by shrinking its storage to nothing, so the size is checked at each access.
     """
 
-    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy")
+    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy", "_is_direct")
     order = 0
 
     def __init__(self, extent: Extent) -> None:
@@ -91,6 +100,7 @@ class Memory(Record):
         self.is_touched = False
         self._checksum: list[torch.Tensor] | None = None
         self._has_copy = not self._is_there()
+        self._is_direct = self.nbytes <= DIRECT_BYTES and self.value.device.type == "cpu"
         self.saved = ()
 
     @property
@@ -146,6 +156,8 @@ class Memory(Record):
     def read(self) -> State:
         if not self._is_there():
             return ()
+        if self._is_direct:
+            return (ctypes.string_at(self.value.data_ptr() + self.start, self.nbytes),)
         with private_state.plain_torch():
             return (self._bytes().to("cpu", copy=True),)
 
@@ -155,18 +167,23 @@ class Memory(Record):
             return
         if not self._is_there():
             self.value.resize_(self.end)
+        if isinstance(state[0], bytes):
+            ctypes.memmove(self.value.data_ptr() + self.start, state[0], self.nbytes)
+            return
         with private_state.plain_torch():
             self._bytes().copy_(state[0])
 
     def has_changed(self) -> bool:
         if not self._is_there():
             return not self._has_copy or bool(self.saved)
+        if self._has_copy and self._is_direct:
+            return self.read() != self.saved
+        if not self.is_secured:
+            return self.is_touched
         with private_state.plain_torch():
-            if self._has_copy:
-                return not (self.saved and _are_equal(self._bytes().cpu(), self.saved[0]))
             if self._checksum is not None:
                 return not all(map(torch.equal, self._sums(), self._checksum))
-        return self.is_touched
+            return not (self.saved and _are_equal(self._bytes().cpu(), self.saved[0]))
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Which objects belong to a model or optimizer, and so go back with it, and which never do."""
 
+import collections
 import concurrent.futures
 import functools
 import io
@@ -57,25 +58,26 @@ _MODULE_REGISTRIES = [
 ]
 
 
-def is_owner(value: object) -> bool:
+_OWNERS_AND_GENERATORS = (*OWNERS, *records.GENERATORS, torch.nn.Parameter)
+_NEVER_OWNED = (torch.utils.data.Dataset, queue.Queue, types.FunctionType, types.ModuleType, type)
+_PLAIN_CONTAINERS = frozenset({list, tuple, dict, set, collections.OrderedDict})
+
+
+def is_owner(value: Any) -> bool:
     """Whether it is put back with all that it holds, however the code reaches it."""
+    if is_a(value, _OWNERS_AND_GENERATORS):
+        return True
     if is_a(value, torch.Tensor):
-        tensor: Any = value
-        return is_a(value, torch.nn.Parameter) or bool(tensor.requires_grad and tensor.is_leaf)
-    if is_a(value, type):
-        cls: Any = value
-        return issubclass(cls, OWNERS)
-    return is_a(value, (*OWNERS, *records.GENERATORS))
+        return bool(value.requires_grad and value.is_leaf)
+    return is_a(value, type) and issubclass(value, OWNERS)
 
 
 def can_be_owned(value: object, parts: list[object]) -> bool:
     """Data sets are the user's. And putting back one side of a running job would break it."""
-    if is_a(
-        value, (torch.utils.data.Dataset, queue.Queue, types.FunctionType, types.ModuleType, type)
-    ):
-        return False
-    if type(value) in (list, tuple, dict, set):
+    if type(value) in _PLAIN_CONTAINERS or is_a(value, (torch.Tensor, *OWNERS)):
         return True
+    if is_a(value, _NEVER_OWNED):
+        return False
     is_iterator = hasattr(type(value), "__next__")
     return not any(
         is_a(part, _OUTSIDE_HANDLES) or (is_iterator and records.is_built_in_iterator(part))
@@ -89,16 +91,16 @@ def _is_from_machinery(module_name: object) -> bool:
 
 
 def is_machinery(value: Any) -> bool:
+    if is_a(value, torch.Tensor):
+        return private_state.is_inside_a_transform(value)
+    if type(value) in _PLAIN_CONTAINERS:
+        return type(value) is dict and "__builtins__" in value  # a whole namespace
     if is_a(value, types.ModuleType):
         return objects.is_library_file(vars(value).get("__file__") or "<frozen")
     if is_a(value, types.FunctionType):
         return bool(value.__code__.co_filename.startswith(objects.PACKAGE_FOLDER))
     if is_a(value, io.IOBase):
         return any(value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
-    if is_a(value, torch.Tensor):
-        return private_state.is_inside_a_transform(value)
-    if type(value) is dict:
-        return "__builtins__" in value  # a whole namespace
     if is_a(value, (types.FrameType, types.TracebackType, types.CodeType, random.SystemRandom)):
         return True
     return not is_a(value, OWNERS) and _is_from_machinery(type(value).__module__)

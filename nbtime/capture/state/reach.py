@@ -23,12 +23,13 @@ from nbtime.capture.state import ownership, records, tensors
 from nbtime.capture.state.bytecode import names_in
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
-MAX_OBJECTS = 50_000
+MAX_OBJECTS = 20_000
 #: So many items of a container count as one object.
-ITEMS_PER_OBJECT = 20
+ITEMS_PER_OBJECT = 100
 #: The items of a larger container wait until all else has been looked at.
 MANY_ITEMS = 1000
 _MAX_NAME = 200
+_DEVICE_NAMES = (str, torch.device)
 _REGISTRIES = (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
 #: All that is followed out of a library function's closure. The rest is that library's business.
 _WRAPPED = (
@@ -116,6 +117,9 @@ class Reach:
             self.words.add(word)
             self._queue += self._unnamed.pop(word, [])
 
+    def _hear_devices(self, values: Iterable[object]) -> None:
+        self.words.update(str(value)[:20] for value in values if is_a(value, _DEVICE_NAMES))
+
     def _read(
         self, code: types.CodeType, namespace: Mapping[str, Any], from_setup: Set[str] = frozenset()
     ) -> None:
@@ -132,9 +136,8 @@ class Reach:
 
     def _visit(self, found: Found) -> None:
         value, name = found.value, found.name
-        if is_a(value, str | torch.device):
-            self.words.add(str(value)[:20])
-            return
+        if is_a(value, _DEVICE_NAMES):
+            return self._hear_devices([value])
         if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
             self._start([(f"{name}.__init__", vars(value).get("__init__"))])
         if type(value) in objects.PLAIN or id(value) in self.found or id(value) in self._known:
@@ -169,20 +172,19 @@ class Reach:
         return True
 
     def _hold(self, holder: Found, parts: Iterable[tuple[str, Any]]) -> list[Found]:
-        inner = [
-            holder.inner(suffix, part)
-            for suffix, part in parts
-            if type(part) not in objects.PLAIN or (type(part) is str and not holder.is_in_model)
-        ]
+        inner = [holder.inner(s, part) for s, part in parts if type(part) not in objects.PLAIN]
         holder.parts += [found.value for found in inner]
-        is_bulk = len(inner) > MANY_ITEMS and not holder.is_in_model
+        is_bulk = len(inner) >= MANY_ITEMS and not holder.is_in_model
         (self._later if is_bulk else self._queue).extend(inner)
         return inner
 
     def _hold_attributes(self, holder: Found, attributes: Mapping[str, Any]) -> None:
         if not attributes:
             return
-        is_library = objects.is_library_class(type(holder.value))
+        cls: Any = type(holder.value)
+        is_library = objects.is_library_class(cls)
+        if not holder.is_in_model:
+            self._hear_devices(attributes.values())
         for found in self._hold(holder, ((f".{n}", part) for n, part in attributes.items())):
             found.is_in_object = True
             found.is_in_library |= is_library
@@ -191,9 +193,10 @@ class Reach:
         tensor = found.value
         if not found.is_registered:
             self.tensors.append((found.name, tensor))
-        parts = [(".grad", tensors.gradient_of(tensor))]
-        parts += [(f".{name}", part) for name, part in objects.attributes(tensor).items()]
-        for inner in self._hold(found, parts):
+        parts = objects.attributes(tensor)
+        if (gradient := tensors.gradient_of(tensor)) is not None:
+            parts["grad"] = gradient
+        for inner in self._hold(found, ((f".{n}", p) for n, p in parts.items())) if parts else ():
             inner.is_registered = True
         for hooks in filter(None, private_state.tensor_hooks(tensor)):
             self._queue += [found.inner("", hook) for hook in hooks.values()]
@@ -204,27 +207,40 @@ class Reach:
             self.modules.append((found.name, module))
         own = objects.attributes(module)
         self.has_compiled_code |= private.compiled_original(own.get(private.CALL_SLOT)) is not None
-        for registry in (own.get(name, {}) for name in _REGISTRIES):
+        for registry in filter(None, map(own.get, _REGISTRIES)):
             for inner in self._hold(found, ((f".{n}", part) for n, part in registry.items())):
                 inner.is_registered = True
         if not ownership.lives_outside_python(module):
             # Its empty registries and hooks have one record between them.
             unused = ownership.empty_registries(module)
-            self._hold_attributes(found, {n: part for n, part in own.items() if n not in unused})
+            self._hold_attributes(found, {n: own[n] for n in own if n not in unused})
         self._hold(found, objects.items_of(module))
-        self._start([("", type(module))])
+        self._follow_class(type(module))
 
     def _visit_object(self, found: Found) -> None:
         value = found.value
         if is_a(value, ownership.TRAINING_STATE):
             self.training_state.append((found.name, value))
         if is_a(value, dict):
-            self._hold(found, (("", key) for key in list(dict.keys(value)) if type(key) is not str))
-        self._hold(found, objects.items_of(value))
+            self._hold(found, (("", key) for key in list(dict.keys(value))))
+            if not found.is_in_model and objects.length(value) <= MANY_ITEMS:
+                self._hear_devices(list(dict.values(value)))
+        items = objects.items_of(value)
+        if len(items) > max(self._room, MANY_ITEMS) and not found.is_in_model:
+            self.unexamined.setdefault(found.root, found)
+            rest = (pair for pair in items[MANY_ITEMS:] if is_a(pair[1], ownership.OWNERS))
+            items = [*items[:MANY_ITEMS], *rest]
+        self._hold(found, items)
+        if type(value) in (dict, list, tuple):
+            return
         if not ownership.is_plain_value(value):
             self._hold_attributes(found, objects.attributes(value))
         self._queue += [found.inner(suffix, target) for suffix, target in _targets(value)]
-        self._start([("", type(value))])
+        self._follow_class(type(value))
+
+    def _follow_class(self, cls: type) -> None:
+        if id(cls) not in self.found:
+            self._visit(Found(cls, "", ""))
 
     def _visit_class(self, cls: type) -> None:
         self._start(("", base) for base in cls.__bases__)

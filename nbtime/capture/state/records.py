@@ -135,8 +135,10 @@ def of_container(value: object) -> Record | None:
         return Entries(value)
     if is_a(value, set):
         return Members(value)
-    kinds = (kind for kind in (list, collections.deque, bytearray) if is_a(value, kind))
-    return next((Items(value, kind) for kind in kinds), None)
+    for kind in (list, collections.deque, bytearray):
+        if is_a(value, kind):
+            return Items(value, kind)
+    return None
 
 
 class Empties(Record):
@@ -163,8 +165,10 @@ class Attributes(Record):
     def read(self) -> State:
         cls: Any = type(self.value)
         own = objects.own_dict(self.value)
-        slots = [_slot_value(slot, self.value) for slot in objects.slots_of(cls)]
-        return (cls, *slots, *itertools.chain.from_iterable(dict.items(own or {})))
+        entries = _flat(dict.items(own)) if own else ()
+        if slots := objects.slots_of(cls):
+            return (cls, *(_slot_value(slot, self.value) for slot in slots), *entries)
+        return (cls, *entries)
 
     def write(self, state: State) -> None:
         value, cls = self.value, state[0]

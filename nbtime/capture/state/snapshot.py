@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -169,17 +169,18 @@ class Snapshot:
             aliases = self.memory.get(private.storage_id(theirs.value), {}).values()
             self.owned.update(alias for alias in aliases if alias.overlaps(theirs))
 
-    def holdings(self, owners: Iterable[object], but: Iterable[int] = ()) -> Iterator[Found]:
+    def holdings(self, owners: Iterable[object], but: Container[int] = ()) -> Iterator[Found]:
         """These objects, and all that they held when they were recorded."""
         todo = [self.found[id(owner)] for owner in owners if id(owner) in self.found]
-        seen = set(but)
+        seen = set[int]()
         while todo:
             found = todo.pop()
-            if id(found.value) not in seen:
+            if id(found.value) not in seen and id(found.value) not in but:
                 seen.add(id(found.value))
                 yield found
-                parts = (self.found[id(part)] for part in found.parts if id(part) in self.found)
-                todo += [part for part in parts if ownership.can_be_owned(part.value, part.parts)]
+                for part in map(self.found.get, map(id, found.parts)):
+                    if part and ownership.can_be_owned(part.value, part.parts):
+                        todo.append(part)
 
     def records_of(self, found: Iterable[Found]) -> list[Record]:
         return [record for one in found for record in self._records_of[id(one.value)]]

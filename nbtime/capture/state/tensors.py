@@ -9,6 +9,9 @@ from nbtime.capture.state.records import Record, State
 
 def _description(tensor: torch.Tensor) -> State:
     """What differs once a tensor has been reshaped, cast, moved or given other data."""
+    if memory.is_usual(tensor):
+        place = private.storage_id(tensor.untyped_storage()), tensor.storage_offset()
+        return tensor.dtype, place, tensor.shape, tensor.stride()
     places = tuple((private.storage_id(s), start) for s, start, _ in memory.extents(tensor))
     if tensor.is_nested or private_state.is_wrapper(tensor):
         return tensor.dtype, tensor.device, places
@@ -65,7 +68,8 @@ class Gradient(Record):
 
     def read(self) -> State:
         tensor = self.value
-        hooks = [tuple(h.items()) if h else () for h in private_state.tensor_hooks(tensor)]
+        first, second = private_state.tensor_hooks(tensor)
+        hooks = tuple(first.items()) if first else (), tuple(second.items()) if second else ()
         return tensor.requires_grad, tensor.is_leaf, gradient_of(tensor), *hooks
 
     @property
