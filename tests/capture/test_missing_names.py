@@ -100,8 +100,8 @@ print("torch._dynamo" in sys.modules)
 
 
 def test_a_class_is_refused_when_decorated_rather_than_when_built(monkeypatch):
-    monkeypatch.delattr(torch.nn.Module, private.REPLICATE)
-    with pytest.raises(nbtime.UsageError, match=f"Decorating a model needs .*{private.REPLICATE}"):
+    monkeypatch.delattr(torch.nn.Module, private.PLAIN_CALL)
+    with pytest.raises(nbtime.UsageError, match=f"Decorating a model needs .*{private.PLAIN_CALL}"):
         nbtime.decorate(type("Model", (torch.nn.Module,), {}))
 
 

@@ -16,10 +16,15 @@ def test_the_call_slot_and_the_registries():
     module()
     assert callers == [private.MODULE_CALL.__code__] and nn.Module.__call__ is private.MODULE_CALL
     assert getattr(module, private.PLAIN_CALL)(torch.ones(2, 1)).shape == (2, 1)
-    assert private.CALL_SLOT in vars(getattr(module, private.REPLICATE)())
     assert [
         len(vars(module)[name]) for name in (private.CHILDREN, private.PARAMETERS, private.BUFFERS)
     ] == [0, 2, 3]
+
+
+def test_symbolic_tracing_is_known():
+    seen = []
+    torch.fx.symbolic_trace(lambda x: seen.append(private.is_making_graph()))
+    assert (seen, private.is_making_graph()) == ([True], False)
 
 
 def test_the_hooks_that_a_plain_call_looks_for_are_the_ones_we_do():

@@ -36,8 +36,6 @@ def _module_attribute(name: str, *features: Feature) -> Name:
 CALL_SLOT = _module_attribute("_compiled_call_impl", *_ALL_MEASURING).attribute
 PLAIN_CALL = _module_attribute("_call_impl", *_ALL_MEASURING).attribute
 MODULE_CALL = Name("torch.nn:Module._wrapped_call_impl", Feature.TIMING, *_TRACERS).get()
-#: The method by which DataParallel copies a module, attributes and all.
-REPLICATE = _module_attribute("_replicate_for_data_parallel", Feature.DECORATE).attribute
 #: Where a module keeps what is registered on it.
 CHILDREN = _module_attribute("_modules", *_TRACERS, Feature.DECORATE).attribute
 PARAMETERS = _module_attribute("_parameters", *_ALL_MEASURING).attribute
@@ -70,6 +68,16 @@ is_script_tracing: Callable[[], bool] = Name("torch.jit:is_tracing").get(lambda:
 
 def is_scripted(module: torch.nn.Module) -> bool:
     return isinstance(module, _SCRIPT_MODULE)
+
+
+_fx_patcher = Name("torch.fx._symbolic_trace:CURRENT_PATCHER", Feature.DECORATE)
+_fx_module = _fx_patcher.owner()
+
+
+def is_making_graph() -> bool:
+    """Whether modules are being called only to be traced, by torch.jit, torch.fx or export."""
+    is_symbolic = getattr(_fx_module, _fx_patcher.attribute, None) is not None
+    return is_symbolic or is_script_tracing() or torch.compiler.is_compiling()
 
 
 # Autograd and optimizers

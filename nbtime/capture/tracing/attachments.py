@@ -1,31 +1,162 @@
-"""Wrappers that sit on a module between calls, and that no copy of the module inherits."""
+"""Wrappers that sit in a module's own `__dict__`, and that no other module mistakes for its own.
+
+Tools copy a `__dict__` by hand, and what sits in one is not told whose attribute it is. A module's
+call learns that from the frame of `Module.__call__`. A method has no such frame, so a module with
+timed methods gets a `__dict__` that leaves them out of its copies.
+"""
 
 import functools
+import sys
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import private
+from nbtime.capture.runtime import objects, private
 
 Call = Callable[..., Any]
 #: Given what stood there before (None for the class's own), makes what is to stand there now.
 Wrap = Callable[[Call | None], Call]
-_COPIERS = ("__getstate__", private.REPLICATE)
+Find = Callable[[], Any]
 
 
-class Attachment(functools.partial[Any]):
-    """An attribute in a module's own `__dict__`. Several owners may each add a layer to it."""
+class TimedSlot(functools.partial[Any]):
+    """Stands in a module's call slot. Several owners may each add a layer to it."""
 
-    module: weakref.ref[torch.nn.Module]
-    name: str
+    module: Find
     replaced: Call | None
     layers: dict[object, Wrap]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # For classes that copy their `__dict__` by hand: the copy gets its class's attribute.
-        return getattr, (self.module(), self.name)
+        return next, (iter([self.replaced]),)  # A copy gets what stood here before.
+
+
+class TimedMethod:
+    """Answers every question as the plain method would, and differs only when it is called.
+
+    A real bound method would make a cycle, and so keep a deleted model's memory in use.
+    """
+
+    def __init__(self, module: Find, name: str, replaced: Call | None) -> None:
+        self.module, self.name, self.replaced = module, name, replaced
+        self.layers: dict[object, Wrap] = {}
+        self.timed: Call | None = None
+
+    @private.never_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.timed or _plain(self))(*args, **kwargs)
+
+    # Every class has these two, so `__getattr__` is never asked for them.
+    __class__: Any = property(lambda self: type(_plain(self)))
+    __doc__: Any = property(lambda self: _plain(self).__doc__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_plain(self), name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return next, (iter([_plain(self)]),)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(_plain(self) == other)
+
+    def __hash__(self) -> int:
+        return hash(_plain(self))
+
+    def __repr__(self) -> str:
+        return repr(_plain(self))
+
+
+Attachment = TimedSlot | TimedMethod
+
+
+@private.never_compiled
+def _plain(method: TimedMethod) -> Any:
+    if method.replaced is not None:
+        return method.replaced
+    return class_method(method.module(), method.name)
+
+
+@private.never_compiled
+def class_method(module: torch.nn.Module, name: str) -> Any:
+    """What `module.<name>` is when the module's own `__dict__` has no such name."""
+    cls = type(module)
+    for base in cls.__mro__:
+        if name in vars(base):
+            member = vars(base)[name]
+            return member.__get__(module, cls) if hasattr(member, "__get__") else member
+    return cls.__getattr__(module, name)
+
+
+class _Attributes(dict[str, Any]):
+    """A module's `__dict__`, which lists and copies as it would with nothing attached."""
+
+    module_class: type[torch.nn.Module]
+
+    def copy(self) -> dict[str, Any]:
+        plain = {}
+        for name, value in super().items():
+            if not objects.is_a(value, Attachment):
+                plain[name] = value
+            elif value.replaced is not None:
+                plain[name] = value.replaced
+        return plain
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+    def clear(self) -> None:
+        """Keeps what is attached, which whoever fills it again from a copy knows nothing of."""
+        attached = _attached(self)
+        super().clear()
+        self.update(attached)
+
+    def __del__(self) -> None:
+        """Lets a method outlive its module, as in `make_model().generate(x)`."""
+        plain = self.copy()
+        attached = [weakref.ref(value) for value in _attached(self).values()]
+        dict.clear(self)
+        held = [value for find in attached if type(value := find()) is TimedMethod]
+        if orphans := [method for method in held if method.module() is None]:
+            heir = object.__new__(self.module_class)
+            vars(heir).update(plain)
+            for method in orphans:
+                method.module, method.timed = lambda: heir, None
+
+
+def _attached(own: dict[str, Any]) -> dict[str, Attachment]:
+    return {name: value for name, value in dict.items(own) if objects.is_a(value, Attachment)}
+
+
+def _annotations(cls: type) -> dict[str, Any]:
+    """The annotations that an instance shows: those of the nearest class that stores any."""
+    stored = (vars(base).get("__annotations__") for base in cls.__mro__)
+    return next((found for found in stored if isinstance(found, dict)), {})
+
+
+def _shares_attributes(module: torch.nn.Module) -> bool:
+    """Whether something else holds the module's `__dict__` itself, and would lose track of it."""
+    return sys.getrefcount(vars(module)) > 2  # The module's reference, and the argument.
+
+
+def _hide_attachments(module: torch.nn.Module) -> None:
+    if not isinstance(vars(module), _Attributes):
+        own = _Attributes(vars(module))
+        own.module_class = type(module)
+        object.__setattr__(module, "__dict__", own)
 
 
 def _place(
@@ -34,51 +165,52 @@ def _place(
     call = replaced
     for wrap in layers.values():
         call = wrap(call)
-    if layers and call:
-        attachment = Attachment(call)
-        if hasattr(call, "__signature__"):  # Libraries read the signature of methods like generate.
-            functools.update_wrapper(attachment, call)
-        attachment.module, attachment.name = weakref.ref(module), name
-        attachment.replaced, attachment.layers = replaced, layers
-        vars(module)[name] = attachment
-    elif replaced is None:
+    if call is None:
         vars(module).pop(name, None)
-    else:
+    elif not layers:
         vars(module)[name] = replaced
-
-
-def _add_layer(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:
-    present = vars(module).get(name)
-    if isinstance(present, Attachment):
-        _place(module, name, present.replaced, {**present.layers, owner: wrap})
+    elif name == private.CALL_SLOT:
+        # torch.jit.script fails on a listed attribute that has `Module`'s annotation for the slot.
+        if name in _annotations(type(module)) and not _shares_attributes(module):
+            _hide_attachments(module)
+        slot = vars(module)[name] = TimedSlot(call)
+        slot.module, slot.replaced, slot.layers = weakref.ref(module), replaced, layers
     else:
-        _place(module, name, present, {owner: wrap})
-
-
-def _without_attachments(find: weakref.ref[torch.nn.Module], name: str, inner: Call | None) -> Call:
-    def copy() -> Any:
-        module = find()
-        made = inner() if inner else getattr(type(module), name)(module)
-        state = vars(made) if isinstance(made, torch.nn.Module) else made
-        if isinstance(state, dict):
-            state = state.copy() if state is vars(module) else state
-            for key in [key for key, value in state.items() if isinstance(value, Attachment)]:
-                replaced = state.pop(key).replaced
-                state.update({} if replaced is None else {key: replaced})
-        return made if isinstance(made, torch.nn.Module) else state
-
-    return copy
+        _hide_attachments(module)
+        method = vars(module)[name] = TimedMethod(weakref.ref(module), name, replaced)
+        method.layers, method.timed = layers, call
 
 
 def attach(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:
-    for copier in _COPIERS:
-        strip = functools.partial(_without_attachments, weakref.ref(module), copier)
-        _add_layer(module, copier, owner, strip)
-    _add_layer(module, name, owner, wrap)
+    present: Any = vars(module).get(name)
+    if not objects.is_a(present, Attachment):
+        _place(module, name, present, {owner: wrap})
+    elif present.module() is module:
+        _place(module, name, present.replaced, {**present.layers, owner: wrap})
+    else:  # It came with another module's `__dict__`.
+        _place(module, name, present.replaced, {owner: wrap})
 
 
 def detach(module: torch.nn.Module, owner: object) -> None:
-    for name, present in list(vars(module).items()):
-        if isinstance(present, Attachment) and owner in present.layers:
+    for name, present in _attached(vars(module)).items():
+        if owner in present.layers and present.module() is module:
             others = {key: wrap for key, wrap in present.layers.items() if key is not owner}
             _place(module, name, present.replaced, others)
+    is_idle = isinstance(vars(module), _Attributes) and not _attached(vars(module))
+    if is_idle and not _shares_attributes(module):
+        object.__setattr__(module, "__dict__", vars(module).copy())
+
+
+@private.outside_compiler
+def borrowers_call(find: Find) -> Call | None:
+    """The plain call of the module being called, if it holds a slot that was made for `find()`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        caller: Any = objects.local_variables(frame).get("self")
+        if objects.is_a(caller, torch.nn.Module):
+            slot = vars(caller).get(private.CALL_SLOT)
+            if caller is not find() and type(slot) is TimedSlot and slot.module is find:
+                return slot.replaced or getattr(caller, private.PLAIN_CALL)
+            break
+        frame = frame.f_back
+    return None

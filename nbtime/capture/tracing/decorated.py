@@ -35,7 +35,7 @@ class ModelTracer:
         if lane.is_inside:
             return self._run(lane, lane.account_for(routes.pick(lane.account)), call, args, kwargs)
         device = self._device(args, kwargs)
-        if device and devices.is_capturing(device):
+        if private.is_making_graph() or (device and devices.is_capturing(device)):
             return call(*args, **kwargs)
         recomputing = private.backward_pass_id() != -1
         if not recomputing and lane.account.phase == BACKWARD:

@@ -1,9 +1,7 @@
 """Models that accumulate their own times during the user's training loop."""
 
 import collections
-import functools
 import gc
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,7 +14,7 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
-from nbtime.capture.tracing import accounts, attachments, rows
+from nbtime.capture.tracing import accounts, attachments, classes, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer
 from nbtime.capture.tracing.lane import Call, TimedCall
@@ -76,18 +74,17 @@ class Decoration:
 
     def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> attachments.Wrap:
         find, tracer = weakref.ref(module), self._tracer
-        return lambda inner: TimedCall(find, inner, routes, tracer.local, tracer.call).call
+        return lambda inner: TimedCall(find, inner, routes, tracer.local, tracer.call, True).call
 
     def _method_wrap(self, module: torch.nn.Module, name: str, node: Node) -> attachments.Wrap:
-        find, tracer, routes = weakref.ref(module), self._tracer, Routes()
+        find: attachments.Find = weakref.ref(module)
+        tracer, routes = self._tracer, Routes()
         routes.add(node)
-        signature = inspect.signature(getattr(module, name))
-        unbound = inspect.getattr_static(type(module), name, None)
 
         def wrap(inner: Call | None) -> Call:
             @private.never_compiled
             def timed(*args: Any, **kwargs: Any) -> Any:
-                call = inner or unbound.__get__(find(), type(find()))
+                call = inner or attachments.class_method(find(), name)
                 if torch.compiler.is_dynamo_compiling():
                     return call(*args, **kwargs)
                 if (compiler := private.swap_frame_compiler(None)) is None:
@@ -95,8 +92,6 @@ class Decoration:
                 private.swap_frame_compiler(compiler)
                 return call(*args, **kwargs)
 
-            vars(timed).update(__signature__=signature)
-            timed.__name__, timed.__doc__ = name, (inner or unbound).__doc__
             return timed
 
         return wrap
@@ -254,29 +249,7 @@ def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
     names = [methods] if isinstance(methods, str) else list(methods)
-
-    def wrap_init(owner: Any) -> None:
-        original = owner.__init__
-
-        @functools.wraps(original)
-        def init(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            if type(self).__init__ is init:
-                decorate(self, names)
-
-        owner.__init__ = init
-
-    inherited = vars(cls).get("__init_subclass__")
-
-    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
-        if inherited:
-            inherited.__get__(None, subclass)(**kwargs)
-        else:
-            super(cls, subclass).__init_subclass__(**kwargs)
-        wrap_init(subclass)
-
-    wrap_init(cls)
-    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))
+    classes.watch(cls, lambda instance: decorate(instance, names))
 
 
 def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:

@@ -4,6 +4,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import devices, private, values
 from nbtime.capture.runtime.private import PLAIN_CALL, next_node_number
+from nbtime.capture.tracing import attachments
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
 
 Call = Callable[..., Any]
@@ -134,7 +136,9 @@ class Lane:
             value = call(*args, **kwargs)
         finally:
             self.switch(outer)
-        if self.describes_outputs and node and node.output is None and account.phase != BACKWARD:
+        wants_output = self.describes_outputs and account.phase != BACKWARD
+        # Under torch.jit.trace, reading a shape would add to the graph.
+        if node and node.output is None and wants_output and not private.is_script_tracing():
             node.output = values.output_label(value)
         account.is_ready = True
         return value
@@ -145,10 +149,14 @@ class TimedCall:
 
     The common case is written out in full, since every function call and every further object
     shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
-    it frees it at once.
+    it frees it at once. One that `is_attached` sits in the module's `__dict__`, where another
+    module may find it.
     """
 
-    __slots__ = ("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow")
+    __slots__ = (
+        *("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
+        "_is_attached",
+    )
 
     def __init__(
         self,
@@ -157,8 +165,10 @@ class TimedCall:
         routes: Routes,
         local: Any,
         slow: Callable[[Routes, Call, Any, Any], Any],
+        is_attached: bool = False,
     ) -> None:
         self._find: Any = find
+        self._is_attached = is_attached
         self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
         self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
         self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
@@ -176,12 +186,19 @@ class TimedCall:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self._unhurried(args, kwargs)
+        module = self._find()
+        # The calling frame is `Module.__call__`, which holds its arguments until it ends anyway.
+        if (
+            self._is_attached
+            and _getframe(1).f_locals.get("self") is not module
+            and (borrowed := attachments.borrowers_call(self._find))
+        ):
+            return borrowed(*args, **kwargs)
         lane = self._local.lane
         outer = lane.account
         account = self._accounts[outer.phase]
         if not (lane.is_quick and account.is_ready):
             return self._unhurried(args, kwargs)
-        module = self._find()
         own = module.__dict__
         if (
             not self._may_skip_hooks
