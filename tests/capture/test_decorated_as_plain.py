@@ -172,7 +172,8 @@ def test_a_decorated_class_survives_autoreload(tmp_path, mode):
             path = pathlib.Path({str(tmp_path)!r}, "edited.py")
             path.write_text(
                 "import nbtime, torch\\n@nbtime.decorate\\nclass Edited(torch.nn.Module):\\n"
-                f"    def __init__(self):\\n        super().__init__()\\n        self.size = {{size}}\\n"
+                f"    def __init__(self):\\n        super().__init__()\\n"
+                f"        self.size = {{size}}\\n"
             )
             os.utime(path, (2e9 + size, 2e9 + size))
 

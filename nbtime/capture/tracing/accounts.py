@@ -60,6 +60,8 @@ class Node:
         #: Set for a module that cannot be seen into.
         self.opaque: Status | None = None
         self.may_fuse = False
+        #: Set for a module that its parent holds outside the registries.
+        self.is_helper = False
 
     @property
     def path(self) -> str | None:
@@ -98,12 +100,17 @@ def type_name(module: torch.nn.Module) -> str:
     return type(module if inner is None else inner).__name__
 
 
-def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Module]]:
-    """A node for every path to every module, parents first, each with its module."""
+def outline(
+    model: torch.nn.Module, name: str, under: Node | None = None
+) -> list[tuple[Node, torch.nn.Module]]:
+    """A node for every path to every module, parents first, each with its module.
+
+    `name` is the model's variable or, `under` another node, its path.
+    """
     placed: list[tuple[Node, torch.nn.Module]] = []
     owners: dict[torch.nn.Parameter, list[Node]] = {}
 
-    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, None, set())]
+    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, under, set())]
     while todo:
         module, path, parent, above = todo.pop()
         node = Node("module", path, type_name(module), parent)
@@ -119,9 +126,10 @@ def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Modu
         for key, child in reversed(children):
             if child is not None and id(child) not in above:
                 todo.append((child, f"{path}.{key}" if parent else key, node, above))
+    above_model = set(under.lineage()) if under else set()
     for parameter, nodes in owners.items():
         size = 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
-        for node in {holder for owner in nodes for holder in owner.lineage()}:
+        for node in {holder for owner in nodes for holder in owner.lineage()} - above_model:
             node.parameters = (node.parameters or 0) + size
     return placed
 

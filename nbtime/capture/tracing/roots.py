@@ -1,5 +1,6 @@
 """The models and optimizers that a traced statement turns out to use, and their names."""
 
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import accounts
+from nbtime.capture.tracing import accounts, members
 from nbtime.capture.tracing.accounts import Node, Routes
 
 
@@ -18,7 +19,8 @@ class Roots:
         self._owners: dict[Node, weakref.ref[Any]] = {}
         self._from_earlier_runs: set[Node] = set()
         self.outside = Node("outside", None, None, None)
-        self.routes = weakref.WeakKeyDictionary[torch.nn.Module, Routes]()
+        self.routes = members.ByModule[Routes]()
+        self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
 
     @property
     def has_model(self) -> bool:
@@ -35,21 +37,57 @@ class Roots:
             for account in node.accounts:
                 account.clear()
 
-    def add_model(self, module: torch.nn.Module, is_nested: bool) -> list[torch.nn.Module]:
-        """Outline the largest known model that holds `module`. Returns the modules it placed."""
+    def add_model(self, module: torch.nn.Module, caller: Node | None) -> list[torch.nn.Module]:
+        """Give rows to a module that is being called. Returns the modules that got new ones."""
         # With no code to read, as in `allocations()`, any variable may be the model.
         known = self._reach.modules or self._variables(torch.nn.Module)
         holders = [(_visible(model), model) for _, model in known]
-        sizes = [(len(inside), model) for inside, model in holders if id(module) in inside]
-        model = max(sizes, key=lambda pair: pair[0])[1] if sizes else module
+        holders = [(inside, model) for inside, model in holders if id(module) in inside]
+        model = max(holders, key=lambda pair: len(pair[0]))[1] if holders else module
         name = self._name(model)
-        if name is None and not sizes and is_nested:
-            return []  # Made on the fly inside a model: it is part of its caller's own time.
+        if caller is not None and caller.kind == "module":
+            has_variable = name is not None and name.isidentifier()
+            if not has_variable and (helpers := self._add_helper(module, caller)):
+                return helpers
+            if name is None and not holders:
+                return []  # Made on the fly inside a model: it is part of its caller's own time.
         placed = accounts.outline(model, self._unique(name or accounts.type_name(model)))
-        root = self._adopt(placed[0][0], model)
-        for node, (_, member) in zip(root.walk(), placed, strict=True):
-            self.routes.setdefault(member, Routes()).add(node)
-        return [member for _, member in placed]
+        return self._place(self._adopt(placed[0][0], model), placed)
+
+    def _place(
+        self, top: Node, placed: list[tuple[Node, torch.nn.Module]]
+    ) -> list[torch.nn.Module]:
+        """Route the modules of an outline to the nodes of `top`, which is just like it."""
+        for node, (_, module) in zip(_outlined(top), placed, strict=True):
+            self.routes.setdefault(module, Routes).add(node)
+            self._modules[node] = weakref.ref(module)
+        return [module for _, module in placed]
+
+    def _add_helper(self, helper: torch.nn.Module, caller: Node) -> list[torch.nn.Module]:
+        """If the caller or a module above it holds `helper`, put it under all that hold it."""
+        if not any(self._way(node, helper) for node in caller.lineage()):
+            return []
+        ways = [(node, self._way(node, helper)) for node in caller.root.walk()]
+        return [module for node, way in ways if way for module in self._graft(helper, node, way)]
+
+    def _way(self, node: Node, helper: torch.nn.Module) -> str | None:
+        holder = self._modules[node]()
+        if holder is None or node.opaque:
+            return None
+        return members.way_to_helper(holder, helper, lambda m: self.routes.get(m) is not None)
+
+    def _graft(self, helper: torch.nn.Module, parent: Node, way: str) -> list[torch.nn.Module]:
+        """A helper takes over the rows of a like one that was held in the same way before."""
+        taken = {child.path: child for child in parent.children}
+        for path in _numbered(f"{parent.path}.{way}" if parent.path else way):
+            placed = accounts.outline(helper, path, parent)
+            placed[0][0].is_helper = True
+            if path not in taken:
+                break
+            parent.children.pop()
+            if _likeness(taken[path]) == _likeness(placed[0][0]):
+                break
+        return self._place(taken.get(path, placed[0][0]), placed)
 
     def find_optimizer(self, optimizer: torch.optim.Optimizer) -> Node | None:
         return next((root for root, owner in self._owners.items() if owner() is optimizer), None)
@@ -86,21 +124,27 @@ class Roots:
 
     def _unique(self, name: str) -> str:
         taken = {root.name for root in self._owners}
-        candidates = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 3)))
-        return next(candidate for candidate in candidates if candidate not in taken)
+        return next(candidate for candidate in _numbered(name) if candidate not in taken)
 
 
-def _likeness(root: Node) -> list[tuple[str, str | None, str | None]]:
-    return [(node.kind, node.path, node.type) for node in root.walk()]
+def _numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name} #{number}" for number in itertools.count(2))
+
+
+def _outlined(top: Node) -> Iterator[Node]:
+    """The nodes of one outline, parents first, without the helpers added to it since."""
+    todo = [top]
+    while todo:
+        node = todo.pop()
+        yield node
+        todo += [child for child in reversed(node.children) if not child.is_helper]
+
+
+def _likeness(top: Node) -> list[tuple[str, str | None, str | None]]:
+    return [(node.kind, node.path, node.type) for node in _outlined(top)]
 
 
 def _visible(model: torch.nn.Module) -> set[int]:
     """The ids of a model's modules, leaving out the insides of compiled and scripted ones."""
-    todo, seen = [model], {id(model)}
-    while todo:
-        module = todo.pop()
-        children = list(module.children())
-        children = [] if children and accounts.opacity(module) else children
-        todo += [child for child in children if id(child) not in seen]
-        seen.update(map(id, children))
-    return seen
+    return set(map(id, members.walk(model, accounts.opacity)))

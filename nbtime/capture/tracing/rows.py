@@ -60,11 +60,20 @@ def build(
             row.calls, row.status, row.output = 0, "not called", None
         rows.append(row)
     _mark_fused(nodes, rows, position)
+    rows = _without_idle_helpers(nodes, rows)
     totals = folding.total_samples(rows)
     for row in rows:
         if totals[row.key] and row.kind != "method":
             row.iqr_s = stats.summarize(totals[row.key]).iqr
     return rows
+
+
+def _without_idle_helpers(nodes: Sequence[Node], rows: list[Row]) -> list[Row]:
+    """Many modules may hold one helper, as through a shared config. Those that use it keep it."""
+    pairs = list(zip(nodes, rows, strict=True))
+    tops = [node for node, row in pairs if node.is_helper and row.total_s is None]
+    idle = {node for top in tops for node in top.walk()}
+    return [row for node, row in pairs if node not in idle]
 
 
 def _identity(node: Node) -> Row:

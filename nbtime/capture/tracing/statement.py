@@ -105,17 +105,16 @@ class StatementTracer:
             self.on_module(module)
         if not self._can_see():
             return None
-        calls, routes, caller = self._calls, self.roots.routes, self.lane.account.node
-        if module not in routes:
+        calls, roots, caller = self._calls, self.roots, self.lane.account.node
+        if roots.routes.get(module) is None:
             with self._session.pause():
-                is_nested = caller is not None and caller.kind == "module"
-                for member in self.roots.add_model(module, is_nested):
+                for member in roots.add_model(module, caller):
                     calls.pop(id(member), None)
-            if module not in routes:
-                return None
+        if (routes := roots.routes.get(module)) is None:
+            return None
         key, inner = id(module), vars(module).get(private.CALL_SLOT)
         find = weakref.ref(module, lambda _: calls.pop(key, None))
-        calls[key] = TimedCall(find, inner, routes[module], self._local, self._call).call
+        calls[key] = TimedCall(find, inner, routes, self._local, self._call).call
         return calls[key]
 
     def _call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,80 @@
+"""What a module holds, read by identity and without running any code of its class."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from nbtime.capture.runtime import objects, private
+
+_V = TypeVar("_V")
+#: How far from a module's attributes a helper is looked for.
+MAX_DEPTH, MAX_OBJECTS = 5, 5_000
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+
+class ByModule(Generic[_V]):
+    """A value for each module while it lives. Modules may be unhashable, or equal to each other."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[torch.nn.Module], _V]] = {}
+
+    def get(self, module: torch.nn.Module) -> _V | None:
+        entry = self._entries.get(id(module))
+        return entry[1] if entry else None
+
+    def setdefault(self, module: torch.nn.Module, make: Callable[[], _V]) -> _V:
+        key, entries = id(module), self._entries
+        if key not in entries:
+            entries[key] = weakref.ref(module, lambda _: entries.pop(key, None)), make()
+        return entries[key][1]
+
+    def remove(self, module: torch.nn.Module) -> None:
+        self._entries.pop(id(module), None)
+
+    def values(self) -> list[_V]:
+        return [value for _, value in list(self._entries.values())]
+
+
+def registered(module: torch.nn.Module, registry: str) -> list[tuple[str, Any]]:
+    """The children, parameters or buffers of the module itself, by name."""
+    # A traced module gets its registries from another object.
+    found = getattr(module, registry) if private.is_scripted(module) else vars(module)[registry]
+    return [(name, member) for name, member in found.items() if member is not None]
+
+
+def walk(
+    model: torch.nn.Module, is_closed: Callable[[torch.nn.Module], object] = lambda _: False
+) -> Iterator[torch.nn.Module]:
+    """The model and each module under it, once, without the insides of closed ones."""
+    todo, seen = [model], {id(model)}
+    while todo:
+        module = todo.pop()
+        yield module
+        children = registered(module, private.CHILDREN)
+        if children and not is_closed(module):
+            for _, child in reversed(children):
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    todo.append(child)
+
+
+def way_to_helper(
+    holder: torch.nn.Module, helper: torch.nn.Module, has_row: Callable[[torch.nn.Module], bool]
+) -> str | None:
+    """How a module holds another outside its registries, such as `helpers['rotate']`."""
+    own = vars(holder).items()
+    queue = collections.deque((name, value, 0) for name, value in own if name not in _BOOKKEEPING)
+    seen: set[int] = set()
+    while queue and len(seen) < MAX_OBJECTS:
+        way, value, depth = queue.popleft()
+        if value is helper:
+            return way
+        if type(value) in objects.PLAIN or id(value) in seen or depth == MAX_DEPTH:
+            continue
+        seen.add(id(value))
+        if not (objects.is_a(value, torch.nn.Module) and has_row(value)):
+            queue += [(way + rest, v, depth + 1) for rest, v in objects.parts(value, MAX_OBJECTS)]
+    return None
