@@ -37,6 +37,8 @@ class Code(enum.Enum):
     COMPILED_ROW = "compiled-row"
     SCRIPTED_ROW = "scripted-row"
     METHOD_ROW = "method-row"
+    SHARED_MODULE = "shared-module"
+    RECOMPUTED = "recomputed"
     SINGLE_RUN = "single-run"
     HEAVY_TRACING = "heavy-tracing"
     OTHER_THREADS = "other-threads"

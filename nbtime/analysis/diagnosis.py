@@ -102,6 +102,29 @@ def method_rows(tree: ModuleTree) -> Iterator[Note]:
         )
 
 
+def shared_modules(tree: ModuleTree) -> Iterator[Note]:
+    shared = {row.key: row for row in tree.rows if row.shared_as}
+    # What is inside a shared module is shared too, and goes without saying.
+    outermost = {row.shared_as for row in shared.values() if row.parent_key not in shared}
+    used = (row.shared_as for row in shared.values() if row.total_s is not None)
+    if names := [name for name in dict.fromkeys(used) if name and name in outermost]:
+        yield Note(
+            Code.SHARED_MODULE,
+            f"Shared between several rows: {units.listing(names)}. Each call counts once, in the "
+            "row nearest its caller.",
+        )
+
+
+def recomputation(tree: ModuleTree) -> Iterator[Note]:
+    again = {row.key: row for row in tree.rows if row.recomputed_calls}
+    if names := [row.name for row in again.values() if row.parent_key not in again]:
+        yield Note(
+            Code.RECOMPUTED,
+            f"Recomputed during backward, as under checkpointing: {units.listing(names)}. That "
+            "counts as backward time, and not as calls.",
+        )
+
+
 def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
     fewest = min(len(tree.traced_samples), len(tree.untraced_samples))
     if not tree.untraced_s or fewest < RUNS_TO_JUDGE_TRACING:
@@ -121,6 +144,8 @@ _DIAGNOSES: dict[type[Result], list[Callable[[Any], Iterator[Note]]]] = {
         fused_layers,
         opaque_rows,
         method_rows,
+        shared_modules,
+        recomputation,
         launch_bound_models,
         unsteady_runs,
         heavy_tracing,

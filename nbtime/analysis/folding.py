@@ -23,7 +23,7 @@ MIN_OPEN_SHARE = 0.02
 _SUMMED = (
     *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
-    *("allocated_bytes", "kept_bytes"),
+    *("allocated_bytes", "kept_bytes", "recomputed_calls"),
 )
 
 

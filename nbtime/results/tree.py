@@ -50,6 +50,10 @@ class Row:
     flops: int | float | None = None
     allocated_bytes: int | None = None
     kept_bytes: int | None = None
+    #: For a module with several places, the name of its first row, on each of its rows.
+    shared_as: str | None = None
+    #: Calls during backward, as checkpointing makes. They are not among `calls`.
+    recomputed_calls: int | float | None = None
     #: Self time in each run.
     self_samples: list[float] = field(default_factory=list)
 

@@ -16,7 +16,7 @@ from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.operators import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
 from nbtime.capture.runtime import private, values
-from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.session import Session, Undo
 from nbtime.capture.tracing.accounts import Account
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code, Note
@@ -78,12 +78,27 @@ class AllocationWatch(private.DispatchMode):
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._events = 0
         tracer.on_backward = self._backward_starts
-        # A compiled function first called under a dispatch mode would otherwise stay eager.
-        session.undo.keep_item(*private.stance_place())
-        torch.compiler.set_stance("force_eager")
+        self._ran_uncompiled = False
+        self._run_uncompiled(session.undo)
         self._start = self._clock()
         session.undo.push(self._stop)
         self.switch_on()
+
+    def _run_uncompiled(self, undo: Undo) -> None:
+        """A compiled function first called under a dispatch mode would otherwise stay eager."""
+        place, stance = private.stance_place()
+        undo.keep_item(place, stance)
+        torch.compiler.set_stance("force_eager")
+        choose = place[private.STANCE_FILTER]
+
+        @private.never_compiled
+        def notice(compiler: object) -> Any:
+            chosen = choose(compiler)
+            if compiler is not None and chosen is None:
+                self._ran_uncompiled = True
+            return chosen
+
+        undo.set_item(place, private.STANCE_FILTER, notice)
 
     def _stop(self) -> None:
         self.switch_off()
@@ -199,6 +214,9 @@ class AllocationWatch(private.DispatchMode):
                 "Temporaries inside an operator are not seen, and do not count toward the peak.",
             )
         )
+        if self._ran_uncompiled:
+            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+            log.notes.append(Note(Code.RAN_UNCOMPILED, text))
         if self._events > log.limit:
             log.notes.append(
                 Note(
@@ -231,7 +249,4 @@ class AllocationProbe(Probe):
         return value
 
     def result(self) -> AllocationLog:
-        if self.target.has_compiled_code:
-            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
-            self._log.notes.append(Note(Code.RAN_UNCOMPILED, text))
         return self._log

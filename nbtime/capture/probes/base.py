@@ -20,7 +20,6 @@ class Target:
     used: Devices
     #: The user's variables as they are at the time, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
-    has_compiled_code: bool
 
 
 class Probe:

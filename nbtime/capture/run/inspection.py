@@ -54,9 +54,7 @@ class Inspector:
         self._point, self._variant = point, variant
         self._call = functools.partial(tracer.run, call)
         self._probes = wanted_probes(point.options)
-        self._target = Target(
-            point.session, tracer, variant.used, self._holders, variant.reach.has_compiled_code
-        )
+        self._target = Target(point.session, tracer, variant.used, self._holders)
         #: The probes' results, by the field of a timing or tree that each fills.
         self.results: dict[str, Any] = {}
 

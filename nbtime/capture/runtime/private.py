@@ -257,11 +257,12 @@ _DISABLED = Name(
 _entry = Name("torch._dynamo.eval_frame:_maybe_set_eval_frame", Feature.COMPILED)
 #: Compiled code calls this function on entering and, from the same frame, on leaving.
 COMPILER_ENTRY = _entry.attribute
-_stance = Name(
-    "torch._dynamo.eval_frame:_stance",
-    Feature.ALLOCATIONS,
-    owner=lambda: importlib.import_module("torch._dynamo.eval_frame"),
-)
+_eval_frame = functools.partial(importlib.import_module, "torch._dynamo.eval_frame")
+_stance = Name("torch._dynamo.eval_frame:_stance", Feature.ALLOCATIONS, owner=_eval_frame)
+#: Each call of compiled code passes its compiler through this function; disabled code passes None.
+STANCE_FILTER = Name(
+    "torch._dynamo.eval_frame:_callback_from_stance", Feature.ALLOCATIONS, owner=_eval_frame
+).attribute
 _compiled_module = Name("torch._dynamo.eval_frame:OptimizedModule", *_NEAR_COMPILED_CODE)
 _counters = Name("torch._dynamo.utils:counters", *_NEAR_COMPILED_CODE)
 _on_start = Name("torch._dynamo.callback:callback_handler.start_callbacks", Feature.COMPILED)

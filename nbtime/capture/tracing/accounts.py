@@ -62,6 +62,8 @@ class Node:
         self.may_fuse = False
         #: Set for a module that its parent holds outside the registries.
         self.is_helper = False
+        #: The first place of the same module, which may be this one.
+        self.first_place: Node = self
 
     @property
     def path(self) -> str | None:
@@ -143,6 +145,7 @@ class Routes:
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
+        node.first_place = self.nodes[0]
         self._nearest.clear()
 
     def pick(self, caller: Account) -> Node:

@@ -1,5 +1,6 @@
 """From accounts to the rows of a tree."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
@@ -60,7 +61,9 @@ def build(
             row.calls, row.status, row.output = 0, "not called", None
         rows.append(row)
     _mark_fused(nodes, rows, position)
-    rows = _without_idle_helpers(nodes, rows)
+    kept = _without_idle_helpers(nodes, rows)
+    _mark_shared(kept)
+    rows = list(kept.values())
     totals = folding.total_samples(rows)
     for row in rows:
         if totals[row.key] and row.kind != "method":
@@ -68,12 +71,22 @@ def build(
     return rows
 
 
-def _without_idle_helpers(nodes: Sequence[Node], rows: list[Row]) -> list[Row]:
+def _without_idle_helpers(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, Row]:
     """Many modules may hold one helper, as through a shared config. Those that use it keep it."""
     pairs = list(zip(nodes, rows, strict=True))
     tops = [node for node, row in pairs if node.is_helper and row.total_s is None]
     idle = {node for top in tops for node in top.walk()}
-    return [row for node, row in pairs if node not in idle]
+    return {node: row for node, row in pairs if node not in idle}
+
+
+def _mark_shared(rows: dict[Node, Row]) -> None:
+    places: dict[Node, list[Row]] = defaultdict(list)
+    for node, row in rows.items():
+        places[node.first_place].append(row)
+    for same in places.values():
+        if len(same) > 1:
+            for row in same:
+                row.shared_as = same[0].name
 
 
 def _identity(node: Node) -> Row:
@@ -102,6 +115,7 @@ def _fill(row: Row, node: Node, own: list[list[float]], total: list[list[float]]
         row.calls = None if node.kind == "outside" else _whole(forward(own, CALLS))
     if node.kind == "optimizer":
         return
+    row.recomputed_calls = _whole(own[BACKWARD][CALLS]) or None
     row.forward_s = forward(total, SECONDS)
     row.forward_self_s = None if is_container else forward(own, SECONDS)
     if total[BACKWARD][SECONDS]:
