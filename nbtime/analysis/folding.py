@@ -69,6 +69,8 @@ def merge(rows: Sequence[Row]) -> Row:
     """Several rows as one."""
     columns = zip(*map(attrgetter(*_SUMMED), rows), strict=True)
     sums: dict[str, Any] = dict(zip(_SUMMED, map(add, columns), strict=True))
+    if any(row.parameters is None for row in rows):
+        sums["parameters"] = None
     shared: dict[str, Any] = {
         name: getattr(rows[0], name) if len({getattr(row, name) for row in rows}) == 1 else None
         for name in ("output", "status")

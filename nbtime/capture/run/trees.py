@@ -110,6 +110,7 @@ class _Subject:
         traced, untraced = self.traced.samples, self.untraced.samples
         runs = [self.traced.runs[i] for i in typical(traced)] if traced else [self._first]
         self._inspector.extra_runs(fmean(traced or [0.0]))
+        self._tracer.roots.count_again()
         nodes = list(self._tracer.roots.nodes())
         position = {node: i for i, node in enumerate(nodes)}
         table = numpy.zeros((len(runs), len(nodes), *self._first[1].shape[1:]))

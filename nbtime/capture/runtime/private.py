@@ -39,7 +39,7 @@ MODULE_CALL = Name("torch.nn:Module._wrapped_call_impl", Feature.TIMING, *_TRACE
 #: Where a module keeps what is registered on it.
 CHILDREN = _module_attribute("_modules", *_TRACERS, Feature.DECORATE).attribute
 PARAMETERS = _module_attribute("_parameters", *_ALL_MEASURING).attribute
-BUFFERS = _module_attribute("_buffers", Feature.TIMING).attribute
+BUFFERS = _module_attribute("_buffers", *_ALL_MEASURING).attribute
 
 #: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -63,6 +63,9 @@ def may_skip_hooks(module: object) -> bool:
 # TorchScript is public, but torch is removing it piece by piece.
 
 _SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())
+#: The class of the objects in which quantized modules keep their weights, and their usual name.
+SCRIPT_OBJECT = Name("torch:ScriptObject").get(())
+PACKED_WEIGHTS = "_packed_params"
 is_script_tracing: Callable[[], bool] = Name("torch.jit:is_tracing").get(lambda: False)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from nbtime.capture.runtime import private
+from nbtime.capture.tracing import members
 from nbtime.results.tree import RowKind, Status
 
 #: Phases: during a model's first call, during its later ones, in backward, and outside any model.
@@ -110,29 +111,18 @@ def outline(
     `name` is the model's variable or, `under` another node, its path.
     """
     placed: list[tuple[Node, torch.nn.Module]] = []
-    owners: dict[torch.nn.Parameter, list[Node]] = {}
-
     todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, under, set())]
     while todo:
         module, path, parent, above = todo.pop()
         node = Node("module", path, type_name(module), parent)
-        node.opaque, node.parameters = opacity(module), 0
+        node.opaque = opacity(module)
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
         placed.append((node, module))
-        own = module.parameters() if node.opaque else vars(module)[private.PARAMETERS].values()
-        for parameter in own:
-            if parameter is not None:
-                owners.setdefault(parameter, []).append(node)
-        children = [] if node.opaque else list(vars(module)[private.CHILDREN].items())
+        children = [] if node.opaque else members.registered(module, private.CHILDREN)
         above = above | {id(module)} if children else above
         for key, child in reversed(children):
-            if child is not None and id(child) not in above:
+            if id(child) not in above:
                 todo.append((child, f"{path}.{key}" if parent else key, node, above))
-    above_model = set(under.lineage()) if under else set()
-    for parameter, nodes in owners.items():
-        size = 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
-        for node in {holder for owner in nodes for holder in owner.lineage()} - above_model:
-            node.parameters = (node.parameters or 0) + size
     return placed
 
 

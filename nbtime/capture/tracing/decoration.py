@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
-from nbtime.capture.tracing import accounts, attachments, classes, rows
+from nbtime.capture.tracing import accounts, attachments, classes, parameters, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer
 from nbtime.capture.tracing.lane import Call, TimedCall
@@ -48,6 +48,7 @@ class Decoration:
         earlier = {(node.path, node.type): node for node in self._nodes}
         self._methods = list(dict.fromkeys([*self._methods, *methods]))
         placed = accounts.outline(model, "model")
+        parameters.count(placed)
         routes: dict[torch.nn.Module, Routes] = collections.defaultdict(Routes)
         for node, module in placed:
             routes[module].add(node)
@@ -150,6 +151,11 @@ class Decoration:
         self._all_accounts()
         root, tracer = self._nodes[0], self._tracer
         root.name = name
+        placed = [
+            (n, module) for n, find in self._modules.items() if (module := find()) is not None
+        ]
+        if len(placed) == len(self._modules):  # Lazy modules have parameters once they are called.
+            parameters.count(placed)
         with self._lock:
             windows = numpy.array(self._windows).reshape(-1, len(self._nodes))
         samples = (windows.T * self._entries).tolist()

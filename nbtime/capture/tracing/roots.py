@@ -9,7 +9,7 @@ import torch
 
 from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import accounts, members
+from nbtime.capture.tracing import accounts, members, parameters
 from nbtime.capture.tracing.accounts import Node, Routes
 
 
@@ -37,6 +37,15 @@ class Roots:
             for account in node.accounts:
                 account.clear()
 
+    def count_again(self) -> None:
+        """A lazy module has no parameters to count until it has been called."""
+        for top in self._modules:
+            if top.parameters is None and (top.is_helper or not top.parent):
+                found = [(node, self._modules[node]()) for node in _outlined(top)]
+                placed = [(node, module) for node, module in found if module is not None]
+                if len(placed) == len(found):
+                    parameters.count(placed)
+
     def add_model(self, module: torch.nn.Module, caller: Node | None) -> list[torch.nn.Module]:
         """Give rows to a module that is being called. Returns the modules that got new ones."""
         # With no code to read, as in `allocations()`, any variable may be the model.
@@ -58,7 +67,9 @@ class Roots:
         self, top: Node, placed: list[tuple[Node, torch.nn.Module]]
     ) -> list[torch.nn.Module]:
         """Route the modules of an outline to the nodes of `top`, which is just like it."""
-        for node, (_, module) in zip(_outlined(top), placed, strict=True):
+        placed = [(node, module) for node, (_, module) in zip(_outlined(top), placed, strict=True)]
+        parameters.count(placed)
+        for node, module in placed:
             self.routes.setdefault(module, Routes).add(node)
             self._modules[node] = weakref.ref(module)
         return [module for _, module in placed]

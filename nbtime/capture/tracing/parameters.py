@@ -1,0 +1,54 @@
+"""Counting the parameter elements in and under each node. A count that cannot be read is None."""
+
+from collections.abc import Sequence
+
+import torch
+
+from nbtime.capture.runtime import objects, private
+from nbtime.capture.tracing import members
+from nbtime.capture.tracing.accounts import Node
+
+
+def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
+    """Set the nodes' counts. A helper's parameters are its own, as in `model.parameters()`."""
+    sizes: dict[int, int] = {}
+    holders: dict[int, set[Node]] = {}
+    unknown: set[Node] = set()
+    for node, top in placed:
+        node.parameters = 0
+        for module in members.walk(top) if node.opaque else [top]:
+            if _has_packed_weights(module):
+                _add_with_owners(unknown, node)
+            for _, parameter in members.registered(module, private.PARAMETERS):
+                if torch.nn.parameter.is_lazy(parameter):
+                    _add_with_owners(unknown, node)
+                else:
+                    sizes[id(parameter)] = parameter.numel()
+                    _add_with_owners(holders.setdefault(id(parameter), set()), node)
+    for key, nodes in holders.items():
+        for node in nodes:
+            node.parameters = (node.parameters or 0) + sizes[key]
+    for node in unknown:
+        node.parameters = None
+
+
+def _add_with_owners(nodes: set[Node], start: Node) -> None:
+    for node in start.lineage():
+        nodes.add(node)
+        if node.is_helper:
+            return
+
+
+def _has_packed_weights(module: torch.nn.Module) -> bool:
+    """Quantization and freezing move weights to where they cannot be counted without a copy."""
+    if private.is_scripted(module):
+        is_frozen = not hasattr(module, "training")
+        return is_frozen or hasattr(module, private.PACKED_WEIGHTS)
+    buffers = [buffer for _, buffer in members.registered(module, private.BUFFERS)]
+    return any(map(_is_packed, [*vars(module).values(), *buffers]))
+
+
+def _is_packed(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return value.is_quantized or value.is_mkldnn
+    return objects.is_a(value, private.SCRIPT_OBJECT)
