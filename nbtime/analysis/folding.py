@@ -20,6 +20,8 @@ MIN_GROUP = 3
 OUTLIER = 2.0
 #: Branches below this share of the time stay closed.
 MIN_OPEN_SHARE = 0.02
+#: Rows below this level are listed at it, by their paths. Drawing recurses, and screens end.
+MAX_LEVELS = 24
 _SUMMED = (
     *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
@@ -105,6 +107,7 @@ def within_noise(first: Row, second: Row) -> bool:
 def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
     """The top-level branches, cut off below `depth`."""
     top: list[Branch] = []
+    #: For each row, the branch that takes its children, and its own level.
     placed: dict[RowKey, tuple[Branch, int]] = {}
     for row in rows:
         if row.parent_key is None:
@@ -113,10 +116,11 @@ def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
         elif row.parent_key in placed:
             parent, level = placed[row.parent_key]
             if depth is None or level < depth:
-                name = (row.path or "")[len(row.parent or "") :].lstrip(".")
+                name = (row.path or "")[len(parent.row.path or "") :].lstrip(".")
                 name += "()" if row.kind == "method" else ""
                 parent.children.append(Branch(name, row, keys=[row.key]))
-                placed[row.key] = parent.children[-1], level + 1
+                has_room = level + 1 < MAX_LEVELS
+                placed[row.key] = parent.children[-1] if has_room else parent, level + 1
     return top
 
 

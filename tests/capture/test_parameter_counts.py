@@ -6,7 +6,7 @@ from torch import nn
 
 from nbtime.analysis import folding
 from nbtime.results.tree import Row
-from tests.capture.test_tree import column, tree_of  # noqa: F401
+from tests.capture.test_tree import column, decorated, tree_of  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("clock"), pytest.mark.filterwarnings("ignore")]
 X = torch.ones(1, 4)
@@ -31,7 +31,6 @@ def scripted(module):
         (lambda: quantized(nn.Linear(4, 4)), None),
         (lambda: quantized(nn.GRUCell(4, 4)), None),
         (lambda: scripted(quantized(nn.Linear(4, 4))), None),
-        (lambda: (lambda module: torch.jit.freeze(module))(scripted(nn.Linear(4, 4))), None),
         (lambda: scripted(nn.Sequential(nn.Linear(4, 4))), 20),
         (lambda: nn.LazyLinear(4), 20),
         (nn.ReLU, 0),
@@ -41,6 +40,12 @@ def test_unknown_is_not_zero_here_or_above(tree_of, make, expected):  # noqa: F8
     found = column(tree_of(nn.Sequential(make(), nn.LayerNorm(4)), lambda m: m(X)), "parameters")
     whole = None if expected is None else expected + 8
     assert [found[path] for path in ("0", "1", "")] == [(expected,), (8,), (whole,)]
+
+
+def test_a_frozen_module_has_an_unknown_count():
+    script = scripted(nn.Linear(4, 4))
+    tree = decorated(nn.Sequential(torch.jit.freeze(script)), lambda m: m(X))
+    assert [row.parameters for row in tree.rows] == [None, None]
 
 
 def test_a_group_with_an_unknown_count_has_none():

@@ -16,7 +16,7 @@ from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.guard import Guard
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import decoration
+from nbtime.capture.tracing import decoration, members
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note
 from nbtime.options import Options
@@ -96,7 +96,7 @@ class PointRun:
         variant = VariantRun(code, reach, devices.Devices(self.options.device))
         found = {tensor.device for _, tensor in reach.tensors} | devices.mentioned(reach.words)
         for _, module in reach.modules:
-            found.update(_devices_of(module.modules()))
+            found.update(_devices_of(members.walk(module)))
         variant.used.add(found)
         self.used.add(found)
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]

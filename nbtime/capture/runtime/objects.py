@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -31,6 +32,10 @@ _LIBRARY_FOLDERS = (
     "<frozen",
 )
 PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset)
+_CODE = (torch.nn.Module, types.FunctionType, types.MethodType)
+#: How many objects of a returned value are looked at, and how long the way to one is spelled.
+_MAX_RETURNED, _MAX_NAME = 50_000, 200
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -89,13 +94,32 @@ def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_in(value: object, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a returned value: alone, or in tuples, dicts and dataclasses."""
-    if isinstance(value, torch.Tensor):
-        yield "", value
-    elif depth and type(value) not in PLAIN and not callable(value):
-        seen = set()
-        for suffix, item in parts(value, 1000):
-            # A Hugging Face output holds each tensor both as an item and as an attribute.
-            if id(item) not in seen:
-                seen.add(id(item))
-                yield from ((suffix + rest, t) for rest, t in tensors_in(item, depth - 1))
+    """Each tensor in a returned value, once, with the text that leads to it.
+
+    Containers are followed to any depth. Other objects lead everywhere, so only `depth` of them
+    are followed in a row, and never modules or functions.
+    """
+    todo: list[tuple[str, Any, int]] = [("", value, depth)]
+    seen: dict[int, object] = {}
+    while todo and len(seen) < _MAX_RETURNED:
+        name, item, room = todo.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if is_a(item, torch.Tensor):
+            yield name, item
+            continue
+        if type(item) is types.MappingProxyType:
+            [item] = gc.get_referents(item)
+        room -= not is_a(item, _CONTAINERS)
+        if room >= 0 and not is_a(item, _CODE) and not _holds_only_plain_values(item):
+            name = name if len(name) < _MAX_NAME else name[:_MAX_NAME] + "…"
+            inside = [pair for pair in parts(item, _MAX_RETURNED) if type(pair[1]) not in PLAIN]
+            todo += [(name + suffix, part, room) for suffix, part in reversed(inside)]
+
+
+def _holds_only_plain_values(value: Any) -> bool:
+    """A quick way past long lists of numbers."""
+    if type(value) in (list, tuple):
+        return PLAIN.issuperset(map(type, itertools.islice(value, _MAX_RETURNED)))
+    return type(value) in PLAIN

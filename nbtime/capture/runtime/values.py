@@ -1,5 +1,6 @@
 """Describing the tensors that code uses and gives, and comparing the values of variants."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -30,10 +31,17 @@ def describe(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[TensorInfo]:
     ]
 
 
+def _shape_label(tensor: torch.Tensor) -> str:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "lazy"
+    return "nested" if tensor.is_nested else units.shape(tensor.shape)
+
+
 def output_label(value: object) -> str:
     """The shapes of the first tensors that a module returned."""
-    found = [] if value is None else list(zip(objects.tensors_in(value, 2), range(3), strict=False))
-    shapes = ["nested" if t.is_nested else units.shape(t.shape) for (_, t), _ in found]
+    # Tensors that lie deeper, as in a key-value cache, are shown only if there are no others.
+    near, far = (itertools.islice(objects.tensors_in(value, depth), 3) for depth in (1, 4))
+    shapes = [_shape_label(tensor) for _, tensor in list(near) or far]
     if not shapes:
         return "None" if value is None else type(value).__name__
     return ", ".join(shapes[:2] + ["…"] * (len(shapes) > 2))

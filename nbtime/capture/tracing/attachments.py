@@ -49,7 +49,10 @@ class TimedMethod:
         return (self.timed or _plain(self))(*args, **kwargs)
 
     # Every class has these two, so `__getattr__` is never asked for them.
-    __class__: Any = property(lambda self: type(_plain(self)))
+    # The compiler reads a method's fields directly, and must know that this is not one.
+    __class__: Any = property(
+        lambda self: type(self if private.is_inside_compiler() else _plain(self))
+    )
     __doc__: Any = property(lambda self: _plain(self).__doc__)
 
     def __getattr__(self, name: str) -> Any:

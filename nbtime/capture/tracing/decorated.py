@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtime.capture.runtime import devices, objects, private
-from nbtime.capture.tracing import backward
+from nbtime.capture.tracing import backward, headroom
 from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Routes
 from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch
 
@@ -49,13 +49,16 @@ class ModelTracer:
         marks = Marks() if torch.is_grad_enabled() else None
         if outer_marks:
             outer_marks.add(None)
+        entry = object()
         try:
+            headroom.widen(entry)
             # Each model call inside a method is an entry of its own, hooked before the method ends.
             lane.is_inside = account.phase != OUTSIDE
             lane.marks, lane.is_quick = marks, lane.is_inside and lane.is_plain
             value = self._run(lane, account, call, args, kwargs)
         finally:
             lane.marks, lane.is_quick, lane.is_inside = outer_marks, False, False
+            headroom.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
         if marks:

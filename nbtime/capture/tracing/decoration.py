@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
-from nbtime.capture.tracing import accounts, attachments, classes, parameters, rows
+from nbtime.capture.tracing import accounts, attachments, classes, members, parameters, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer
 from nbtime.capture.tracing.lane import Call, TimedCall
@@ -24,7 +24,7 @@ from nbtime.results.tree import ModuleTree
 
 #: Spread comes from the last few windows, each of at least so many calls and seconds.
 WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
-_decorations: "weakref.WeakKeyDictionary[torch.nn.Module, Decoration]" = weakref.WeakKeyDictionary()
+_decorations: "members.ByModule[Decoration]" = members.ByModule()
 
 
 class Decoration:
@@ -49,15 +49,17 @@ class Decoration:
         self._methods = list(dict.fromkeys([*self._methods, *methods]))
         placed = accounts.outline(model, "model")
         parameters.count(placed)
-        routes: dict[torch.nn.Module, Routes] = collections.defaultdict(Routes)
+        routes: dict[int, Routes] = collections.defaultdict(Routes)
         for node, module in placed:
-            routes[module].add(node)
+            routes[id(module)].add(node)
         places = {node.path: (node, module) for node, module in placed}
-        wraps = [(m, private.CALL_SLOT, self._call_wrap(m, r)) for m, r in routes.items()]
+        modules = {id(module): module for _, module in placed}
+        wraps = [(module, *self._call_wrap(module, routes[key])) for key, module in modules.items()]
         for path in self._methods:
             owner_path, _, name = path.rpartition(".")
             parent, module = places[owner_path]
-            method = Node("method", path, "method", parent)
+            method = Routes()
+            method.add(Node("method", path, "method", parent))
             wraps.append((module, name, self._method_wrap(module, name, method)))
         self._modules = {node: weakref.ref(module) for node, module in placed}
         self._nodes = list(placed[0][0].walk())
@@ -70,17 +72,24 @@ class Decoration:
         self._window_start = None
         for module, name, wrap in wraps:
             attachments.attach(module, name, self, wrap)
-        if (witness := next(model.parameters(), None)) is not None:
-            self._tracer.witness = weakref.ref(witness)
+        held = (members.registered(module, private.PARAMETERS) for module in members.walk(model))
+        if first := next(filter(None, held), None):
+            self._tracer.witness = weakref.ref(first[0][1])
 
-    def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> attachments.Wrap:
+    def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> tuple[str, attachments.Wrap]:
+        """The attribute that each call of the module goes through, and what to put there."""
+        if members.bypassing_class(module):
+            return "forward", self._method_wrap(module, "forward", routes)
         find, tracer = weakref.ref(module), self._tracer
-        return lambda inner: TimedCall(find, inner, routes, tracer.local, tracer.call, True).call
 
-    def _method_wrap(self, module: torch.nn.Module, name: str, node: Node) -> attachments.Wrap:
+        def wrap(inner: Call | None) -> Call:
+            return TimedCall(find, inner, routes, tracer.local, tracer.call, is_attached=True).call
+
+        return private.CALL_SLOT, wrap
+
+    def _method_wrap(self, module: torch.nn.Module, name: str, routes: Routes) -> attachments.Wrap:
         find: attachments.Find = weakref.ref(module)
-        tracer, routes = self._tracer, Routes()
-        routes.add(node)
+        tracer = self._tracer
 
         def wrap(inner: Call | None) -> Call:
             @private.never_compiled
@@ -246,9 +255,7 @@ def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
 def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
     private.require(private.Feature.DECORATE)
     names = _check_methods(model, methods)
-    if model not in _decorations:
-        _decorations[model] = Decoration()
-    _decorations[model].attach(model, names)
+    _decorations.setdefault(model, Decoration).attach(model, names)
 
 
 def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
@@ -262,20 +269,21 @@ def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
     """The decorated model that `model` is, or that it wraps for compilation or parallelism."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(model, torch.nn.Module):
-        if model in _decorations:
-            return model, _decorations[model]
+        if decoration := _decorations.get(model):
+            return model, decoration
         model = model.module if isinstance(model, parallel) else private.wrapped_module(model)
     return None
 
 
 def undecorate(model: torch.nn.Module) -> None:
     if found := find(model):
-        _decorations.pop(found[0]).detach()
+        _decorations.remove(found[0])
+        found[1].detach()
 
 
 def checkpoint() -> Callable[[], None]:
     """A function that takes back whatever any decorated model accumulates from now on."""
-    steps = [decoration.checkpoint() for decoration in list(_decorations.values())]
+    steps = [decoration.checkpoint() for decoration in _decorations.values()]
 
     def restore() -> None:
         for step in steps:

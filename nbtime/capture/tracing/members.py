@@ -1,6 +1,8 @@
 """What a module holds, read by identity and without running any code of its class."""
 
 import collections
+import inspect
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -59,6 +61,21 @@ def walk(
                 if id(child) not in seen:
                     seen.add(id(child))
                     todo.append(child)
+
+
+def bypassing_class(module: torch.nn.Module) -> type | None:
+    """The class whose own `__call__` runs this module, if it does not lead to `Module`'s."""
+    for cls in type(module).__mro__:
+        if cls is torch.nn.Module:
+            break
+        call = inspect.unwrap(vars(cls)["__call__"]) if "__call__" in vars(cls) else None
+        if type(call) is types.FunctionType:
+            # A wrapper keeps the call that it leads to in its closure.
+            is_wrapper = bool(set(call.__code__.co_freevars) - {"__class__"})
+            is_torchs = str(call.__module__).startswith("torch.")
+            if not (is_wrapper or is_torchs or "__call__" in call.__code__.co_names):
+                return cls
+    return None
 
 
 def way_to_helper(

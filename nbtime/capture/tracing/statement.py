@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import devices, patches, private
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import backward
+from nbtime.capture.tracing import backward, headroom, members
 from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Routes
 from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch, TimedCall
 from nbtime.capture.tracing.roots import Roots
@@ -42,6 +43,11 @@ class StatementTracer:
         self.on_backward: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
         self._steps: list[Account] = []
+        # Changing a class would make compiled code that uses it compile again.
+        models = [] if reach.has_compiled_code else [model for _, model in reach.modules]
+        classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
+        #: Classes with a `__call__` of their own, which the watch on `Module`'s does not hear.
+        self._class_calls = {cls: self._class_call(cls) for cls in set(classes) if cls}
 
     def use_device(self, used: devices.Devices) -> None:
         """Time by the device's events or, where it has none, by waiting for it at each switch."""
@@ -60,6 +66,10 @@ class StatementTracer:
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
         patches.module_calls(undo, self._meet, self._calls)
+        for cls, call in self._class_calls.items():
+            undo.set_attribute(cls, "__call__", call)
+        undo.push(lambda: headroom.narrow(self))
+        headroom.widen(self)
         patches.backward_passes(undo, self._backward)
         patches.optimizer_steps(undo, self._step_starts, self._step_ends)
         lane.marks = self._local.marks = Marks()
@@ -100,22 +110,40 @@ class StatementTracer:
         in_compiled_module = account.node and account.node.opaque and account.phase != BACKWARD
         return self._is_ours() and not in_compiled_module
 
-    def _meet(self, module: torch.nn.Module) -> Call | None:
+    def _routes(self, module: torch.nn.Module) -> Routes | None:
+        """The places of a module that is about to be called; None if it is not to be timed."""
         if self.on_module:
             self.on_module(module)
         if not self._can_see():
             return None
-        calls, roots, caller = self._calls, self.roots, self.lane.account.node
-        if roots.routes.get(module) is None:
+        if self.roots.routes.get(module) is None:
+            caller = self.lane.account.node
             with self._session.pause():
-                for member in roots.add_model(module, caller):
-                    calls.pop(id(member), None)
-        if (routes := roots.routes.get(module)) is None:
+                for member in self.roots.add_model(module, caller):
+                    self._calls.pop(id(member), None)
+        return self.roots.routes.get(module)
+
+    def _meet(self, module: torch.nn.Module) -> Call | None:
+        if self._class_calls and members.bypassing_class(module) in self._class_calls:
             return None
-        key, inner = id(module), vars(module).get(private.CALL_SLOT)
+        if (routes := self._routes(module)) is None:
+            return None
+        calls, key, inner = self._calls, id(module), vars(module).get(private.CALL_SLOT)
         find = weakref.ref(module, lambda _: calls.pop(key, None))
         calls[key] = TimedCall(find, inner, routes, self._local, self._call).call
         return calls[key]
+
+    def _class_call(self, cls: type) -> Call:
+        plain = vars(cls)["__call__"]
+
+        @functools.wraps(plain)
+        @private.never_compiled
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or (routes := self._routes(module)) is None:
+                return plain(module, *args, **kwargs)
+            return self._call(routes, plain, (module, *args), kwargs)
+
+        return call
 
     def _call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:
         if not self._can_see():
