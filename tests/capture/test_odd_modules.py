@@ -55,7 +55,8 @@ ODDITIES = {
     "children": {"children": lambda self: ["Ann"], "modules": lambda self: 3},
     "parameters": {"parameters": lambda self: {"rate": 0.1}},
 }
-STOPPED_BY_STATE = {(o, way) for o in ("unhashable", "children") for way in (traced, probed, once)}
+STOPPED_BY_STATE = {("unhashable", way) for way in (traced, probed, once)}
+STOPPED_BY_STATE |= {("children", way) for way in (traced, probed)}
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)

@@ -21,6 +21,12 @@ def test_the_call_slot_and_the_registries():
     ] == [0, 2, 3]
 
 
+def test_operators_that_the_dispatcher_does_not_know():
+    aten = torch.ops.aten
+    operators = aten.reshape.default, aten.view.default, aten.sym_size.default
+    assert list(map(private.is_composite, operators)) == [True, False, False]
+
+
 def test_symbolic_tracing_is_known():
     seen = []
     torch.fx.symbolic_trace(lambda x: seen.append(private.is_making_graph()))

@@ -15,6 +15,7 @@ from nbtime.capture.probes import holders
 from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.operators import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
+from nbtime.capture.probes.storages import storages_of
 from nbtime.capture.runtime import private, values
 from nbtime.capture.runtime.session import Session, Undo
 from nbtime.capture.tracing.accounts import Account
@@ -47,7 +48,7 @@ def _classify(operator: Any) -> tuple[int, str]:
         return _MAYBE_RESIZED, name
     aliases = all(result.alias_info for result in schema.returns)
     # Under inference_mode operators like reshape arrive whole, and may copy despite their schema.
-    may_copy = operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    may_copy = private.is_composite(operator)
     return _NEVER_NEW if aliases and not may_copy else _MAYBE_NEW, name
 
 
@@ -121,7 +122,7 @@ class AllocationWatch(private.DispatchMode):
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
         for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
-            for tensor, storage in holders.storages_of(output):
+            for tensor, storage in storages_of(output):
                 key, references = private.storage_id_and_references(storage)
                 if key in sizes:
                     is_new = sizes[key] != storage.nbytes()
@@ -133,14 +134,17 @@ class AllocationWatch(private.DispatchMode):
                     is_new = storage.resizable()  # Memory borrowed from NumPy is not.
                 else:
                     # An argument that shared this storage would be a second reference to it.
-                    is_alone = references == 1 and id(output) not in map(id, args)
+                    # Wrappers share whole inner tensors, so for them the count shows nothing.
+                    is_alone = (
+                        references == 1 and tensor is output and id(output) not in map(id, args)
+                    )
                     is_new = is_alone or key not in self._sizes(args, kwargs)
                 if is_new:
                     self._created(tensor, storage, key, references, name)
         return result
 
     def _sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, int]:
-        pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in holders.storages_of(t))
+        pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in storages_of(t))
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
     def _site(self) -> int:

@@ -7,25 +7,11 @@ from typing import Any
 
 import torch
 
+from nbtime.capture.probes.storages import storages_of
 from nbtime.capture.runtime import objects, private
 
 MAX_OBJECTS = 500_000
 MAX_DEPTH = 12
-
-
-def storages_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.UntypedStorage]]:
-    """The storages that hold a tensor's data, each with the dense tensor that describes it."""
-    if tensor.layout is torch.strided and not tensor.is_nested:
-        return [] if tensor.is_meta else [(tensor, tensor.untyped_storage())]
-    if tensor.is_nested:
-        parts = [tensor.values()]
-    elif tensor.is_sparse:
-        parts = private.sparse_parts(tensor)
-    elif tensor.is_sparse_csr:
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    else:
-        parts = []
-    return [pair for part in parts for pair in storages_of(part)]
 
 
 def find(wanted: Set[int], variables: Iterable[tuple[str, Any]]) -> dict[int, str]:
@@ -44,10 +30,7 @@ def find(wanted: Set[int], variables: Iterable[tuple[str, Any]]) -> dict[int, st
                     (name + rest, item, depth + 1) for rest, item in objects.parts(value, None)
                 ]
         elif not torch.nn.parameter.is_lazy(value):
-            try:
-                keys = [private.storage_id(storage) for _, storage in storages_of(value)]
-            except RuntimeError:  # a wrapper with no storage of its own
-                continue
+            keys = [private.storage_id(storage) for _, storage in storages_of(value)]
             found.update({key: name for key in keys if key in wanted and key not in found})
             if value.is_leaf or value.retains_grad:
                 queue.append((f"{name}.grad", value.grad, depth + 1))

@@ -146,6 +146,11 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [getattr(tensor, _SPARSE_INDICES)(), getattr(tensor, _SPARSE_VALUES)()]
 
 
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class handles operators itself, as a wrapper of other tensors does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
@@ -168,6 +173,19 @@ _DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
 _SCHEMA = Name(
     "torch._ops:OpOverload._schema", Feature.OPERATORS, Feature.ALLOCATIONS, owner=_an_overload
 ).attribute
+
+
+_dispatcher_has = Name("torch._C:_dispatch_has_kernel", Feature.ALLOCATIONS).get()
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether an operator is written in terms of others."""
+    # Tensor subclasses get operators such as aten::sym_size, which the dispatcher does not know.
+    # Asking it for their kernels aborts the process.
+    return bool(
+        _dispatcher_has(overload.name())
+        and overload.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    )
 
 
 def direct_call(overload: Any) -> Callable[..., Any]:
