@@ -135,9 +135,8 @@ class AllocationWatch(private.DispatchMode):
                 else:
                     # An argument that shared this storage would be a second reference to it.
                     # Wrappers share whole inner tensors, so for them the count shows nothing.
-                    is_alone = (
-                        references == 1 and tensor is output and id(output) not in map(id, args)
-                    )
+                    is_plain = tensor is output and not types
+                    is_alone = is_plain and references == 1 and id(output) not in map(id, args)
                     is_new = is_alone or key not in self._sizes(args, kwargs)
                 if is_new:
                     self._created(tensor, storage, key, references, name)
