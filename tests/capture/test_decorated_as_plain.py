@@ -116,6 +116,13 @@ def test_such_a_wrapper_may_replace_a_child(take):
     assert [rows(nbtime.tree(model))["0"][name] for name in ("type", "calls")] == ["Wrapper", 1]
 
 
+def test_a_model_that_nothing_copied_never_reads_its_callers_frame(monkeypatch):
+    model = nbtime.decorate(nn.Sequential(Layer()))
+    monkeypatch.setattr("nbtime.capture.tracing.lane._getframe", None)
+    [model(X) for _ in range(3)]
+    assert rows(nbtime.tree(model))["0"]["calls"] == 3
+
+
 def test_a_timed_method_looks_like_the_plain_one():
     plain, model = Net(), nbtime.decorate(Net(), ["encode"])
     for look in (inspect.signature, inspect.getfullargspec, inspect.ismethod, inspect.getsource):

@@ -17,8 +17,8 @@ import torch
 from nbtime.capture.runtime import objects, private
 
 Call = Callable[..., Any]
-#: Given what stood there before (None for the class's own), makes what is to stand there now.
-Wrap = Callable[[Call | None], Call]
+#: Makes what is to run now, given what ran before (None for the class's own) and the attachment.
+Wrap = Callable[[Call | None, object], Call]
 Find = Callable[[], Any]
 
 
@@ -165,10 +165,7 @@ def _hide_attachments(module: torch.nn.Module) -> None:
 def _place(
     module: torch.nn.Module, name: str, replaced: Call | None, layers: dict[object, Wrap]
 ) -> None:
-    call = replaced
-    for wrap in layers.values():
-        call = wrap(call)
-    if call is None:
+    if not layers and replaced is None:
         vars(module).pop(name, None)
     elif not layers:
         vars(module)[name] = replaced
@@ -176,12 +173,21 @@ def _place(
         # torch.jit.script fails on a listed attribute that has `Module`'s annotation for the slot.
         if name in _annotations(type(module)) and not _shares_attributes(module):
             _hide_attachments(module)
-        slot = vars(module)[name] = TimedSlot(call)
+        slot: Any = TimedSlot(object)  # Its layers must know it, so it gets its function last.
+        slot.__setstate__((_layered(slot, replaced, layers), (), {}, None))
         slot.module, slot.replaced, slot.layers = weakref.ref(module), replaced, layers
+        vars(module)[name] = slot
     else:
         _hide_attachments(module)
-        method = vars(module)[name] = TimedMethod(weakref.ref(module), name, replaced)
-        method.layers, method.timed = layers, call
+        method = TimedMethod(weakref.ref(module), name, replaced)
+        method.layers, method.timed = layers, _layered(method, replaced, layers)
+        vars(module)[name] = method
+
+
+def _layered(attachment: object, call: Call | None, layers: dict[object, Wrap]) -> Call | None:
+    for wrap in layers.values():
+        call = wrap(call, attachment)
+    return call
 
 
 def attach(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -82,18 +83,22 @@ class Decoration:
             return "forward", self._method_wrap(module, "forward", routes)
         find, tracer = weakref.ref(module), self._tracer
 
-        def wrap(inner: Call | None) -> Call:
-            return TimedCall(find, inner, routes, tracer.local, tracer.call, is_attached=True).call
+        def wrap(inner: Call | None, slot: object) -> Call:
+            return TimedCall(find, inner, routes, tracer.local, tracer.call, slot).call
 
         return private.CALL_SLOT, wrap
 
     def _method_wrap(self, module: torch.nn.Module, name: str, routes: Routes) -> attachments.Wrap:
         find: attachments.Find = weakref.ref(module)
         tracer = self._tracer
+        unbound = inspect.getattr_static(type(module), name, None)
+        function = unbound if inspect.isfunction(unbound) else None
 
-        def wrap(inner: Call | None) -> Call:
+        def wrap(inner: Call | None, method: object) -> Call:
             @private.never_compiled
             def timed(*args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_dynamo_compiling() and function and not inner:
+                    return function(find(), *args, **kwargs)  # torch 2.6 cannot trace the look-up.
                 call = inner or attachments.class_method(find(), name)
                 if torch.compiler.is_dynamo_compiling():
                     return call(*args, **kwargs)

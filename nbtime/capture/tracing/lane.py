@@ -4,14 +4,14 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable
-from sys import _getframe
+from sys import _getframe, getrefcount
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import devices, private, values
-from nbtime.capture.runtime.private import PLAIN_CALL, next_node_number
+from nbtime.capture.runtime.private import CALL_SLOT, PLAIN_CALL, next_node_number
 from nbtime.capture.tracing import attachments
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
 
@@ -20,6 +20,9 @@ _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Stands in for the accounts of a module with several places, whose calls must be routed.
 _NEVER_READY = (Account(None, OUTSIDE),) * 4
+#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module, and
+#: each by `getrefcount`.
+_OWN_REFERENCES = 6
 
 
 class Marks:
@@ -149,13 +152,13 @@ class TimedCall:
 
     The common case is written out in full, since every function call and every further object
     shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
-    it frees it at once. One that `is_attached` sits in the module's `__dict__`, where another
-    module may find it.
+    it frees it at once. `slot` is what holds it in the module's `__dict__`, if anything does; a
+    module that takes over that `__dict__` calls it too.
     """
 
     __slots__ = (
         *("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
-        "_is_attached",
+        "_slot",
     )
 
     def __init__(
@@ -165,10 +168,10 @@ class TimedCall:
         routes: Routes,
         local: Any,
         slow: Callable[[Routes, Call, Any, Any], Any],
-        is_attached: bool = False,
+        slot: object = None,
     ) -> None:
         self._find: Any = find
-        self._is_attached = is_attached
+        self._slot = slot
         self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
         self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
         self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
@@ -187,10 +190,15 @@ class TimedCall:
         if is_dynamo_compiling():
             return self._unhurried(args, kwargs)
         module = self._find()
-        # The calling frame is `Module.__call__`, which holds its arguments until it ends anyway.
         if (
-            self._is_attached
-            and _getframe(1).f_locals.get("self") is not module
+            self._slot is not None
+            # Counting references rules out other holders faster than reading the caller's frame.
+            and (
+                module is None
+                or module.__dict__.get(CALL_SLOT) is not self._slot
+                or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
+            )
+            and _getframe(1).f_locals.get("self", self) is not module
             and (borrowed := attachments.borrowers_call(self._find))
         ):
             return borrowed(*args, **kwargs)
