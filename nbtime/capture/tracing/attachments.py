@@ -144,12 +144,6 @@ def _attached(own: dict[str, Any]) -> dict[str, Attachment]:
     return {name: value for name, value in dict.items(own) if objects.is_a(value, Attachment)}
 
 
-def _annotations(cls: type) -> dict[str, Any]:
-    """The annotations that an instance shows: those of the nearest class that stores any."""
-    stored = (vars(base).get("__annotations__") for base in cls.__mro__)
-    return next((found for found in stored if isinstance(found, dict)), {})
-
-
 def _shares_attributes(module: torch.nn.Module) -> bool:
     """Whether something else holds the module's `__dict__` itself, and would lose track of it."""
     return sys.getrefcount(vars(module)) > 2  # The module's reference, and the argument.
@@ -170,9 +164,7 @@ def _place(
     elif not layers:
         vars(module)[name] = replaced
     elif name == private.CALL_SLOT:
-        # torch.jit.script fails on a listed attribute that has `Module`'s annotation for the slot.
-        if name in _annotations(type(module)) and not _shares_attributes(module):
-            _hide_attachments(module)
+        private.keep_slot_scriptable()
         slot: Any = TimedSlot(object)  # Its layers must know it, so it gets its function last.
         slot.__setstate__((_layered(slot, replaced, layers), (), {}, None))
         slot.module, slot.replaced, slot.layers = weakref.ref(module), replaced, layers
@@ -205,9 +197,9 @@ def detach(module: torch.nn.Module, owner: object) -> None:
         if owner in present.layers and present.module() is module:
             others = {key: wrap for key, wrap in present.layers.items() if key is not owner}
             _place(module, name, present.replaced, others)
-    is_idle = isinstance(vars(module), _Attributes) and not _attached(vars(module))
-    if is_idle and not _shares_attributes(module):
-        object.__setattr__(module, "__dict__", vars(module).copy())
+    has_methods = TimedMethod in map(type, dict.values(vars(module)))
+    if isinstance(vars(module), _Attributes) and not has_methods and not _shares_attributes(module):
+        object.__setattr__(module, "__dict__", dict(dict.items(vars(module))))
 
 
 @private.outside_compiler
