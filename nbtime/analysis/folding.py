@@ -20,10 +20,12 @@ MIN_GROUP = 3
 OUTLIER = 2.0
 #: Branches below this share of the time stay closed.
 MIN_OPEN_SHARE = 0.02
+#: Rows below this level are listed at it, by their paths. Drawing recurses, and screens end.
+MAX_LEVELS = 24
 _SUMMED = (
     *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
-    *("allocated_bytes", "kept_bytes"),
+    *("allocated_bytes", "kept_bytes", "recomputed_calls"),
 )
 
 
@@ -69,6 +71,8 @@ def merge(rows: Sequence[Row]) -> Row:
     """Several rows as one."""
     columns = zip(*map(attrgetter(*_SUMMED), rows), strict=True)
     sums: dict[str, Any] = dict(zip(_SUMMED, map(add, columns), strict=True))
+    if any(row.parameters is None for row in rows):
+        sums["parameters"] = None
     shared: dict[str, Any] = {
         name: getattr(rows[0], name) if len({getattr(row, name) for row in rows}) == 1 else None
         for name in ("output", "status")
@@ -97,12 +101,16 @@ def within_noise(first: Row, second: Row) -> bool:
     if min(len(first.self_samples), len(second.self_samples)) < 2:
         return False
     close = (second.self_s or 0.0) > 0.98 * (first.self_s or 0.0)
-    return close or summarize(second.self_samples).band[1] >= summarize(first.self_samples).band[0]
+    # The bands are put round the rows' own times, which a rare step lifts far above the medians.
+    ours, theirs = summarize(first.self_samples), summarize(second.self_samples)
+    spread = (ours.median - ours.band[0]) + (theirs.band[1] - theirs.median)
+    return close or (first.self_s or 0.0) - (second.self_s or 0.0) <= spread
 
 
 def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
     """The top-level branches, cut off below `depth`."""
     top: list[Branch] = []
+    #: For each row, the branch that takes its children, and its own level.
     placed: dict[RowKey, tuple[Branch, int]] = {}
     for row in rows:
         if row.parent_key is None:
@@ -111,10 +119,11 @@ def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
         elif row.parent_key in placed:
             parent, level = placed[row.parent_key]
             if depth is None or level < depth:
-                name = (row.path or "")[len(row.parent or "") :].lstrip(".")
+                name = (row.path or "")[len(parent.row.path or "") :].lstrip(".")
                 name += "()" if row.kind == "method" else ""
                 parent.children.append(Branch(name, row, keys=[row.key]))
-                placed[row.key] = parent.children[-1], level + 1
+                has_room = level + 1 < MAX_LEVELS
+                placed[row.key] = parent.children[-1] if has_room else parent, level + 1
     return top
 
 

@@ -188,7 +188,7 @@ def accumulating(period):
 def test_a_tree_spreads_a_periodic_step_over_the_runs(period, repeat):
     tree = nbtime.profile(accumulating(period), repeat=repeat)
     assert (rows(tree)["optimizer"]["total_s"], rows(tree)[""]["total_s"]) == (40 / period, 2)
-    assert f"once in about {period} runs" in lead(tree)
+    assert f"once in about {period} runs" in lead(tree) and "within noise" not in repr(tree)
     assert tree.untraced_s in (approx((2 + 40 / period) * MS, rel=1e-3), approx(2 * MS, rel=1e-3))
 
 

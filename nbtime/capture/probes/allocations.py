@@ -15,8 +15,9 @@ from nbtime.capture.probes import holders
 from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.operators import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
+from nbtime.capture.probes.storages import storages_of
 from nbtime.capture.runtime import private, values
-from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.session import Session, Undo
 from nbtime.capture.tracing.accounts import Account
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code, Note
@@ -47,7 +48,7 @@ def _classify(operator: Any) -> tuple[int, str]:
         return _MAYBE_RESIZED, name
     aliases = all(result.alias_info for result in schema.returns)
     # Under inference_mode operators like reshape arrive whole, and may copy despite their schema.
-    may_copy = operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    may_copy = private.is_composite(operator)
     return _NEVER_NEW if aliases and not may_copy else _MAYBE_NEW, name
 
 
@@ -78,12 +79,27 @@ class AllocationWatch(private.DispatchMode):
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._events = 0
         tracer.on_backward = self._backward_starts
-        # A compiled function first called under a dispatch mode would otherwise stay eager.
-        session.undo.keep_item(*private.stance_place())
-        torch.compiler.set_stance("force_eager")
+        self._ran_uncompiled = False
+        self._run_uncompiled(session.undo)
         self._start = self._clock()
         session.undo.push(self._stop)
         self.switch_on()
+
+    def _run_uncompiled(self, undo: Undo) -> None:
+        """A compiled function first called under a dispatch mode would otherwise stay eager."""
+        place, stance = private.stance_place()
+        undo.keep_item(place, stance)
+        torch.compiler.set_stance("force_eager")
+        choose = place[private.STANCE_FILTER]
+
+        @private.never_compiled
+        def notice(compiler: object) -> Any:
+            chosen = choose(compiler)
+            if compiler is not None and chosen is None:
+                self._ran_uncompiled = True
+            return chosen
+
+        undo.set_item(place, private.STANCE_FILTER, notice)
 
     def _stop(self) -> None:
         self.switch_off()
@@ -106,7 +122,7 @@ class AllocationWatch(private.DispatchMode):
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
         for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
-            for tensor, storage in holders.storages_of(output):
+            for tensor, storage in storages_of(output):
                 key, references = private.storage_id_and_references(storage)
                 if key in sizes:
                     is_new = sizes[key] != storage.nbytes()
@@ -118,14 +134,16 @@ class AllocationWatch(private.DispatchMode):
                     is_new = storage.resizable()  # Memory borrowed from NumPy is not.
                 else:
                     # An argument that shared this storage would be a second reference to it.
-                    is_alone = references == 1 and id(output) not in map(id, args)
+                    # Wrappers share whole inner tensors, so for them the count shows nothing.
+                    is_plain = tensor is output and not types
+                    is_alone = is_plain and references == 1 and id(output) not in map(id, args)
                     is_new = is_alone or key not in self._sizes(args, kwargs)
                 if is_new:
                     self._created(tensor, storage, key, references, name)
         return result
 
     def _sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, int]:
-        pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in holders.storages_of(t))
+        pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in storages_of(t))
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
     def _site(self) -> int:
@@ -199,6 +217,9 @@ class AllocationWatch(private.DispatchMode):
                 "Temporaries inside an operator are not seen, and do not count toward the peak.",
             )
         )
+        if self._ran_uncompiled:
+            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+            log.notes.append(Note(Code.RAN_UNCOMPILED, text))
         if self._events > log.limit:
             log.notes.append(
                 Note(
@@ -231,7 +252,4 @@ class AllocationProbe(Probe):
         return value
 
     def result(self) -> AllocationLog:
-        if self.target.has_compiled_code:
-            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
-            self._log.notes.append(Note(Code.RAN_UNCOMPILED, text))
         return self._log

@@ -118,6 +118,7 @@ class _Subject:
             variant.work, self.untraced.turns, untraced, [0] * len(untraced)
         )
         self._inspector.extra_runs(fmean(traced or [0.0]))
+        self._tracer.roots.count_again()
         nodes = list(self._tracer.roots.nodes())
         position = {node: i for i, node in enumerate(nodes)}
         table = numpy.zeros((len(runs), len(nodes), *self._first[1].shape[1:]))

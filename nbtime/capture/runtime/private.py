@@ -38,12 +38,10 @@ def _module_attribute(name: str, *features: Feature) -> Name:
 CALL_SLOT = _module_attribute("_compiled_call_impl", *_ALL_MEASURING).attribute
 PLAIN_CALL = _module_attribute("_call_impl", *_ALL_MEASURING).attribute
 MODULE_CALL = Name("torch.nn:Module._wrapped_call_impl", Feature.TIMING, *_TRACERS).get()
-#: The method by which DataParallel copies a module, attributes and all.
-REPLICATE = _module_attribute("_replicate_for_data_parallel", Feature.DECORATE).attribute
 #: Where a module keeps what is registered on it.
 CHILDREN = _module_attribute("_modules", *_TRACERS, Feature.DECORATE).attribute
 PARAMETERS = _module_attribute("_parameters", *_ALL_MEASURING).attribute
-BUFFERS = _module_attribute("_buffers", Feature.TIMING).attribute
+BUFFERS = _module_attribute("_buffers", *_ALL_MEASURING).attribute
 
 #: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -67,11 +65,29 @@ def may_skip_hooks(module: object) -> bool:
 # TorchScript is public, but torch is removing it piece by piece.
 
 _SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())
+#: The class of the objects in which quantized modules keep their weights, and their usual name.
+SCRIPT_OBJECT = Name("torch:ScriptObject").get(())
+PACKED_WEIGHTS = "_packed_params"
 is_script_tracing: Callable[[], bool] = Name("torch.jit:is_tracing").get(lambda: False)
 
 
 def is_scripted(module: torch.nn.Module) -> bool:
     return isinstance(module, _SCRIPT_MODULE)
+
+
+def keep_slot_scriptable() -> None:
+    """Drop CALL_SLOT's type annotation, on which torch.jit.script fails once the slot is filled."""
+    vars(torch.nn.Module).get("__annotations__", {}).pop(CALL_SLOT, None)
+
+
+_fx_patcher = Name("torch.fx._symbolic_trace:CURRENT_PATCHER", Feature.DECORATE)
+_fx_module = _fx_patcher.owner()
+
+
+def is_making_graph() -> bool:
+    """Whether modules are being called only to be traced, by torch.jit, torch.fx or export."""
+    is_symbolic = getattr(_fx_module, _fx_patcher.attribute, None) is not None
+    return is_symbolic or is_script_tracing() or torch.compiler.is_compiling()
 
 
 # Autograd and optimizers
@@ -137,6 +153,11 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [getattr(tensor, _SPARSE_INDICES)(), getattr(tensor, _SPARSE_VALUES)()]
 
 
+def dispatches_in_python(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class handles operators itself, as a wrapper of other tensors does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
@@ -159,6 +180,19 @@ _DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
 _SCHEMA = Name(
     "torch._ops:OpOverload._schema", Feature.OPERATORS, *_MODES, owner=_an_overload
 ).attribute
+
+
+_dispatcher_has = Name("torch._C:_dispatch_has_kernel", Feature.ALLOCATIONS).get()
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether an operator is written in terms of others."""
+    # Tensor subclasses get operators such as aten::sym_size, which the dispatcher does not know.
+    # Asking it for their kernels aborts the process.
+    return bool(
+        _dispatcher_has(overload.name())
+        and overload.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    )
 
 
 def direct_call(overload: Any) -> Callable[..., Any]:
@@ -270,11 +304,12 @@ COMPILER_ENTRY = _entry.attribute
 COMPILER_PAUSE = "set_eval_frame"
 #: The wrapper of compiled code has this in its closure, and that of `compiler.disable` has not.
 COMPILER_VARIABLE = "callback"
-_stance = Name(
-    "torch._dynamo.eval_frame:_stance",
-    Feature.ALLOCATIONS,
-    owner=lambda: load("torch._dynamo.eval_frame"),
-)
+_eval_frame = functools.partial(load, "torch._dynamo.eval_frame")
+_stance = Name("torch._dynamo.eval_frame:_stance", Feature.ALLOCATIONS, owner=_eval_frame)
+#: Each call of compiled code passes its compiler through this function; disabled code passes None.
+STANCE_FILTER = Name(
+    "torch._dynamo.eval_frame:_callback_from_stance", Feature.ALLOCATIONS, owner=_eval_frame
+).attribute
 _compiled_module = Name("torch._dynamo.eval_frame:OptimizedModule", *_NEAR_COMPILED_CODE)
 _counters = Name("torch._dynamo.utils:counters", *_NEAR_COMPILED_CODE)
 _on_start = Name("torch._dynamo.callback:callback_handler.start_callbacks", Feature.COMPILED)

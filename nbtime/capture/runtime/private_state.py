@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbtime.capture.runtime import private
 from nbtime.capture.runtime.features import Feature, Name
 
 # Tensors
@@ -47,7 +48,7 @@ def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether its class handles operators itself, as DTensor's does, and it has no data."""
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if not private.dispatches_in_python(tensor):
         return False
     try:
         return not tensor.untyped_storage().data_ptr()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from nbtime.capture.runtime import private
+from nbtime.capture.tracing import members
 from nbtime.results.tree import RowKind, Status
 
 #: Phases: during a model's first call, during its later ones, in backward, and outside any model.
@@ -60,6 +61,10 @@ class Node:
         #: Set for a module that cannot be seen into.
         self.opaque: Status | None = None
         self.may_fuse = False
+        #: Set for a module that its parent holds outside the registries.
+        self.is_helper = False
+        #: The first place of the same module, which may be this one.
+        self.first_place: Node = self
 
     @property
     def path(self) -> str | None:
@@ -98,31 +103,26 @@ def type_name(module: torch.nn.Module) -> str:
     return type(module if inner is None else inner).__name__
 
 
-def outline(model: torch.nn.Module, name: str) -> list[tuple[Node, torch.nn.Module]]:
-    """A node for every path to every module, parents first, each with its module."""
-    placed: list[tuple[Node, torch.nn.Module]] = []
-    owners: dict[torch.nn.Parameter, list[Node]] = {}
+def outline(
+    model: torch.nn.Module, name: str, under: Node | None = None
+) -> list[tuple[Node, torch.nn.Module]]:
+    """A node for every path to every module, parents first, each with its module.
 
-    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, None, set())]
+    `name` is the model's variable or, `under` another node, its path.
+    """
+    placed: list[tuple[Node, torch.nn.Module]] = []
+    todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, under, set())]
     while todo:
         module, path, parent, above = todo.pop()
         node = Node("module", path, type_name(module), parent)
-        node.opaque, node.parameters = opacity(module), 0
+        node.opaque = opacity(module)
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
         placed.append((node, module))
-        own = module.parameters() if node.opaque else vars(module)[private.PARAMETERS].values()
-        for parameter in own:
-            if parameter is not None:
-                owners.setdefault(parameter, []).append(node)
-        children = [] if node.opaque else list(vars(module)[private.CHILDREN].items())
+        children = [] if node.opaque else members.registered(module, private.CHILDREN)
         above = above | {id(module)} if children else above
         for key, child in reversed(children):
-            if child is not None and id(child) not in above:
+            if id(child) not in above:
                 todo.append((child, f"{path}.{key}" if parent else key, node, above))
-    for parameter, nodes in owners.items():
-        size = 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
-        for node in {holder for owner in nodes for holder in owner.lineage()}:
-            node.parameters = (node.parameters or 0) + size
     return placed
 
 
@@ -135,6 +135,7 @@ class Routes:
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
+        node.first_place = self.nodes[0]
         self._nearest.clear()
 
     def pick(self, caller: Account) -> Node:

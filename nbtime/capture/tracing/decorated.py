@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtime.capture.runtime import devices, objects, private
-from nbtime.capture.tracing import backward
+from nbtime.capture.tracing import backward, headroom
 from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Routes
 from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch
 
@@ -35,7 +35,7 @@ class ModelTracer:
         if lane.is_inside:
             return self._run(lane, lane.account_for(routes.pick(lane.account)), call, args, kwargs)
         device = self._device(args, kwargs)
-        if device and devices.is_capturing(device):
+        if private.is_making_graph() or (device and devices.is_capturing(device)):
             return call(*args, **kwargs)
         recomputing = private.backward_pass_id() != -1
         if not recomputing and lane.account.phase == BACKWARD:
@@ -49,13 +49,16 @@ class ModelTracer:
         marks = Marks() if torch.is_grad_enabled() else None
         if outer_marks:
             outer_marks.add(None)
+        entry = object()
         try:
+            headroom.widen(entry)
             # Each model call inside a method is an entry of its own, hooked before the method ends.
             lane.is_inside = account.phase != OUTSIDE
             lane.marks, lane.is_quick = marks, lane.is_inside and lane.is_plain
             value = self._run(lane, account, call, args, kwargs)
         finally:
             lane.marks, lane.is_quick, lane.is_inside = outer_marks, False, False
+            headroom.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
         if marks:
@@ -81,7 +84,7 @@ class ModelTracer:
     def _device(self, args: Any, kwargs: Any) -> torch.device | None:
         for tensor in (self.witness(), *args, *kwargs.values()):
             if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
-                return tensor.device if devices.is_accelerator(tensor.device) else None
+                return None if tensor.is_meta else tensor.device
         return None
 
     def _stopwatch(self, device: torch.device | None) -> Stopwatch | None:
@@ -89,7 +92,8 @@ class ModelTracer:
             return None
         if device not in self.used.used:
             self.used.add([device])
-        if device not in self.stopwatches and devices.has_events(device):
+        is_timed = device in self.used.used and devices.has_events(device)
+        if is_timed and device not in self.stopwatches:
             self.stopwatches.setdefault(device, Stopwatch(device))
         return self.stopwatches.get(device)
 

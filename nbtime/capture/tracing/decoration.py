@@ -1,7 +1,6 @@
 """Models that accumulate their own times during the user's training loop."""
 
 import collections
-import functools
 import gc
 import inspect
 import threading
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
-from nbtime.capture.tracing import accounts, attachments, rows
+from nbtime.capture.tracing import accounts, attachments, classes, members, parameters, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer
 from nbtime.capture.tracing.lane import Call, TimedCall
@@ -26,7 +25,7 @@ from nbtime.results.tree import ModuleTree
 
 #: Spread comes from the last few windows, each of at least so many calls and seconds.
 WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
-_decorations: "weakref.WeakKeyDictionary[torch.nn.Module, Decoration]" = weakref.WeakKeyDictionary()
+_decorations: "members.ByModule[Decoration]" = members.ByModule()
 
 
 class Decoration:
@@ -50,15 +49,18 @@ class Decoration:
         earlier = {(node.path, node.type): node for node in self._nodes}
         self._methods = list(dict.fromkeys([*self._methods, *methods]))
         placed = accounts.outline(model, "model")
-        routes: dict[torch.nn.Module, Routes] = collections.defaultdict(Routes)
+        parameters.count(placed)
+        routes: dict[int, Routes] = collections.defaultdict(Routes)
         for node, module in placed:
-            routes[module].add(node)
+            routes[id(module)].add(node)
         places = {node.path: (node, module) for node, module in placed}
-        wraps = [(m, private.CALL_SLOT, self._call_wrap(m, r)) for m, r in routes.items()]
+        modules = {id(module): module for _, module in placed}
+        wraps = [(module, *self._call_wrap(module, routes[key])) for key, module in modules.items()]
         for path in self._methods:
             owner_path, _, name = path.rpartition(".")
             parent, module = places[owner_path]
-            method = Node("method", path, "method", parent)
+            method = Routes()
+            method.add(Node("method", path, "method", parent))
             wraps.append((module, name, self._method_wrap(module, name, method)))
         self._modules = {node: weakref.ref(module) for node, module in placed}
         self._nodes = list(placed[0][0].walk())
@@ -71,23 +73,33 @@ class Decoration:
         self._window_start = None
         for module, name, wrap in wraps:
             attachments.attach(module, name, self, wrap)
-        if (witness := next(model.parameters(), None)) is not None:
-            self._tracer.witness = weakref.ref(witness)
+        held = (members.registered(module, private.PARAMETERS) for module in members.walk(model))
+        if first := next(filter(None, held), None):
+            self._tracer.witness = weakref.ref(first[0][1])
 
-    def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> attachments.Wrap:
+    def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> tuple[str, attachments.Wrap]:
+        """The attribute that each call of the module goes through, and what to put there."""
+        if members.bypassing_class(module):
+            return "forward", self._method_wrap(module, "forward", routes)
         find, tracer = weakref.ref(module), self._tracer
-        return lambda inner: TimedCall(find, inner, routes, tracer.local, tracer.call).call
 
-    def _method_wrap(self, module: torch.nn.Module, name: str, node: Node) -> attachments.Wrap:
-        find, tracer, routes = weakref.ref(module), self._tracer, Routes()
-        routes.add(node)
-        signature = inspect.signature(getattr(module, name))
+        def wrap(inner: Call | None, slot: object) -> Call:
+            return TimedCall(find, inner, routes, tracer.local, tracer.call, slot).call
+
+        return private.CALL_SLOT, wrap
+
+    def _method_wrap(self, module: torch.nn.Module, name: str, routes: Routes) -> attachments.Wrap:
+        find: attachments.Find = weakref.ref(module)
+        tracer = self._tracer
         unbound = inspect.getattr_static(type(module), name, None)
+        function = unbound if inspect.isfunction(unbound) else None
 
-        def wrap(inner: Call | None) -> Call:
+        def wrap(inner: Call | None, method: object) -> Call:
             @private.never_compiled
             def timed(*args: Any, **kwargs: Any) -> Any:
-                call = inner or unbound.__get__(find(), type(find()))
+                if torch.compiler.is_dynamo_compiling() and function and not inner:
+                    return function(find(), *args, **kwargs)  # torch 2.6 cannot trace the look-up.
+                call = inner or attachments.class_method(find(), name)
                 if torch.compiler.is_dynamo_compiling():
                     return call(*args, **kwargs)
                 if (compiler := private.swap_frame_compiler(None)) is None:
@@ -95,8 +107,6 @@ class Decoration:
                 private.swap_frame_compiler(compiler)
                 return call(*args, **kwargs)
 
-            vars(timed).update(__signature__=signature)
-            timed.__name__, timed.__doc__ = name, (inner or unbound).__doc__
             return timed
 
         return wrap
@@ -155,6 +165,11 @@ class Decoration:
         self._all_accounts()
         root, tracer = self._nodes[0], self._tracer
         root.name = name
+        placed = [
+            (n, module) for n, find in self._modules.items() if (module := find()) is not None
+        ]
+        if len(placed) == len(self._modules):  # Lazy modules have parameters once they are called.
+            parameters.count(placed)
         with self._lock:
             windows = numpy.array(self._windows).reshape(-1, len(self._nodes))
         samples = (windows.T * self._entries).tolist()
@@ -167,12 +182,12 @@ class Decoration:
                     "Nothing has been recorded yet: call the model, then look again.",
                 )
             )
-        if len(tracer.stopwatches) < len(tracer.used.used):
+        if len(tracer.stopwatches) < len(tracer.used.used) or tracer.used.unwaitable:
             notes.append(
                 Note(
                     Code.LAUNCH_TIMES,
                     f"{tracer.used.name} has no timing events, so these are the host's launch "
-                    "times. %modeltree on a statement waits for the device.",
+                    "times. %modeltree on a statement waits for the device, where nbtime can.",
                 )
             )
         tree = ModuleTree(
@@ -245,58 +260,35 @@ def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
 def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
     private.require(private.Feature.DECORATE)
     names = _check_methods(model, methods)
-    if model not in _decorations:
-        _decorations[model] = Decoration()
-    _decorations[model].attach(model, names)
+    _decorations.setdefault(model, Decoration).attach(model, names)
 
 
 def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
     names = [methods] if isinstance(methods, str) else list(methods)
-
-    def wrap_init(owner: Any) -> None:
-        original = owner.__init__
-
-        @functools.wraps(original)
-        def init(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            if type(self).__init__ is init:
-                decorate(self, names)
-
-        owner.__init__ = init
-
-    inherited = vars(cls).get("__init_subclass__")
-
-    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
-        if inherited:
-            inherited.__get__(None, subclass)(**kwargs)
-        else:
-            super(cls, subclass).__init_subclass__(**kwargs)
-        wrap_init(subclass)
-
-    wrap_init(cls)
-    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))
+    classes.watch(cls, lambda instance: decorate(instance, names))
 
 
 def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
     """The decorated model that `model` is, or that it wraps for compilation or parallelism."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(model, torch.nn.Module):
-        if model in _decorations:
-            return model, _decorations[model]
+        if decoration := _decorations.get(model):
+            return model, decoration
         model = model.module if isinstance(model, parallel) else private.wrapped_module(model)
     return None
 
 
 def undecorate(model: torch.nn.Module) -> None:
     if found := find(model):
-        _decorations.pop(found[0]).detach()
+        _decorations.remove(found[0])
+        found[1].detach()
 
 
 def checkpoint() -> Callable[[], None]:
     """A function that takes back whatever any decorated model accumulates from now on."""
-    steps = [decoration.checkpoint() for decoration in list(_decorations.values())]
+    steps = [decoration.checkpoint() for decoration in _decorations.values()]
 
     def restore() -> None:
         for step in steps:

@@ -4,13 +4,15 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable
+from sys import _getframe, getrefcount
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import devices, private, values
-from nbtime.capture.runtime.private import PLAIN_CALL, next_node_number
+from nbtime.capture.runtime.private import CALL_SLOT, PLAIN_CALL, next_node_number
+from nbtime.capture.tracing import attachments
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
 
 Call = Callable[..., Any]
@@ -18,6 +20,9 @@ _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Stands in for the accounts of a module with several places, whose calls must be routed.
 _NEVER_READY = (Account(None, OUTSIDE),) * 4
+#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module, and
+#: each by `getrefcount`.
+_OWN_REFERENCES = 6
 
 
 class Marks:
@@ -134,7 +139,9 @@ class Lane:
             value = call(*args, **kwargs)
         finally:
             self.switch(outer)
-        if self.describes_outputs and node and node.output is None and account.phase != BACKWARD:
+        wants_output = self.describes_outputs and account.phase != BACKWARD
+        # Under torch.jit.trace, reading a shape would add to the graph.
+        if node and node.output is None and wants_output and not private.is_script_tracing():
             node.output = values.output_label(value)
         account.is_ready = True
         return value
@@ -145,10 +152,14 @@ class TimedCall:
 
     The common case is written out in full, since every function call and every further object
     shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
-    it frees it at once.
+    it frees it at once. `slot` is what holds it in the module's `__dict__`, if anything does; a
+    module that takes over that `__dict__` calls it too.
     """
 
-    __slots__ = ("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow")
+    __slots__ = (
+        *("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
+        "_slot",
+    )
 
     def __init__(
         self,
@@ -157,8 +168,10 @@ class TimedCall:
         routes: Routes,
         local: Any,
         slow: Callable[[Routes, Call, Any, Any], Any],
+        slot: object = None,
     ) -> None:
         self._find: Any = find
+        self._slot = slot
         self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
         self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
         self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
@@ -176,12 +189,24 @@ class TimedCall:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self._unhurried(args, kwargs)
+        module = self._find()
+        if (
+            self._slot is not None
+            # Counting references rules out other holders faster than reading the caller's frame.
+            and (
+                module is None
+                or module.__dict__.get(CALL_SLOT) is not self._slot
+                or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
+            )
+            and _getframe(1).f_locals.get("self", self) is not module
+            and (borrowed := attachments.borrowers_call(self._find))
+        ):
+            return borrowed(*args, **kwargs)
         lane = self._local.lane
         outer = lane.account
         account = self._accounts[outer.phase]
         if not (lane.is_quick and account.is_ready):
             return self._unhurried(args, kwargs)
-        module = self._find()
         own = module.__dict__
         if (
             not self._may_skip_hooks
