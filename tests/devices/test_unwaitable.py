@@ -44,3 +44,10 @@ def test_such_a_device_is_named_and_cannot_be_chosen(name, monkeypatch):
     assert (found.name, found.used) == (name, [])
     with pytest.raises(nbtime.UsageError, match=f"cannot wait for the device {name}"):
         nbtime.measure(lambda: cost(5), device=name)
+
+
+def test_a_decorated_model_names_such_a_device_and_labels_its_times(lazy):
+    model = nbtime.decorate(nn.Linear(2, 2).to(lazy))
+    model(torch.ones(2, device=lazy))
+    tree = nbtime.tree(model)
+    assert tree.device == "lazy:0" and "launch times" in tree.notes[0]

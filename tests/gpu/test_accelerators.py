@@ -121,3 +121,16 @@ def test_cpu_code_leaves_cuda_uninitialised(cuda):
         "cpu",
         "False",
     ]
+
+
+def test_large_weights_go_back(device):
+    model = nn.Sequential(nn.Linear(4096, 4096), nn.BatchNorm1d(4096)).to(device)
+    x, before = torch.randn(4, 4096, device=device), model[0].weight.detach().cpu()
+
+    def prune():
+        model[0].weight.data[:3] = 0
+        return model(x)
+
+    notes = nbtime.sweep({"plain": lambda: model(x), "pruned": prune}, repeat=3).notes
+    assert_identical(model[0].weight.detach().cpu(), before)
+    assert not [note for note in notes if "put back" in note]

@@ -5,12 +5,14 @@ import copy
 import dataclasses
 import functools
 import io
+import itertools
 import pathlib
 import queue
 import subprocess
 import sys
 import threading
 
+import pandas
 import pytest
 import torch
 from torch import nn
@@ -182,6 +184,13 @@ def test_a_teacher_updated_only_on_later_calls(large):
     assert_identical(teacher.state_dict(), before)
 
 
+def test_an_average_that_is_timed_alone_and_skips_its_first_calls(large):
+    average, calls = nn.Linear(2, 2).requires_grad_(False), itertools.count(1)
+    weight = average.weight.clone()
+    measure(lambda: next(calls) % 3 or average.weight.mul_(0.5), repeat=4)
+    assert_identical(average.weight, weight)
+
+
 def test_a_worker_that_was_already_waiting(large):
     model, jobs = nn.Linear(2, 2), queue.Queue()
     weight = model.weight.clone()
@@ -289,7 +298,7 @@ def test_a_write_that_could_not_be_seen_coming_leads_the_notes(large):
     model, calls = nn.Linear(2, 2), []
 
     def work():
-        calls.append(cost(5))
+        calls.append(cost(5) or model(torch.ones(2)).shape)
         if len(calls) == 2:
             model.weight.data.zero_()
 
@@ -317,6 +326,12 @@ def test_closures_files_generators_and_caches_are_named():
 
     (note,) = measure(work).notes
     assert set(note.topic.split(", ")) == {"count", "file", "lazy", "cached", "recent"}
+
+
+def test_a_data_frame_is_named_only_when_it_changes():
+    frame = pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]})
+    assert measure(lambda: [frame.a.sum(), frame.index.is_unique, frame.T]).notes == []
+    assert measure(lambda: frame.at.__setitem__((0, "a"), 5)).notes[0].topic == "frame"
 
 
 def test_looking_is_no_change():

@@ -241,3 +241,17 @@ def test_gradients_that_an_optimizer_is_given_are_left_to_accumulate():
 
     nbtime.measure(step, number=1, repeat=2)
     assert seen == [2, 4, 6]
+
+
+def test_skipped_steps_and_a_varying_count_of_passes_are_no_period():
+    model = Layer(5)
+    optimizer, model.calls = torch.optim.SGD(model.parameters(), 0), 0
+
+    def step():
+        model.calls += 1
+        for _ in range(1 + model.calls % 2):
+            model(X).sum().backward()
+        if model.calls > 3:
+            optimizer.step()
+
+    assert Code.PERIODIC not in [note.code for note in nbtime.measure(step).notes]

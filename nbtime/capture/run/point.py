@@ -147,7 +147,7 @@ class PointRun:
         before = self._guard.events.copy()
         with self.attempt(variant):
             yield
-            variant.work.samples.append((count, self._guard.events - before))
+            variant.work.add_sample(count, self._guard.events - before)
         if variant.accumulating and variant.work.has_stepped and not self.options.backward:
             variant.accumulating = []  # It accumulates on purpose.
 

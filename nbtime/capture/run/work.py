@@ -7,7 +7,7 @@ from statistics import fmean, median
 from nbtime import units
 from nbtime.capture.state import footprint
 from nbtime.capture.state.footprint import Change, Footprint
-from nbtime.capture.state.guard import Guard
+from nbtime.capture.state.guard import BACKWARD, Guard
 from nbtime.notes import Code, Note
 from nbtime.stats.summary import drift, heavy_tail
 
@@ -15,6 +15,8 @@ from nbtime.stats.summary import drift, heavy_tail
 FIRST_CALL_FACTOR, FIRST_CALL_EXCESS_S = 20, 1e-3
 #: Samples did different work when one had fewer than this share of another's optimizer steps.
 EVEN_SHARE = 0.75
+#: A step that comes in more than this share of the calls is skipped at times, as a scaler does.
+RARE = 0.6
 #: So many rare steps show their rhythm.
 CYCLES = 3
 Events = collections.Counter[object]
@@ -31,22 +33,29 @@ class WorkLog:
         self.first_events: Events = collections.Counter()
         #: For each later sample, warm-up included: its calls, and its backward passes and steps.
         self.samples: list[tuple[int, Events]] = []
+        self._samples_with_a_step = 0
 
     def first_call_ends(self) -> None:
         self._first = footprint.of(self._guard.snapshot)
         self.first_events = self._guard.events - self._events_before
+        if self._first and not self.first_events:
+            self._guard.expect_other_work()
+
+    def add_sample(self, calls: int, events: Events) -> None:
+        self.samples.append((calls, events))
+        self._samples_with_a_step += _has_a_step(events)
 
     @property
     def has_stepped(self) -> bool:
-        return any(map(_has_a_step, [self.first_events, *(events for _, events in self.samples)]))
+        return _has_a_step(self.first_events) or self._samples_with_a_step > 0
 
     def may_show_more(self, times: Sequence[float]) -> bool:
         """Whether there are signs of a rare step that these samples do not yet show well."""
         if 0 < len(heavy_tail(times)) < CYCLES:
             return True
-        if not (self._reaches_an_optimizer and self.first_events["backward"]):
+        if not (self._reaches_an_optimizer and self.first_events[BACKWARD]):
             return False
-        return sum(map(_has_a_step, (events for _, events in self.samples))) < CYCLES
+        return self._samples_with_a_step < CYCLES
 
     def period(self) -> int | None:
         """Every how many calls the rarest event comes, if the samples differ by it."""
@@ -57,7 +66,7 @@ class WorkLog:
         periods = []
         for key in {key for events in alike for key in events}:
             counts = [events[key] for events in alike]
-            if min(counts) < EVEN_SHARE * max(counts):
+            if min(counts) < EVEN_SHARE * max(counts) and fmean(counts) < RARE * number:
                 periods.append(_period(counts, number))
         return max(periods, default=None)
 
@@ -87,9 +96,11 @@ class WorkLog:
     def _why_only_the_first(
         self, first: Footprint, last: Footprint, first_call: float | None, later: float
     ) -> str | None:
-        if self.first_events["backward"] and not any(events for _, events in self.samples):
+        if self.first_events[BACKWARD] and not any(events for _, events in self.samples):
             trainers = list(self._guard.trainers.values())[-1:]
-            return f"{trainers[0] if trainers else 'the code'} ran no backward pass after it"
+            return (
+                f"{trainers[0] if trainers else 'the code'} ran no backward pass in the later ones"
+            )
         if first_call is None or first_call < max(
             FIRST_CALL_FACTOR * later, later + FIRST_CALL_EXCESS_S
         ):
@@ -125,11 +136,11 @@ class WorkLog:
 
 
 def _has_a_step(events: Events) -> bool:
-    return any(key != "backward" for key in events)
+    return any(key != BACKWARD for key in events)
 
 
 def _period(counts: Sequence[int], calls_per_sample: int) -> int:
     peaks = [i for i, count in enumerate(counts) if count > min(counts)]
     if calls_per_sample == 1 and len(peaks) > 1:
         return round((peaks[-1] - peaks[0]) / (len(peaks) - 1))
-    return max(2, round(calls_per_sample / (fmean(counts) % 1 or fmean(counts))))
+    return max(2, round(calls_per_sample / fmean(counts)))

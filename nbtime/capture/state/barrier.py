@@ -4,6 +4,7 @@ An operator's schema says which arguments it writes. Memory also changes without
 dispatch mode holds for one thread only, so the barrier watches those ways out as well.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -24,7 +25,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 class Listener(Protocol):
     def before_write(self, storage: torch.UntypedStorage) -> None: ...
-    def read_in_backward(self, storage: torch.UntypedStorage) -> None: ...
+    def before_read(self, storage: torch.UntypedStorage) -> None: ...
     def before_compiled_code(self) -> None: ...
 
 
@@ -46,7 +47,10 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 
 def _storages(value: object) -> Iterator[torch.UntypedStorage]:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and memory.is_usual(value):
+        with contextlib.suppress(RuntimeError):  # Some, such as lazy ones, have no storage.
+            yield value.untyped_storage()
+    elif isinstance(value, torch.Tensor):
         yield from (storage for storage, _, _ in memory.all_extents(value))
     elif isinstance(value, list | tuple):
         for item in value:
@@ -89,10 +93,9 @@ class Barrier(private.DispatchMode):
             return func(*args, **kwargs)
         for position, name in _written_arguments(func):
             self._announce(args[position] if position < len(args) else kwargs.get(name))
-        if private.backward_pass_id() != -1:
-            with private_state.no_torch_functions():
-                for storage in _storages(args):
-                    listener.read_in_backward(storage)
+        with private_state.no_torch_functions():
+            for storage in _storages(args):
+                listener.before_read(storage)
         return func(*args, **kwargs)
 
     def _leave_this_thread(self) -> None:

@@ -35,7 +35,8 @@ class Copier:
         )
         self._lock = threading.RLock()
         self._barrier: Barrier | None = None
-        #: Storages that a backward pass went through. If they are frozen, they are constants.
+        #: Storages that an operator read. Frozen ones that a backward pass read are constants.
+        self._read: set[int] = set()
         self._read_in_backward: set[int] = set()
         self._room = PRECAUTION_BYTES
         self._has_seen_compiled_code = False
@@ -74,8 +75,10 @@ class Copier:
                             one.take_copy()
                         one.is_touched = True
 
-    def read_in_backward(self, storage: torch.UntypedStorage) -> None:
-        self._read_in_backward.add(private.storage_id(storage))
+    def before_read(self, storage: torch.UntypedStorage) -> None:
+        self._read.add(key := private.storage_id(storage))
+        if private.backward_pass_id() != -1:
+            self._read_in_backward.add(key)
 
     def before_compiled_code(self) -> None:
         """A compiled optimizer runs no hook, and not every backend says what it writes."""
@@ -103,11 +106,20 @@ class Copier:
                 v for v in values if is_a(v, torch.Tensor) and is_owner(v) and v.requires_grad
             ]
             self.copy_holdings(trained)
-            for one in snapshot.uncopied():
-                is_constant = private.storage_id(one.value) in self._read_in_backward
-                if one in snapshot.owned and not is_constant and one.nbytes <= self._room:
-                    self._room -= one.nbytes
-                    one.take_copy()
+            self._copy_in_case(snapshot, self._read_in_backward)
+
+    def copy_what_was_not_used(self) -> None:
+        """Such as a moving average that is updated now and then. Compiled code reads unseen."""
+        if not self._has_seen_compiled_code:
+            for snapshot in self._snapshots:
+                self._copy_in_case(snapshot, self._read)
+
+    def _copy_in_case(self, snapshot: Snapshot, but: set[int]) -> None:
+        for one in snapshot.uncopied():
+            is_wanted = one in snapshot.owned and private.storage_id(one.value) not in but
+            if is_wanted and one.nbytes <= self._room:
+                self._room -= one.nbytes
+                one.take_copy()
 
 
 def _copy(memory: Iterable[Memory]) -> None:

@@ -19,6 +19,9 @@ from nbtime.capture.state.copier import Copier
 from nbtime.capture.state.reach import Reach, Scope
 from nbtime.capture.state.snapshot import Changes, Snapshot, is_lazy
 
+#: The key of backward passes in `Guard.events`. All other keys stand for optimizers.
+BACKWARD = "backward"
+
 
 class Guard:
     """Remembers what code can reach, and puts back what is owned when the session's undo unwinds.
@@ -47,7 +50,7 @@ class Guard:
         self._lazy: list[str] = []
         #: Every optimizer, scheduler and scaler in the process, by id, once the code has trained.
         self._training_state: dict[int, object] | None = None
-        #: The optimizers, by id, and "backward", once each has been prepared for.
+        #: The optimizers, by id, and BACKWARD, once each has been prepared for.
         self._prepared: set[object] = set()
         self._losses = losses.Losses()
         #: How often the code has run a backward pass, and each optimizer's step.
@@ -128,6 +131,10 @@ class Guard:
             self._used.wait()
         self._current = variant
 
+    def expect_other_work(self) -> None:
+        """The first call changed something, so a later one may take another path."""
+        self._copier.copy_what_was_not_used()
+
     def new_gradients(self) -> list[torch.Tensor]:
         """The tensors that had no gradient after the set-up, and have one now."""
         gradients = (r for r in self.snapshot.owned if isinstance(r, tensors.Gradient))
@@ -137,8 +144,10 @@ class Guard:
         self._put_aside.clear()
         while self._snapshots:
             snapshot = self._snapshots[-1]
-            self._adopter.adopt(snapshot)
-            snapshot.restore()
+            try:
+                self._adopter.adopt(snapshot)
+            finally:
+                snapshot.restore()
             self._losses.add(snapshot)
             self._snapshots.pop()
         self._session.notes = self._losses.notes(self._lazy)
@@ -165,15 +174,15 @@ class Guard:
                 self._copier.watch_writes()
 
     def _before_backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        if self._is_ours():
-            self.events["backward"] += 1
-            if self._is_observing or "backward" not in self._prepared:
-                with self._copier.paused():
-                    self._prepared.add("backward")
-                    leaves = _leaves(roots)
-                    self._late_leaves |= {id(t) for t in leaves if id(t) not in self.snapshot}
-                    self._meet(leaves)
-                    self._start_training(leaves)
+        if threading.get_ident() == self._thread:  # Other threads are seen in the first call only.
+            self.events[BACKWARD] += 1
+        if (self._is_observing or BACKWARD not in self._prepared) and self._is_ours():
+            with self._copier.paused():
+                self._prepared.add(BACKWARD)
+                leaves = _leaves(roots)
+                self._late_leaves |= {id(leaf) for leaf in leaves if id(leaf) not in self.snapshot}
+                self._meet(leaves)
+                self._start_training(leaves)
         return run()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -207,8 +216,8 @@ class Guard:
                 self._meet([helper])
         for trainer in _callers():
             if found := self.snapshot.found.get(id(trainer)):
-                if not ownership.is_owner(trainer) and not self.trainers.get(id(trainer)):
-                    self.trainers[id(trainer)] = found.name
+                if not is_a(trainer, (torch.Tensor, *ownership.OWNERS)):
+                    self.trainers.setdefault(id(trainer), found.name)
                 for snapshot in self._snapshots:
                     snapshot.own([trainer])
         self._copier.copy_holdings(about_to_change)

@@ -103,7 +103,9 @@ def is_machinery(value: Any) -> bool:
         return any(value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     if is_a(value, (types.FrameType, types.TracebackType, types.CodeType, random.SystemRandom)):
         return True
-    return not is_a(value, OWNERS) and _is_from_machinery(type(value).__module__)
+    if is_a(value, OWNERS) or records.is_table(value):
+        return False
+    return _is_from_machinery(type(value).__module__)
 
 
 def leads_to_a_thread(value: object) -> bool:

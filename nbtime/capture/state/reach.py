@@ -160,7 +160,7 @@ class Reach:
             self._offer(vars(value), name)
         elif is_a(value, type):
             self._visit_class(value)
-        elif not is_a(value, (numpy.ndarray, *records.GENERATORS)):
+        elif not (is_a(value, (numpy.ndarray, *records.GENERATORS)) or records.is_table(value)):
             self._visit_object(found)
 
     def _has_room_for(self, found: Found) -> bool:

@@ -11,6 +11,7 @@ import io
 import itertools
 import operator
 import random
+import sys
 import types
 from collections.abc import Iterable, Set
 from typing import Any
@@ -377,3 +378,29 @@ def _signs_of_progress(value: Any, depth: int) -> Iterable[object]:
                 yield from _signs_of_progress(part, depth - 1)
             else:
                 yield part if type(part) in objects.PLAIN else id(part)
+
+
+#: A larger table is compared by its shape and labels alone.
+MAX_CELLS = 1_000_000
+
+
+def is_table(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and is_a(value, (pandas.DataFrame, pandas.Series))
+
+
+class Table(Record):
+    """A pandas object, by its contents. Its attributes change when it is merely read."""
+
+    __slots__ = ()
+    is_writable = False
+
+    def read(self) -> State:
+        table = self.value
+        outline = table.shape, str(list(getattr(table, "columns", ())))
+        if table.size <= MAX_CELLS:
+            with contextlib.suppress(TypeError):  # Cells such as lists have no hash.
+                return *outline, hash(
+                    sys.modules["pandas"].util.hash_pandas_object(table).values.tobytes()
+                )
+        return outline

@@ -104,6 +104,8 @@ class Snapshot:
             yield records.Variables(vars(value), {w for w in reach.words if not w.startswith("__")})
         elif is_a(value, types.CellType):
             yield records.Cell(value)
+        elif records.is_table(value):
+            yield records.Table(value)
         elif records.has_progress(value):
             yield records.Progress(value)
         elif not (found.is_in_library and is_a(value, types.FunctionType)):
