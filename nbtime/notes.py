@@ -28,6 +28,7 @@ class Code(enum.Enum):
     FIRST_CALL_ONLY = "first-call-only"
     GROWING = "growing"
     PERIODIC = "periodic"
+    COUNTER_RESET = "counter-reset"
 
     # What the code changed for good.
     WRITTEN_IN_PLACE = "written-in-place"
@@ -85,7 +86,9 @@ class Code(enum.Enum):
 
 
 #: These come before the figures, which mislead without them.
-LEADING = frozenset({Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.LOST})
+LEADING = frozenset(
+    {Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.COUNTER_RESET, Code.LOST}
+)
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(
     {Code.WRITTEN_IN_PLACE, Code.NOT_PUT_BACK, Code.LOST, Code.UNEXAMINED, Code.LAZY_MODULES}

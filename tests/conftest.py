@@ -1,9 +1,15 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 from nbtime.capture.runtime import session
 from tests import zoo
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do its subprocesses.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -57,6 +57,21 @@ def _placed(text: str, like: ast.stmt) -> Statements:
     return statements
 
 
+def _counters(statements: Statements) -> list[str]:
+    """The names that only `+=` and its like assign, and that an `if` tests."""
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    counting = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    tested = (
+        n for node in nodes if isinstance(node, ast.If | ast.IfExp) for n in ast.walk(node.test)
+    )
+    stores = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+
+    def names(found: Iterable[ast.AST]) -> set[str]:
+        return {node.id for node in found if isinstance(node, ast.Name)}
+
+    return sorted((names(counting) & names(tested)) - names(n for n in stores if n not in counting))
+
+
 class _Variant:
     """A timed section as two functions: one call, and a loop with the code written inside it."""
 
@@ -67,6 +82,7 @@ class _Variant:
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
         self.is_comparable = endings.ends_in_expression(body)
+        self.counters = _counters(body)
         self._filename = filename
         self.call = self._function([], endings.returning(body))
         # After each turn the names it assigned go back to their first values.
@@ -176,6 +192,7 @@ class CellProgram(Program):
             each=each if each_code else None,
             reset=reset,
             is_comparable=variant.is_comparable,
+            counters=variant.counters,
         )
 
     def work(self, point: Mapping[str, Any]) -> dict[str, object]:

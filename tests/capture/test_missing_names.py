@@ -78,7 +78,8 @@ def test_timing_once_needs_few_names():
         return {name.attribute for name in DECLARED if feature in name.features}
 
     assert needed(Feature.TIMING) == {
-        *("_wrapped_call_impl", "_compiled_call_impl", "_call_impl", "_parameters", "_buffers")
+        *("_wrapped_call_impl", "_compiled_call_impl", "_call_impl", "_parameters", "_buffers"),
+        "_modules",
     }
 
 

@@ -179,7 +179,8 @@ def test_operators_and_allocations(x):
         for r in tree.allocations.to_records()
         if r["phase"] == "backward" and r["op"] == "aten::mm"
     ]
-    assert (made[0]["device"], made[0]["module"], made[0]["nbytes"]) == ("sim:0", "0", 64)
+    # The log lists the tensors inside a wrapper, and this device keeps its values on the host.
+    assert (made[0]["device"], made[0]["module"], made[0]["nbytes"]) == ("cpu", "0", 64)
     with nbtime.allocations() as log:
         loss = model(x).sum()
         loss.backward()

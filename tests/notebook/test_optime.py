@@ -242,3 +242,11 @@ def test_a_terminal_gets_an_aligned_table(notebook):
     assert run.outputs == []
     assert run.printed.splitlines()[-2][:12] == "  5  5.00 ms"
     assert run.printed.splitlines()[-1][:12] == "100   100 ms"
+
+
+def test_a_counter_that_cannot_count_on_is_named(notebook):
+    notebook.run("i = 0")
+    (note,) = notebook.result("%%optime\ni += 1\ncost(50 if i % 4 == 0 else 5)").notes
+    assert note.startswith("Every call starts from the same i,")
+    cycle = "%%optime\ni = 0\nfor _ in range(4):\n    i += 1\n    cost(50 if i % 4 == 0 else 5)"
+    assert notebook.result(cycle).notes == []

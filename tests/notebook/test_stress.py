@@ -3,6 +3,7 @@ import random
 import sys
 import threading
 
+import matplotlib.text
 import pytest
 from matplotlib.figure import Figure
 
@@ -99,6 +100,9 @@ def test_a_thousand_runs_leak_no_memory_widgets_or_figures(notebook):
                 shell.run_line_magic("optime", "-r1 -n1 model(x)")
             else:
                 shell.run_line_magic("modeltree", "-r1 --backward model(x)")
+        # matplotlib 3.10 keeps the sizes of its latest few thousand texts.
+        if cache := getattr(matplotlib.text, "_get_text_metrics_with_cache_impl", None):
+            cache.cache_clear()
         gc.collect()
         everything = gc.get_objects()
         return len(everything), len(open_widgets()), sum(type(o) is Figure for o in everything)

@@ -1,5 +1,6 @@
 """Unusual tensors, modules and holders, and what belongs to the whole process."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -11,7 +12,9 @@ import queue
 import subprocess
 import sys
 import threading
+import weakref
 
+import numpy
 import pandas
 import pytest
 import torch
@@ -429,3 +432,20 @@ def test_the_newer_precision_switches_go_back():
     measure(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"))
     measure(lambda: setattr(torch.backends, "fp32_precision", "ieee"))
     assert switches() == before and torch.backends.cuda.matmul.fp32_precision == "none"
+
+
+def test_rarer_holders_of_state_go_back():
+    model, norm, generator = nn.Module(), nn.BatchNorm1d(1), numpy.random.default_rng(0)
+    model.local, model.weak = threading.local(), weakref.WeakKeyDictionary()
+    model.numbers, model.things = array.array("i", [0]), numpy.array([0, None])
+    held, checks = [weakref.proxy(norm)], torch.distributions.Distribution._validate_args
+
+    def work():
+        model.local.n = model.weak[model] = model.numbers[0] = model.things[0] = 1
+        held[0].running_mean.add_(1), generator.spawn(1)
+        torch.distributions.Distribution.set_default_validate_args(not checks)
+
+    assert measure(work).notes == []
+    assert (vars(model.local), len(model.weak), model.numbers[0], model.things[0]) == ({}, 0, 0, 0)
+    assert norm.running_mean == 0 and torch.distributions.Distribution._validate_args is checks
+    assert generator.spawn(1)[0].random() == numpy.random.default_rng(0).spawn(1)[0].random()

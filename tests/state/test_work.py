@@ -255,3 +255,24 @@ def test_skipped_steps_and_a_varying_count_of_passes_are_no_period():
             optimizer.step()
 
     assert Code.PERIODIC not in [note.code for note in nbtime.measure(step).notes]
+
+
+def test_late_writes_and_random_draws_stay_with_their_variant():
+    model, calls, seen = Layer(5), itertools.count(1), set()
+
+    def writes():
+        cost(5), torch.rand(1)
+        if next(calls) % 3 == 0:
+            model.weight.data.zero_()
+
+    def looks():
+        cost(5), seen.add((model.weight.item(), torch.get_rng_state().numpy().tobytes()))
+
+    nbtime.sweep({"writes": writes, "looks": looks}, number=1, repeat=9)
+    assert [weight for weight, _ in seen] == [1]
+
+
+def test_hooks_that_pile_up_lead():
+    model = Layer(5)
+    note = lead(nbtime.measure(lambda: [model.register_forward_hook(lambda *_: None), model(X)]))
+    assert note.code is Code.GROWING

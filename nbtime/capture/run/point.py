@@ -298,6 +298,13 @@ def _devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
 def call_notes(variant: VariantRun, options: Options) -> list[str]:
     """The variant's notes, with those on compilation and slowness."""
     notes = list(variant.notes)
+    if variant.code.counters and not options.once:
+        text = (
+            f"Every call starts from the same {units.listing(variant.code.counters)}, so a branch "
+            "that comes only every few calls always or never runs. To time a whole cycle, put the "
+            "code in a loop."
+        )
+        notes.append(Note(Code.COUNTER_RESET, text))
     if variant.compiled:
         spent = f", {units.seconds(variant.compile_s)} of it compiling" if variant.compile_s else ""
         notes.append(

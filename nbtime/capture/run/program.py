@@ -36,6 +36,8 @@ class BoundVariant:
     reset: Callable[[], None] = _nothing
     #: Whether its value is meant to equal that of the other variants.
     is_comparable: bool = True
+    #: Names that it counts with and branches on, although each call starts from their first values.
+    counters: Sequence[str] = ()
 
 
 class Program:

@@ -10,6 +10,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -83,8 +84,9 @@ def slots_of(cls: Any) -> list[types.MemberDescriptorType]:
 
 
 def own_dict(value: object) -> dict[str, Any] | None:
+    base: Any = threading.local if is_a(value, threading.local) else object
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = base.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
         return None
     return found if is_a(found, dict) else None

@@ -39,7 +39,7 @@ CALL_SLOT = _module_attribute("_compiled_call_impl", *_ALL_MEASURING).attribute
 PLAIN_CALL = _module_attribute("_call_impl", *_ALL_MEASURING).attribute
 MODULE_CALL = Name("torch.nn:Module._wrapped_call_impl", Feature.TIMING, *_TRACERS).get()
 #: Where a module keeps what is registered on it.
-CHILDREN = _module_attribute("_modules", *_TRACERS, Feature.DECORATE).attribute
+CHILDREN = _module_attribute("_modules", *_ALL_MEASURING).attribute
 PARAMETERS = _module_attribute("_parameters", *_ALL_MEASURING).attribute
 BUFFERS = _module_attribute("_buffers", *_ALL_MEASURING).attribute
 

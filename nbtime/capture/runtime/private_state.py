@@ -1,6 +1,7 @@
 """The private torch names that remembering and restoring state needs. See private.py."""
 
 import contextlib
+import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -82,6 +83,22 @@ def chosen_default_device() -> torch.device | None:
     return getattr(getattr(_default_device.get(None), "device_context", None), "device", None)
 
 
+_validation = Name("torch.distributions:Distribution._validate_args")
+_compilers_patch = Name("torch._dynamo.eval_frame:TorchPatcher.patch.cache_info")
+
+
+def distribution_checks() -> tuple[bool, bool]:
+    """Whether distributions check their arguments, and whether the compiler has patched torch."""
+    calls = _compilers_patch.get(None)
+    return bool(_validation.get(True)), bool(calls and calls().currsize)
+
+
+def set_distribution_checks(state: tuple[bool, bool]) -> None:
+    """The first `torch.compile` switches them off, once, and counts on that from then on."""
+    if state[1] == distribution_checks()[1]:
+        torch.distributions.Distribution.set_default_validate_args(state[0])
+
+
 def print_options() -> object:
     return _print_options.get(None)
 
@@ -93,24 +110,30 @@ def global_hook_namespaces() -> list[dict[str, Any]]:
     ]
 
 
+def _override_reader(entry: Any) -> Callable[[], Any]:
+    if isinstance(entry.user_override, contextvars.ContextVar):
+        return entry.user_override.get
+    return functools.partial(getattr, entry, "user_override")
+
+
 @functools.lru_cache(maxsize=1)
-def _config_entries(loaded_modules: int) -> list[tuple[Any, str, Any]]:
+def _config_entries(loaded_modules: int) -> list[tuple[Callable[[], Any], Any, tuple[Any, str]]]:
+    """How to read each, its default, and where it is."""
     kind = () if _not_overridden.is_missing else _config_class.get(())
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), kind))
-    return [(m, name, entry) for m in modules for name, entry in vars(m)["_config"].items()]
+    entries = ((m, name, entry) for m in modules for name, entry in vars(m)["_config"].items())
+    return [(_override_reader(entry), entry.default, (m, name)) for m, name, entry in entries]
 
 
 def config_overrides() -> dict[tuple[Any, str], Any]:
     """What has been assigned in `torch._dynamo.config` and its like."""
-    unset, found = _not_overridden.get(), {}
-    for module, name, entry in _config_entries(len(sys.modules)):
-        value = entry.user_override
-        if type(value).__name__ == "ContextVar":
-            value = value.get()
+    unset = _not_overridden.get()
+    return {
+        place: value
+        for read, default, place in _config_entries(len(sys.modules))
         # Reading a list or a dict stores a copy of its default.
-        if value is not unset and value != entry.default:
-            found[module, name] = value
-    return found
+        if (value := read()) is not unset and value != default
+    }
 
 
 def set_config_overrides(wanted: dict[tuple[Any, str], Any]) -> None:

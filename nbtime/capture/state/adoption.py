@@ -1,7 +1,7 @@
 """Objects that turn out, by what changed, to belong with a model that goes back."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,13 +18,22 @@ class Adopter:
     """`namespace` holds the user's variables, and so the models that the code does not name."""
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
-        self._namespace = namespace
+        self._namespaces = {id(namespace): namespace}
+        self._models: dict[str, object] = {}
+
+    def look_in(self, namespaces: Iterable[Mapping[str, Any]]) -> None:
+        """Also in these, the globals of the user's functions."""
+        self._namespaces |= {id(namespace): namespace for namespace in namespaces}
 
     @functools.cached_property
     def _of_other_models(self) -> dict[int, Found]:
-        variables = {n: v for n, v in list(self._namespace.items()) if not n.startswith("_")}
-        models = {name: v for name, v in variables.items() if is_a(v, ownership.OWNERS)}
-        return {k: f for k, f in Reach([Scope(models)]).found.items() if f.is_in_model}
+        self._models = {
+            f"{name} of {key}": value
+            for key, namespace in self._namespaces.items()
+            for name, value in list(namespace.items())
+            if is_a(value, ownership.OWNERS) and not name.startswith("_")
+        }
+        return {k: f for k, f in Reach([Scope(self._models)]).found.items() if f.is_in_model}
 
     @functools.cached_property
     def _their_memory(self) -> list[Memory]:
@@ -54,7 +63,7 @@ class Adopter:
         if theirs is None or not ownership.can_be_owned(found.value, found.parts):
             return False
         # A model in the snapshot did not hold it before the code ran.
-        return id(self._namespace.get(theirs.root)) not in snapshot
+        return id(self._models.get(theirs.root)) not in snapshot
 
 
 def _would_be_left_half(snapshot: Snapshot, changed: records.Record) -> bool:
@@ -64,4 +73,4 @@ def _would_be_left_half(snapshot: Snapshot, changed: records.Record) -> bool:
     own = objects.attributes(changed.value).values()
     models = [part for part in own if is_a(part, ownership.OWNERS)]
     held = snapshot.records_of(snapshot.holdings(models))
-    return bool(snapshot.changed(record for record in held if record.is_per_variant))
+    return bool(snapshot.changed(record for record in held if record.is_compared))

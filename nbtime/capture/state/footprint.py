@@ -18,7 +18,7 @@ from nbtime.capture.state.snapshot import Snapshot
 _MAX_OBJECTS = 10_000
 _OF_TENSORS = (tensors.Layout, tensors.Version)
 _OF_OBJECTS = (records.Attributes, records.Items, records.Members, records.Entries)
-_OTHERS = (records.Progress, records.Cell, records.Variables)
+_OTHERS = (records.Empties, records.Progress, records.Cell, records.Variables)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ def _change(snapshot: Snapshot, record: Record) -> Change | None:
     items = len(now) - len(before) if isinstance(record, _OF_OBJECTS[1:]) else 0
     elements = _elements(_lacking(now, before)) - _elements(_lacking(before, now))
     marks = now[:1] if isinstance(record, tensors.Layout) else tuple(map(_mark, now))
+    if isinstance(record, records.Empties):  # such as hooks that pile up
+        items, elements = sum(map(len, record.value)), 0
+        marks = (items,)
     is_owned, is_of_a_tensor = record in snapshot.owned, isinstance(record, _OF_TENSORS)
     return Change(
         found.root if is_of_a_tensor else name,

@@ -76,6 +76,7 @@ class Guard:
         for reach in reaches:
             snapshot.add(reach)
             talks_to_threads |= reach.talks_to_threads
+            self._adopter.look_in(reach.namespaces.values())
         self._snapshots.append(snapshot)
         self._prepared.clear()
         self.has_run_code = False
@@ -116,16 +117,14 @@ class Guard:
         """Put a variant's own state in place, which at first is the state after the set-up."""
         if variant is self._current:
             return
-        snapshot, is_new = self.snapshot, variant not in self._put_aside
+        snapshot = self.snapshot
         if self._current is not None:
             # What a first call changed is not yet known.
             is_thorough = self._current not in self._put_aside
             if is_thorough:
                 self._adopter.adopt(snapshot)
             self._put_aside[self._current] = snapshot.take_back(is_thorough)
-            if is_new:
-                snapshot.restore_random_state()
-            else:
+            if variant in self._put_aside:
                 snapshot.write(self._put_aside[variant])
                 self._put_aside[variant] = []
             self._used.wait()

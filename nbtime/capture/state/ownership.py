@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import io
 import multiprocessing.pool
@@ -13,6 +14,7 @@ import socket
 import sys
 import threading
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -53,6 +55,8 @@ _OUTSIDE_HANDLES = (
     multiprocessing.process.BaseProcess,
     multiprocessing.queues.Queue,
 )
+#: These come from those packages, and hold whatever the user puts in them.
+_HOLDERS_OF_DATA = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _MODULE_REGISTRIES = [
     name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
 ]
@@ -103,9 +107,20 @@ def is_machinery(value: Any) -> bool:
         return any(value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     if is_a(value, (types.FrameType, types.TracebackType, types.CodeType, random.SystemRandom)):
         return True
-    if is_a(value, OWNERS) or records.is_table(value):
+    if is_a(value, (*OWNERS, *_HOLDERS_OF_DATA)) or records.is_table(value):
         return False
     return _is_from_machinery(type(value).__module__)
+
+
+def weakly_held_model(value: Any) -> object:
+    """The model or optimizer behind a weak reference or a proxy, if this is one."""
+    target = None
+    if type(value) is weakref.ref:
+        target = value()
+    elif type(value) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            target = value.__repr__.__self__
+    return target if is_a(target, OWNERS) else None
 
 
 def leads_to_a_thread(value: object) -> bool:

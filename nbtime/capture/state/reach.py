@@ -88,6 +88,8 @@ class Reach:
         self.words: set[str] = set()
         #: Global variables that the functions it calls assign to.
         self.written_globals: list[tuple[dict[str, Any], Set[str]]] = []
+        #: The globals of the user's functions, by id.
+        self.namespaces: dict[int, dict[str, Any]] = {}
         #: The variables that lead to more than was looked at.
         self.unexamined: dict[str, Found] = {}
         self.has_compiled_code = self.talks_to_threads = False
@@ -142,6 +144,8 @@ class Reach:
             self._start([(f"{name}.__init__", vars(value).get("__init__"))])
         if type(value) in objects.PLAIN or id(value) in self.found or id(value) in self._known:
             return
+        if (target := ownership.weakly_held_model(value)) is not None:
+            return self._queue.append(found.inner("", target))
         if ownership.leads_to_a_thread(value):
             self.talks_to_threads |= not found.is_in_library
         if value is session.clock or ownership.is_machinery(value):
@@ -265,6 +269,7 @@ class Reach:
         self._queue += [Found(cell, n, n, found.is_from_setup) for n, cell in cells.items()]
         self._hold_attributes(found, vars(function))
         self._read(code, function.__globals__)
+        self.namespaces[id(function.__globals__)] = function.__globals__
         if written := names_in(code).writes:
             self.written_globals.append((function.__globals__, written))
 

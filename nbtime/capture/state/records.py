@@ -3,6 +3,7 @@
 None of them runs the object's own code, so a subclass's checks and side effects stay out of it.
 """
 
+import array
 import collections
 import contextlib
 import functools
@@ -57,8 +58,8 @@ class Record:
     #: Records are written in rising order: memory, then tensors, their gradients, and the rest.
     order = 3
     is_writable = True
-    #: Whether each variant has a state of its own. Otherwise they share it while they take turns.
-    is_per_variant = True
+    #: Otherwise it is written every time, with no look at whether it changed.
+    is_compared = True
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -89,6 +90,22 @@ class Items(Record):
     def write(self, state: State) -> None:
         self._kind.clear(self.value)
         self._kind.extend(self.value, state)
+
+
+class Elements(Record):
+    """An `array.array`, or a NumPy array of objects."""
+
+    __slots__ = ()
+
+    def read(self) -> State:
+        return (self.value.tobytes(),) if is_a(self.value, array.array) else tuple(self.value.flat)
+
+    def write(self, state: State) -> None:
+        if is_a(self.value, array.array):
+            self.value[:] = array.array(self.value.typecode, state[0])
+        else:
+            for position, item in enumerate(state):
+                self.value[numpy.unravel_index(position, self.value.shape)] = item
 
 
 class Members(Record):
@@ -134,6 +151,8 @@ def _refill(mapping: Any, state: State) -> None:
 def of_container(value: object) -> Record | None:
     if is_a(value, dict):
         return Entries(value)
+    if is_a(value, array.array):
+        return Elements(value)
     if is_a(value, set):
         return Members(value)
     for kind in (list, collections.deque, bytearray):
@@ -318,7 +337,7 @@ class RandomState(Record):
     """A generator of random numbers. Writing is as quick as comparing, so it is always written."""
 
     __slots__ = ()
-    is_per_variant = False
+    is_compared = False
 
     def read(self) -> State:
         generator = self.value
@@ -328,7 +347,9 @@ class RandomState(Record):
             return (random.Random.getstate(generator),)
         if is_a(generator, numpy.random.RandomState):
             return (generator.get_state(legacy=False),)
-        return (getattr(generator, "bit_generator", generator).state,)
+        bits = getattr(generator, "bit_generator", generator)
+        # Spawning children moves the seed sequence on, and not the state.
+        return bits.state, getattr(getattr(bits, "seed_seq", None), "state", None)
 
     def write(self, state: State) -> None:
         generator = self.value
@@ -337,7 +358,10 @@ class RandomState(Record):
         elif is_a(generator, random.Random):
             random.Random.setstate(generator, state[0])
         else:
-            getattr(generator, "bit_generator", generator).state = state[0]
+            bits = getattr(generator, "bit_generator", generator)
+            bits.state = state[0]
+            if state[1] and bits.seed_seq.n_children_spawned != state[1]["n_children_spawned"]:
+                bits.seed_seq.__init__(**state[1])
 
 
 _CACHED_FUNCTION = type(functools.cache(len))

@@ -28,6 +28,7 @@ multiprocessing.get_sharing_strategy multiprocessing.set_sharing_strategy
 __future__.get_swap_module_params_on_conversion __future__.set_swap_module_params_on_conversion
 __future__.get_overwrite_module_params_on_conversion
     __future__.set_overwrite_module_params_on_conversion
+jit.onednn_fusion_enabled jit.enable_onednn_fusion
 backends.mha.get_fastpath_enabled backends.mha.set_fastpath_enabled
 backends.cuda.flash_sdp_enabled backends.cuda.enable_flash_sdp
 backends.cuda.mem_efficient_sdp_enabled backends.cuda.enable_mem_efficient_sdp
@@ -100,6 +101,7 @@ def _irregular_settings() -> Iterator[_Setting]:
     # torch cannot say whether it flushes denormal numbers, but the processor shows it.
     yield _Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
     yield _Setting(private_state.chosen_default_device, torch.set_default_device)
+    yield _Setting(private_state.distribution_checks, private_state.set_distribution_checks)
     yield _Setting(private_state.is_nnpack_enabled, torch.backends.nnpack.set_flags)
     yield _Setting(torch.sparse.check_sparse_tensor_invariants.is_enabled, _set_sparse_checks)
     for kind in ("cpu", "cuda", "xpu", "mps"):
@@ -138,7 +140,9 @@ class Settings(Record):
     __slots__ = ()
 
     def read(self) -> State:
-        return tuple(setting.value() for setting in self.value)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Some say that they are deprecated.
+            return tuple(setting.value() for setting in self.value)
 
     def has_changed(self) -> bool:
         return self.read() != self.saved
@@ -171,7 +175,7 @@ class GlobalRandomState(Record):
     """The generators that torch, NumPy and Python use when they are given none."""
 
     __slots__ = ()
-    is_per_variant = False
+    is_compared = False
 
     def read(self) -> State:
         backends = {module: module.get_rng_state_all() for module in devices.started_backends()}

@@ -19,6 +19,8 @@ from nbtime.capture.state.records import Record, State
 #: Memory up to this much in all is copied at once, which catches every write. The rest gets a
 #: checksum, and is copied when something is about to write to it.
 SMALL_BYTES = 32 * 2**20
+#: So little is compared in full whenever variants take turns.
+FEW_BYTES = 2**18
 #: The most of the user's own tensors and arrays that get a checksum. They may lie on a disk.
 CHECKED_BYTES = 2 * 2**30
 #: What torch and Python raise for an object that will not be read or written.
@@ -92,6 +94,8 @@ class Snapshot:
                 yield from map(self._memory_at, memory.extents(value))
         elif is_a(value, numpy.ndarray):
             yield from map(self._memory_at, memory.array_extents(value))
+            if value.dtype == object:
+                yield records.Elements(value)
         elif is_a(value, torch.nn.Module):
             yield from self._record_module(found)
         elif is_a(value, records.GENERATORS):
@@ -206,25 +210,23 @@ class Snapshot:
 
     def take_back(self, is_thorough: bool) -> Changes:
         """Undo what a variant changed, and return what `write` needs to do it again."""
-        mine = [record for record in self.owned if record.is_per_variant]
+        mine = [record for record in self.owned if record.is_compared]
         changed = self._to_put_back(record for record in mine if not isinstance(record, Memory))
-        # Comparing all bytes before every sample would push the model out of the caches.
-        is_thorough |= any(isinstance(record, tensors.Version) for record in changed)
+        # Comparing many bytes before every sample would push the model out of the caches.
+        is_thorough |= bool(changed) or SMALL_BYTES - self._room_to_copy <= FEW_BYTES
         copied = (record for record in mine if isinstance(record, Memory) and record.has_copy)
         for record in self.changed(one for one in copied if is_thorough or one.is_touched):
             assert isinstance(record, Memory)
             record.is_touched = True
             changed.append(record)
+        changed += [record for record in self.owned if not record.is_compared]
         with private_state.no_torch_functions():
             changes = [(record, record.read()) for record in changed]
         self.write([(record, record.saved) for record in changed])
         return changes
 
-    def restore_random_state(self) -> None:
-        self.write([(record, record.saved) for record in self.owned if not record.is_per_variant])
-
     def restore(self) -> None:
-        changed = self._to_put_back(record for record in self.owned if record.is_per_variant)
+        changed = self._to_put_back(record for record in self.owned if record.is_compared)
         lost = {one for one in changed if isinstance(one, Memory) and not one.has_copy}
         self.lost |= lost
         # A tensor that keeps its writes keeps their count, so that autograd still knows of them.
@@ -233,7 +235,7 @@ class Snapshot:
         for one in lost:
             one.make_readable()
         self.write([(record, record.saved) for record in changed if record not in lost_too])
-        self.restore_random_state()
+        self.write([(record, record.saved) for record in self.owned if not record.is_compared])
 
     def write(self, changes: Changes) -> None:
         with private_state.no_torch_functions():

@@ -19,7 +19,7 @@ class _Init(staticmethod):  # type: ignore[type-arg]
     def __init__(self, owner: Any, built: Built) -> None:
         own = vars(owner).get("__init__") or _inherited_init(owner)
         super().__init__(own.__func__ if isinstance(own, _Init) else own)
-        self._built: list[Built] = [*own._built, built] if isinstance(own, _Init) else [built]
+        self.built: list[Built] = [*own.built, built] if isinstance(own, _Init) else [built]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         own: Any = self.__func__
@@ -30,7 +30,7 @@ class _Init(staticmethod):  # type: ignore[type-arg]
         def init(made: Any, /, *args: Any, **kwargs: Any) -> None:
             own.__get__(made, type(made))(*args, **kwargs)
             if inspect.getattr_static(type(made), "__init__") is self:
-                for built in self._built:
+                for built in self.built:
                     built(made)
 
         return types.MethodType(init, instance)
