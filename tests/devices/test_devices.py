@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils import backend_registration
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,8 @@ def test_on_the_simulated_device():
 
 @pytest.mark.parametrize("job", ["two_ranks", "sharded"])
 def test_two_ranks_stay_in_step(job, tmp_path):
+    if job == "sharded" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     loopback = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",

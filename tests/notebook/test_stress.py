@@ -55,9 +55,12 @@ def small_heap():
     gc.unfreeze()
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("cell", CELLS)
-def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(notebook, cell):
+def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(
+    notebook, cell, monkeypatch
+):
+    in_finalizers = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda raised: in_finalizers.append(raised.exc_type))
     notebook.run("%xmode Plain\nt, x = Training(), 'mine'")
     notebook.run(cell)
     training, moments, counter = notebook.names["t"], random.Random(7), Interrupter(None)
@@ -66,10 +69,11 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(noteboo
     interrupted = lost = 0
     while interrupted < 40:
         at = moments.randrange(1, counter.count)
-        run = Interrupter(at).run(notebook, cell)
+        in_finalizers.clear()
+        run = (interrupter := Interrupter(at)).run(notebook, cell)
         if run.error is None:
             # Python drops an interrupt that lands in a finalizer, and some runs are shorter.
-            lost += 1
+            lost += interrupter.count >= at and KeyboardInterrupt not in in_finalizers
             assert lost <= 10, "the magic swallows interrupts"
         else:
             assert isinstance(run.error, KeyboardInterrupt), f"{at}: {run.printed}"

@@ -87,6 +87,12 @@ _validation = Name("torch.distributions:Distribution._validate_args")
 _compilers_patch = Name("torch._dynamo.eval_frame:TorchPatcher.patch.cache_info")
 
 
+def choose_default_device(device: torch.device | None) -> None:
+    torch.set_default_device(device)
+    if device is None:  # On torch 2.6 what this leaves behind breaks `get_default_device`.
+        getattr(_default_device.get(None), "__dict__", {}).pop("device_context", None)
+
+
 def distribution_checks() -> tuple[bool, bool]:
     """Whether distributions check their arguments, and whether the compiler has patched torch."""
     calls = _compilers_patch.get(None)

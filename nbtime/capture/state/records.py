@@ -397,7 +397,10 @@ def _signs_of_progress(value: Any, depth: int) -> Iterable[object]:
         with contextlib.suppress(TypeError):  # An endless one has no length.
             yield operator.length_hint(value)
         # What it holds: a generator's variables, or the iterators inside a zip.
-        for part in gc.get_referents(value):
+        parts = gc.get_referents(value)
+        # On Python 3.10 a generator keeps them in its frame.
+        parts += gc.get_referents(*(part for part in parts if is_a(part, types.FrameType)))
+        for part in parts:
             if is_built_in_iterator(part) and depth:
                 yield from _signs_of_progress(part, depth - 1)
             else:

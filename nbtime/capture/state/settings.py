@@ -100,7 +100,7 @@ def _irregular_settings() -> Iterator[_Setting]:
     )
     # torch cannot say whether it flushes denormal numbers, but the processor shows it.
     yield _Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
-    yield _Setting(private_state.chosen_default_device, torch.set_default_device)
+    yield _Setting(private_state.chosen_default_device, private_state.choose_default_device)
     yield _Setting(private_state.distribution_checks, private_state.set_distribution_checks)
     yield _Setting(private_state.is_nnpack_enabled, torch.backends.nnpack.set_flags)
     yield _Setting(torch.sparse.check_sparse_tensor_invariants.is_enabled, _set_sparse_checks)
