@@ -3,7 +3,7 @@
 from unittest import mock
 
 from nbtime.capture.run import sampler
-from nbtime.capture.runtime import session
+from nbtime.capture.runtime import chunks, session
 from nbtime.capture.state import snapshot
 from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.lane import Lane
@@ -47,3 +47,7 @@ def wide_dead_zone(ratio):
 
 def copying_everything():
     return mock.patch.object(snapshot, "SMALL_BYTES", 2**62)
+
+
+def comparing_all_at_once():
+    return mock.patch.multiple(chunks, PIECES=1, MAX_PIECE=2**62)

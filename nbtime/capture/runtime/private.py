@@ -137,9 +137,10 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
     """Put an earlier version back, so that graphs made before a write stay usable."""
-    try:
+    # Trying the other form first would not do: the error spells out the tensor, freed or not.
+    if "arg0: torch.Tensor" not in (_set_version.__doc__ or ""):
         _set_version((tensor,), (number,))
-    except TypeError:  # torch 2.6 takes one tensor
+    else:  # torch 2.6 takes one tensor
         _set_version(tensor, number)
 
 
