@@ -276,3 +276,22 @@ def test_hooks_that_pile_up_lead():
     model = Layer(5)
     note = lead(nbtime.measure(lambda: [model.register_forward_hook(lambda *_: None), model(X)]))
     assert note.code is Code.GROWING
+
+
+def test_every_sample_of_several_variants_follows_a_switch(monkeypatch):
+    order, take_back = [], snapshot.Snapshot.take_back
+    monkeypatch.setattr(
+        snapshot.Snapshot, "take_back", lambda *args: order.append("switch") or take_back(*args)
+    )
+    variants = {name: lambda: order.append("call") or cost(5) for name in "ab"}
+    nbtime.sweep(variants, number=1, repeat=9)
+    assert order[:39] == ["call", "switch"] * 19 + ["call"]
+
+
+def test_the_call_after_a_switch_is_no_sample(monkeypatch):
+    take_back = snapshot.Snapshot.take_back
+    monkeypatch.setattr(
+        snapshot.Snapshot, "take_back", lambda *args: globals().update(COLD=1) or take_back(*args)
+    )
+    sweep = nbtime.sweep(dict.fromkeys("ab", lambda: cost(2 + globals().pop("COLD", 0))), repeat=6)
+    assert medians(sweep) == [2, 2]

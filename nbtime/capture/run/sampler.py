@@ -15,6 +15,8 @@ from nbtime.stats.summary import MIN_FOR_INTERVAL, drift, is_tight
 #: A sample lasts at least this long, and a hundred times as long as an idle wait for the device.
 BLOCK_S = 1e-3
 MAX_NUMBER = 10**6
+#: Switching between variants cools the caches, so a shorter call first runs once untimed.
+REWARM_S = 10e-3
 #: How long to sample after the warm-up: at the least, and when the warm-up did not count.
 CONFIRM_S = 0.03
 RESTART_S = 0.15
@@ -33,6 +35,12 @@ class BlockMeter(Meter):
         self._now = point.session.now
         self._flush = Flusher(variant.used) if point.options.cold else None
         self._device = variant.used.with_events
+        # Training is left alone, since a step that comes now and then could fall in that call.
+        trains = variant.work is not None and bool(variant.work.first_events)
+        is_free = point.options.number is None and not point.options.cold
+        self._rewarms = (
+            len(point.variants) > 1 and is_free and not trains and not point.ranks.are_several
+        )
         self._events = [devices.new_event(self._device) for _ in "ab"] if self._device else []
 
     def block_target(self) -> float:
@@ -45,6 +53,8 @@ class BlockMeter(Meter):
 
     def sample(self) -> None:
         number = self.number
+        if self._rewarms and self.samples and self.samples[-1] < REWARM_S:
+            self._single_call()
         if self.variant.needs_preparing or self._flush:
             spans = [self._single_call() for _ in range(number)]
         else:

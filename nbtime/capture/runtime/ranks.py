@@ -39,6 +39,11 @@ class Ranks:
         groups += [m.process_group for m in modules if isinstance(m, parallel) and m.training]
         self._group = max(groups, key=lambda group: group.size(), default=self._group)
 
+    @property
+    def are_several(self) -> bool:
+        """Whether the code communicates, so that no rank may add a call of its own."""
+        return self._group is not None
+
     def largest(self, *numbers: float) -> list[float]:
         """Each number's largest value on any rank."""
         if self._group is None:

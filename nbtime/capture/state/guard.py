@@ -115,7 +115,9 @@ class Guard:
 
     def switch(self, variant: object) -> None:
         """Put a variant's own state in place, which at first is the state after the set-up."""
-        if variant is self._current:
+        # Switching cools the caches. So that it favours no variant, one that follows itself
+        # switches too.
+        if variant is self._current and not self._put_aside:
             return
         snapshot = self.snapshot
         if self._current is not None:
