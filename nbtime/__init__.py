@@ -25,8 +25,10 @@ if _typing.TYPE_CHECKING:
     from nbtime.results.allocations import AllocationLog
     from nbtime.results.comparison import Comparison
     from nbtime.results.latest import last
+    from nbtime.results.lines import LineTable
     from nbtime.results.operators import OpTable
     from nbtime.results.sweep import Sweep
+    from nbtime.results.timeline import Timeline
     from nbtime.results.timing import Timing
     from nbtime.results.tree import ModuleTree
     from nbtime.results.tree_sweep import TreeSweep
@@ -34,9 +36,11 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "AllocationLog",
     "Comparison",
+    "LineTable",
     "ModuleTree",
     "OpTable",
     "Sweep",
+    "Timeline",
     "Timing",
     "TreeSweep",
     "UsageError",
@@ -62,9 +66,11 @@ __all__ = [
 _HOMES = {
     "AllocationLog": "results.allocations",
     "Comparison": "results.comparison",
+    "LineTable": "results.lines",
     "ModuleTree": "results.tree",
     "OpTable": "results.operators",
     "Sweep": "results.sweep",
+    "Timeline": "results.timeline",
     "Timing": "results.timing",
     "TreeSweep": "results.tree_sweep",
     "UsageError": "errors",

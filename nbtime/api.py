@@ -81,6 +81,8 @@ def measure(
     bytes: float | None = None,
     ops: bool = False,
     memory: bool = False,
+    lines: bool = False,
+    timeline: bool = False,
     save: _Paths = None,
 ) -> Timing:
     """Time `fn()`, and afterwards put back the model state that it changed.
@@ -115,6 +117,8 @@ def sweep(
     bytes: Amount | None = None,
     ops: bool = False,
     memory: bool = False,
+    lines: bool = False,
+    timeline: bool = False,
     static: bool = False,
     save: _Paths = None,
 ) -> Sweep:
@@ -151,6 +155,8 @@ def profile(
     threads: int | Iterable[int] | None = None,
     ops: bool = False,
     memory: bool = False,
+    lines: bool = False,
+    timeline: bool = False,
     samples: int | None = None,
     depth: int | None = None,
     vs: ModuleTree | None = None,

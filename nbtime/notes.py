@@ -65,6 +65,9 @@ class Code(enum.Enum):
     UNSEEN_TEMPORARIES = "unseen-temporaries"
     LOG_LIMIT = "log-limit"
     SEVERAL_DEVICES = "several-devices"
+    OBSERVING_COST = "observing-cost"
+    UNSEEN_LINES = "unseen-lines"
+    TIMELINE_LIMIT = "timeline-limit"
 
     # Sweeps.
     FAILED = "failed"

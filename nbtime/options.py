@@ -159,6 +159,10 @@ class Options:
         False, "--ops", "add the operator table")
     memory: bool = _declare(
         False, "--memory", "add the allocation log")
+    lines: bool = _declare(
+        False, "--lines", "add the time of each line of your own code")
+    timeline: bool = _declare(
+        False, "--timeline", "add one run, drawn over time")
     static: bool = _declare(
         False, "--static", "show a sweep without widgets", suits_decorated=True)
     save: Any = _declare(

@@ -15,8 +15,10 @@ from nbtime.notes import Code, Note, code_of
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
+from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
@@ -24,7 +26,17 @@ from nbtime.units import is_number
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256_000_000
-_AnyResult = Timing | Sweep | ModuleTree | TreeSweep | OpTable | AllocationLog | Comparison
+_AnyResult = (
+    Timing
+    | Sweep
+    | ModuleTree
+    | TreeSweep
+    | OpTable
+    | AllocationLog
+    | LineTable
+    | Timeline
+    | Comparison
+)
 _Reader = Callable[[Any], Any]
 _CODES = {code.value: code for code in Code}
 #: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.

@@ -13,7 +13,9 @@ from nbtime import units
 from nbtime.results import grid, records
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record, Value
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
+from nbtime.results.timeline import Timeline
 from nbtime.results.timing import OPTIONAL_COLUMNS, Timing, ratio_record, summary_record
 from nbtime.stats import scaling, verdicts
 from nbtime.stats.scaling import Finding
@@ -91,6 +93,16 @@ class Sweep(Grid):
     def findings(self) -> list[Finding]:
         """Scaling exponents, cliffs and crossovers, for each combination of the further axes."""
         return [finding for where in grid.slices(self) for finding in findings_at(self, where)]
+
+    @property
+    def lines(self) -> LineTable | None:
+        """The lines of the timing measured last."""
+        return next((c.timing.lines for c in reversed(self.cells) if c.timing), None)
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """The timeline of the timing measured last."""
+        return next((c.timing.timeline for c in reversed(self.cells) if c.timing), None)
 
     def to_records(self) -> list[Record]:
         ratios = ratios_to_first(self, self.cells)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from nbtime import units
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
+from nbtime.results.timeline import Timeline
 from nbtime.stats.summary import Summary, summarize
 from nbtime.stats.verdicts import Ratio
 
@@ -48,6 +50,8 @@ class Timing(Result):
     work: dict[str, float] = field(default_factory=dict)
     operators: OpTable | None = None
     allocations: AllocationLog | None = None
+    lines: LineTable | None = None
+    timeline: Timeline | None = None
 
     def __post_init__(self) -> None:
         if not self.samples or min(self.samples) < 0:

@@ -5,7 +5,9 @@ from typing import Literal
 
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
+from nbtime.results.timeline import Timeline
 
 COLUMNS = (
     *("kind", "model", "path", "parent", "type", "calls", "forward_s", "forward_self_s"),
@@ -16,7 +18,7 @@ COLUMNS = (
 OPTIONAL_COLUMNS = ("flops", "allocated_bytes", "kept_bytes")
 DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
 
-RowKind = Literal["module", "method", "optimizer", "outside"]
+RowKind = Literal["module", "method", "optimizer", "phase", "region", "outside"]
 Status = Literal["container", "not called", "fused", "compiled", "scripted"]
 RowKey = tuple[str | None, str | None]
 
@@ -92,6 +94,8 @@ class ModuleTree(Result):
     depth: int | None = None
     operators: OpTable | None = None
     allocations: AllocationLog | None = None
+    lines: LineTable | None = None
+    timeline: Timeline | None = None
 
     def __post_init__(self) -> None:
         seen: set[RowKey | None] = {None}

@@ -8,7 +8,9 @@ from nbtime import units
 from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
+from nbtime.results.timeline import Timeline
 from nbtime.results.tree import ModuleTree, RowKey
 from nbtime.stats import scaling
 
@@ -40,6 +42,16 @@ class TreeSweep(Grid):
     def allocations(self) -> AllocationLog | None:
         """The allocation log of the tree measured last."""
         return next((c.tree.allocations for c in reversed(self.cells) if c.tree), None)
+
+    @property
+    def lines(self) -> LineTable | None:
+        """The lines of the tree measured last."""
+        return next((c.tree.lines for c in reversed(self.cells) if c.tree), None)
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """The timeline of the tree measured last."""
+        return next((c.tree.timeline for c in reversed(self.cells) if c.tree), None)
 
     def to_records(self) -> list[Record]:
         fitted: dict[object, dict[RowKey, float]] = {}

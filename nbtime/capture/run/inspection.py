@@ -14,7 +14,9 @@ import torch
 from nbtime.capture.probes import kineto
 from nbtime.capture.probes.allocations import AllocationProbe, AllocationWatch
 from nbtime.capture.probes.base import Probe, Target
+from nbtime.capture.probes.lines import LineProbe
 from nbtime.capture.probes.operators import OperatorProbe
+from nbtime.capture.probes.timeline import TimelineProbe
 from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.runtime import devices, environment, objects, private
 from nbtime.capture.runtime.session import Session
@@ -25,7 +27,7 @@ from nbtime.options import Options
 from nbtime.results.allocations import AllocationLog
 
 #: In the order in which they run. Profiling can slow what follows it, so it comes last.
-PROBES: tuple[type[Probe], ...] = (AllocationProbe, OperatorProbe)
+PROBES: tuple[type[Probe], ...] = (TimelineProbe, LineProbe, AllocationProbe, OperatorProbe)
 #: A probe that takes several runs gets as many as fit in this time.
 EXTRA_RUNS_S = 0.25
 

@@ -37,6 +37,8 @@ class StatementTracer:
         self.lane = self._local.lane
         self.roots = Roots(namespace, reach)
         self.missed_other_threads = False
+        #: Whether the phases of a step and the user's regions get accounts of their own.
+        self.sees_phases = False
         #: Told of each module before its first call.
         self.on_module: Callable[[torch.nn.Module], None] | None = None
         #: Told of each backward pass before it starts.

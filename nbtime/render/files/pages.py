@@ -13,6 +13,7 @@ _KIND_NAMES = {
     "TreeSweep": "Module trees",
     "OpTable": "Operators",
     "AllocationLog": "Allocations",
+    "LineTable": "Lines",
 }
 
 

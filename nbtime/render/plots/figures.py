@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbtime.errors import UsageError
-from nbtime.render.plots import chart
+from nbtime.render.plots import chart, lines, timeline
 from nbtime.render.plots.allocations import draw_allocations
 from nbtime.render.plots.comparison import draw_comparison
 from nbtime.render.plots.operators import draw_operators
@@ -21,8 +21,10 @@ from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Result
 from nbtime.results.comparison import Comparison
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
+from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
@@ -62,6 +64,10 @@ def draw(ax: Axes, result: Result, selection: Selection) -> None:
             draw_operators(ax, result)
         case AllocationLog():
             draw_allocations(ax, result)
+        case LineTable():
+            lines.draw_lines(ax, result)
+        case Timeline():
+            timeline.draw_timeline(ax, result)
 
 
 def _panels(result: Result, selection: Selection) -> list[Selection]:
@@ -79,6 +85,10 @@ def height_inches(result: Result, selection: Selection) -> float:
         return 2.8 * math.ceil(panels / 2)
     if isinstance(result, Sweep) and result.x is None:
         return 0.9 + 0.32 * min(len(result.cells), 30)
+    if isinstance(result, LineTable):
+        return lines.height_inches(result)
+    if isinstance(result, Timeline):
+        return timeline.height_inches(result)
     if isinstance(result, Comparison):
         return 1.0 + 0.24 * min(len(result.rows), chart.MAX_BARS)
     return 2.4 if isinstance(result, Timing | AllocationLog) else 3.6

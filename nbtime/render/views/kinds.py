@@ -3,16 +3,21 @@
 from nbtime.render.views.allocations import allocations_view, lines_table
 from nbtime.render.views.blocks import Selection, Table, View
 from nbtime.render.views.comparison import comparison_table, comparison_view
+from nbtime.render.views.lines import lines_view, source_table
 from nbtime.render.views.operators import operators_table, operators_view
+from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.sweep import sweep_table, sweep_view
+from nbtime.render.views.timeline import timeline_table, timeline_view
 from nbtime.render.views.timing import timing_table, timing_view
 from nbtime.render.views.tree import flat_table, tree_view
 from nbtime.render.views.tree_sweep import tree_sweep_view
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Result
 from nbtime.results.comparison import Comparison
+from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
+from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
@@ -23,6 +28,7 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
     match result:
         case Timing():
             shown = timing_view(result)
+            shown.blocks += lines_and_timeline(result)
         case Sweep():
             shown = sweep_view(result, selection)
         case ModuleTree():
@@ -35,6 +41,10 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
             return operators_view(result)
         case AllocationLog():
             return allocations_view(result)
+        case LineTable():
+            return lines_view(result)
+        case Timeline():
+            return timeline_view(result)
         case _:
             raise TypeError(f"{type(result).__name__} is not an nbtime result")
     if result.operators:
@@ -61,4 +71,8 @@ def full_table(result: Result) -> Table:
             return operators_table(result.rows)
         case AllocationLog():
             return lines_table(result)
+        case LineTable():
+            return source_table(result)
+        case Timeline():
+            return timeline_table(result)
     raise TypeError(f"{type(result).__name__} is not an nbtime result")

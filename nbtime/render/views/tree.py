@@ -8,6 +8,7 @@ from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, View
 from nbtime.render.views.operators import MAX_OPERATORS, operators_table
+from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.tree_lines import Lines
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeSweep
@@ -88,6 +89,7 @@ def tree_view(
             f"Operator {source} come from the profiler and need not add up to their module's."
         ]
         shown.notes += tree.operators.notes
+    shown.blocks += lines_and_timeline(tree)
     if tree.allocations:
         shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))
     return shown
