@@ -56,6 +56,8 @@ class Code(enum.Enum):
     UNSEEN_COMPILED = "unseen-compiled"
     NOTHING_RECORDED = "nothing-recorded"
     ADDED_LATER = "added-later"
+    MANY_REGIONS = "many-regions"
+    OLD_GRAPH = "old-graph"
 
     # Probes.
     SHARED_RUN = "shared-run"

@@ -200,7 +200,7 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
     rows = [_row_change(old, new, drift, whole) for old, new in pairs]
     rows += [
         Change(
-            key=_identity(old.row) | {"model": renamed.get(old.row.model, old.row.model)},
+            key=_identity(old.row) | {"model": matching.later_model(old.row, renamed)},
             before_s=old.total,
             after_s=None,
             verdict="removed",

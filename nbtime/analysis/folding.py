@@ -25,7 +25,7 @@ MAX_LEVELS = 24
 _SUMMED = (
     *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
-    *("allocated_bytes", "kept_bytes", "recomputed_calls"),
+    *("allocated_bytes", "kept_bytes", "recomputed_calls", "enclosed_s"),
 )
 
 
@@ -81,12 +81,17 @@ def merge(rows: Sequence[Row]) -> Row:
     return dataclasses.replace(rows[0], **sums, **shared, iqr_s=None, self_samples=samples)
 
 
+def type_name(row: Row) -> str:
+    """What like rows have in common."""
+    return row.name if row.kind == "phase" else row.type or row.name
+
+
 def by_type(tree: ModuleTree) -> list[tuple[Row, int]]:
     """The timed rows merged by type, with their number, largest self time first."""
-    kinds: dict[str, list[Row]] = defaultdict(list)
+    kinds: dict[tuple[bool, str], list[Row]] = defaultdict(list)
     for row in tree.rows:
         if row.self_s is not None:
-            kinds[row.type or row.name].append(row)
+            kinds[row.kind == "region", type_name(row)].append(row)
     merged = [(merge(rows), len(rows)) for rows in kinds.values()]
     return sorted(merged, key=lambda pair: -(pair[0].self_s or 0.0))
 
@@ -190,12 +195,18 @@ class _Grouper:
         return dataclasses.replace(branch, children=children)
 
 
+def _top_order(branch: Branch) -> tuple[int, float]:
+    """Models as they came, then the other rows by their time, and last what is outside them."""
+    rank = {"module": 0, "outside": 2}.get(branch.row.kind, 1)
+    return rank, -branch.time if rank == 1 else 0.0
+
+
 def fold(tree: ModuleTree, height: int, list_members: bool = True) -> list[Branch]:
     """The tree with its costliest branches opened as far as `height` lines allow.
 
     With `list_members`, each group ends in a closed fold that holds its members one by one.
     """
-    top = nest(tree.rows, tree.depth)
+    top = sorted(nest(tree.rows, tree.depth), key=_top_order)
     fits = len(tree.rows) <= height
     if not fits:
         grouper = _Grouper(tree)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from nbtime.results.operators import row_key
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats.verdicts import DRIFT_MARGIN
 
@@ -115,10 +116,20 @@ def renamed_models(before: ModuleTree, after: ModuleTree) -> dict[str | None, st
     return pairs
 
 
+def later_model(row: Row, renamed: dict[str | None, str | None]) -> str | None:
+    """A phase or region keeps its name, whatever becomes of a variable with the same one."""
+    has_variable = row.path is not None or row.kind == "optimizer"
+    return renamed.get(row.model, row.model) if has_variable else row.model
+
+
+def _later_key(row: Row, renamed: dict[str | None, str | None]) -> RowKey:
+    return row_key(later_model(row, renamed), row.path, row.kind == "region")
+
+
 def match(before: ModuleTree, after: ModuleTree) -> dict[RowKey, RowKey]:
     """For each row that both trees have, its later key by its earlier one."""
     renamed = renamed_models(before, after)
-    earlier = {(renamed.get(n.row.model, n.row.model), n.row.path): n for n in _roots(before)}
+    earlier = {_later_key(node.row, renamed): node for node in _roots(before)}
     pending = [(earlier[node.row.key], node) for node in _roots(after) if node.row.key in earlier]
     matches = {}
     while pending:

@@ -1,6 +1,7 @@
 """What nbtime needs of the IPython shell, with each workaround in a function of its own."""
 
 import contextlib
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ _echo = Undo()
 
 def _cell_starts(*_: object) -> None:
     _echo.unwind()
+    if decoration := sys.modules.get("nbtime.capture.tracing.decoration"):  # Slow to load.
+        decoration.skip_gaps()
     if threading.current_thread() is threading.main_thread():  # A subshell's cell need not wait.
         _turn.acquire()
 

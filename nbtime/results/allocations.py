@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nbtime import units
 from nbtime.results.base import Record, Result
-from nbtime.results.operators import Phase
+from nbtime.results.operators import Phase, RowKey, row_key
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Site:
     count: int = 0
     nbytes: int = 0
     kept_bytes: int = 0
+    in_region: bool = False
+
+    @property
+    def row_key(self) -> RowKey:
+        return row_key(self.model, self.module, self.in_region)
 
     @property
     def line(self) -> Frame | None:

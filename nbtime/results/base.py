@@ -45,7 +45,8 @@ class Result:
 
         Args:
             ax: the matplotlib Axes to draw into; without one, a figure is made
-            kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle or top
+            kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle, top or steps;
+                lines and timeline draw those parts of a result
         """
         from nbtime.render.plots import figures
 

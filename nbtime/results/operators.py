@@ -8,6 +8,15 @@ from nbtime.results import grid
 from nbtime.results.base import Point, Record, Result
 
 Phase = Literal["forward", "backward", "optimizer"]
+#: The `op` of time that passed in no operator.
+NO_OPERATOR = "(no operator)"
+#: What tells the rows of a tree apart.
+RowKey = tuple[str | None, str | None]
+
+
+def row_key(model: str | None, path: str | None, is_region: bool) -> RowKey:
+    """A region outside modules may have the name of a phase or an optimizer."""
+    return (None, model) if is_region and path is None else (model, path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +37,11 @@ class Operator:
     flops: int | float | None
     #: In a sweep, the point and the variant.
     where: Point = field(default_factory=dict)
+    in_region: bool = False
+
+    @property
+    def row_key(self) -> RowKey:
+        return row_key(self.model, self.module, self.in_region)
 
     @property
     def flops_per_s(self) -> float | None:
@@ -41,6 +55,8 @@ class OpTable(Result):
     rows: list[Operator]
     #: Whether times are the accelerator's kernel times; otherwise they are the host's.
     kernel_times: bool = False
+    #: With host times: for each place, what passed there in no operator.
+    gaps: list[Operator] = field(default_factory=list)
 
     def to_records(self) -> list[Record]:
         return [grid.beside(row.where, _columns(row)) for row in self.rows]

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbtime.results import steps as stepping
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
 from nbtime.results.lines import LineTable
-from nbtime.results.operators import OpTable
+from nbtime.results.operators import OpTable, RowKey, row_key
+from nbtime.results.steps import Step
 from nbtime.results.timeline import Timeline
 
 COLUMNS = (
@@ -20,12 +22,17 @@ DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
 
 RowKind = Literal["module", "method", "optimizer", "phase", "region", "outside"]
 Status = Literal["container", "not called", "fused", "compiled", "scripted"]
-RowKey = tuple[str | None, str | None]
+#: What was seen of a row that a remedy follows from.
+Evidence = Literal["no workers", "not fused", "not foreach", "unused gradients"]
+PHASES = (
+    *("data", "transfer", "loss", "clip", "scheduler", "zero_grad", "sync", "communication"),
+    "sampling",
+)
 
 
 @dataclass(kw_only=True, slots=True)
 class Row:
-    """A module, a method, an optimizer (`model` is its name), or the time outside them all."""
+    """A module or method; an optimizer, phase or region (`model` is its name); or the rest."""
 
     kind: RowKind
     model: str | None = None
@@ -56,12 +63,15 @@ class Row:
     shared_as: str | None = None
     #: Calls during backward, as checkpointing makes. They are not among `calls`.
     recomputed_calls: int | float | None = None
+    #: For a region, the time from its start to its end, with all that it calls.
+    enclosed_s: float | None = None
+    evidence: Evidence | None = None
     #: Self time in each run.
     self_samples: list[float] = field(default_factory=list)
 
     @property
     def key(self) -> RowKey:
-        return self.model, self.path
+        return row_key(self.model, self.path, self.kind == "region")
 
     @property
     def parent_key(self) -> RowKey | None:
@@ -70,7 +80,7 @@ class Row:
     @property
     def name(self) -> str:
         """The path from the model's variable, such as `model.encoder.0`."""
-        return ".".join(filter(None, self.key)) or "outside modules"
+        return ".".join(filter(None, (self.model, self.path))) or "outside modules"
 
 
 @dataclass(kw_only=True, repr=False)
@@ -92,6 +102,10 @@ class ModuleTree(Result):
     samples: int | None = None
     #: The deepest level shown.
     depth: int | None = None
+    #: Empty unless there were several; from the median run.
+    steps: list[Step] = field(default_factory=list)
+    #: For a decorated model, the time outside it from its first call to its last.
+    between_s: float | None = None
     operators: OpTable | None = None
     allocations: AllocationLog | None = None
     lines: LineTable | None = None
@@ -105,6 +119,7 @@ class ModuleTree(Result):
             seen.add(row.key)
         if len({len(row.self_samples) for row in self.rows} - {0}) > 1:
             raise ValueError("the rows hold different numbers of runs")
+        stepping.check(self.steps)
 
     @property
     def total_s(self) -> float:

@@ -153,7 +153,7 @@ class AllocationWatch(private.DispatchMode):
         number = self._sites.get((stack, account))
         if number is None:
             number = self._sites[stack, account] = len(self.log.sites)
-            self.log.sites.append(Site(self._stacks.spell(stack), *place_of(account)))
+            self.log.sites.append(Site(self._stacks.spell(stack), **vars(place_of(account))))
         return number
 
     def _created(

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -14,27 +15,37 @@ from nbtime.capture.probes import flops, kineto
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.kineto import Kind, Operand, Span
 from nbtime.capture.runtime import private
-from nbtime.capture.tracing.accounts import BACKWARD, Account
+from nbtime.capture.tracing.accounts import Account, Part
 from nbtime.notes import Code, Note
-from nbtime.results.operators import Operator, OpTable, Phase
+from nbtime.results.operators import NO_OPERATOR, Operator, OpTable, Phase
 
 #: A span of this name and a number is put in the profile whenever time passes to another row.
 MARKER = "nbtime marker "
 _AXIS_ARGUMENTS = frozenset("dim dims dim0 dim1 dim2 start_dim end_dim axis axis0 axis1".split())
 #: Their axis counts among the result's dimensions.
 _ADDS_A_DIMENSION = ("aten::unsqueeze", "aten::unsqueeze_", "aten::stack")
-#: A model, a module's path and a phase.
-Place = tuple[str | None, str | None, Phase]
+_PHASES: dict[Part, Phase] = {Part.BACKWARD: "backward", Part.OPTIMIZER: "optimizer"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a tree something happened."""
+
+    model: str | None
+    module: str | None
+    phase: Phase
+    in_region: bool = False
+
+
 #: For each marker, its run and the place that time passed to; None while nbtime itself works.
 Mark = tuple[int, Place | None]
 
 
 def place_of(account: Account) -> Place:
-    node = account.node
-    if node and node.kind == "optimizer":
-        return node.name, None, "optimizer"
-    phase: Phase = "backward" if account.phase == BACKWARD else "forward"
-    return (node.root.name, node.path, phase) if node else (None, None, phase)
+    node, phase = account.node, _PHASES.get(account.part, "forward")
+    if node is None:
+        return Place(None, None, phase)
+    return Place(node.root.name, node.path, phase, node.kind == "region")
 
 
 class OperatorProbe(Probe):
@@ -93,17 +104,36 @@ def table(spans: Sequence[Span], marks: Sequence[Mark], runs: int) -> OpTable:
         run, place = marks[markers[before][1]]
         if place is None:
             continue
-        tally = tallies[_signature(span.name, span.arguments) + place]
+        tally = tallies[(*_signature(span.name, span.arguments), place)]
         tally.calls += 1
         tally.spent[run] += _kernel_ns(span) if has_kernels else span.duration_ns
         if (count := _flops(span)) is not None:
             tally.flops = (tally.flops or 0) + count
     rows = [_row(key, tally, runs) for key, tally in tallies.items()]
     found = OpTable(rows=sorted(rows, key=lambda row: -row.time_s), kernel_times=has_kernels)
+    if not has_kernels:
+        found.gaps = _gaps(outermost, marks, tallies, runs)
     if any(span.name.startswith("Torch-Compiled Region") for span in kineto.walk(spans)):
         text = "Kernels that torch.compile generated are not operators, and are not listed."
         found.notes.append(Note(Code.GENERATED_KERNELS, text))
     return found
+
+
+def _gaps(
+    spans: Sequence[Span], marks: Sequence[Mark], tallies: dict[tuple[Any, ...], _Tally], runs: int
+) -> list[Operator]:
+    """For each place, the time between its markers less that of its operators."""
+    markers = sorted((s for s in spans if s.kind is Kind.LABEL), key=lambda span: span.start_ns)
+    gaps: dict[Place, _Tally] = collections.defaultdict(_Tally)
+    for marker, following in itertools.pairwise(markers):
+        run, place = marks[int(marker.name.removeprefix(MARKER))]
+        if place:
+            gaps[place].spent[run] += following.start_ns - marker.start_ns - marker.duration_ns
+    for key, tally in tallies.items():
+        gaps[key[-1]].spent.subtract(tally.spent)
+    blank = NO_OPERATOR, (), (), None, None, False
+    rows = (_row((*blank, place), tally, runs) for place, tally in gaps.items())
+    return sorted((row for row in rows if row.time_s > 0), key=lambda row: -row.time_s)
 
 
 def _outermost(spans: Iterable[Span]) -> Iterator[Span]:
@@ -124,10 +154,11 @@ def _per_run(total: int, runs: int) -> int | float:
 
 
 def _row(key: tuple[Any, ...], tally: _Tally, runs: int) -> Operator:
-    names = ("op", "shapes", "strides", "dtype", "axis", "inplace", "model", "module", "phase")
+    names = ("op", "shapes", "strides", "dtype", "axis", "inplace")
     spent = median(tally.spent.values()) * len(tally.spent) / runs
     return Operator(
-        **dict(zip(names, key, strict=True)),
+        **dict(zip(names, key[:-1], strict=True)),
+        **vars(key[-1]),
         calls=_per_run(tally.calls, runs),
         time_s=spent / 1e9,
         flops=None if tally.flops is None else _per_run(tally.flops, runs),

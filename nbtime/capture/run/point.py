@@ -236,7 +236,7 @@ class PointRun:
         outputs = list(objects.tensors_in(value))
         found = {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
         found.update(tensor.device for _, tensor in outputs)
-        found.update(_devices_of(self._called.values()))
+        found.update(devices_of(self._called.values()))
         self.used.add(found)
         self.used.refuse_unwaitable()
         if variant.used.add(found):
@@ -289,7 +289,7 @@ class PointRun:
             )
 
 
-def _devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
+def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
     """Where these modules' own parameters and buffers are."""
     registries = (vars(m)[name] for m in modules for name in (private.PARAMETERS, private.BUFFERS))
     return {t.device for registry in registries for _, t in registry.items() if t is not None}

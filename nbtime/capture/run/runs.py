@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nbtime.capture.run import weights
@@ -10,6 +11,7 @@ from nbtime.capture.run.rounds import PRECISION, WARM_UP_S, Meter, Rounds
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.accounts import Node
 from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.results.steps import Step
 from nbtime.stats.summary import is_tight
 
 #: A comparison needs a spread, so this many runs may take up to three times the budget.
@@ -17,8 +19,16 @@ MIN_RUNS = 5
 #: From here on, sampling stops as soon as the total is known closely.
 ENOUGH_RUNS, ENOUGH_S = 20, 0.3
 MAX_RUNS = 200
-#: The nodes that there were after a run, and their accounts.
-Run = tuple[list[Node], rows.Reading]
+
+
+@dataclass(frozen=True)
+class Run:
+    #: The nodes that there were after it, and their accounts.
+    nodes: list[Node]
+    reading: rows.Reading
+    #: Each region's time with all that it calls.
+    enclosed: dict[Node, float]
+    steps: list[Step]
 
 
 class _RunMeter(Meter):
@@ -65,12 +75,13 @@ class TracedMeter(_RunMeter):
         if stopwatch := self._tracer.lane.stopwatch:
             stopwatch.read(wait=True)
         nodes = list(self._tracer.roots.nodes())
-        return nodes, rows.read(nodes)
+        enclosed = {node: node.inclusive.seconds for node in nodes if node.kind == "region"}
+        return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps())
 
     def sample(self) -> None:
         self._run()
         self.runs.append(run := self.read())
-        self.samples.append(float(rows.self_times(run[1]).sum()))
+        self.samples.append(float(rows.self_times(run.reading).sum()))
 
     def drop(self, count: int) -> None:
         super().drop(count)

@@ -123,8 +123,9 @@ def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
     """Move a point's operators to the sweep, and keep only the log with the highest peak."""
     where = {**cell.point, "variant": cell.variant}
     if table := timing.operators:
-        sweep.operators = sweep.operators or dataclasses.replace(table, rows=[])
+        sweep.operators = sweep.operators or dataclasses.replace(table, rows=[], gaps=[])
         sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
+        sweep.operators.gaps += [dataclasses.replace(row, where=where) for row in table.gaps]
     if log := timing.allocations:
         cell.peak_bytes = log.peak_bytes
         if sweep.allocations is None or log.peak_bytes >= sweep.allocations.peak_bytes:

@@ -12,15 +12,16 @@ from nbtime.analysis import diagnosis
 from nbtime.capture.run import weights
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
-from nbtime.capture.run.point import PointRun, VariantRun, call_notes
-from nbtime.capture.run.runs import TracedMeter, UntracedMeter, sample_runs
-from nbtime.capture.runtime import environment, objects, private
-from nbtime.capture.tracing import rows
+from nbtime.capture.run.point import PointRun, VariantRun, call_notes, devices_of
+from nbtime.capture.run.runs import Run, TracedMeter, UntracedMeter, sample_runs
+from nbtime.capture.runtime import detours, environment, objects, private
+from nbtime.capture.tracing import phase_calls, rows
+from nbtime.capture.tracing.roots import MAX_REGIONS
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results.base import Point
-from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, RowKey
+from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
 
@@ -33,6 +34,7 @@ class TreeCollector(Collector):
         self.sweep = TreeSweep(**fields)
 
     def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
+        detours.prepare_methods(point.session.undo, phase_calls.methods())
         subjects = {variant: _Subject(point, variant) for variant in point.variants}
         point.first_calls(lambda variant: subjects[variant].first_call())
         sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
@@ -64,8 +66,10 @@ class _Subject:
             private.require(private.Feature.BACKWARD)
         self._point, self._variant = point, variant
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
+        self._tracer.sees_phases = True
         self._inspector = Inspector(point, variant, self._tracer, self._call)
         self._found_device_late = False
+        self._timed_device = variant.used.name
         self.traced = TracedMeter(point, variant, self._call, self._tracer)
         self.untraced = UntracedMeter(point, variant, self._call)
 
@@ -78,19 +82,28 @@ class _Subject:
     def first_call(self) -> None:
         """Traced too, since it may be the only one. The compiler does not see the tracer."""
         point, tracer, variant = self._point, self._tracer, self._variant
-        tracer.on_module = point.meet
+        tracer.on_module = self._meet
         tracer.use_device(variant.used)
-        known_device = variant.used.name
         if self._inspector.shares_first_call:
             self._inspector.shared_first_call()
         else:
             point.first_call(variant, lambda: tracer.run(self._call))
         tracer.on_module = None
         self._first = self.traced.read()
-        self._found_device_late = variant.used.name != known_device
+        self._found_device_late = variant.used.name != self._timed_device
         tracer.use_device(variant.used)
-        if not tracer.roots.has_model:
+        has_module_in_phase = tracer.has_met_module and not tracer.missed_other_threads
+        if not (tracer.roots.has_model or has_module_in_phase):
             raise UsageError(self._why_no_module())
+
+    def _meet(self, module: torch.nn.Module) -> None:
+        """A trainer moves its model to the device only once it has started."""
+        self._point.meet(module)
+        used = self._variant.used
+        if not used.used and used.add(devices_of([module])):
+            self._point.used.add(used.used)
+            self._tracer.use_device(used)
+            self._timed_device = used.name
 
     def _why_no_module(self) -> str:
         if self._tracer.missed_other_threads:
@@ -109,9 +122,7 @@ class _Subject:
         point, variant = self._point, self._variant
         traced, untraced = self.traced.samples, self.untraced.samples
         point.finish_sampling(variant, traced)
-        calls = [
-            reading[..., rows.CALLS].tobytes().rstrip(b"\0") for _, reading in self.traced.runs
-        ]
+        calls = [run.reading[..., rows.CALLS].tobytes().rstrip(b"\0") for run in self.traced.runs]
         shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
         runs = [self.traced.runs[i] for i in shares] or [self._first]
         untraced_shares = weights.of_runs(
@@ -119,17 +130,10 @@ class _Subject:
         )
         self._inspector.extra_runs(fmean(traced or [0.0]))
         self._tracer.roots.count_again()
-        nodes = list(self._tracer.roots.nodes())
-        position = {node: i for i, node in enumerate(nodes)}
-        table = numpy.zeros((len(runs), len(nodes), *self._first[1].shape[1:]))
-        for line, (seen, reading) in zip(table, runs, strict=True):
-            line[[position[node] for node in seen]] = reading
-        samples = table[..., rows.SECONDS].sum(axis=2).T.tolist()
-        on_device = self._tracer.lane.stopwatch is not None
+        typical = sorted(runs, key=lambda run: rows.self_times(run.reading).sum())[len(runs) // 2]
         tree = ModuleTree(
-            rows=rows.build(
-                nodes, numpy.average(table, 0, list(shares.values()) or None), samples, on_device
-            ),
+            rows=self._rows(runs, list(shares.values()) or None),
+            steps=typical.steps,
             runs=len(runs),
             untraced_s=sum(untraced[i] * share for i, share in untraced_shares.items())
             if untraced
@@ -149,6 +153,21 @@ class _Subject:
         tree.notes += self._notes(tree)
         diagnosis.add_to(tree)
         return tree
+
+    def _rows(self, runs: list[Run], shares: list[float] | None) -> list[Row]:
+        nodes = list(self._tracer.roots.nodes())
+        position = {node: i for i, node in enumerate(nodes)}
+        table = numpy.zeros((len(runs), len(nodes), *runs[0].reading.shape[1:]))
+        for line, run in zip(table, runs, strict=True):
+            line[[position[node] for node in run.nodes]] = run.reading
+        samples = table[..., rows.SECONDS].sum(axis=2).T.tolist()
+        enclosed = {
+            node: float(numpy.average([run.enclosed.get(node, 0.0) for run in runs], 0, shares))
+            for node in nodes
+            if node.kind == "region"
+        }
+        on_device = self._tracer.lane.stopwatch is not None
+        return rows.build(nodes, numpy.average(table, 0, shares), samples, on_device, enclosed)
 
     def _notes(self, tree: ModuleTree) -> Iterator[Note]:
         """What was seen while tracing, and leaves no sign in the tree."""
@@ -179,6 +198,18 @@ class _Subject:
                 Code.OTHER_THREADS,
                 "Modules called on other threads were not traced; nbtime.decorate counts them.",
             )
+        if self._tracer.roots.has_too_many_regions:
+            yield Note(
+                Code.MANY_REGIONS,
+                f"Only the first {MAX_REGIONS} names of record_function blocks have rows. The "
+                "other blocks count as part of what they are in.",
+            )
+        if self._tracer.trimmer.has_missed:
+            yield Note(
+                Code.OLD_GRAPH,
+                "A backward pass reached a graph made very long before it. That part of the pass "
+                "counts as outside modules.",
+            )
         has_unused_rows = any(row.status == "not called" for row in tree.rows)
         if self._variant.reach.has_compiled_code and has_unused_rows:
             yield Note(
@@ -191,10 +222,10 @@ def _add_inspections(tree: ModuleTree) -> None:
     """Add each row's FLOPs and bytes, with those of the rows under it."""
     sums: dict[str, dict[RowKey, float]] = defaultdict(lambda: defaultdict(int))
     for operator in tree.operators.rows if tree.operators else ():
-        sums["flops"][operator.model, operator.module] += operator.flops or 0
+        sums["flops"][operator.row_key] += operator.flops or 0
     for site in tree.allocations.sites if tree.allocations else ():
-        sums["allocated_bytes"][site.model, site.module] += site.nbytes
-        sums["kept_bytes"][site.model, site.module] += site.kept_bytes
+        sums["allocated_bytes"][site.row_key] += site.nbytes
+        sums["kept_bytes"][site.row_key] += site.kept_bytes
     for column, totals in sums.items():
         for row in reversed(tree.rows):
             if row.parent_key:

@@ -10,8 +10,8 @@ def check_run(options: Options, asked_for: Feature) -> None:
     wanted = {
         Feature.OPERATORS: options.ops,
         Feature.ALLOCATIONS: options.memory,
-        Feature.TREES: asked_for is Feature.TREES,
-        Feature.BACKWARD: options.backward,
+        Feature.TREES: asked_for is Feature.TREES or options.timeline,
+        Feature.BACKWARD: options.backward or options.lines,
         Feature.TIMING: True,
         Feature.REPEATS: not options.once,
         Feature.DISTRIBUTED: ranks.is_distributed(),

@@ -16,6 +16,7 @@ Call = Callable[..., Any]
 StepListener = Callable[[torch.optim.Optimizer], None]
 _before_step: list[StepListener] = []
 _after_step: list[StepListener] = []
+_closure_wraps: list[Callable[[Call], Call]] = []
 #: Compiled optimizers depend on the keys of the hooks, so ours never changes.
 _HOOK_KEY = -1
 
@@ -98,9 +99,22 @@ def _tell(listeners: list[StepListener], optimizer: torch.optim.Optimizer) -> No
 
 
 @private.never_compiled
-def _step_starts(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if not is_dynamo_compiling():
-        _tell(_before_step, optimizer)
+def _step_starts(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if is_dynamo_compiling():
+        return None
+    _tell(_before_step, optimizer)
+    compiler = private.swap_frame_compiler(None)
+    if compiler is not None:  # A new closure would make a compiled step compile again.
+        private.swap_frame_compiler(compiler)
+        return None
+    for wrap in _closure_wraps:
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": wrap(kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], wrap(args[1]), *args[2:])
+    return args, kwargs
 
 
 @private.never_compiled
@@ -115,3 +129,8 @@ def optimizer_steps(undo: Undo, before: StepListener, after: StepListener | None
     undo.add_to(_before_step, before)
     if after:
         undo.add_to(_after_step, after)
+
+
+def closures(undo: Undo, wrap: Callable[[Call], Call]) -> None:
+    """Have `wrap(closure)` stand in for each closure, while `optimizer_steps` watches."""
+    undo.add_to(_closure_wraps, wrap)

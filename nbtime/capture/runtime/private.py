@@ -108,7 +108,9 @@ _pass_id = Name("torch._C:_current_graph_task_id", *_BACKWARD_TRACERS)
 #: -1 outside a backward pass.
 backward_pass_id: Callable[[], int] = _pass_id.get(lambda: -1)
 after_backward_pass: Callable[[Callable[[], None]], None] = Name(
-    "torch.autograd:Variable._execution_engine.queue_callback", Feature.DECORATE
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    Feature.DECORATE,
+    Feature.DISTRIBUTED,
 ).get()
 _before_step = Name("torch.optim.optimizer:_global_optimizer_pre_hooks", Feature.REPEATS, *_TRACERS)
 _after_step = Name("torch.optim.optimizer:_global_optimizer_post_hooks", *_TRACERS)
@@ -117,6 +119,17 @@ _after_step = Name("torch.optim.optimizer:_global_optimizer_post_hooks", *_TRACE
 def step_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
     """The hooks that run before and after every optimizer's step."""
     return _before_step.get(), _after_step.get({})
+
+
+# Data loaders
+
+LOADER_ITERATOR = Name("torch.utils.data.dataloader:_BaseDataLoaderIter", Feature.TREES).get(None)
+_without_workers = Name("torch.utils.data.dataloader:_SingleProcessDataLoaderIter", Feature.TREES)
+_WITHOUT_WORKERS = _without_workers.get(())
+
+
+def has_workers(iterator: object) -> bool:
+    return not isinstance(iterator, _WITHOUT_WORKERS)
 
 
 # Tensors and storages

@@ -5,26 +5,46 @@ At any moment time runs on exactly one account, so the accounts hold self times 
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 
 import torch
 
 from nbtime.capture.runtime import private
 from nbtime.capture.tracing import members
-from nbtime.results.tree import RowKind, Status
+from nbtime.results.tree import Evidence, RowKind, Status
 
 #: Phases: during a model's first call, during its later ones, in backward, and outside any model.
 FIRST, LATER, BACKWARD, OUTSIDE = range(4)
 
 
+class Part(enum.IntEnum):
+    """What a step's time is divided into. IDLE is the time on no row."""
+
+    FORWARD, BACKWARD, OPTIMIZER, DATA, OTHER, IDLE = range(6)
+
+
+def _part(node: Node | None, phase: int) -> Part:
+    if node is None:
+        return Part.IDLE
+    if phase != OUTSIDE:
+        return Part.BACKWARD if phase == BACKWARD else Part.FORWARD
+    if node.kind == "phase":
+        return {"data": Part.DATA, "loss": Part.FORWARD}.get(node.name or "", Part.OTHER)
+    return Part.OPTIMIZER if node.kind == "optimizer" else Part.OTHER
+
+
 class Account:
     """Threads may share one: Python does not switch threads in the middle of a plain `+=`."""
 
-    __slots__ = ("node", "phase", "calls", "host_s", "lag_s", "is_ready")
+    __slots__ = ("node", "phase", "part", "calls", "uncounted", "host_s", "lag_s", "is_ready")
 
     def __init__(self, node: Node | None, phase: int) -> None:
         self.node, self.phase = node, phase
+        self.part = _part(node, phase)
         self.calls = 0
+        #: Those among `calls` that its row leaves out.
+        self.uncounted = 0
         self.host_s = 0.0
         #: How much longer the device took than the host; negative while the host is behind.
         self.lag_s = 0.0
@@ -36,11 +56,11 @@ class Account:
         return max(self.host_s + self.lag_s, 0.0)
 
     def clear(self) -> None:
-        self.calls, self.host_s, self.lag_s = 0, 0.0, 0.0
+        self.calls, self.uncounted, self.host_s, self.lag_s = 0, 0, 0.0, 0.0
 
 
 class Node:
-    """One row to be: a place in a model, a method, an optimizer, or what is outside them all."""
+    """One row to be: a place in a model, a method, an optimizer, a phase, a region, or the rest."""
 
     def __init__(
         self, kind: RowKind, name: str | None, type: str | None, parent: Node | None
@@ -54,13 +74,14 @@ class Node:
         if parent:
             parent.children.append(self)
         self.accounts = tuple(Account(self, phase) for phase in range(4))
-        #: A method's time with the modules it calls.
+        #: A method's or region's time with the modules it calls.
         self.inclusive = Account(self, OUTSIDE)
         self.parameters: int | None = None
         self.output: str | None = None
         #: Set for a module that cannot be seen into.
         self.opaque: Status | None = None
         self.may_fuse = False
+        self.evidence: Evidence | None = None
         #: Set for a module that its parent holds outside the registries.
         self.is_helper = False
         #: The first place of the same module, which may be this one.
@@ -68,9 +89,14 @@ class Node:
 
     @property
     def path(self) -> str | None:
-        if self.kind not in ("module", "method"):
-            return None
-        return self.name if self.parent else ""
+        if self.parent:
+            return self.name
+        return "" if self.kind == "module" else None
+
+    @property
+    def module(self) -> Node | None:
+        """The module that this node is, or is a region of."""
+        return next((node for node in self.lineage() if node.kind == "module"), None)
 
     def walk(self) -> Iterator[Node]:
         """This node and all under it, parents first."""

@@ -15,6 +15,8 @@ from nbtime.capture.runtime import private
 from nbtime.capture.tracing.accounts import BACKWARD, Account
 from nbtime.capture.tracing.lane import Marks
 
+#: So many marks are never trimmed, and no more than so many outlast a trim.
+FEW_MARKS, MAX_MARKS = 20_000, 200_000
 number_of = operator.methodcaller(private.NODE_NUMBER)
 
 
@@ -30,7 +32,7 @@ class Borders:
 
 def borders(roots: Iterable[Any], marks: Marks) -> Borders:
     leaf, owners = private.LEAF_NUMBER, marks.owners
-    numbers = [*marks.numbers, leaf]
+    numbers = marks.numbers
     found, lowest = Borders(), leaf
     seen: set[int] = set()
     # Nodes reached from another stretch, by number. A root counts as one.
@@ -49,7 +51,7 @@ def borders(roots: Iterable[Any], marks: Marks) -> Borders:
             found.starts.append((node, owner.node.accounts[BACKWARD]))
         inside = [] if number in seen else [(number, node)]
         seen.add(number)
-        high = numbers[stretch + 1]
+        high = numbers[stretch + 1] if stretch + 1 < len(numbers) else leaf
         for number, node in inside:
             if number < lowest:
                 lowest, found.last = number, node
@@ -65,3 +67,32 @@ def borders(roots: Iterable[Any], marks: Marks) -> Borders:
                     entered[number] = child
                     todo.append((number, child))
     return found
+
+
+class Trimmer:
+    """Keeps the marks of a long run few, by forgetting those that no pass is likely to need."""
+
+    def __init__(self, marks: Marks) -> None:
+        self._marks, self._limit = marks, FEW_MARKS
+        self._first_number = private.next_node_number()
+        #: The oldest node that the latest backward pass ran.
+        self._oldest_in_use = 0
+        #: Whether a pass has reached nodes whose marks were forgotten.
+        self.has_missed = False
+
+    def see(self, found: Borders) -> None:
+        self.has_missed |= any(number_of(node) >= self._first_number for node in found.older)
+        if found.last is not None:
+            self._oldest_in_use = number_of(found.last)
+
+    def trim(self) -> None:
+        numbers, owners = self._marks.numbers, self._marks.owners
+        if len(numbers) < self._limit:
+            return
+        # A stretch in which no node was made owns nothing.
+        kept = [i for i in range(len(numbers) - 1) if numbers[i] < numbers[i + 1]]
+        kept.append(len(numbers) - 1)
+        in_use = bisect_right(kept, self._oldest_in_use, key=numbers.__getitem__) - 1
+        kept = kept[max(0, min(in_use, len(kept) - FEW_MARKS // 2), len(kept) - MAX_MARKS) :]
+        numbers[:], owners[:] = [numbers[i] for i in kept], [owners[i] for i in kept]
+        self._limit = max(FEW_MARKS, 2 * len(kept))

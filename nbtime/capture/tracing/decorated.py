@@ -10,20 +10,47 @@ import torch
 
 from nbtime.capture.runtime import devices, objects, private
 from nbtime.capture.tracing import backward, headroom
-from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Routes
-from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch
+from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
+from nbtime.capture.tracing.lane import Call, Lane, Marks
+from nbtime.capture.tracing.steps import ModelSteps
+from nbtime.capture.tracing.stopwatch import Stopwatch
 
 
 class _Lanes(threading.local):
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], steps: ModelSteps) -> None:
         self.lane = Lane(clock)
+        self.lane.steps = self.steps = steps
+
+
+class Trained:
+    """One trainable parameter, which shows that an optimizer has stepped without any hook on it."""
+
+    def __init__(self, parameter: torch.Tensor | None = None) -> None:
+        self._find = (lambda: None) if parameter is None else weakref.ref(parameter)
+        self._version: int | None = None
+        self._had_gradient = False
+
+    def saw_backward(self) -> None:
+        parameter = self._find()
+        self._had_gradient = parameter is not None and parameter.grad is not None
+
+    def has_stepped(self) -> bool:
+        """Since it was last asked. A fused step may leave no sign but the cleared gradient."""
+        if (parameter := self._find()) is None:
+            return False
+        before, self._version = self._version, private.version(parameter)
+        was_cleared = self._had_gradient and parameter.grad is None
+        self._had_gradient &= not was_cleared
+        return was_cleared or before != self._version
 
 
 class ModelTracer:
     """Traces the calls of one decorated model, with a lane for each thread."""
 
     def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
-        self.local = _Lanes(clock)
+        self.steps = ModelSteps()
+        self.trained = Trained()
+        self.local = _Lanes(clock, self.steps)
         self.stopwatches: dict[torch.device, Stopwatch] = {}
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
@@ -43,6 +70,7 @@ class ModelTracer:
         if lane.account is lane.idle:
             self._on_entry()
             lane.stopwatch = self._stopwatch(device)
+            self.look_for_step()
         node = routes.pick(lane.account)
         account = node.accounts[BACKWARD] if recomputing else lane.account_for(node)
         outer, outer_marks = lane.account, lane.marks
@@ -61,11 +89,17 @@ class ModelTracer:
             headroom.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
+            if account.phase in (FIRST, LATER):
+                self.steps.model_call_ended(node, marks is not None)
         if marks:
-            _Backward(self.local, lane.stopwatch, outer if recomputing else None).hook(value, marks)
+            _Backward(self, lane.stopwatch, outer if recomputing else None).hook(value, marks)
         if lane.stopwatch:
             lane.stopwatch.read()
         return value
+
+    def look_for_step(self) -> None:
+        if self.trained.has_stepped():
+            self.steps.weights_changed()
 
     def _run(self, lane: Lane, account: Account, call: Call, args: Any, kwargs: Any) -> Any:
         node: Node | None = account.node
@@ -101,8 +135,10 @@ class ModelTracer:
 class _Backward:
     """The hooks on the graph of one call. They hold no tensor and die with the graph."""
 
-    def __init__(self, local: _Lanes, stopwatch: Stopwatch | None, caller: Account | None) -> None:
-        self._local, self._stopwatch = local, stopwatch
+    def __init__(
+        self, tracer: ModelTracer, stopwatch: Stopwatch | None, caller: Account | None
+    ) -> None:
+        self._local, self._trained, self._stopwatch = tracer.local, tracer.trained, stopwatch
         #: For a call that recomputes a checkpoint: the backward account that it interrupted.
         self._caller = caller
         self._charging: Account | None = None
@@ -148,6 +184,9 @@ class _Backward:
         def end() -> None:
             lane.switch(resume)
             lane.pass_id, lane.resume = outer_pass, outer_resume
+            if resume.phase != BACKWARD:
+                self._trained.saw_backward()
+                self._local.steps.backward_ended()
 
         private.after_backward_pass(end)
 

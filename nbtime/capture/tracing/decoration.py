@@ -17,7 +17,7 @@ from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
 from nbtime.capture.tracing import accounts, attachments, classes, members, parameters, rows
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
-from nbtime.capture.tracing.decorated import ModelTracer
+from nbtime.capture.tracing.decorated import ModelTracer, Trained
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
@@ -34,6 +34,7 @@ class Decoration:
     def __init__(self) -> None:
         self._clock = session.clock
         self._tracer = ModelTracer(self._clock, self._on_entry)
+        self._forget_steps = self._tracer.steps.checkpoint()
         self._methods: list[str] = []
         self._nodes: list[Node] = []
         self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
@@ -73,9 +74,11 @@ class Decoration:
         self._window_start = None
         for module, name, wrap in wraps:
             attachments.attach(module, name, self, wrap)
-        held = (members.registered(module, private.PARAMETERS) for module in members.walk(model))
-        if first := next(filter(None, held), None):
-            self._tracer.witness = weakref.ref(first[0][1])
+        walk = members.walk(model)
+        held = [p for module in walk for _, p in members.registered(module, private.PARAMETERS)]
+        if held:
+            self._tracer.witness = weakref.ref(held[0])
+        self._tracer.trained = Trained(next((p for p in held if p.requires_grad), None))
 
     def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> tuple[str, attachments.Wrap]:
         """The attribute that each call of the module goes through, and what to put there."""
@@ -147,13 +150,19 @@ class Decoration:
             node.output = None
         self._entries, self._window_start = 0, None
         self._windows.clear()
+        self._forget_steps()
+
+    def skip_gap(self) -> None:
+        self._tracer.steps.skip()
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts the accumulated times back as they are now."""
         saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_accounts()]
         windows = self._entries, self._window_start, self._windows.copy()
+        restore_steps = self._tracer.steps.checkpoint()
 
         def restore() -> None:
+            restore_steps()
             self._all_accounts()
             for account, calls, host_s, lag_s in saved:
                 account.calls, account.host_s, account.lag_s = calls, host_s, lag_s
@@ -190,7 +199,11 @@ class Decoration:
                     "times. %modeltree on a statement waits for the device, where nbtime can.",
                 )
             )
+        tracer.look_for_step()
+        steps, between_s = tracer.steps.read()
         tree = ModuleTree(
+            steps=steps,
+            between_s=between_s,
             rows=table,
             runs=root.accounts[FIRST].calls + root.accounts[LATER].calls or self._entries,
             accumulated=True,
@@ -295,3 +308,9 @@ def checkpoint() -> Callable[[], None]:
             step()
 
     return restore
+
+
+def skip_gaps() -> None:
+    """The time since each model's last call, as while a notebook stood idle, is not its loop's."""
+    for decoration in _decorations.values():
+        decoration.skip_gap()

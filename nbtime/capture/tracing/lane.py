@@ -1,7 +1,5 @@
 """The passing of time from one account to the next, on the host and on a device."""
 
-import collections
-import threading
 import weakref
 from collections.abc import Callable
 from sys import _getframe, getrefcount
@@ -10,10 +8,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from nbtime.capture.runtime import devices, private, values
+from nbtime.capture.runtime import private, values
 from nbtime.capture.runtime.private import CALL_SLOT, PLAIN_CALL, next_node_number
 from nbtime.capture.tracing import attachments
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Account, Node, Routes
+from nbtime.capture.tracing.steps import StepLog
+from nbtime.capture.tracing.stopwatch import Stopwatch
 
 Call = Callable[..., Any]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
@@ -39,48 +39,12 @@ class Marks:
         self.owners.append(owner)
 
 
-class Stopwatch:
-    """Events on one device. They are read once they have passed, so nothing waits for them."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._pool: list[Any] = []
-        self._laps: collections.deque[tuple[Account, float, Any, Any, bool]] = collections.deque()
-        self._reading = threading.Lock()
-
-    def event(self) -> Any:
-        try:
-            event = self._pool.pop()
-        except IndexError:
-            event = devices.new_event(self.device)
-        return devices.record(event, self.device)
-
-    def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
-        """End an interval now. Returns the event that starts the next, unless this is the last."""
-        end = self.event()
-        self._laps.append((account, host_s, start, end, is_last))
-        return None if is_last else end
-
-    def read(self, wait: bool = False) -> None:
-        with self._reading:
-            while self._laps:
-                account, host_s, start, end, is_last = self._laps[0]
-                if wait:
-                    start.synchronize()
-                    end.synchronize()
-                elif not (end.query() and start.query()):
-                    return
-                self._laps.popleft()
-                account.lag_s += start.elapsed_time(end) / 1e3 - host_s
-                self._pool += [start, end] if is_last else [start]
-
-
 class Lane:
     """One timeline: the account on which time is running, and since when."""
 
     __slots__ = (
         *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
-        *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs"),
+        *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -94,6 +58,7 @@ class Lane:
         self.describes_outputs = True
         self.stopwatch: Stopwatch | None = None
         self.event: Any = None
+        self.steps: StepLog | None = None
         #: Told of each account before time starts to run on it.
         self.observers: list[Callable[[Account], None]] = []
         #: For a decorated model: the backward pass under way, and the account to return to.
@@ -113,6 +78,8 @@ class Lane:
         self.since, self.account = now, account
         if self.marks:
             self.marks.add(account)
+        if account.part is not left.part and self.steps:
+            self.steps.turn(account.part, now, self.stopwatch)
         if self.stopwatch:
             if self.event is not None:
                 self.event = self.stopwatch.lap(left, spent, self.event, account is self.idle)
@@ -122,6 +89,8 @@ class Lane:
     def abandon(self) -> None:
         """Stop, without charging an account that an error left running."""
         self.account, self.event, self.pass_id = self.idle, None, -1
+        if self.steps:
+            self.steps.skip()
 
     def account_for(self, node: Node) -> Account:
         """The account for a call of `node` that starts now."""

@@ -1,8 +1,8 @@
-"""The models and optimizers that a traced statement turns out to use, and their names."""
+"""The models, optimizers, phases and regions that a traced statement turns out to use."""
 
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,10 @@ from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing import accounts, members, parameters
 from nbtime.capture.tracing.accounts import Node, Routes
+from nbtime.results.tree import PHASES
+
+#: Blocks with further names, such as one for each step, stay part of what they are in.
+MAX_REGIONS = 200
 
 
 class Roots:
@@ -21,21 +25,47 @@ class Roots:
         self.outside = Node("outside", None, None, None)
         self.routes = members.ByModule[Routes]()
         self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
+        self._phases: dict[str, Node] = {}
+        #: By the module that they are in, and their name.
+        self._regions: dict[tuple[Node | None, str], Node] = {}
+        self.has_too_many_regions = False
 
     @property
     def has_model(self) -> bool:
         return any(root.kind == "module" for root in self._owners)
 
     def nodes(self) -> Iterator[Node]:
-        """Models first, then optimizers, then what is outside them."""
-        for root in [*sorted(self._owners, key=lambda root: root.kind != "module"), self.outside]:
+        """Models first, then optimizers, phases and regions, then what is outside them."""
+        owned = sorted(self._owners, key=lambda root: root.kind != "module")
+        phases = [self._phases[name] for name in PHASES if name in self._phases]
+        regions = [node for node in self._regions.values() if not node.parent]
+        for root in [*owned, *phases, *regions, self.outside]:
             yield from root.walk()
 
     def start_run(self) -> None:
         self._from_earlier_runs = set(self._owners)
         for node in self.nodes():
-            for account in node.accounts:
+            for account in (*node.accounts, node.inclusive):
                 account.clear()
+
+    def phase(self, name: str) -> Node:
+        if name not in self._phases:
+            self._phases[name] = Node("phase", name, None, None)
+        return self._phases[name]
+
+    def region(self, name: str, caller: Node) -> Node | None:
+        """The node for a block that starts in `caller`; None if there are too many."""
+        module, name = caller.module, name or "(no name)"
+        if (module, name) not in self._regions:
+            if len({known for _, known in self._regions} | {name}) > MAX_REGIONS:
+                self.has_too_many_regions = True
+                return None
+            path = _free_path(module, name) if module else name
+            self._regions[module, name] = Node("region", path, None, module)
+        return self._regions[module, name]
+
+    def module_at(self, node: Node) -> torch.nn.Module | None:
+        return self._modules[node]()
 
     def count_again(self) -> None:
         """A lazy module has no parameters to count until it has been called."""
@@ -54,7 +84,7 @@ class Roots:
         holders = [(inside, model) for inside, model in holders if id(module) in inside]
         model = max(holders, key=lambda pair: len(pair[0]))[1] if holders else module
         name = self._name(model)
-        if caller is not None and caller.kind == "module":
+        if caller := caller and caller.module:
             has_variable = name is not None and name.isidentifier()
             if not has_variable and (helpers := self._add_helper(module, caller)):
                 return helpers
@@ -82,7 +112,7 @@ class Roots:
         return [module for node, way in ways if way for module in self._graft(helper, node, way)]
 
     def _way(self, node: Node, helper: torch.nn.Module) -> str | None:
-        holder = self._modules[node]()
+        holder = None if node.kind == "region" else self._modules[node]()
         if holder is None or node.opaque:
             return None
         return members.way_to_helper(holder, helper, lambda m: self.routes.get(m) is not None)
@@ -104,7 +134,7 @@ class Roots:
         return next((root for root, owner in self._owners.items() if owner() is optimizer), None)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> Node:
-        name = self._unique(self._name(optimizer) or "optimizer")
+        name = self._unique(self._name(optimizer) or "optimizer", PHASES)
         return self._adopt(Node("optimizer", name, type(optimizer).__name__, None), optimizer)
 
     def _adopt(self, root: Node, owner: object) -> Node:
@@ -133,8 +163,8 @@ class Roots:
         plain = [name for name in names if name.isidentifier() and name != "self"]
         return next((name for name in plain + names if not name.startswith("<")), None)
 
-    def _unique(self, name: str) -> str:
-        taken = {root.name for root in self._owners}
+    def _unique(self, name: str, reserved: Iterable[str] = ()) -> str:
+        taken = {*reserved, *(root.name for root in self._owners)}
         return next(candidate for candidate in _numbered(name) if candidate not in taken)
 
 
@@ -143,13 +173,26 @@ def _numbered(name: str) -> Iterator[str]:
     yield from (f"{name} #{number}" for number in itertools.count(2))
 
 
+def _free_path(module: Node, name: str) -> str:
+    """A region that is named after a submodule gets an @ in front."""
+    prefix = f"{module.path}." if module.path else ""
+    taken = {node.path for node in (module.root if "." in name else module).walk()}
+    while prefix + name in taken:
+        prefix += "@"
+    return prefix + name
+
+
 def _outlined(top: Node) -> Iterator[Node]:
-    """The nodes of one outline, parents first, without the helpers added to it since."""
+    """The nodes of one outline, parents first, without the helpers and regions added since."""
     todo = [top]
     while todo:
         node = todo.pop()
         yield node
-        todo += [child for child in reversed(node.children) if not child.is_helper]
+        todo += [
+            child
+            for child in reversed(node.children)
+            if not child.is_helper and child.kind != "region"
+        ]
 
 
 def _likeness(top: Node) -> list[tuple[str, str | None, str | None]]:

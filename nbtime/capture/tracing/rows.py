@@ -1,7 +1,7 @@
 """From accounts to the rows of a tree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 
 import numpy
@@ -15,13 +15,17 @@ from nbtime.stats import summary as stats
 #: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
-_COUNTERS = ("calls", "host_s", "lag_s")
+_COUNTERS = ("calls", "uncounted", "host_s", "lag_s")
 
 
 def read(nodes: Iterable[Node]) -> Reading:
     accounts = [account for node in nodes for account in node.accounts]
-    calls, host, lag = (numpy.fromiter(map(attrgetter(n), accounts), float) for n in _COUNTERS)
-    return numpy.stack([calls, numpy.maximum(host + lag, 0), host], axis=1).reshape(-1, 4, 3)
+    calls, uncounted, host, lag = (
+        numpy.fromiter(map(attrgetter(n), accounts), float) for n in _COUNTERS
+    )
+    return numpy.stack([calls - uncounted, numpy.maximum(host + lag, 0), host], axis=1).reshape(
+        -1, 4, 3
+    )
 
 
 def self_times(reading: Reading) -> NDArray[numpy.float64]:
@@ -33,7 +37,11 @@ def _whole(number: float) -> int | float:
 
 
 def build(
-    nodes: Sequence[Node], reading: Reading, samples: Sequence[Sequence[float]], on_device: bool
+    nodes: Sequence[Node],
+    reading: Reading,
+    samples: Sequence[Sequence[float]],
+    on_device: bool,
+    enclosed: Mapping[Node, float] | None = None,
 ) -> list[Row]:
     """A row for each node. `samples` holds each node's self time in each run."""
     position = {node: i for i, node in enumerate(nodes)}
@@ -53,6 +61,7 @@ def build(
         if node.kind == "outside" or any(line[CALLS] or line[SECONDS] for line in total):
             _fill(row, node, own, total)
             row.self_samples = list(runs) if row.self_s is not None else []
+            row.enclosed_s = enclosed.get(node) if enclosed else None
             row.host_s = sum(line[HOST] for line in total) if on_device else None
             if all(counts) and node.kind == "module":
                 row.first_call_s = total[FIRST][SECONDS] / counts[0]
@@ -61,7 +70,7 @@ def build(
             row.calls, row.status, row.output = 0, "not called", None
         rows.append(row)
     _mark_fused(nodes, rows, position)
-    kept = _without_idle_helpers(nodes, rows)
+    kept = _without_idle_extras(nodes, rows)
     _mark_shared(kept)
     rows = list(kept.values())
     totals = folding.total_samples(rows)
@@ -71,10 +80,14 @@ def build(
     return rows
 
 
-def _without_idle_helpers(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, Row]:
-    """Many modules may hold one helper, as through a shared config. Those that use it keep it."""
+def _without_idle_extras(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, Row]:
+    """Many modules may hold one helper, as through a shared config. Those that use it keep it.
+
+    A phase or region may have come in the first run only.
+    """
     pairs = list(zip(nodes, rows, strict=True))
-    tops = [node for node, row in pairs if node.is_helper and row.total_s is None]
+    extras = (pair for pair in pairs if pair[0].is_helper or pair[0].kind in ("phase", "region"))
+    tops = [node for node, row in extras if row.total_s is None]
     idle = {node for top in tops for node in top.walk()}
     return {node: row for node, row in pairs if node not in idle}
 
@@ -99,6 +112,7 @@ def _identity(node: Node) -> Row:
         parameters=node.parameters,
         output=node.output,
         status=node.opaque,
+        evidence=node.evidence,
     )
 
 
@@ -113,9 +127,13 @@ def _fill(row: Row, node: Node, own: list[list[float]], total: list[list[float]]
     else:
         row.self_s = sum(line[SECONDS] for line in own)
         row.calls = None if node.kind == "outside" else _whole(forward(own, CALLS))
-    if node.kind == "optimizer":
+    has_forward = node.kind != "phase" or node.name == "loss" or total[BACKWARD][SECONDS]
+    if node.kind == "optimizer" or not has_forward:
         return
-    row.recomputed_calls = _whole(own[BACKWARD][CALLS]) or None
+    if node.kind == "region":
+        row.calls = row.calls or _whole(own[BACKWARD][CALLS])
+    else:
+        row.recomputed_calls = _whole(own[BACKWARD][CALLS]) or None
     row.forward_s = forward(total, SECONDS)
     row.forward_self_s = None if is_container else forward(own, SECONDS)
     if total[BACKWARD][SECONDS]:

@@ -1,7 +1,9 @@
-"""Tracing runs of a statement: which module, optimizer or outside code each moment belongs to."""
+"""Tracing runs of a statement: which row of its tree each moment belongs to."""
 
 import contextlib
 import functools
+import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,13 +12,19 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from nbtime.capture.runtime import devices, patches, private
+from nbtime.capture.runtime import detours, devices, patches, private
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import backward, headroom, members
-from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Routes
-from nbtime.capture.tracing.lane import Call, Lane, Marks, Stopwatch, TimedCall
+from nbtime.capture.tracing import backward, evidence, headroom, members, phase_calls
+from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Part, Routes
+from nbtime.capture.tracing.lane import Call, Lane, Marks, TimedCall
+from nbtime.capture.tracing.phases import Phases
+from nbtime.capture.tracing.regions import Regions
 from nbtime.capture.tracing.roots import Roots
+from nbtime.capture.tracing.steps import RunSteps
+from nbtime.capture.tracing.stopwatch import Stopwatch
+
+MAX_UNREAD_EVENTS = 20_000
 
 
 class _Threads(threading.local):
@@ -26,6 +34,26 @@ class _Threads(threading.local):
         self.lane = Lane(clock)
         #: Autograd counts its nodes per thread.
         self.marks = Marks()
+
+
+class _Closure:
+    """An optimizer's closure, whose time goes where it would have gone outside the optimizer."""
+
+    def __init__(self, closure: Call, lane: Lane, account: Account) -> None:
+        self._closure, self._lane, self._account = closure, lane, account
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_closure"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._lane.account
+        if optimizer is self._lane.idle:  # The optimizer kept it beyond the run.
+            return self._closure(*args, **kwargs)
+        self._lane.switch(self._account)
+        try:
+            return self._closure(*args, **kwargs)
+        finally:
+            self._lane.switch(optimizer)
 
 
 class StatementTracer:
@@ -44,7 +72,19 @@ class StatementTracer:
         #: Told of each backward pass before it starts.
         self.on_backward: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
-        self._steps: list[Account] = []
+        #: For each optimizer that is stepping, the account that it interrupted.
+        self._stepping: list[Account] = []
+        self._process = os.getpid()
+        self._phases = Phases(self.lane, self.roots, self._is_tracing_thread)
+        self._regions = Regions(session, self.lane, self.roots, self._may_switch)
+        self._models = [model for _, model in reach.modules]
+        self._detours: detours.Functions | None = None
+        #: The latest run's.
+        self.steps = RunSteps()
+        self.trimmer = backward.Trimmer(Marks())
+        #: Whether a module was called, if only as part of a phase.
+        self.has_met_module = False
+        self._waits_after_backward = self._has_run_backward = False
         # Changing a class would make compiled code that uses it compile again.
         models = [] if reach.has_compiled_code else [model for _, model in reach.modules]
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
@@ -58,13 +98,14 @@ class StatementTracer:
             lane.stopwatch = Stopwatch(device)
         elif not device and used.used:
             lane.stopwatch, lane.observers = None, [lambda _: used.wait()]
+        lane.is_quick = lane.is_quick and lane.is_plain
 
     def start(self) -> None:
         """Start a run on cleared accounts. It ends when the session's undo scope does."""
         undo, lane = self._session.undo, self.lane
         with self._session.pause():
             self.roots.start_run()
-        self._steps.clear()
+        self._stepping.clear()
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
         patches.module_calls(undo, self._meet, self._calls)
@@ -74,9 +115,24 @@ class StatementTracer:
         headroom.widen(self)
         patches.backward_passes(undo, self._backward)
         patches.optimizer_steps(undo, self._step_starts, self._step_ends)
+        patches.closures(undo, self._wrap_closure)
+        if self.sees_phases:
+            self._watch_phases()
         lane.marks = self._local.marks = Marks()
+        self.trimmer = backward.Trimmer(lane.marks)
         lane.is_quick = lane.is_plain
         lane.switch(self.roots.outside.accounts[OUTSIDE])
+
+    def _watch_phases(self) -> None:
+        undo = self._session.undo
+        with self._session.pause():
+            routes = itertools.chain(self._phases.routes(self._models), self._regions.routes())
+            self._detours = self._detours or detours.Functions(routes)
+            self._detours.take(undo)
+            self._phases.start_run(undo)
+        self._regions.start_run()
+        self.steps = RunSteps()
+        undo.set_attribute(self.lane, "steps", self.steps)
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Trace one call."""
@@ -100,6 +156,13 @@ class StatementTracer:
         finally:
             lane.switch(outer)
 
+    def _is_tracing_thread(self) -> bool:
+        """A loader's worker process is a copy of this thread."""
+        return self._local.lane is self.lane and os.getpid() == self._process
+
+    def _may_switch(self) -> bool:
+        return self._is_tracing_thread() or private.backward_pass_id() != -1
+
     def _is_ours(self) -> bool:
         """Whether this thread is the tracing one, or works on its backward pass."""
         if self._local.lane is self.lane or private.backward_pass_id() != -1:
@@ -110,10 +173,11 @@ class StatementTracer:
     def _can_see(self) -> bool:
         account = self.lane.account
         in_compiled_module = account.node and account.node.opaque and account.phase != BACKWARD
-        return self._is_ours() and not in_compiled_module
+        return self._is_ours() and not (in_compiled_module or self._phases.is_inside)
 
     def _routes(self, module: torch.nn.Module) -> Routes | None:
         """The places of a module that is about to be called; None if it is not to be timed."""
+        self.has_met_module = True
         if self.on_module:
             self.on_module(module)
         if not self._can_see():
@@ -123,6 +187,7 @@ class StatementTracer:
             with self._session.pause():
                 for member in self.roots.add_model(module, caller):
                     self._calls.pop(id(member), None)
+                    self._waits_after_backward |= phase_calls.waits_after_backward(member)
         return self.roots.routes.get(module)
 
     def _meet(self, module: torch.nn.Module) -> Call | None:
@@ -151,11 +216,27 @@ class StatementTracer:
         if not self._can_see():
             return call(*args, **kwargs)
         lane = self.lane
+        node, is_entry = routes.pick(lane.account), lane.account.phase == OUTSIDE
         marks, lane.marks = lane.marks, self._local.marks
+        first_number = private.next_node_number()
         try:
-            return lane.run(lane.account_for(routes.pick(lane.account)), call, args, kwargs)
+            return lane.run(lane.account_for(node), call, args, kwargs)
         finally:
             lane.marks = marks
+            if is_entry:
+                self._model_call_ended(node, private.next_node_number() > first_number)
+
+    def _model_call_ended(self, node: Node, made_graph: bool) -> None:
+        if self.lane.steps:
+            self.steps.model_call_ended(node)
+        module = self.roots.module_at(node)
+        if made_graph and module is not None and not (module.training or self._has_run_backward):
+            node.root.evidence = "unused gradients"
+        self.trimmer.trim()
+        # Reading events takes time, and is only needed to keep a long run's memory flat.
+        if self.lane.stopwatch and self.lane.stopwatch.unread > MAX_UNREAD_EVENTS:
+            with self._session.pause():
+                self.lane.stopwatch.read()
 
     def _backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
         if not self._is_ours():
@@ -173,6 +254,13 @@ class StatementTracer:
                 found = backward.borders(roots, self._local.marks)
                 for node, account in found.starts + [(node, rest) for node in found.older]:
                     handles.append(node.register_prehook(functools.partial(self._enter, account)))
+                if self.sees_phases and self._waits_after_backward and outer.phase == OUTSIDE:
+                    handles += [
+                        root.register_prehook(self._await_collectives) for root in roots[:1]
+                    ]
+                if outer.phase == OUTSIDE:
+                    self.trimmer.see(found)
+                self._withdraw_unused_gradients()
             lane.is_quick = False
             lane.switch(rest)
             return run()
@@ -182,6 +270,25 @@ class StatementTracer:
             with self._session.pause():
                 for handle in handles:
                     handle.remove()
+                if lane.steps and outer.phase == OUTSIDE:
+                    self.steps.backward_ended()
+
+    def _withdraw_unused_gradients(self) -> None:
+        if not self._has_run_backward:
+            self._has_run_backward = True
+            for node in self.roots.nodes():
+                if node.kind == "module":
+                    node.evidence = None
+
+    def _await_collectives(self, grads: object) -> None:
+        """Callbacks run in order once the graph is done, so this one comes before the wrappers'."""
+
+        def waiting_starts() -> None:
+            account = self._phases.account("communication", "gradients")
+            account.calls += 1
+            self.lane.switch(account)
+
+        private.after_backward_pass(waiting_starts)
 
     def _enter(self, account: Account, grads: object) -> None:
         self.lane.marks = self._local.marks
@@ -194,11 +301,19 @@ class StatementTracer:
         if node is None:
             with self._session.pause():
                 node = self.roots.add_optimizer(optimizer)
+                node.evidence = evidence.of_optimizer(optimizer)
         lane, account = self.lane, node.accounts[OUTSIDE]
         account.calls += lane.account is not account  # A subclass's step may call its parent's.
-        self._steps.append(lane.account)
+        self._stepping.append(lane.account)
         lane.switch(account)
 
     def _step_ends(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._steps and self._is_ours():
-            self.lane.switch(self._steps.pop())
+        if self._stepping and self._is_ours():
+            self.lane.switch(self._stepping.pop())
+            if self.lane.steps and self.lane.account.part is not Part.OPTIMIZER:
+                self.steps.optimizer_stepped()
+
+    def _wrap_closure(self, closure: Call) -> Call:
+        if self._stepping and self._may_switch():
+            return _Closure(closure, self.lane, self._stepping[-1])
+        return closure

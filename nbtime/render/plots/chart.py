@@ -115,13 +115,15 @@ def size_axis(ax: Axes, values: Sequence[Value], title: str, log: bool | None) -
     ax.set_xlabel(short(title, 80), **PLAIN)
 
 
-def legend(ax: Axes, entries: Sequence[Entry]) -> None:
+def legend(ax: Axes, entries: Sequence[Entry], is_one_row: bool = False) -> None:
     """A legend above the plot, where it covers nothing."""
     if not entries:
         return
     labels = [short(label, 60) for _, label in entries]
     characters = ax.get_window_extent().width / ax.figure.dpi * 14
     columns = max(1, min(len(labels), int(characters // (max(map(len, labels)) + 7))))
+    if is_one_row and sum(len(label) + 5 for label in labels) <= characters * 1.25:
+        columns = len(labels)
     # Placeholders first, since matplotlib drops a label that starts with an underscore.
     box = ax.legend(
         [handle for handle, _ in entries],
@@ -131,7 +133,9 @@ def legend(ax: Axes, entries: Sequence[Entry]) -> None:
         bbox_to_anchor=(0, 1.01),
         borderaxespad=0,
         borderpad=0.1,
-        columnspacing=1.4,
+        columnspacing=1.0 if is_one_row else 1.4,
+        handlelength=1.2 if is_one_row else None,
+        handletextpad=0.5 if is_one_row else None,
         frameon=False,
         fontsize="small",
     )

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbtime.errors import UsageError
-from nbtime.render.plots import chart, lines, timeline
+from nbtime.render.plots import chart, lines, steps, timeline
 from nbtime.render.plots.allocations import draw_allocations
 from nbtime.render.plots.comparison import draw_comparison
 from nbtime.render.plots.operators import draw_operators
@@ -42,7 +42,18 @@ class NotebookFigure(Figure):
         return file.getvalue()
 
 
+def _part(result: Result, selection: Selection) -> tuple[Result, Selection]:
+    """The kinds `lines` and `timeline` are the plots of a result's parts."""
+    kind = selection.kind
+    if kind not in ("lines", "timeline") or not hasattr(result, kind):
+        return result, selection
+    if (part := getattr(result, kind)) is None:
+        raise UsageError(f"This {type(result).__name__} has no {kind}: measure with --{kind}.")
+    return part, Selection()
+
+
 def draw(ax: Axes, result: Result, selection: Selection) -> None:
+    result, selection = _part(result, selection)
     kind = selection.kind
     match result:
         case Sweep():
@@ -51,8 +62,10 @@ def draw(ax: Axes, result: Result, selection: Selection) -> None:
             draw_icicle(ax, result)
         case ModuleTree() if kind == "top":
             draw_top(ax, result)
+        case ModuleTree() if kind == "steps":
+            steps.draw_steps(ax, result)
         case _ if kind is not None:
-            choice = "icicle or top" if isinstance(result, ModuleTree) else "one way only"
+            choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
             raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
         case Timing():
             draw_timing(ax, result)
@@ -81,6 +94,9 @@ def _panels(result: Result, selection: Selection) -> list[Selection]:
 
 
 def height_inches(result: Result, selection: Selection) -> float:
+    result, selection = _part(result, selection)
+    if selection.kind == "steps":
+        return steps.HEIGHT_INCHES
     if (panels := len(_panels(result, selection))) > 1:
         return 2.8 * math.ceil(panels / 2)
     if isinstance(result, Sweep) and result.x is None:
@@ -96,6 +112,7 @@ def height_inches(result: Result, selection: Selection) -> float:
 
 def fill(figure: Figure, result: Result, selection: Selection) -> None:
     """Draw a result on a figure of nbtime's own."""
+    result, selection = _part(result, selection)
     panels = _panels(result, selection)
     columns = min(len(panels), 2)
     for number, panel in enumerate(panels, 1):

@@ -18,7 +18,7 @@ MAX_TYPES = 6
 
 def _type_shares(tree: ModuleTree) -> dict[str, float]:
     total = tree.total_s or 1.0
-    return {row.type or row.name: (row.self_s or 0.0) / total for row, _ in folding.by_type(tree)}
+    return {folding.type_name(row): (row.self_s or 0.0) / total for row, _ in folding.by_type(tree)}
 
 
 def draw_shares(ax: Axes, sweep: TreeSweep, selection: Selection) -> None:

@@ -1,6 +1,7 @@
 """What an operator table says."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nbtime import units
@@ -10,6 +11,8 @@ from nbtime.results import grid
 from nbtime.results.operators import Operator, OpTable
 
 MAX_OPERATORS = 20
+#: Time in no operator is listed from this share on. Less may be the profiler's own.
+MIN_GAP_SHARE = 0.05
 
 
 def module_name(model: str | None, module: str | None) -> str:
@@ -39,6 +42,15 @@ def operands(row: Operator) -> str:
     return units.listing([part if count == 1 else f"{count} of {part}" for part, count in runs], 4)
 
 
+def with_gaps(table: OpTable) -> list[Operator]:
+    """The operators and the larger stretches of time in none, slowest first."""
+    totals: dict[object, float] = defaultdict(float)
+    for row in (*table.rows, *table.gaps):
+        totals[grid.key(row.where)] += row.time_s
+    gaps = (gap for gap in table.gaps if gap.time_s >= MIN_GAP_SHARE * totals[grid.key(gap.where)])
+    return sorted([*table.rows, *gaps], key=lambda row: -row.time_s) if table.rows else []
+
+
 def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table:
     total = sum(row.time_s for row in rows)
     places = {grid.key(row.where) for row in rows}
@@ -48,13 +60,14 @@ def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table
             "operator": operator_name(row) + (" (in place)" if row.inplace else ""),
             "time": units.seconds(row.time_s),
             "share": units.percent(row.time_s / total if total else None),
-            "calls": units.count(row.calls),
+            "calls": units.count(row.calls or None),
             "FLOPs": units.count(row.flops),
             "rate": units.rate(row.flops_per_s, "flops"),
             "operands": operands(row),
             "dtype": row.dtype or "",
             "axis": ", ".join(map(str, row.axis or ())),
-            "module": module_name(row.model, row.module),
+            "module": module_name(row.model, row.module)
+            or ("" if row.calls else "outside modules"),
             "phase": row.phase if row.phase == "backward" else "",
         }
         for row in rows[:limit]
@@ -67,14 +80,15 @@ def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table
 def operators_view(
     table: OpTable, selection: Selection | None = None, is_part: bool = False
 ) -> View:
-    rows = [row for row in table.rows if not selection or grid.within(row.where, selection.where)]
+    where = selection.where if selection else {}
+    rows = [row for row in table.rows if grid.within(row.where, where)]
     facts = [] if is_part else blocks.conditions(table)
     if rows and len(rows[0].where) > 1:  # A sweep: show the size that is read out, or the last.
         x = next(iter(rows[0].where))
         at = rows[-1].where.get(x) if selection is None or selection.at is None else selection.at
-        rows = [row for row in rows if row.where.get(x) == at]
+        where = {**where, x: at} if at is not None else where
         facts.append(f"at {x}={units.label(at)}")
-    rows.sort(key=lambda row: -row.time_s)
+    rows = [row for row in with_gaps(table) if grid.within(row.where, where)]
     kind = "of kernel time" if table.kernel_times else "under the profiler"
     total = f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none seen"
     return View("Operators", [*facts, total], [operators_table(rows, MAX_OPERATORS)], table.notes)

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from nbtime import units
-from nbtime.analysis import folding
+from nbtime.analysis import folding, headline
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, View
-from nbtime.render.views.operators import MAX_OPERATORS, operators_table
+from nbtime.render.views.operators import MAX_OPERATORS, operators_table, with_gaps
 from nbtime.render.views.parts import lines_and_timeline
+from nbtime.render.views.steps import steps_view
 from nbtime.render.views.tree_lines import Lines
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeSweep
@@ -16,21 +17,6 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_RANKED = 20
 #: The lines a tree may fill before its branches stay closed.
 SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
-
-
-def _headline(tree: ModuleTree, lines: Lines) -> list[str]:
-    ranked = folding.by_self_time(tree)
-    if not ranked or not tree.total_s:
-        return []
-    first, (kind, count) = ranked[0], folding.by_type(tree)[0]
-    text = f"Biggest cost: {first.name}" + (f" ({first.type})" if first.type else "")
-    text += f", {units.percent(lines.share(first.self_s))} in self time"
-    if len(ranked) > 1 and folding.within_noise(first, ranked[1]):
-        text += f", within noise of {ranked[1].name}"
-    if count > 1:
-        together = units.percent(lines.share(kind.self_s))
-        text += f". The {count:,} {kind.type} modules together take {together}"
-    return [text + "."]
 
 
 def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
@@ -46,7 +32,7 @@ def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
 
 def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
     kinds = [
-        {"type": row.type or row.name, "modules": f"{count:,}", **_self_figures(row, lines)}
+        {"type": folding.type_name(row), "modules": f"{count:,}", **_self_figures(row, lines)}
         for row, count in folding.by_type(tree)
     ]
     ranked = folding.by_self_time(tree)
@@ -69,19 +55,23 @@ def tree_view(
     facts = blocks.conditions(tree)
     if tree.accumulated:
         facts.append(f"{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}")
+        facts += [f"{units.seconds(tree.between_s)} between them"] if tree.between_s else []
     else:
         untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
         facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
     facts += [units.plural(tree.samples, "sample")] if tree.samples else []
     shown = View(
-        units.listing(models), facts, [Sentences(_headline(tree, lines))], list(tree.notes)
+        units.listing(models) or "No model",
+        facts,
+        [Sentences(headline.sentences(tree))],
+        list(tree.notes),
     )
     shown.blocks += [
         lines.tree(height, unfolds=not as_text),
         *([] if as_text else _rankings(tree, lines)),
     ]
     if tree.operators:
-        operators = operators_table(tree.operators.rows, MAX_OPERATORS)
+        operators = operators_table(with_gaps(tree.operators), MAX_OPERATORS)
         operators.title, operators.is_folded = "By operator", True
         shown.blocks.append(operators)
         source = "kernel times" if tree.operators.kernel_times else "times"
@@ -89,6 +79,8 @@ def tree_view(
             f"Operator {source} come from the profiler and need not add up to their module's."
         ]
         shown.notes += tree.operators.notes
+    if tree.steps:
+        shown.blocks.append(steps_view(tree, with_plot=fitted is None))
     shown.blocks += lines_and_timeline(tree)
     if tree.allocations:
         shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))

@@ -10,7 +10,7 @@ from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
 from nbtime.render.views.blocks import Line, Tree
 from nbtime.render.views.operators import operands, operator_name
-from nbtime.results.operators import Operator, Phase
+from nbtime.results.operators import NO_OPERATOR, Operator, Phase
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats import scaling
 
@@ -28,8 +28,8 @@ class Lines:
             if name == "total" or any(read(row) is not None for row in tree.rows)
         }
         self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
-        for operator in tree.operators.rows if tree.operators else ():
-            self._operators[operator.model, operator.module].append(operator)
+        for operator in [*tree.operators.rows, *tree.operators.gaps] if tree.operators else ():
+            self._operators[operator.row_key].append(operator)
 
     def share(self, seconds: float | None) -> float | None:
         return None if seconds is None or not self._total else seconds / self._total
@@ -71,7 +71,8 @@ class Lines:
         return {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
 
     def _bar(self, row: Row) -> tuple[float, float, float]:
-        if row.kind in ("optimizer", "outside"):
+        is_in_model = row.kind == "module" or row.parent is not None
+        if row.kind == "outside" or not (is_in_model or row.backward_s):
             return 0.0, 0.0, self.share(row.total_s) or 0.0
         return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
 
@@ -83,7 +84,7 @@ class Lines:
         for (name, shapes, phase), operators in alike.items():
             spent = sum(operator.time_s for operator in operators)
             row = Row(kind="optimizer" if phase == "optimizer" else "module", total_s=spent)
-            row.calls = sum(operator.calls for operator in operators)
+            row.calls = sum(operator.calls for operator in operators) or None
             row.flops = folding.add(operator.flops for operator in operators)
             row.forward_s = spent if phase == "forward" else None
             row.backward_s = spent if phase == "backward" else None
@@ -98,10 +99,9 @@ class Lines:
         if branch.is_listing:
             return Line(branch.name, children=children, is_muted=True)
         if operators := self._operator_lines(branch.keys):
-            fold = Line(units.plural(len(operators), "operator"), children=operators, is_muted=True)
-            children += [fold] if children else operators
-        count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
-        status = f", {row.status}" if row.status not in (None, "container") else ""
+            count = sum(line.name != NO_OPERATOR for line in operators)
+            fold = Line(units.plural(count, "operator"), children=operators, is_muted=True)
+            children += [fold] if children and count else operators
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
         if len(fitted) > 1:
@@ -111,7 +111,7 @@ class Lines:
             cells = {name: cell for name, cell in cells.items() if name == "params"}
         return Line(
             name=branch.name,
-            detail=f"{count}{row.type or ''}{status}",
+            detail=_detail(branch),
             cells=cells,
             bar=self._bar(row),
             children=children,
@@ -124,6 +124,16 @@ class Lines:
         """Where nothing `unfolds`, a closed branch keeps one child, to show that it has some."""
         lines = [self._line(b, unfolds) for b in folding.fold(self._tree, height, unfolds)]
         return Tree(list(self._columns), lines)
+
+
+def _detail(branch: Branch) -> str:
+    row = branch.row
+    count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
+    if row.kind == "region":
+        calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
+        return f"{count}region" + (f", spans {units.seconds(row.enclosed_s)}" if calls_more else "")
+    status = f", {row.status}" if row.status not in (None, "container") else ""
+    return f"{count}{row.type or ''}{status}"
 
 
 def _exponent(value: float | None) -> str:

@@ -1,0 +1,157 @@
+"""Sending calls of torch's functions and methods through nbtime for a while.
+
+A function keeps its identity and only its code is swapped, so that it is heard however it was
+imported. Neither kind of detour is taken inside compiled code.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from nbtime.capture.runtime import compiled_regions, private
+from nbtime.capture.runtime.session import Undo
+
+Call = Callable[..., Any]
+#: Stands in for a call. It gets what would have been called, its arguments and its keywords.
+Route = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
+_ROUTE = "_nbtime_route"
+#: The frames between a route and the code that called the function.
+FRAMES = 2
+
+
+@functools.cache
+def _detour_code(cell_count: int) -> types.CodeType:
+    """Code can only be given to a function whose closure has as many cells as it expects."""
+    cells = ", ".join(f"cell_{number}" for number in range(cell_count))
+    source = (
+        f"def enclosing({cells}):\n"
+        f"    def detour(*args, {_ROUTE}, **kwargs):\n"
+        f"        return {_ROUTE}(args, kwargs)\n"
+        f"        [{cells}]\n"
+        f"    return detour"
+    )
+    names: dict[str, Any] = {}
+    exec(compile(source, __file__, "exec"), names)
+    code: types.CodeType = private.never_compiled(names["enclosing"](*range(cell_count))).__code__
+    return code
+
+
+@private.never_compiled
+def _is_eager() -> bool:
+    if is_dynamo_compiling():
+        return False
+    compiler = private.swap_frame_compiler(None)
+    if compiler is not None:
+        private.swap_frame_compiler(compiler)
+    return compiler is None
+
+
+def can_divert(function: object) -> bool:
+    """Whether it is written in Python, and does its work before it returns."""
+    lazy = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return type(function) is types.FunctionType and not function.__code__.co_flags & lazy
+
+
+class _Diverted:
+    def __init__(self, function: Any, route: Route) -> None:
+        self.function, self.code = function, function.__code__
+        self.detour = _detour_code(len(self.code.co_freevars))
+        self._keywords = function.__kwdefaults__
+        plain = types.FunctionType(
+            self.code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        plain.__kwdefaults__, plain.__annotations__ = self._keywords, function.__annotations__
+        self._plain = plain
+
+        @private.never_compiled
+        def take(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return route(plain, args, kwargs) if _is_eager() else plain(*args, **kwargs)
+
+        # Both codes can run with these, so another thread may call in the middle of a swap.
+        self._keywords_and_route = {**(self._keywords or {}), _ROUTE: take}
+
+    def divert(self) -> None:
+        function = self.function
+        function.__kwdefaults__ = self._keywords_and_route
+        vars(function).setdefault("__wrapped__", self._plain)  # For its signature and source.
+        function.__code__ = self.detour
+
+    def restore(self) -> None:
+        function = self.function
+        function.__code__, function.__kwdefaults__ = self.code, self._keywords
+        if vars(function).get("__wrapped__") is self._plain:
+            del function.__wrapped__
+
+
+class Functions:
+    """Detours for some Python functions, ready to be taken any number of times."""
+
+    def __init__(self, routes: Iterable[tuple[Any, Route]]) -> None:
+        usable = {function: route for function, route in routes if can_divert(function)}
+        self._diverted = [_Diverted(function, route) for function, route in usable.items()]
+
+    def take(self, undo: Undo) -> None:
+        undo.push(self._restore)
+        self._divert()
+        # Compiled code must find torch as it always is, or it would compile again.
+        compiled_regions.watch(undo, entered=self._step_aside, left=self._step_back)
+
+    def _divert(self) -> None:
+        for one in self._diverted:
+            one.divert()
+
+    def _restore(self) -> None:
+        for one in self._diverted:
+            one.restore()
+
+    def _step_aside(self) -> None:
+        for one in self._diverted:
+            one.function.__code__ = one.code
+
+    def _step_back(self) -> None:
+        for one in self._diverted:
+            one.function.__code__ = one.detour
+
+
+class _Method:
+    """Stands on a class for a method written in C. The class itself still gives the original."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self.route: Route | None = None
+
+    @private.never_compiled
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        if self.route is None:
+            return self._original.__get__(instance, owner)
+        return types.MethodType(self._take, instance)
+
+    @private.never_compiled
+    def _take(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.route is None or not _is_eager():
+            return self._original(*args, **kwargs)
+        return self.route(self._original, args, kwargs)
+
+
+def prepare_methods(undo: Undo, methods: Iterable[tuple[type, str]]) -> None:
+    """Do this once for many runs: Python 3.13 slows a class that is changed a thousand times."""
+    for cls, name in methods:
+        if not isinstance(vars(cls).get(name), _Method):
+            original = getattr(cls, name)
+            if name in vars(cls):
+                undo.push(functools.partial(setattr, cls, name, vars(cls)[name]))
+                setattr(cls, name, _Method(original))
+            else:
+                undo.set_on_class(cls, name, _Method(original))
+
+
+def take_methods(undo: Undo, routes: Mapping[tuple[type, str], Route]) -> None:
+    prepare_methods(undo, routes)
+    for (cls, name), route in routes.items():
+        undo.set_attribute(vars(cls)[name], "route", route)

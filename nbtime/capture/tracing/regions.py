@@ -1,0 +1,89 @@
+"""Charging the user's own `record_function` blocks to rows."""
+
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.profiler import record_function
+
+from nbtime.capture.runtime import detours, objects
+from nbtime.capture.runtime.detours import Call, Route
+from nbtime.capture.runtime.session import Session
+from nbtime.capture.tracing.accounts import Account, Part
+from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.roots import Roots
+
+
+@dataclass
+class _Open:
+    block: record_function
+    account: Account
+    #: Where time goes when the block ends.
+    outer: Account
+    start_s: float
+    event: Any
+
+
+def _is_users(frame: types.FrameType | None) -> bool:
+    """Whether the user wrote the `with` that this frame runs, or the function that it decorates."""
+    while frame and frame.f_globals is vars(contextlib):
+        if frame.f_code.co_name == "inner":
+            decorated = inspect.unwrap(objects.local_variables(frame)["func"])
+            if code := getattr(decorated, "__code__", None):
+                return not objects.is_library_file(code.co_filename)
+        frame = frame.f_back
+    return frame is not None and not objects.is_library_file(frame.f_code.co_filename)
+
+
+class Regions:
+    def __init__(
+        self, session: Session, lane: Lane, roots: Roots, is_ours: Callable[[], bool]
+    ) -> None:
+        self._session, self._lane, self._roots, self._is_ours = session, lane, roots, is_ours
+        self._open: list[_Open] = []
+
+    def routes(self) -> list[tuple[Any, Route]]:
+        return [(record_function.__enter__, self._enter), (record_function.__exit__, self._exit)]
+
+    def start_run(self) -> None:
+        self._open.clear()
+
+    def _enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value, lane = call(*args, **kwargs), self._lane
+        outer = lane.account
+        if not (outer.node and _is_users(sys._getframe(detours.FRAMES + 1)) and self._is_ours()):
+            return value
+        if node := self._roots.region(args[0].name, outer.node):
+            account = node.accounts[outer.phase]
+            account.calls += 1
+            # A block in a dataset is still part of loading data.
+            account.part = Part.OTHER if outer.part is Part.IDLE else outer.part
+            lane.switch(account)
+            event = lane.stopwatch.event() if lane.stopwatch else None
+            self._open.append(_Open(args[0], account, outer, self._session.now(), event))
+        return value
+
+    def _exit(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mine = [i for i, opened in enumerate(self._open) if opened.block is args[0]]
+        if mine and self._is_ours():
+            self._close(mine[-1])
+        return call(*args, **kwargs)
+
+    def _close(self, position: int) -> None:
+        """A generator can hold a block open, so it need not be the latest."""
+        closed, lane = self._open.pop(position), self._lane
+        later = self._open[position:]
+        if later and later[0].outer is closed.account:
+            later[0].outer = closed.outer
+        elif lane.account is closed.account:
+            lane.switch(closed.outer)
+        node = closed.account.node
+        if node and not any(opened.account.node is node for opened in self._open):
+            spent = self._session.now() - closed.start_s
+            node.inclusive.host_s += spent
+            if lane.stopwatch and closed.event is not None:
+                lane.stopwatch.lap(node.inclusive, spent, closed.event, is_last=True)

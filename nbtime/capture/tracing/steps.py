@@ -1,0 +1,273 @@
+"""Cutting time into steps, and each step into its parts.
+
+A step ends at an optimizer's step or, with none, at a call of the top model. Which model that is
+shows only in the end, so time is kept in pieces, each with the model call that ended it.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbtime.capture.tracing.accounts import FIRST, LATER, Node, Part
+from nbtime.capture.tracing.stopwatch import Stopwatch
+from nbtime.results.steps import Step
+
+#: A run keeps its first and its latest pieces, and a decorated model its latest steps.
+FIRST_KEPT, LATEST_KEPT, DECORATED_KEPT = 1000, 9000, 1000
+_Times = list[float]
+
+
+@dataclass(slots=True)
+class _Piece:
+    #: The module whose call ended it, or None for an optimizer's step.
+    end: Node | None
+    #: By part.
+    times: _Times
+    records_gradients: bool = False
+
+
+@dataclass(slots=True)
+class _Moment:
+    host_s: float
+    stopwatch: Stopwatch | None
+    event: Any
+
+
+def _nothing() -> _Times:
+    return [0.0] * len(Part)
+
+
+def _plus(first: _Times, second: _Times) -> _Times:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+def _top(ends: Iterable[Node], counts: collections.Counter[Node | None]) -> Node | None:
+    """The outermost module called, in the model that takes longest of those called repeatedly."""
+
+    @functools.cache
+    def seconds(root: Node) -> float:
+        return sum(node.accounts[phase].seconds for node in root.walk() for phase in (FIRST, LATER))
+
+    repeated = [node for node in ends if counts[node] > 1]
+    # Of equals, the last to be called ends the step.
+    return max(
+        reversed(repeated), key=lambda n: (seconds(n.root), -n.depth, counts[n]), default=None
+    )
+
+
+def _joined(pieces: Iterable[_Piece], top: Node | None) -> Iterator[_Times]:
+    times = _nothing()
+    for piece in pieces:
+        times = _plus(times, piece.times)
+        if piece.end is None or piece.end is top:
+            yield times
+            times = _nothing()
+
+
+def _step(index: int, times: _Times) -> Step:
+    return {
+        "index": index,
+        "total_s": sum(times) - times[Part.IDLE],
+        "forward_s": times[Part.FORWARD],
+        "backward_s": times[Part.BACKWARD],
+        "optimizer_s": times[Part.OPTIMIZER],
+        "data_s": times[Part.DATA],
+        "other_s": times[Part.OTHER],
+    }
+
+
+class StepLog:
+    """Time by part, on the device's clock where there is one.
+
+    A device's times are known only later, so what is to be done with them waits its turn too.
+    """
+
+    def __init__(self) -> None:
+        self._part = Part.IDLE
+        self._times = _nothing()
+        self._last: _Moment | None = None
+        self._waiting: collections.deque[tuple[Part, _Moment] | Callable[[], None]]
+        self._waiting = collections.deque()
+        self._settling = threading.RLock()
+
+    def turn(self, part: Part, now: float, stopwatch: Stopwatch | None) -> None:
+        """From now on, time belongs to `part`."""
+        left, self._part = self._part, part
+        event = stopwatch.event() if stopwatch else None
+        self._waiting.append((left, _Moment(now, stopwatch, event)))
+
+    def skip(self) -> None:
+        """Leave out the time since the last turn."""
+        self._then(lambda: setattr(self, "_last", None))
+
+    def _then(self, action: Callable[[], None]) -> None:
+        self._waiting.append(action)
+        self._settle(wait=False)
+
+    def _settle(self, wait: bool) -> None:
+        with self._settling:
+            while self._waiting:
+                item = self._waiting[0]
+                if callable(item):
+                    item()
+                elif not self._add(*item, wait):
+                    return
+                self._waiting.popleft()
+
+    def _add(self, part: Part, moment: _Moment, wait: bool) -> bool:
+        """Add the time up to `moment`, unless the device has not got there yet."""
+        last, stopwatch = self._last, moment.stopwatch
+        if last and stopwatch and last.stopwatch is stopwatch:
+            seconds = stopwatch.between(last.event, moment.event, wait)
+            if seconds is None:
+                return False
+            stopwatch.give_back(last.event)
+            self._times[part] += max(seconds, 0.0)
+        elif last:
+            self._times[part] += max(moment.host_s - last.host_s, 0.0)
+        self._last = moment
+        return True
+
+    def _take(self) -> _Times:
+        times, self._times = self._times, _nothing()
+        return times
+
+
+class RunSteps(StepLog):
+    """The steps of one run of a statement."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: list[_Piece] = []
+        self._latest: collections.deque[_Piece] = collections.deque(maxlen=LATEST_KEPT)
+        self._counts: collections.Counter[Node | None] = collections.Counter()
+        self._before_optimizer = _nothing()
+        self._has_called_model = False
+
+    def model_call_ended(self, node: Node) -> None:
+        self._then(functools.partial(self._end_call, node))
+
+    def backward_ended(self) -> None:
+        self._then(self._end_backward)
+
+    def optimizer_stepped(self) -> None:
+        self._then(self._end_step)
+
+    def _keep(self, piece: _Piece) -> None:
+        (self._first if len(self._first) < FIRST_KEPT else self._latest).append(piece)
+        self._counts[piece.end] += 1
+
+    def _extend_latest(self, times: _Times) -> None:
+        piece = (self._latest or self._first)[-1]
+        piece.times = _plus(piece.times, times)
+
+    def _end_call(self, node: Node) -> None:
+        self._has_called_model = True
+        if not self._counts[None]:
+            self._keep(piece := _Piece(node, self._take()))
+            self._before_optimizer = _plus(self._before_optimizer, piece.times)
+
+    def _end_backward(self) -> None:
+        if self._first and not self._counts[None]:
+            self._extend_latest(times := self._take())
+            self._before_optimizer = _plus(self._before_optimizer, times)
+
+    def _end_step(self) -> None:
+        times = self._take()
+        if not self._counts[None]:
+            for kept in (self._first, self._latest, self._counts):
+                kept.clear()
+            self._keep(_Piece(None, _plus(self._before_optimizer, times)))
+        elif self._has_called_model:
+            self._keep(_Piece(None, times))
+        else:  # Several optimizers share one step.
+            self._extend_latest(times)
+        self._has_called_model = False
+
+    def steps(self) -> list[Step]:
+        """Empty unless there are several."""
+        self._settle(wait=True)
+        top = _top(filter(None, self._counts), self._counts)
+        count = self._counts[top]
+        if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
+            first, latest = list(_joined([*self._first, *self._latest], top)), []
+        else:
+            first, latest = list(_joined(self._first, top)), list(_joined(self._latest, top))
+            latest = latest if len(self._counts) == 1 else latest[1:]  # It may lack its start.
+        numbered = [*enumerate(first), *enumerate(latest, count - len(latest))]
+        return [_step(index, times) for index, times in numbered] if count > 1 else []
+
+
+class ModelSteps(StepLog):
+    """The latest steps of a decorated model. The time before a call belongs to that call's step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pieces: collections.deque[_Piece] = collections.deque()
+        self._counts: collections.Counter[Node | None] = collections.Counter()
+        self._between_s = 0.0
+
+    def model_call_ended(self, node: Node, records_gradients: bool) -> None:
+        self._then(functools.partial(self._end_call, node, records_gradients))
+
+    def backward_ended(self) -> None:
+        self._then(self._end_backward)
+
+    def weights_changed(self) -> None:
+        """The calls that trained them were one step."""
+        self._then(self._join_training_calls)
+
+    def _take(self) -> _Times:
+        times = super()._take()
+        self._between_s += times[Part.IDLE]
+        times[Part.OTHER], times[Part.IDLE] = times[Part.OTHER] + times[Part.IDLE], 0.0
+        return times
+
+    def _end_call(self, node: Node, records_gradients: bool) -> None:
+        self._pieces.append(_Piece(node, self._take(), records_gradients))
+        self._counts[node] += 1
+        while len(self._pieces) > (DECORATED_KEPT + 1) * len(self._counts):
+            self._pieces.popleft()
+
+    def _end_backward(self) -> None:
+        if self._pieces:
+            piece = self._pieces.pop()
+            times = _plus(piece.times, self._take())
+            self._pieces.append(_Piece(piece.end, times, piece.records_gradients))
+
+    def _join_training_calls(self) -> None:
+        joined = []
+        while self._pieces and self._pieces[-1].records_gradients:
+            joined.append(piece := self._pieces.pop())
+            self._counts[piece.end] -= 1
+        if joined:
+            self._pieces.append(_Piece(None, functools.reduce(_plus, (p.times for p in joined))))
+            self._counts[None] += 1
+
+    def read(self) -> tuple[list[Step], float | None]:
+        """The steps if there are several, and all the time between the model's calls."""
+        self._settle(wait=True)
+        with self._settling:
+            top = _top(filter(None, self._counts), self._counts)
+            ends = self._counts[None] + (self._counts[top] if top else 0)
+            latest = list(_joined(self._pieces, top))[-DECORATED_KEPT:]
+        unseen = {"optimizer_s": None, "data_s": None}
+        steps = [_step(i, times) | unseen for i, times in enumerate(latest, ends - len(latest))]
+        return steps if len(steps) > 1 else [], self._between_s or None
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts the steps back as they are now. The time until then is left out."""
+        self._settle(wait=True)
+        pieces, counts, between_s = self._pieces.copy(), self._counts.copy(), self._between_s
+
+        def restore() -> None:
+            self._settle(wait=True)
+            self._pieces, self._counts, self._between_s = pieces.copy(), counts.copy(), between_s
+            self._times, self._last = _nothing(), None
+
+        return restore

@@ -1,0 +1,60 @@
+"""Timing on a device's own clock."""
+
+import collections
+import threading
+from typing import Any
+
+import torch
+
+from nbtime.capture.runtime import devices
+from nbtime.capture.tracing.accounts import Account
+
+
+class Stopwatch:
+    """Events on one device. They are read once they have passed, so nothing waits for them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pool: list[Any] = []
+        self._laps: collections.deque[tuple[Account, float, Any, Any, bool]] = collections.deque()
+        self._reading = threading.Lock()
+
+    @property
+    def unread(self) -> int:
+        return len(self._laps)
+
+    def event(self) -> Any:
+        try:
+            event = self._pool.pop()
+        except IndexError:
+            event = devices.new_event(self.device)
+        return devices.record(event, self.device)
+
+    def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
+        """End an interval now. Returns the event that starts the next, unless this is the last."""
+        end = self.event()
+        self._laps.append((account, host_s, start, end, is_last))
+        return None if is_last else end
+
+    def read(self, wait: bool = False) -> None:
+        with self._reading:
+            while self._laps:
+                account, host_s, start, end, is_last = self._laps[0]
+                seconds = self.between(start, end, wait)
+                if seconds is None:
+                    return
+                self._laps.popleft()
+                account.lag_s += seconds - host_s
+                self._pool += [start, end] if is_last else [start]
+
+    def between(self, start: Any, end: Any, wait: bool) -> float | None:
+        """Seconds from one event to another; None if they have not both passed."""
+        if wait:
+            start.synchronize()
+            end.synchronize()
+        elif not (end.query() and start.query()):
+            return None
+        return float(start.elapsed_time(end)) / 1e3
+
+    def give_back(self, event: Any) -> None:
+        self._pool.append(event)
