@@ -11,8 +11,14 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from nbtime.capture.runtime import private
+from nbtime.capture.tracing import phase_calls
 
 MS = 1e-3
+DIVERTED = (
+    nn.functional.mse_loss,
+    nn.utils.clip_grad_norm_,
+    torch.profiler.record_function.__exit__,
+)
 
 
 def spend(seconds):
@@ -147,6 +153,8 @@ def torch_state():
         getattr(private.compiler_entry_module(), private.COMPILER_ENTRY),
         [list(callbacks) for callbacks in private.compile_callbacks()],
         (torch.Tensor.numpy, threading.Thread.start, torch._C._increment_version, gc.isenabled()),
+        [(f.__code__, f.__kwdefaults__, list(vars(f))) for f in DIVERTED],
+        [vars(cls).get(name) for cls, name in phase_calls.methods()],
         torch.get_num_threads(),
         torch.is_grad_enabled(),
         private.profiler_is_running(),
@@ -156,15 +164,21 @@ def torch_state():
     )
 
 
+def _in_ms(record):
+    return {
+        name: round(value / MS, 3) if name.endswith("_s") and value is not None else value
+        for name, value in record.items()
+    }
+
+
 def rows(tree):
     """A tree's records by path, with the other rows by kind. Times are in milliseconds."""
-    return {
-        record["kind"] if record["path"] is None else record["path"]: {
-            name: round(value / MS, 3) if name.endswith("_s") and value is not None else value
-            for name, value in record.items()
-        }
-        for record in tree.to_records()
-    }
+    return {r["kind"] if r["path"] is None else r["path"]: _in_ms(r) for r in tree.to_records()}
+
+
+def named_rows(tree):
+    """Likewise by the names that a reader sees, such as `model.0` and `data`."""
+    return {row.name: _in_ms(r) for row, r in zip(tree.rows, tree.to_records(), strict=True)}
 
 
 def small_gpt2():

@@ -57,9 +57,10 @@ def run_at(start, marker, *kernels):
 
 
 def test_times_are_the_kernels_where_there_are_any_and_our_own_work_is_left_out():
-    place = ("model", "fc", "forward")
-    marks = [(1, place), (1, None), (2, place)]
-    on_host = operators.table([*run_at(0, 0), *run_at(100, 1), *run_at(200, 2)], marks, 2)
+    place = operators.Place("model", "fc", "forward")
+    marks = [(1, place), (1, None), (2, place), (2, None)]
+    spans = [*run_at(0, 0), *run_at(100, 1), *run_at(200, 2), *run_at(300, 3)]
+    on_host = operators.table(spans, marks, 2)
     on_device = operators.table(
         [*run_at(0, 0, 3, 4), *run_at(100, 1, 99), *run_at(200, 2, 9)], marks, 2
     )
@@ -67,3 +68,6 @@ def test_times_are_the_kernels_where_there_are_any_and_our_own_work_is_left_out(
         (row,) = table.rows
         assert (row.op, row.module, row.calls, row.flops) == ("aten::matmul", "fc", 1, 48)
         assert (table.kernel_times, row.time_s * 1e9) == (kernel_times, approx(ns))
+    (gap,) = on_host.gaps
+    assert (gap.module, gap.time_s * 1e9) == ("fc", approx(99 - 40))
+    assert on_device.gaps == []

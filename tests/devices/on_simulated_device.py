@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbtime
 from tests.devices import simulated
-from tests.zoo import MS, Calls, assert_identical, cost, rows
+from tests.zoo import MS, Calls, assert_identical, cost, named_rows, rows
 
 LIBRARY = simulated.install()
 
@@ -116,15 +116,52 @@ def test_modules_get_device_time_without_a_wait_each(x, timeline):
     assert tree.notes == ["Changed and not put back: threads."]
 
 
-def test_a_single_run_says_so_when_it_found_the_device_too_late(x):
+def test_a_single_run_takes_up_a_device_when_it_meets_a_model_there(x):
     globals()["HIDDEN"] = layers(1), x
 
     def run():
         model, batch = globals()["HIDDEN"]
         return model(batch)
 
+    tree = nbtime.profile(run, once=True)
+    assert rows(tree)["0"]["forward_s"] == 5 and "launch times" not in " ".join(tree.notes)
+
+
+def test_a_single_run_says_so_when_it_found_the_device_too_late(x):
+    globals()["HIDDEN"] = Calls(lambda self, batch: batch @ batch.T), x
+
+    def run():
+        model, batch = globals()["HIDDEN"]
+        return model(batch)
+
     assert "launch times" in " ".join(nbtime.profile(run, once=True).notes)
-    assert rows(nbtime.profile(run, once=True, device="sim"))["0"]["forward_s"] == 5
+    assert rows(nbtime.profile(run, once=True, device="sim"))[""]["forward_s"] == 5
+
+
+def test_transfers_and_waits_have_rows_and_steps_go_by_the_devices_clock(x):
+    model, on_host = layers(2), x.cpu()
+
+    def loop():
+        for _ in range(3):
+            loss = model(on_host.to("sim")).sum()
+            cost(1)  # The device is still busy, so this delays nothing.
+            loss.item()
+            cost(2)
+
+    tree = nbtime.profile(loop, repeat=2)
+    found = named_rows(tree)
+    assert (found["transfer"]["calls"], found["sync"]["calls"]) == (3, 3)
+    assert (found["sync"]["total_s"], found["sync"]["host_s"]) == (0, approx(3 * 8.8))
+    steps = [(step["forward_s"] / MS, step["other_s"] / MS) for step in tree.steps]
+    assert steps == [approx(pair, abs=1e-3) for pair in ((10, 0), (10, 2), (10, 2))]
+
+
+def test_the_time_between_a_decorated_models_calls_is_the_devices(x):
+    model = nbtime.decorate(layers(2))
+    for _ in range(3):
+        model(x).sum().item()
+        cost(2)
+    assert nbtime.tree(model).between_s == approx(4 * MS, rel=1e-3)
 
 
 def test_a_launch_bound_model_earns_a_note(x, timeline):

@@ -4,9 +4,10 @@ import sys
 
 import torch
 from torch import distributed, nn
+from torch.distributed import barrier
 
 import nbtime
-from tests.zoo import Layer, assert_identical, cost, rows
+from tests.zoo import Layer, assert_identical, cost, named_rows, rows
 
 
 def main(rank, path):
@@ -27,6 +28,15 @@ def main(rank, path):
     sweep = nbtime.sweep({"a": step, "b": step}, budget=0.2)
     assert_identical(list(model.parameters()), before)
     assert rows(tree)["module.2"]["backward_s"] > 0
+    assert named_rows(tree)["communication"]["calls"] == 1
+
+    def talk():
+        model(x)
+        distributed.all_reduce(x.clone(), async_op=True).wait()
+        barrier()
+
+    talks = named_rows(nbtime.profile(talk, repeat=1))["communication"]
+    assert (talks["calls"], talks["type"]) == (3, "all_reduce, wait and 1 more")
     if rank == 0:  # Code that does not communicate can be timed by one rank alone.
         assert nbtime.measure(lambda: x + 1, budget=0.05).samples
     nbtime.decorate(model)

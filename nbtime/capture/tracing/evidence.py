@@ -1,9 +1,11 @@
-"""What can be seen of an optimizer's settings, for the advice under a tree's headline."""
+"""What is seen of optimizers and models while they run, for the advice under a tree's headline."""
 
 from typing import Any
 
 import torch
 
+from nbtime.capture.runtime import objects
+from nbtime.capture.tracing.accounts import Node
 from nbtime.results.tree import Evidence
 
 
@@ -27,3 +29,25 @@ def of_optimizer(optimizer: torch.optim.Optimizer) -> Evidence | None:
     """The faster form that all its groups could take, and none does."""
     found = {_faster_form(group) for group in optimizer.param_groups if group["params"]}
     return found.pop() if len(found) == 1 else None
+
+
+class Gradients:
+    """Marks the models that build a graph in eval mode, until some backward pass runs."""
+
+    def __init__(self) -> None:
+        self._seen: set[Node] = set()
+        self._are_used = False
+
+    def wants_to_see(self, node: Node) -> bool:
+        return not self._are_used and node not in self._seen and torch.is_grad_enabled()
+
+    def see(self, node: Node, module: torch.nn.Module | None, output: object) -> None:
+        self._seen.add(node)
+        is_inference = module is not None and not module.training
+        if is_inference and any(t.grad_fn is not None for _, t in objects.tensors_in(output)):
+            node.root.evidence = "unused gradients"
+
+    def are_used(self) -> None:
+        self._are_used = True
+        while self._seen:
+            self._seen.pop().root.evidence = None

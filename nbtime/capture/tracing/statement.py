@@ -84,7 +84,8 @@ class StatementTracer:
         self.trimmer = backward.Trimmer(Marks())
         #: Whether a module was called, if only as part of a phase.
         self.has_met_module = False
-        self._waits_after_backward = self._has_run_backward = False
+        self._waits_after_backward = False
+        self._gradients = evidence.Gradients()
         # Changing a class would make compiled code that uses it compile again.
         models = [] if reach.has_compiled_code else [model for _, model in reach.modules]
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
@@ -218,20 +219,20 @@ class StatementTracer:
         lane = self.lane
         node, is_entry = routes.pick(lane.account), lane.account.phase == OUTSIDE
         marks, lane.marks = lane.marks, self._local.marks
-        first_number = private.next_node_number()
         try:
-            return lane.run(lane.account_for(node), call, args, kwargs)
+            value = lane.run(lane.account_for(node), call, args, kwargs)
         finally:
             lane.marks = marks
             if is_entry:
-                self._model_call_ended(node, private.next_node_number() > first_number)
+                self._model_call_ended(node)
+        if is_entry and self._gradients.wants_to_see(node):
+            with self._session.pause():
+                self._gradients.see(node, self.roots.module_at(node), value)
+        return value
 
-    def _model_call_ended(self, node: Node, made_graph: bool) -> None:
+    def _model_call_ended(self, node: Node) -> None:
         if self.lane.steps:
             self.steps.model_call_ended(node)
-        module = self.roots.module_at(node)
-        if made_graph and module is not None and not (module.training or self._has_run_backward):
-            node.root.evidence = "unused gradients"
         self.trimmer.trim()
         # Reading events takes time, and is only needed to keep a long run's memory flat.
         if self.lane.stopwatch and self.lane.stopwatch.unread > MAX_UNREAD_EVENTS:
@@ -260,7 +261,7 @@ class StatementTracer:
                     ]
                 if outer.phase == OUTSIDE:
                     self.trimmer.see(found)
-                self._withdraw_unused_gradients()
+                self._gradients.are_used()
             lane.is_quick = False
             lane.switch(rest)
             return run()
@@ -272,13 +273,6 @@ class StatementTracer:
                     handle.remove()
                 if lane.steps and outer.phase == OUTSIDE:
                     self.steps.backward_ended()
-
-    def _withdraw_unused_gradients(self) -> None:
-        if not self._has_run_backward:
-            self._has_run_backward = True
-            for node in self.roots.nodes():
-                if node.kind == "module":
-                    node.evidence = None
 
     def _await_collectives(self, grads: object) -> None:
         """Callbacks run in order once the graph is done, so this one comes before the wrappers'."""

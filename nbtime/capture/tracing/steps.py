@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class _Piece:
     #: By part.
     times: _Times
     records_gradients: bool = False
+    ends_in_backward: bool = False
 
 
 @dataclass(slots=True)
@@ -60,13 +61,19 @@ def _top(ends: Iterable[Node], counts: collections.Counter[Node | None]) -> Node
     )
 
 
-def _joined(pieces: Iterable[_Piece], top: Node | None) -> Iterator[_Times]:
-    times = _nothing()
+def _joined(pieces: Iterable[_Piece], top: Node | None) -> list[_Times]:
+    """What follows the top model up to a backward pass, such as a loss module, is of its step."""
+    steps: list[_Times] = []
+    times, awaits_backward = _nothing(), False
     for piece in pieces:
         times = _plus(times, piece.times)
         if piece.end is None or piece.end is top:
-            yield times
-            times = _nothing()
+            steps.append(times)
+            times, awaits_backward = _nothing(), piece.end is not None
+        elif piece.ends_in_backward and awaits_backward:
+            steps[-1], times = _plus(steps[-1], times), _nothing()
+        awaits_backward &= not piece.ends_in_backward
+    return steps
 
 
 def _step(index: int, times: _Times) -> Step:
@@ -164,7 +171,7 @@ class RunSteps(StepLog):
 
     def _extend_latest(self, times: _Times) -> None:
         piece = (self._latest or self._first)[-1]
-        piece.times = _plus(piece.times, times)
+        piece.times, piece.ends_in_backward = _plus(piece.times, times), True
 
     def _end_call(self, node: Node) -> None:
         self._has_called_model = True
@@ -195,9 +202,9 @@ class RunSteps(StepLog):
         top = _top(filter(None, self._counts), self._counts)
         count = self._counts[top]
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
-            first, latest = list(_joined([*self._first, *self._latest], top)), []
+            first, latest = _joined([*self._first, *self._latest], top), []
         else:
-            first, latest = list(_joined(self._first, top)), list(_joined(self._latest, top))
+            first, latest = _joined(self._first, top), _joined(self._latest, top)
             latest = latest if len(self._counts) == 1 else latest[1:]  # It may lack its start.
         numbered = [*enumerate(first), *enumerate(latest, count - len(latest))]
         return [_step(index, times) for index, times in numbered] if count > 1 else []
@@ -238,7 +245,7 @@ class ModelSteps(StepLog):
         if self._pieces:
             piece = self._pieces.pop()
             times = _plus(piece.times, self._take())
-            self._pieces.append(_Piece(piece.end, times, piece.records_gradients))
+            self._pieces.append(_Piece(piece.end, times, piece.records_gradients, True))
 
     def _join_training_calls(self) -> None:
         joined = []
@@ -255,7 +262,7 @@ class ModelSteps(StepLog):
         with self._settling:
             top = _top(filter(None, self._counts), self._counts)
             ends = self._counts[None] + (self._counts[top] if top else 0)
-            latest = list(_joined(self._pieces, top))[-DECORATED_KEPT:]
+            latest = _joined(self._pieces, top)[-DECORATED_KEPT:]
         unseen = {"optimizer_s": None, "data_s": None}
         steps = [_step(i, times) | unseen for i, times in enumerate(latest, ends - len(latest))]
         return steps if len(steps) > 1 else [], self._between_s or None
