@@ -153,5 +153,13 @@ def prepare_methods(undo: Undo, methods: Iterable[tuple[type, str]]) -> None:
 
 def take_methods(undo: Undo, routes: Mapping[tuple[type, str], Route]) -> None:
     prepare_methods(undo, routes)
-    for (cls, name), route in routes.items():
-        undo.set_attribute(vars(cls)[name], "route", route)
+    methods = {vars(cls)[name]: route for (cls, name), route in routes.items()}
+
+    def set_routes(is_on: bool) -> None:
+        for method, route in methods.items():
+            method.route = route if is_on else None
+
+    undo.push(lambda: set_routes(False))
+    set_routes(True)
+    # The compiler's guards check the type of a tensor's bound methods.
+    compiled_regions.watch(undo, entered=lambda: set_routes(False), left=lambda: set_routes(True))
