@@ -13,11 +13,13 @@ from importlib import resources
 from typing import Any
 
 import jinja2
+from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from nbtime import units
-from nbtime.render.views import blocks, kinds
+from nbtime.render.views import blocks, kinds, timeline_layout
 from nbtime.render.views.blocks import Line, Picture, Tree, View
+from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
 
 #: The width of an average character and of one level of a tree, in em.
@@ -87,6 +89,11 @@ def _name_width(tree: Tree) -> float:
     return round(max(widths, default=0) + 2.5, 1)
 
 
+def _canvas_json(picture: ZoomablePicture) -> Markup:
+    """For an attribute in single quotes."""
+    return htmlsafe_json_dumps(timeline_layout.canvas_data(picture.result), separators=(",", ":"))
+
+
 @functools.cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -98,6 +105,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.globals.update(
         asset=asset,
+        canvas_json=_canvas_json,
         cell_writer=_cell_writer,
         colours=blocks,
         data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),

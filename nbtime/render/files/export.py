@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from nbtime import units
-from nbtime.render.files import pages, tables, targets
+from nbtime.render.files import pages, tables, targets, trace
 from nbtime.render.plots import chart, figures
 from nbtime.render.views import blocks, kinds
 from nbtime.render.views import sweep as sweep_views
 from nbtime.render.views.blocks import Selection
+from nbtime.render.views.timeline import timeline_in
 from nbtime.results import stored
 from nbtime.results.base import PathLike, Result
 from nbtime.results.sweep import Sweep
@@ -41,6 +42,8 @@ def save(
     content: str | bytes
     if suffix in targets.FIGURES:
         content = _figure_file(result, selection, remarks + conditions if caption else [], suffix)
+    elif target.name.lower().endswith(targets.TRACE_ENDING) and (timeline := timeline_in(result)):
+        content = trace.dumps(timeline)
     elif suffix == ".json":
         content = stored.dumps(result)
     elif suffix == ".csv":

@@ -16,7 +16,9 @@ from nbtime.render.files import export, pages, targets
 from nbtime.render.plots import chart, figures
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection
+from nbtime.render.views.timeline import timeline_in
 from nbtime.results.base import PathLike, Result
+from nbtime.results.timeline import Timeline
 
 #: An A4 page on its side, for the wide tables; in inches.
 WIDTH, HEIGHT, MARGIN = 11.69, 8.27, 0.7
@@ -61,8 +63,23 @@ def _is_tabular(line: str) -> bool:
     return "  " in line
 
 
+def _figure_sheet(heading: str, result: Result) -> tuple[Figure, float]:
+    """A page that starts with the result's figure, and that figure's height in inches."""
+    scale = 1.0 if isinstance(result, Timeline) else 0.85
+    tall = min(figures.height_inches(result, Selection()) * scale, 6.0)
+    area = (MARGIN / WIDTH, 1 - (1.2 + tall) / HEIGHT, 8.0 / WIDTH, tall / HEIGHT)
+    sheet = Figure((WIDTH, HEIGHT), layout=ConstrainedLayoutEngine(rect=area))
+    _write(sheet, 0.72, chart.short(heading, 55), fontsize=14, fontweight="bold")
+    _write(sheet, 1.0, chart.short(blocks.caption(result), 150), fontsize=8, alpha=0.7)
+    figures.fill(sheet, result, Selection())
+    return sheet, tall
+
+
 def _sheets(heading: str, result: Result) -> Iterator[Figure]:
-    """The result's figure, then its text form and code over as many pages as they need."""
+    """The result's figure, then its text form and code over as many pages as they need.
+
+    The figure of a timeline inside it follows on a page of its own.
+    """
     lines = text.render(result).splitlines()
     across = (WIDTH - 2 * MARGIN) * 72 / CHARACTER_EM
     widest = max(map(len, filter(_is_tabular, lines)), default=1)
@@ -75,12 +92,7 @@ def _sheets(heading: str, result: Result) -> Iterator[Figure]:
         ]
     wrap = textwrap.TextWrapper(int(across / points), subsequent_indent="  ").wrap
     lines = [part for line in lines for part in wrap(line) or [""]]
-    tall = min(figures.height_inches(result, Selection()) * 0.85, 6.0)
-    area = (MARGIN / WIDTH, 1 - (1.2 + tall) / HEIGHT, 8.0 / WIDTH, tall / HEIGHT)
-    sheet = Figure((WIDTH, HEIGHT), layout=ConstrainedLayoutEngine(rect=area))
-    _write(sheet, 0.72, chart.short(heading, 55), fontsize=14, fontweight="bold")
-    _write(sheet, 1.0, chart.short(blocks.caption(result), 150), fontsize=8, alpha=0.7)
-    figures.fill(sheet, result, Selection())
+    sheet, tall = _figure_sheet(heading, result)
     down, step = 1.45 + tall, 1.4 * points / 72
     for line in lines:
         if down > HEIGHT - MARGIN:
@@ -89,3 +101,6 @@ def _sheets(heading: str, result: Result) -> Iterator[Figure]:
         _write(sheet, down, line, fontsize=points, family="DejaVu Sans Mono")
         down += step
     yield sheet
+    timeline = timeline_in(result)
+    if timeline and timeline is not result:
+        yield _figure_sheet(f"{heading}: timeline", timeline)[0]

@@ -11,6 +11,8 @@ from nbtime.results.base import PathLike
 
 FIGURES = (".png", ".svg", ".pdf")
 SUFFIXES = (*FIGURES, ".csv", ".md", ".tex", ".html", ".json")
+#: A name that ends so gets a result's timeline, if it has one, in the Chrome trace format.
+TRACE_ENDING = ".trace.json"
 
 
 def check(path: PathLike, suffixes: Sequence[str] = SUFFIXES) -> Path:

@@ -13,11 +13,14 @@ from PIL import Image
 from nbtime.render.plots import chart, figures
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Grid, Result
+from nbtime.results.timeline import Timeline
 
 DPI = 140
 #: A grey with a contrast of over 4 to 1 against both white and JupyterLab's dark theme.
 INK = "#7a7a7a"
 _PAD_INCHES = 0.06
+#: Taller plots are squeezed to this, except a timeline, whose rows must hold their labels.
+_MAX_HEIGHT_INCHES = 3.3
 
 
 class Drawing:
@@ -25,8 +28,10 @@ class Drawing:
 
     def __init__(self, result: Result, selection: Selection) -> None:
         selection = dataclasses.replace(selection, at=None)
-        size = figures.WIDTH_INCHES, min(figures.height_inches(result, selection), 3.3)
-        figure = Figure(size, DPI, facecolor="none")
+        inches = figures.height_inches(result, selection)
+        if not isinstance(result, Timeline):
+            inches = min(inches, _MAX_HEIGHT_INCHES)
+        figure = Figure((figures.WIDTH_INCHES, inches), DPI, facecolor="none")
         figure.set_layout_engine("none")
         canvas = FigureCanvasAgg(figure)
         ax = figure.add_axes((0.11, 0.15, 0.87, 0.75), facecolor="none")

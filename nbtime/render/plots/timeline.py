@@ -1,13 +1,130 @@
 """The plot of the timeline."""
 
-from matplotlib.axes import Axes
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from nbtime.results.timeline import Timeline
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_hex, to_rgba
+from matplotlib.patches import Patch, Rectangle
+
+from nbtime import units
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import PLAIN
+from nbtime.render.views import timeline_layout as layout
+from nbtime.render.views.blocks import OTHER, PALETTE
+from nbtime.results.timeline import Interval, Timeline
+
+#: The levels of all tracks together, of which each has at least `MIN_LEVELS`.
+MAX_LEVELS, MIN_LEVELS = 16, 2
+LEVEL_INCHES, MARGIN_INCHES = 0.21, 0.85
+#: In levels: the room for a track's title, and the height of a box.
+TITLE_HEIGHT, BOX_HEIGHT = 1.15, 0.92
+#: Spans too thin to be told apart are added up in this many columns.
+COLUMNS = 400
+LABEL_POINTS, CHARACTER_EM = 7.5, 0.6
+
+
+class _Box(NamedTuple):
+    left: float
+    right: float
+    category: str
+    opacity: float
+
+
+def _bands(timeline: Timeline) -> list[layout.Band]:
+    tracks = len({row.track for row in timeline.rows})
+    return layout.bands(timeline, max(MAX_LEVELS // max(tracks, 1), MIN_LEVELS))
+
+
+def _height_in_levels(bands: Sequence[layout.Band]) -> float:
+    return sum(TITLE_HEIGHT + len(band.levels) for band in bands) + 0.2
 
 
 def height_inches(timeline: Timeline) -> float:
-    raise NotImplementedError
+    return MARGIN_INCHES + LEVEL_INCHES * max(_height_in_levels(_bands(timeline)), 2)
+
+
+def _colours() -> dict[str, str]:
+    """The user's colours as far as they go, made pale."""
+    cycle = list(chart.colours())
+    palette = [*cycle, *PALETTE[len(cycle) :]]
+    palette[PALETTE.index(OTHER)] = OTHER
+    return {name: layout.pale(to_hex(palette[i])) for name, i in layout.CATEGORIES.items()}
+
+
+def _boxes(level: Sequence[Interval], total_s: float) -> Iterator[_Box]:
+    """A box for each wide span, and for each column a shade as deep as its thin spans fill it."""
+    column_s = total_s / COLUMNS
+    filled: dict[tuple[int, str], float] = defaultdict(float)
+    wide = []
+    for row in level:
+        if row.duration_s >= column_s:
+            wide.append(row)
+            continue
+        column = min(int(row.start_s / column_s), COLUMNS - 1)
+        beyond = max(row.end_s - (column + 1) * column_s, 0.0)
+        filled[column, layout.category(row)] += row.duration_s - beyond
+        if beyond:
+            filled[column + 1, layout.category(row)] += beyond
+    for (column, name), seconds in filled.items():
+        opacity = min(0.15 + 0.85 * seconds / column_s, 1.0)
+        yield _Box(column * column_s, (column + 1) * column_s, name, opacity)
+    for row in wide:
+        gap = min(0.6 * column_s, row.duration_s / 4)
+        yield _Box(row.start_s, row.end_s - gap, layout.category(row), 1.0)
+
+
+def _draw_boxes(ax: Axes, boxes: Sequence[_Box], top: float, colours: Mapping[str, str]) -> None:
+    bottom = top + BOX_HEIGHT
+    corners = [[(b.left, top), (b.right, top), (b.right, bottom), (b.left, bottom)] for b in boxes]
+    shades = [to_rgba(colours[box.category], box.opacity) for box in boxes]
+    # Smoothed edges would show as seams between the columns.
+    ax.add_collection(PolyCollection(corners, facecolors=shades, linewidths=0, antialiaseds=False))
+
+
+def _label(row: Interval, room: int) -> str | None:
+    names = layout.labels(row)
+    timed = f"{names[0]}  {units.seconds(row.duration_s)}"
+    fitting = next((text for text in (timed, *names) if len(text) <= room), None)
+    return fitting or (chart.short(names[-1], room) if room >= 6 else None)
+
+
+def _draw_labels(ax: Axes, level: Sequence[Interval], top: float, character_s: float) -> None:
+    style = {"va": "center_baseline", "fontsize": LABEL_POINTS, "color": layout.BOX_INK, **PLAIN}
+    for row in level:
+        room = int(row.duration_s / character_s) - 1
+        if room >= 2 and (label := _label(row, room)):
+            text = ax.text(row.start_s + character_s / 2, top + BOX_HEIGHT / 2, label, **style)
+            box = Rectangle((row.start_s, top), row.duration_s, 1, transform=ax.transData)
+            text.set(clip_on=True, clip_path=box, in_layout=False)
 
 
 def draw_timeline(ax: Axes, timeline: Timeline) -> None:
-    raise NotImplementedError
+    total_s, bands, colours = timeline.total_s, _bands(timeline), _colours()
+    if not total_s:
+        return chart.nothing(ax, "nothing recorded")
+    frame, points_per_pixel = ax.get_window_extent(), 72 / ax.figure.dpi
+    height = _height_in_levels(bands)
+    character_s = total_s * LABEL_POINTS * CHARACTER_EM / (frame.width * points_per_pixel)
+    has_labels = frame.height * points_per_pixel / height >= LABEL_POINTS
+    top, used = 0.0, set[str]()
+    for band in bands:
+        top += TITLE_HEIGHT
+        ax.text(0, top - 0.3, band.title, fontsize="small", color=chart.ink(ax), **PLAIN)
+        extent = len(band.levels) - 1 + BOX_HEIGHT
+        ax.add_patch(Rectangle((0, top), band.end_s, extent, color=OTHER, alpha=0.1, linewidth=0))
+        for level in band.levels:
+            boxes = list(_boxes(level, total_s))
+            used.update(box.category for box in boxes)
+            _draw_boxes(ax, boxes, top, colours)
+            if has_labels:
+                _draw_labels(ax, level, top, character_s)
+            top += 1
+    ax.set(xlim=(0, 1.015 * total_s), ylim=(height, 0), yticks=[])
+    ax.set_xlabel("time from the start of the run")
+    ax.grid(False)
+    ax.spines["left"].set_visible(False)
+    chart.unit_ticks(ax.xaxis, units.seconds)
+    chart.legend(ax, [(Patch(color=c), name) for name, c in colours.items() if name in used])

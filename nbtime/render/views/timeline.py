@@ -1,12 +1,106 @@
 """What the timeline says."""
 
-from nbtime.render.views.blocks import Table, View
-from nbtime.results.timeline import Timeline
+from collections import defaultdict
+from dataclasses import dataclass
+
+from nbtime import units
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Picture, Selection, Table, View
+from nbtime.results import grid
+from nbtime.results.base import Result
+from nbtime.results.comparison import Comparison
+from nbtime.results.sweep import Sweep
+from nbtime.results.timeline import HOST, Interval, Timeline, by_track
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeSweep
+
+MAX_NAMES = 8
+
+
+@dataclass(frozen=True)
+class ZoomablePicture(Picture):
+    """A timeline's picture, which gives way to a canvas where scripts run."""
+
+    result: Timeline
+
+
+def timeline_in(result: Result) -> Timeline | None:
+    """The timeline that a result is or has. A comparison's is that of its later result."""
+    if isinstance(result, Comparison):
+        return timeline_in(result.after)
+    if isinstance(result, Timing | ModuleTree | Sweep | TreeSweep):
+        return result.timeline
+    return result if isinstance(result, Timeline) else None
 
 
 def timeline_view(timeline: Timeline, is_part: bool = False) -> View:
-    raise NotImplementedError
+    tracks = by_track(timeline)
+    facts = [
+        f"one traced run of {units.seconds(timeline.total_s)}",
+        units.plural(len(timeline.rows), "span"),
+        *([] if is_part else blocks.conditions(timeline)),
+    ]
+    shown = View("Timeline", facts, [], list(timeline.notes))
+    if all(row.kind in ("run", "overhead") for row in timeline.rows):
+        nothing = "The run called no module, optimizer or backward pass that nbtime can see."
+        shown.blocks.append(blocks.Sentences([nothing]))
+        return shown
+    description = f"The spans of one run over time, on {units.listing(list(tracks))}"
+    shown.blocks += [ZoomablePicture(timeline, Selection(), description), _longest(timeline)]
+    if any(track != HOST and rows[0].kind == "run" for track, rows in tracks.items()):
+        shown.notes.append(
+            "A device's span runs from one event on its stream to another, so it includes any "
+            "time that the device stood idle."
+        )
+    return shown
+
+
+def sweep_timeline(sweep: Sweep, selection: Selection) -> list[View]:
+    """The timeline measured last among the cells on show, if there is one."""
+    where = dict(selection.where)
+    if sweep.x and selection.at is not None:
+        where[sweep.x] = selection.at
+    for cell in reversed(sweep.cells):
+        if cell.timing and cell.timing.timeline and grid.within(cell.point, where):
+            shown = timeline_view(cell.timing.timeline, is_part=True)
+            shown.title += f" of {cell.variant}" if len(sweep.variants) > 1 else ""
+            shown.title += f" at {grid.describe(cell.point)}" if cell.point else ""
+            return [shown]
+    return []
+
+
+def _longest(timeline: Timeline) -> Table:
+    """The names with the most time on any track, in the order in which they first run."""
+    groups: dict[tuple[str, str | None], dict[str, list[Interval]]] = {}
+    for row in timeline.rows:
+        if row.kind != "run":
+            groups.setdefault((row.name, row.phase), defaultdict(list))[row.track].append(row)
+    totals = {
+        key: {track: sum(row.duration_s for row in rows) for track, rows in tracks.items()}
+        for key, tracks in groups.items()
+    }
+    longest = set(sorted(totals, key=lambda key: -max(totals[key].values()))[:MAX_NAMES])
+    lines = []
+    for (name, phase), tracks in groups.items():
+        if (name, phase) in longest:
+            rows = next(iter(tracks.values()))
+            times = {f"on {track}": units.seconds(s) for track, s in totals[name, phase].items()}
+            first = {"spans": f"{len(rows):,}", "first at": units.seconds(rows[0].start_s)}
+            lines.append({"name": units.clip(name, 60), "phase": phase or "", **first, **times})
+    return blocks.table(lines, "name,phase", "The names with the most time", is_folded=True)
 
 
 def timeline_table(timeline: Timeline) -> Table:
-    raise NotImplementedError
+    rows = [
+        {
+            "track": row.track,
+            "name": row.name,
+            "kind": row.kind,
+            "phase": row.phase or "",
+            "start": f"{row.start_s * 1e3:,.3f} ms",
+            "duration": units.seconds(row.duration_s),
+        }
+        for row in timeline.rows
+    ]
+    return blocks.table(rows, "track,name,kind,phase")

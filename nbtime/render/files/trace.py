@@ -1,0 +1,63 @@
+"""A timeline in the Chrome trace format, which Perfetto reads."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbtime.results.timeline import Interval, Timeline, by_track
+
+#: An eighth of a microsecond is exact both in binary and in nanoseconds. So a slice stays inside
+#: its parent however a reader adds `ts` and `dur`.
+TICKS_PER_MICROSECOND = 8
+_PROCESS = 1
+
+
+def dumps(timeline: Timeline) -> str:
+    about = {**timeline.environment, "source": timeline.source, "notes": timeline.notes}
+    document = {"traceEvents": list(_events(timeline)), "displayTimeUnit": "ms", "otherData": about}
+    return json.dumps(document, separators=(",", ":")) + "\n"
+
+
+def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
+    yield _metadata("process_name", 0, name="nbtime")
+    # From 2, since readers take the thread with its process's number for the main one.
+    for thread, (track, rows) in enumerate(by_track(timeline).items(), _PROCESS + 1):
+        yield _metadata("thread_name", thread, name=track)
+        yield _metadata("thread_sort_index", thread, sort_index=thread)
+        for row, start, end in _slices(rows):
+            known = {"type": row.type, "model": row.model, "module": row.module, "phase": row.phase}
+            yield {
+                "ph": "X",
+                "name": row.name,
+                "cat": row.kind,
+                "pid": _PROCESS,
+                "tid": thread,
+                "ts": start / TICKS_PER_MICROSECOND,
+                "dur": (end - start) / TICKS_PER_MICROSECOND,
+                "args": {name: value for name, value in known.items() if value is not None},
+            }
+
+
+def _metadata(about: str, thread: int, **values: object) -> dict[str, Any]:
+    return {"ph": "M", "name": about, "pid": _PROCESS, "tid": thread, "args": values}
+
+
+def _slices(rows: Sequence[Interval]) -> Iterator[tuple[Interval, int, int]]:
+    """Each span's ends in ticks. Rounding takes none out of its parent or into its neighbour."""
+    enclosing: list[tuple[int, int]] = []
+    earliest = 0
+    for row in rows:
+        while enclosing and enclosing[-1][0] >= row.depth:
+            earliest = enclosing.pop()[1]
+        start = max(_ticks(row.start_s), earliest)
+        end = max(_ticks(row.end_s), start)
+        if enclosing:
+            latest = enclosing[-1][1]
+            start, end = min(start, latest), min(end, latest)
+        enclosing.append((row.depth, end))
+        earliest = start
+        yield row, start, end
+
+
+def _ticks(seconds: float) -> int:
+    return round(seconds * 1e6 * TICKS_PER_MICROSECOND)
