@@ -1,13 +1,17 @@
 """The plot of the timeline."""
 
+import typing
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_hex, to_rgba
 from matplotlib.patches import Patch, Rectangle
+from matplotlib.text import Text
+from matplotlib.transforms import Bbox, TransformedBbox, offset_copy
 
 from nbtime import units
 from nbtime.render.plots import chart
@@ -23,7 +27,9 @@ LEVEL_INCHES, MARGIN_INCHES = 0.21, 0.85
 TITLE_HEIGHT, BOX_HEIGHT = 1.15, 0.92
 #: Spans too thin to be told apart are added up in this many columns.
 COLUMNS = 400
-LABEL_POINTS, CHARACTER_EM = 7.5, 0.6
+LABEL_POINTS, LABEL_PAD_POINTS, NARROW_CHARACTER_EM = 7.0, 1.8, 0.4
+#: A span with less of the run than this has no room for a label.
+LABELLED_SHARE = 0.02
 
 
 class _Box(NamedTuple):
@@ -31,6 +37,36 @@ class _Box(NamedTuple):
     right: float
     category: str
     opacity: float
+
+
+class _Label(Text):
+    """The longest name of a span that fits its box, whose size only the final layout tells."""
+
+    def __init__(self, ax: Axes, row: Interval, top: float) -> None:
+        place = offset_copy(ax.transData, ax.figure.figure, LABEL_PAD_POINTS, units="points")
+        super().__init__(row.start_s, top + BOX_HEIGHT / 2, color=layout.BOX_INK, **PLAIN)
+        self.set(transform=place, fontsize=LABEL_POINTS, va="center_baseline", in_layout=False)
+        self._box = TransformedBbox(
+            Bbox.from_bounds(row.start_s, top, row.duration_s, 1), ax.transData
+        )
+        names = layout.labels(row)
+        cuts = reversed(range(3, min(len(names[-1]), 60)))
+        timed = f"{names[0]}  {units.seconds(row.duration_s)}"
+        self._choices = [timed, *names, *(names[-1][:cut] + "…" for cut in cuts)]
+
+    def draw(self, renderer: RendererBase) -> None:
+        point = typing.cast(float, renderer.points_to_pixels(1.0))
+        room = self._box.width - 2 * LABEL_PAD_POINTS * point
+
+        def fits(text: str) -> bool:
+            if len(text) * NARROW_CHARACTER_EM * LABEL_POINTS * point > room:
+                return False
+            font = self.get_fontproperties()
+            return renderer.get_text_width_height_descent(text, font, False)[0] <= room
+
+        is_tall_enough = abs(self._box.height) >= LABEL_POINTS * point
+        self.set_text(next(filter(fits, self._choices), "") if is_tall_enough else "")
+        super().draw(renderer)
 
 
 def _bands(timeline: Timeline) -> list[layout.Band]:
@@ -84,31 +120,29 @@ def _draw_boxes(ax: Axes, boxes: Sequence[_Box], top: float, colours: Mapping[st
     ax.add_collection(PolyCollection(corners, facecolors=shades, linewidths=0, antialiaseds=False))
 
 
-def _label(row: Interval, room: int) -> str | None:
-    names = layout.labels(row)
-    timed = f"{names[0]}  {units.seconds(row.duration_s)}"
-    fitting = next((text for text in (timed, *names) if len(text) <= room), None)
-    return fitting or (chart.short(names[-1], room) if room >= 6 else None)
-
-
-def _draw_labels(ax: Axes, level: Sequence[Interval], top: float, character_s: float) -> None:
-    style = {"va": "center_baseline", "fontsize": LABEL_POINTS, "color": layout.BOX_INK, **PLAIN}
-    for row in level:
-        room = int(row.duration_s / character_s) - 1
-        if room >= 2 and (label := _label(row, room)):
-            text = ax.text(row.start_s + character_s / 2, top + BOX_HEIGHT / 2, label, **style)
-            box = Rectangle((row.start_s, top), row.duration_s, 1, transform=ax.transData)
-            text.set(clip_on=True, clip_path=box, in_layout=False)
+def _legend(ax: Axes, colours: Mapping[str, str]) -> None:
+    """In one row, for which `chart.legend` is too loose."""
+    if colours:
+        ax.legend(
+            handles=[Patch(color=colour, label=name) for name, colour in colours.items()],
+            ncols=len(colours),
+            loc="lower left",
+            bbox_to_anchor=(0, 1.01),
+            borderaxespad=0,
+            borderpad=0,
+            columnspacing=1.2,
+            handlelength=0.7,
+            handletextpad=0.5,
+            frameon=False,
+            fontsize="small",
+            labelcolor=chart.ink(ax),
+        )
 
 
 def draw_timeline(ax: Axes, timeline: Timeline) -> None:
     total_s, bands, colours = timeline.total_s, _bands(timeline), _colours()
     if not total_s:
         return chart.nothing(ax, "nothing recorded")
-    frame, points_per_pixel = ax.get_window_extent(), 72 / ax.figure.dpi
-    height = _height_in_levels(bands)
-    character_s = total_s * LABEL_POINTS * CHARACTER_EM / (frame.width * points_per_pixel)
-    has_labels = frame.height * points_per_pixel / height >= LABEL_POINTS
     top, used = 0.0, set[str]()
     for band in bands:
         top += TITLE_HEIGHT
@@ -119,12 +153,13 @@ def draw_timeline(ax: Axes, timeline: Timeline) -> None:
             boxes = list(_boxes(level, total_s))
             used.update(box.category for box in boxes)
             _draw_boxes(ax, boxes, top, colours)
-            if has_labels:
-                _draw_labels(ax, level, top, character_s)
+            for row in level:
+                if row.duration_s >= LABELLED_SHARE * total_s:
+                    ax.add_artist(_Label(ax, row, top))
             top += 1
-    ax.set(xlim=(0, 1.015 * total_s), ylim=(height, 0), yticks=[])
+    ax.set(xlim=(0, 1.015 * total_s), ylim=(_height_in_levels(bands), 0), yticks=[])
     ax.set_xlabel("time from the start of the run")
     ax.grid(False)
     ax.spines["left"].set_visible(False)
     chart.unit_ticks(ax.xaxis, units.seconds)
-    chart.legend(ax, [(Patch(color=c), name) for name, c in colours.items() if name in used])
+    _legend(ax, {name: colour for name, colour in colours.items() if name in used})

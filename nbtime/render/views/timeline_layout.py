@@ -13,18 +13,18 @@ CATEGORIES = {
     "forward": 0,
     "backward": 1,
     "optimizer": 2,
-    "step phase": 3,
+    "phase": 3,
     "region": 7,
     "other": 5,
-    "nbtime's own work": 6,
+    "nbtime": 6,
 }
 _BY_KIND = {
     "module": "forward",
     "method": "forward",
     "optimizer": "optimizer",
-    "phase": "step phase",
+    "phase": "phase",
     "region": "region",
-    "overhead": "nbtime's own work",
+    "overhead": "nbtime",
 }
 #: Boxes are opaque and pale, so that one dark ink reads on them under any theme.
 WHITE_SHARE, BOX_INK = 0.45, "#16191d"
