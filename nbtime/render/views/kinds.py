@@ -7,7 +7,7 @@ from nbtime.render.views.lines import lines_view, source_table
 from nbtime.render.views.operators import operators_table, operators_view
 from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.sweep import sweep_table, sweep_view
-from nbtime.render.views.timeline import timeline_table, timeline_view
+from nbtime.render.views.timeline import sweep_timeline, timeline_table, timeline_view
 from nbtime.render.views.timing import timing_table, timing_view
 from nbtime.render.views.tree import flat_table, tree_view
 from nbtime.render.views.tree_sweep import tree_sweep_view
@@ -31,6 +31,7 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
             shown.blocks += lines_and_timeline(result)
         case Sweep():
             shown = sweep_view(result, selection)
+            shown.blocks += sweep_timeline(result, selection)
         case ModuleTree():
             return tree_view(result, as_text)
         case TreeSweep():
