@@ -30,6 +30,8 @@ COLUMNS = 400
 LABEL_POINTS, LABEL_PAD_POINTS, NARROW_CHARACTER_EM = 7.0, 1.8, 0.4
 #: A span with less of the run than this has no room for a label.
 LABELLED_SHARE = 0.02
+#: A track whose longest span has less than this gets a label for each level instead.
+CROWDED_SHARE = 0.06
 
 
 class _Box(NamedTuple):
@@ -120,6 +122,28 @@ def _draw_boxes(ax: Axes, boxes: Sequence[_Box], top: float, colours: Mapping[st
     ax.add_collection(PolyCollection(corners, facecolors=shades, linewidths=0, antialiaseds=False))
 
 
+def _name_crowd(ax: Axes, level: Sequence[Interval], top: float) -> None:
+    """Say what a level holds where its spans are too narrow to say it themselves."""
+    seconds: dict[str, float] = defaultdict(float)
+    for row in level:
+        seconds[row.name] += row.duration_s
+    examples = {row.name: row for row in level}
+    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    names = dict.fromkeys(chart.short(layout.labels(examples[name])[-1], 20) for name in longest)
+    ax.text(
+        0.975,
+        top + BOX_HEIGHT / 2,
+        f"{units.plural(len(level), 'span')}: {units.listing(list(names))}",
+        transform=ax.get_yaxis_transform(),
+        ha="right",
+        va="center_baseline",
+        fontsize=LABEL_POINTS,
+        color=layout.BOX_INK,
+        bbox={"facecolor": "white", "linewidth": 0, "pad": 1.2},
+        **PLAIN,
+    )
+
+
 def _legend(ax: Axes, colours: Mapping[str, str]) -> None:
     """In one row, for which `chart.legend` is too loose."""
     if colours:
@@ -149,13 +173,17 @@ def draw_timeline(ax: Axes, timeline: Timeline) -> None:
         ax.text(0, top - 0.3, band.title, fontsize="small", color=chart.ink(ax), **PLAIN)
         extent = len(band.levels) - 1 + BOX_HEIGHT
         ax.add_patch(Rectangle((0, top), band.end_s, extent, color=OTHER, alpha=0.1, linewidth=0))
+        longest_s = max((row.duration_s for row in band.levels[0]), default=0.0)
+        is_crowded = longest_s < CROWDED_SHARE * total_s
         for level in band.levels:
             boxes = list(_boxes(level, total_s))
             used.update(box.category for box in boxes)
             _draw_boxes(ax, boxes, top, colours)
             for row in level:
-                if row.duration_s >= LABELLED_SHARE * total_s:
+                if row.duration_s >= LABELLED_SHARE * total_s and not is_crowded:
                     ax.add_artist(_Label(ax, row, top))
+            if level and (is_crowded or len(level) > COLUMNS):
+                _name_crowd(ax, level, top)
             top += 1
     ax.set(xlim=(0, 1.015 * total_s), ylim=(_height_in_levels(bands), 0), yticks=[])
     ax.set_xlabel("time from the start of the run")
