@@ -8,6 +8,7 @@ from tests.zoo import Layer, cost
 
 HOSTILE = ["<b>x</b>", "=1+1", "$a_b$", "_x", "50%"]
 KINDS = ["Timing", "Sweep", "ModuleTree", "TreeSweep", "OpTable", "AllocationLog", "Comparison"]
+KINDS += ["LineTable", "Timeline"]
 
 
 def results(name="mine"):
@@ -25,7 +26,8 @@ def results(name="mine"):
 
     variants = {name: lambda n, how: cost(3 * n), "other": grows}
     axes = {"n": [1, 2, 4, 8], "how": [name, float("inf")]}
-    tree = nbtime.profile(run, backward=True, repeat=5, ops=True, memory=True, samples=2)
+    probes = dict.fromkeys(["ops", "memory", "lines", "timeline"], True)
+    tree = nbtime.profile(run, backward=True, repeat=5, samples=2, **probes)
     model[0][0].forward_ms = 5
     return {
         "Timing": nbtime.measure(run, repeat=9, ops=True, memory=True, flops=36),
@@ -34,5 +36,7 @@ def results(name="mine"):
         "TreeSweep": nbtime.profile({name: run, "other": run}, axes={"n": [1, 2, 4]}, repeat=3),
         "OpTable": tree.operators,
         "AllocationLog": tree.allocations,
+        "LineTable": tree.lines,
+        "Timeline": tree.timeline,
         "Comparison": nbtime.compare(tree, nbtime.profile(run, backward=True, repeat=5)),
     }

@@ -9,9 +9,17 @@ import torch
 
 import nbtime
 from nbtime.render.views.blocks import caption
-from tests.benchmarks import inside, planted, sampling, state, sweeps, timeline, trees
+from tests.benchmarks import inside, planted, sampling, state, steps, sweeps, timeline, trees
 
-BENCHMARKS = [*sampling.ALL, *planted.ALL, *trees.ALL, *sweeps.ALL, *inside.ALL, *state.ALL]
+BENCHMARKS = [
+    *sampling.ALL,
+    *planted.ALL,
+    *trees.ALL,
+    *steps.ALL,
+    *sweeps.ALL,
+    *inside.ALL,
+    *state.ALL,
+]
 BENCHMARKS += timeline.ALL
 
 

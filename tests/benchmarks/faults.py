@@ -3,10 +3,11 @@
 from unittest import mock
 
 from nbtime.capture.run import sampler
-from nbtime.capture.runtime import chunks, session
+from nbtime.capture.runtime import chunks, patches, session
 from nbtime.capture.state import snapshot
 from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.phases import Phases
 from nbtime.stats import verdicts
 from tests.zoo import cost
 
@@ -51,3 +52,12 @@ def copying_everything():
 
 def comparing_all_at_once():
     return mock.patch.multiple(chunks, PIECES=1, MAX_PIECE=2**62)
+
+
+def closures_unseen():
+    return mock.patch.object(patches, "closures", lambda undo, wrap: None)
+
+
+def slow_phases(ms):
+    account = Phases.account
+    return mock.patch.object(Phases, "account", lambda *args: cost(ms) or account(*args))
