@@ -4,13 +4,24 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from nbtime import units
-from nbtime.render.views import kinds
-from nbtime.render.views.blocks import Histogram, Line, Selection, Sentences, Table, Tree, View
+from nbtime.render.views import kinds, passages
+from nbtime.render.views.blocks import (
+    CodeLine,
+    Histogram,
+    Line,
+    Selection,
+    Sentences,
+    Source,
+    Table,
+    Tree,
+    View,
+)
 from nbtime.results.base import Result
 from nbtime.units import printable
 
 BAR_WIDTH = 10
 MAX_ROWS = 200
+CODE_WIDTH = 72
 
 
 def render(result: Result, selection: Selection | None = None) -> str:
@@ -32,6 +43,8 @@ def lines_of(view: View) -> Iterator[str]:
                 yield from _table(block)
             case Tree():
                 yield from _tree(block)
+            case Source():
+                yield from _source(block)
     yield from (f"Note: {printable(note)}" for note in view.closing_notes)
     for part in view.blocks:
         if isinstance(part, View):
@@ -86,3 +99,28 @@ def _tree(tree: Tree) -> Iterator[str]:
 
     left = [True, True, *(column == "output" for column in tree.columns)]
     return aligned([["", "", *tree.columns], *rows(tree.lines, 0)], left)
+
+
+def _heat(line: CodeLine) -> str:
+    forward, backward, deeper = (share * BAR_WIDTH for share in line.bar)
+    own = ("█" * round(forward)).ljust(round(forward + backward), "▒")
+    return own.ljust(round(forward + backward + deeper), "·")
+
+
+def _source(source: Source) -> Iterator[str]:
+    """The figures come first, so that a long line of code pushes none of them out of sight."""
+
+    def row(line: CodeLine) -> list[str]:
+        cells = line.cells or [""] * len(source.columns)
+        return [*cells, _heat(line), str(line.number or ""), passages.cut(line.code, CODE_WIDTH)]
+
+    lines = (line for passage in source.passages if passage.is_open for line in passage.lines)
+    left = [*(False for _ in source.columns), True, False, True]
+    rows = aligned([[*source.columns, "", "line", ""], *map(row, lines)], left)
+    yield next(rows)
+    for passage in source.passages:
+        yield printable(f"{'▾' if passage.is_open else '▸'} {passage.name}  {passage.detail}")
+        if passage.is_open:
+            yield from (next(rows) for _ in passage.lines)
+    if source.left_out:
+        yield source.left_out

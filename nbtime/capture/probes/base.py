@@ -20,6 +20,8 @@ class Target:
     used: Devices
     #: The user's variables as they are at the time, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
+    #: What a call takes with nothing watching it, where that was measured.
+    unobserved_s: float | None = None
 
 
 class Probe:
@@ -31,6 +33,8 @@ class Probe:
     title: ClassVar[str]
     #: More runs than this add nothing.
     max_runs: ClassVar[int] = 1
+    #: Whether it asks the tracer which module is running. If not, it is given the plain call.
+    needs_modules: ClassVar[bool] = True
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -1,6 +1,7 @@
-"""Runs that look inside the code, for its operators and its allocations."""
+"""Runs that look inside the code, each under one of the probes."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import types
@@ -54,7 +55,7 @@ class Inspector:
         self, point: PointRun, variant: VariantRun, tracer: StatementTracer, call: Callable[[], Any]
     ) -> None:
         self._point, self._variant = point, variant
-        self._call = functools.partial(tracer.run, call)
+        self._call = call
         self._probes = wanted_probes(point.options)
         self._target = Target(point.session, tracer, variant.used, self._holders)
         #: The probes' results, by the field of a timing or tree that each fills.
@@ -80,7 +81,7 @@ class Inspector:
             self._point.first_call(self._variant, call)
 
     def extra_runs(self, call_s: float) -> None:
-        """Run again for each probe, now that the timing is over."""
+        """Run again for each probe, now that the timing is over and has found `call_s`."""
         point, variant, code = self._point, self._variant, self._variant.code
         if variant.is_slow and self._probes:
             text = (
@@ -90,6 +91,7 @@ class Inspector:
         if not (self._probes and point.is_active(variant)):
             return
         affordable = int(point.ranks.largest(EXTRA_RUNS_S / max(call_s, 1e-9))[0])
+        self._target = dataclasses.replace(self._target, unobserved_s=call_s or None)
         point.switch_to(variant)
         with point.attempt(variant):
             for probe in self._probes:
@@ -100,15 +102,24 @@ class Inspector:
                         call()
                 code.reset()
 
+    def _under(self, probes: list[Probe]) -> Callable[[], Any]:
+        """The call inside the probes that need no tracer, the tracer, and the other probes."""
+        layers = [probe.run for probe in probes if not probe.needs_modules]
+        outer = [probe.run for probe in probes if probe.needs_modules]
+        if outer or self.shares_first_call:
+            layers += [self._target.tracer.run, *outer]
+        call = self._call
+        for layer in layers:
+            call = functools.partial(layer, call)
+        return call
+
     @contextlib.contextmanager
     def _watched(self, kinds: list[type[Probe]]) -> Iterator[Callable[[], Any]]:
         """Gives the call under these probes, and afterwards takes their results."""
-        used, call = self._variant.used, self._call
+        used = self._variant.used
         with self._point.session.undo.scope():
             probes = [kind(self._target) for kind in kinds]
-            for probe in probes:
-                call = functools.partial(probe.run, call)
-            yield call
+            yield self._under(probes)
             used.wait()
         for probe in probes:
             result = self.results[probe.field] = probe.result()

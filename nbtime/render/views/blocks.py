@@ -91,6 +91,44 @@ class Tree:
 
 
 @dataclass
+class CodeLine:
+    """A line of source or, with no number, a word on the lines that are skipped there."""
+
+    number: int | None
+    code: str
+    #: A text for each column; none for a line that did not run.
+    cells: list[str] = field(default_factory=list)
+    #: Lengths up to 1 in all: its own forward time, its own backward time, and its deeper lines'.
+    bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    is_muted: bool = False
+    is_costliest: bool = False
+
+
+@dataclass
+class Passage:
+    """The lines of one function or cell."""
+
+    name: str
+    detail: str
+    file: str
+    lines: list[CodeLine]
+    is_open: bool
+
+
+@dataclass
+class Source:
+    columns: list[str]
+    passages: list[Passage]
+    #: A sentence on the passages that are not listed.
+    left_out: str = ""
+
+    def widths(self) -> list[int]:
+        """The characters that each column needs."""
+        rows = [line.cells for passage in self.passages for line in passage.lines if line.cells]
+        return [max(map(len, column)) for column in zip(self.columns, *rows, strict=True)]
+
+
+@dataclass
 class Histogram:
     counts: list[int]
     low: str
@@ -116,7 +154,7 @@ class View:
     title: str
     #: Beside the title: conditions and totals.
     facts: list[str]
-    blocks: list[Table | Tree | Histogram | Picture | Sentences | View]
+    blocks: list[Table | Tree | Source | Histogram | Picture | Sentences | View]
     notes: list[str] = field(default_factory=list)
     #: The title is a figure, to be set large.
     is_figure: bool = False
