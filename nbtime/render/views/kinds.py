@@ -3,7 +3,7 @@
 from nbtime.render.views.allocations import allocations_view, lines_table
 from nbtime.render.views.blocks import Selection, Table, View
 from nbtime.render.views.comparison import comparison_table, comparison_view
-from nbtime.render.views.lines import lines_view, source_table
+from nbtime.render.views.lines import lines_view, source_table, sweep_lines
 from nbtime.render.views.operators import operators_table, operators_view
 from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.sweep import sweep_table, sweep_view
@@ -31,6 +31,7 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
             shown.blocks += lines_and_timeline(result)
         case Sweep():
             shown = sweep_view(result, selection)
+            shown.blocks += sweep_lines(result, selection)
         case ModuleTree():
             return tree_view(result, as_text)
         case TreeSweep():
