@@ -117,7 +117,7 @@ class _Subject:
         untraced_shares = weights.of_runs(
             variant.work, self.untraced.turns, untraced, [0] * len(untraced)
         )
-        self._inspector.extra_runs(fmean(traced or [0.0]))
+        self._inspector.extra_runs(fmean(untraced or traced or [0.0]))
         self._tracer.roots.count_again()
         nodes = list(self._tracer.roots.nodes())
         position = {node: i for i, node in enumerate(nodes)}
