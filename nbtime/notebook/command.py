@@ -49,7 +49,9 @@ class Command:
         if cell is not None:
             line, cell = _join_continued(line, cell)
         self._line = magic_line.parse(line, magic, cell is not None, self._variables)
-        self._sections = self._split(self._line.code if cell is None else cell)
+        if cell is None:  # Blank lines keep the editor's line numbers.
+            cell = "\n" * (host.running_line(shell) - 1) + self._line.code
+        self._sections = self._split(cell)
         keywords = self._line.keywords()
         if "vs" in keywords:
             keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")

@@ -1,6 +1,7 @@
 """What nbtime needs of the IPython shell, with each workaround in a function of its own."""
 
 import contextlib
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -63,6 +64,15 @@ def _cell_label(shell: Any, filename: str) -> str | None:
 def cell_number(shell: Any) -> int:
     """The running cell's number. Some IPython versions raise `execution_count` before it runs."""
     return len(shell.history_manager.input_hist_raw) - 1 if shell.history_manager else 0
+
+
+def running_line(shell: Any) -> int:
+    """The line that the running cell has reached, where a line magic stands; 1 if unknown."""
+    label = f"In[{cell_number(shell)}]"
+    frame: types.FrameType | None = sys._getframe()
+    while frame and _cell_label(shell, frame.f_code.co_filename) != label:
+        frame = frame.f_back
+    return frame.f_lineno if frame else 1
 
 
 def cell_id(shell: Any) -> str | None:
