@@ -9,9 +9,10 @@ import torch
 
 import nbtime
 from nbtime.render.views.blocks import caption
-from tests.benchmarks import inside, planted, sampling, state, sweeps, trees
+from tests.benchmarks import inside, lines, planted, sampling, state, sweeps, trees
 
 BENCHMARKS = [*sampling.ALL, *planted.ALL, *trees.ALL, *sweeps.ALL, *inside.ALL, *state.ALL]
+BENCHMARKS += lines.ALL
 
 
 def main(names):
