@@ -38,8 +38,11 @@ class Place(Node):
 class Callee:
     """A function as called from one place, in one phase."""
 
-    def __init__(self, caller: Place, phase: int) -> None:
+    def __init__(self, code: types.CodeType, caller: Place, phase: int) -> None:
         self.caller, self.phase = caller, phase
+        #: A busy wait ends on time however slow its turns are. Leaving the observer's time out of
+        #: it would leave out part of the wait.
+        self.keeps_clock_running = line_sources.may_poll_clock(code)
         #: By an instruction's offset: its line's account, and whether the line starts anew there.
         self.steps: dict[int, tuple[Account, bool]] = {}
 
@@ -69,7 +72,7 @@ class Places:
             is_part = code.co_name in _COMPREHENSIONS or (
                 is_own_line and line_sources.is_anonymous(code)
             )
-            caller.callees[key] = None if is_part else Callee(caller, phase)
+            caller.callees[key] = None if is_part else Callee(code, caller, phase)
         return caller.callees[key]
 
     def step(self, callee: Callee, frame: types.FrameType) -> tuple[Account, bool]:

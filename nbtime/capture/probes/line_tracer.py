@@ -171,9 +171,10 @@ class LineTracer:
     def _follow(self, callee: Callee, outer: Account) -> Trace:
         clock, steps, learn = self.clock, callee.steps, self.places.step
         read, charge, start = clock.read, clock.charge, clock.start
+        keeps_running = callee.keeps_clock_running
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
-            charge(read())
+            charge(now := read())
             if event == "line":
                 account, is_new = steps.get(frame.f_lasti) or learn(callee, frame)
                 account.calls += is_new
@@ -182,7 +183,7 @@ class LineTracer:
             else:
                 account = clock.account
             trace = frame.f_trace
-            start(account)
+            start(account, now if keeps_running else None)
             return trace
 
         return follow

@@ -14,7 +14,7 @@ from nbtime.capture.tracing.accounts import BACKWARD, Account
 from nbtime.notes import Code, Note
 from nbtime.results.lines import LineTable, SourceLine
 
-#: Lines that add up to more than this, over the unobserved time, get a note.
+#: Lines that are this factor from the unobserved time, in their sum, get a note.
 HEAVY_OBSERVING = 1.15
 _UNSEEN = {
     Unseen.COMPILED: (
@@ -135,6 +135,13 @@ class LineProbe(Probe):
                 f"The lines add up to {units.ratio(table.total_s / table.unobserved_s)} the "
                 "unobserved time. Observing slows Python, so lines that run often or make many "
                 "small calls read too high.",
+            )
+        elif table.unobserved_s and table.total_s * HEAVY_OBSERVING < table.unobserved_s:
+            yield Note(
+                Code.OBSERVING_COST,
+                f"The lines add up to only {units.ratio(table.total_s / table.unobserved_s)} the "
+                "unobserved time. Either the runs vary, or a line waits for something that goes on "
+                "while nbtime works, and reads too low.",
             )
         for kind, text in _UNSEEN.items():
             if kind in self._tracer.unseen:
