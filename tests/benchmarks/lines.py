@@ -8,7 +8,7 @@ from torch import nn
 import nbtime
 from nbtime import units
 from tests.benchmarks.tools import PERCENT, Figure, at_most, one_thread
-from tests.zoo import MS, Layer, small_gpt2
+from tests.zoo import MS, cost, small_gpt2
 
 TIMES = "{:.2f}×".format
 
@@ -33,22 +33,36 @@ def lines_of(function):
         return nbtime.measure(function, lines=True, repeat=7).lines
 
 
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, ms):
+        ctx.ms = ms
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        cost(ctx.ms)
+        return grad, None
+
+
 def planted_lines():
-    """costs of 2 to 8 ms planted in three lines, forward and backward"""
-    planted = {"first": (2, 8), "second": (5, 3), "third": (4, 6)}
-    first, second, third = (Layer(*costs) for costs in planted.values())
-    x = torch.ones(2)
+    """busy waits of 2 to 8 ms, in lines that do as little else as they can"""
+    x = torch.ones(2, requires_grad=True)
 
     def step():
-        y = first(x)
-        y = second(y)
-        y = third(y)
+        cost(2)
+        y = SlowBackward.apply(x, 8)
+        cost(5)
+        y = SlowBackward.apply(y, 3)
+        cost(4)
+        y = SlowBackward.apply(y, 6)
         y.sum().backward()
 
     rows = [row for row in lines_of(step).rows if row.function == "step"]
-    for phase, column in enumerate(("forward_s", "backward_s")):
-        pairs = zip(rows, planted.values(), strict=False)
-        errors = [abs(getattr(row, column) / (ms[phase] * MS) - 1) for row, ms in pairs]
+    planted = {"forward_s": (rows[0:6:2], (2, 5, 4)), "backward_s": (rows[1:6:2], (8, 3, 6))}
+    for column, (lines, costs) in planted.items():
+        pairs = zip(lines, costs, strict=True)
+        errors = [abs(getattr(row, column) / (ms * MS) - 1) for row, ms in pairs]
         yield at_most(f"the worst line's error in {column}", max(errors), 0.05, PERCENT)
 
 
