@@ -68,6 +68,15 @@ def cell_number(shell: Any) -> int:
     return len(shell.history_manager.input_hist_raw) - 1 if shell.history_manager else 0
 
 
+def running_line(shell: Any) -> int:
+    """The line that the running cell has reached, where a line magic stands; 1 if unknown."""
+    label = f"In[{cell_number(shell)}]"
+    frame: types.FrameType | None = sys._getframe()
+    while frame and _cell_label(shell, frame.f_code.co_filename) != label:
+        frame = frame.f_back
+    return frame.f_lineno if frame else 1
+
+
 def cell_id(shell: Any) -> str | None:
     """What the front end calls the running cell; it stays the same when the cell is run again."""
     message = getattr(shell, "parent_header", None) or {}

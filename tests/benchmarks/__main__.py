@@ -9,18 +9,10 @@ import torch
 
 import nbtime
 from nbtime.render.views.blocks import caption
-from tests.benchmarks import inside, planted, sampling, state, steps, sweeps, timeline, trees
+from tests.benchmarks import inside, lines, planted, sampling, state, steps, sweeps, timeline, trees
 
-BENCHMARKS = [
-    *sampling.ALL,
-    *planted.ALL,
-    *trees.ALL,
-    *steps.ALL,
-    *sweeps.ALL,
-    *inside.ALL,
-    *state.ALL,
-]
-BENCHMARKS += timeline.ALL
+TOPICS = (sampling, planted, trees, steps, lines, timeline, sweeps, inside, state)
+BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 
 
 def main(names):
