@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.run import sampler
 from nbtime.capture.runtime import chunks, patches, session
 from nbtime.capture.state import snapshot
@@ -61,3 +62,7 @@ def closures_unseen():
 def slow_phases(ms):
     account = Phases.account
     return mock.patch.object(Phases, "account", lambda *args: cost(ms) or account(*args))
+
+
+def lines_without_marks():
+    return mock.patch.object(LineClock, "_mark", lambda *_: None)

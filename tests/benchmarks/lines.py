@@ -1,13 +1,12 @@
 """The line table on the real clock: planted costs, line_profiler's verdict, and its own cost."""
 
-import importlib.util
-
 import torch
 from torch import nn
 
 import nbtime
 from nbtime import units
-from tests.benchmarks.tools import PERCENT, Figure, at_most, one_thread
+from tests.benchmarks import faults
+from tests.benchmarks.tools import PERCENT, Figure, at_most, must_miss, one_thread
 from tests.zoo import MS, cost, small_gpt2
 
 TIMES = "{:.2f}×".format
@@ -45,8 +44,7 @@ class SlowBackward(torch.autograd.Function):
         return grad, None
 
 
-def planted_lines():
-    """busy waits of 2 to 8 ms, in lines that do as little else as they can"""
+def _planted_errors():
     x = torch.ones(2, requires_grad=True)
 
     def step():
@@ -66,6 +64,14 @@ def planted_lines():
         yield at_most(f"the worst line's error in {column}", max(errors), 0.05, PERCENT)
 
 
+def planted_lines():
+    """busy waits of 2 to 8 ms, in lines that do as little else as they can"""
+    forward, backward = _planted_errors()
+    yield from (forward, backward)
+    with faults.lines_without_marks():
+        yield must_miss("no marks for the lines", list(_planted_errors())[1], backward)
+
+
 def _line_profilers_top(call):
     from line_profiler import LineProfiler
 
@@ -79,9 +85,6 @@ def _line_profilers_top(call):
 
 def top_line():
     """the costliest line of an attention layer, beside line_profiler's"""
-    if not importlib.util.find_spec("line_profiler"):
-        yield Figure("line_profiler is not installed", "skipped")
-        return
     model, x = Attention(256), torch.randn(4, 64, 256)
     for what, loops in (("with a mask built by a loop", True), ("without", False)):
 

@@ -57,34 +57,23 @@ def can_divert(function: object) -> bool:
 
 
 class _Diverted:
+    __slots__ = ("function", "code", "detour", "plain", "keywords", "keywords_and_route")
+
     def __init__(self, function: Any, route: Route) -> None:
         self.function, self.code = function, function.__code__
         self.detour = _detour_code(len(self.code.co_freevars))
-        self._keywords = function.__kwdefaults__
-        plain = types.FunctionType(
+        self.keywords = function.__kwdefaults__
+        self.plain = plain = types.FunctionType(
             self.code, function.__globals__, None, function.__defaults__, function.__closure__
         )
-        plain.__kwdefaults__, plain.__annotations__ = self._keywords, function.__annotations__
-        self._plain = plain
+        plain.__kwdefaults__, plain.__annotations__ = self.keywords, function.__annotations__
 
         @private.never_compiled
         def take(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return route(plain, args, kwargs) if _is_eager() else plain(*args, **kwargs)
 
         # Both codes can run with these, so another thread may call in the middle of a swap.
-        self._keywords_and_route = {**(self._keywords or {}), _ROUTE: take}
-
-    def divert(self) -> None:
-        function = self.function
-        function.__kwdefaults__ = self._keywords_and_route
-        vars(function).setdefault("__wrapped__", self._plain)  # For its signature and source.
-        function.__code__ = self.detour
-
-    def restore(self) -> None:
-        function = self.function
-        function.__code__, function.__kwdefaults__ = self.code, self._keywords
-        if vars(function).get("__wrapped__") is self._plain:
-            del function.__wrapped__
+        self.keywords_and_route = {**(self.keywords or {}), _ROUTE: take}
 
 
 class Functions:
@@ -93,20 +82,27 @@ class Functions:
     def __init__(self, routes: Iterable[tuple[Any, Route]]) -> None:
         usable = {function: route for function, route in routes if can_divert(function)}
         self._diverted = [_Diverted(function, route) for function, route in usable.items()]
+        #: These are told where to find their signature and source meanwhile.
+        self._unwrapped = [
+            (vars(one.function), one.plain)
+            for one in self._diverted
+            if "__wrapped__" not in vars(one.function)
+        ]
 
     def take(self, undo: Undo) -> None:
         undo.push(self._restore)
-        self._divert()
+        for attributes, plain in self._unwrapped:
+            attributes["__wrapped__"] = plain
+        for one in self._diverted:
+            one.function.__kwdefaults__, one.function.__code__ = one.keywords_and_route, one.detour
         # Compiled code must find torch as it always is, or it would compile again.
         compiled_regions.watch(undo, entered=self._step_aside, left=self._step_back)
 
-    def _divert(self) -> None:
-        for one in self._diverted:
-            one.divert()
-
     def _restore(self) -> None:
         for one in self._diverted:
-            one.restore()
+            one.function.__code__, one.function.__kwdefaults__ = one.code, one.keywords
+        for attributes, _ in self._unwrapped:
+            attributes.pop("__wrapped__", None)
 
     def _step_aside(self) -> None:
         for one in self._diverted:
