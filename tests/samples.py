@@ -7,8 +7,8 @@ import nbtime
 from tests.zoo import Layer, cost
 
 HOSTILE = ["<b>x</b>", "=1+1", "$a_b$", "_x", "50%"]
-KINDS = ["Timing", "Sweep", "ModuleTree", "TreeSweep", "OpTable", "AllocationLog", "Comparison"]
-KINDS += ["LineTable", "Timeline"]
+RELEASED_KINDS = "Timing Sweep ModuleTree TreeSweep OpTable AllocationLog Comparison".split()
+KINDS = [*RELEASED_KINDS, "LineTable", "Timeline"]
 
 
 def results(name="mine"):

@@ -6,18 +6,19 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn
+from torch.nn.functional import mse_loss
+from torch.profiler import record_function
 from torch.utils import backend_registration
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import nbtime
 from nbtime.capture.probes import timeline as probe
-from nbtime.capture.probes.switches import SwitchLog
-from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Node
-from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.accounts import Node
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code
 from tests.timelines import outline
-from tests.zoo import MS, Branches, Calls, Layer, Training, assert_identical, cost, rows
+from tests.zoo import MS, Branches, Calls, Layer, Spin, Training, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(2)
@@ -132,7 +133,7 @@ def test_recomputed_calls_lie_in_the_backward_pass(reentrant):
     assert outline(timeline)[-1] == "      model.first 11+2"
 
 
-def test_a_closure_runs_inside_its_optimizer_and_a_subclass_steps_once():
+def test_a_closure_interrupts_its_optimizer_and_a_subclass_steps_once():
     class Twice(torch.optim.SGD):
         def step(self, closure):
             cost(1)
@@ -144,11 +145,11 @@ def test_a_closure_runs_inside_its_optimizer_and_a_subclass_steps_once():
     optimizer = Twice(model.parameters())
     assert outline(timeline_of(lambda: optimizer.step(lambda: model(X).sum().backward()))) == [
         "run 0+11",
-        "  optimizer 0+11",
-        "    model 1+2",
-        "    backward 3+3",
-        "      optimizer 3+0",  # The closure's sum.
-        "      model 3+3",
+        "  optimizer 0+1",
+        "  model 1+2",
+        "  backward 3+3",
+        "    model 3+3",
+        "  optimizer 6+5",
     ]
 
 
@@ -163,50 +164,36 @@ def test_a_caught_error_ends_the_spans_that_it_passes_through():
     assert outline(timeline_of(run)) == ["run 0+3", "  model 0+2", "    model.inner 0+2"]
 
 
-class Driver:
-    """Switches a lane by hand, as a tracer would."""
+def test_phases_and_regions_are_spans_like_any_other():
+    def forward(self, x):
+        cost(2)
+        with record_function("scores"):
+            cost(3)
+            return Spin.apply(x, 3)
 
-    def __init__(self, clock):
-        self.lane, self.log = Lane(clock), SwitchLog(clock)
-        self.outside = Node("outside", None, None, None)
-        self.lane.observers = [self.log.add]
-        self.spend(self.outside.accounts[OUTSIDE], 0)
+    model, loader = Calls(forward), DataLoader([0], collate_fn=lambda _: cost(4) or X)
 
-    def spend(self, account, ms):
-        self.lane.switch(account)
-        cost(ms)
+    def step():
+        x = next(iter(loader)).clone().requires_grad_()
+        with record_function("mine"):
+            cost(1)
+            y = model(Spin.apply(x, 1))
+        mse_loss(y, X).backward()
 
-    def call(self, node, ms, inside=lambda: None):
-        self.lane.run(self.lane.account_for(node), lambda: (cost(ms), inside()), (), {})
-
-    def finish(self):
-        self.lane.switch(self.lane.idle)
-        return probe.timeline_of(self.log)
-
-
-def test_phases_and_regions_are_spans_like_any_other(clock):
-    driver, model = Driver(clock), Node("module", "model", "Net", None)
-    data, loss = Node("phase", "data", "DataLoader", None), Node("phase", "loss", "mse", None)
-    mine, inner = Node("region", "mine", None, None), Node("region", "scores", None, model)
-    driver.call(data, 4)
-    driver.call(mine, 1, lambda: driver.call(model, 2, lambda: driver.call(inner, 3)))
-    driver.call(loss, 1)
-    for node, ms in ((driver.outside, 1), (loss, 2), (inner, 3), (model, 1), (mine, 1)):
-        driver.spend(node.accounts[BACKWARD], ms)
-    driver.spend(driver.outside.accounts[OUTSIDE], 1)
-    timeline = driver.finish()
+    timeline = nbtime.measure(step, timeline=True, repeat=1).timeline
     assert outline(timeline) == [
-        "run 0+20",
+        "run 0+14",
+        "  data 0+0",
         "  data 0+4",
         "  mine 4+6",
         "    model 5+5",
         "      model.scores 7+3",
-        "  loss 10+1",
-        "  backward 11+8",
-        "    loss 12+2",
-        "    model 14+4",
-        "      model.scores 14+3",
-        "    mine 18+1",
+        "  loss 10+0",
+        "  backward 10+4",
+        "    loss 10+0",
+        "    model 10+3",
+        "      model.scores 10+3",
+        "    mine 13+1",
     ]
     assert [(row.kind, row.model, row.phase) for row in timeline.rows[1:6]] == [
         ("phase", "data", None),

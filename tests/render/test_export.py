@@ -170,7 +170,7 @@ def test_the_caption_can_be_turned_off(results, tmp_path):
 
 
 def test_an_unknown_kind_of_plot(results):
-    with pytest.raises(nbtime.UsageError, match="icicle or top"):
+    with pytest.raises(nbtime.UsageError, match="icicle, top or steps"):
         results["ModuleTree"].plot(kind="pie")
 
 
@@ -182,7 +182,7 @@ def test_reports(results, tmp_path):
         page.count("<section>")
         == page.count("<summary>Code")
         == page.count("<summary>Environment")
-        == 7
+        == len(results)
     )
     assert "A &lt;title&gt;" in page and "overtakes" in page
     texts = [sheet.extract_text() for sheet in pypdf.PdfReader(tmp_path / "r.pdf").pages]

@@ -7,13 +7,15 @@ import typing
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import nbtime
 from nbtime.render.files import tables
 from nbtime.results import grid, stored
 from nbtime.results.allocations import Site, Storage
+from nbtime.results.lines import SourceLine
+from nbtime.results.steps import PARTS
 from nbtime.results.sweep import SweepCell
 from nbtime.results.tree import Row
 from nbtime.results.tree_sweep import TreeCell
@@ -67,7 +69,9 @@ def trees(cls):
     rows = instances(
         Row, parent=st.none(), self_samples=st.lists(SCALARS[float], min_size=2, max_size=2)
     )
-    return instances(cls, rows=st.lists(rows, max_size=2, unique_by=lambda row: row.key))
+    step = st.fixed_dictionaries(dict.fromkeys(["index", "total_s", *PARTS], SCALARS[float]))
+    unique = st.lists(rows, max_size=2, unique_by=lambda row: row.key)
+    return instances(cls, rows=unique, steps=st.lists(step, max_size=2))
 
 
 CONSISTENT = {
@@ -79,6 +83,7 @@ CONSISTENT = {
         sites=st.lists(of_type(Site), min_size=1, max_size=1),
         storages=st.lists(instances(Storage, site=st.just(0)), max_size=2),
     ),
+    SourceLine: lambda cls: instances(cls, listing=st.none()),
     nbtime.Sweep: grids,
     nbtime.TreeSweep: grids,
     nbtime.ModuleTree: trees,
@@ -86,7 +91,7 @@ CONSISTENT = {
 
 
 @pytest.mark.parametrize("kind", samples.KINDS)
-@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_result_survives_a_round_trip(kind, tmp_path, data):
     result = data.draw(of_type(getattr(nbtime, kind)))
@@ -94,7 +99,7 @@ def test_any_result_survives_a_round_trip(kind, tmp_path, data):
     assert stored.read(tmp_path / "r.json") == result
 
 
-@pytest.mark.parametrize("kind", samples.KINDS)
+@pytest.mark.parametrize("kind", samples.RELEASED_KINDS)
 def test_files_of_format_1_open_whole_and_draw(kind):
     result = nbtime.load(SAVED / f"{kind}.json")
     expected = list(csv.DictReader(io.StringIO((SAVED / f"{kind}.csv").read_text("utf-8"))))

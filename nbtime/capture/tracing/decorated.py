@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from nbtime.capture.runtime import devices, objects, private
 from nbtime.capture.tracing import backward, headroom
@@ -36,7 +37,8 @@ class Trained:
 
     def has_stepped(self) -> bool:
         """Since it was last asked. A fused step may leave no sign but the cleared gradient."""
-        if (parameter := self._find()) is None:
+        parameter = self._find()
+        if parameter is None or is_lazy(parameter):
             return False
         before, self._version = self._version, private.version(parameter)
         was_cleared = self._had_gradient and parameter.grad is None

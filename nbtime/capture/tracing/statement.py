@@ -106,6 +106,8 @@ class StatementTracer:
         undo, lane = self._session.undo, self.lane
         with self._session.pause():
             self.roots.start_run()
+            if self.sees_phases:
+                self._watch_phases()
         self._stepping.clear()
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
@@ -117,8 +119,6 @@ class StatementTracer:
         patches.backward_passes(undo, self._backward)
         patches.optimizer_steps(undo, self._step_starts, self._step_ends)
         patches.closures(undo, self._wrap_closure)
-        if self.sees_phases:
-            self._watch_phases()
         lane.marks = self._local.marks = Marks()
         self.trimmer = backward.Trimmer(lane.marks)
         lane.is_quick = lane.is_plain
@@ -126,11 +126,10 @@ class StatementTracer:
 
     def _watch_phases(self) -> None:
         undo = self._session.undo
-        with self._session.pause():
-            routes = itertools.chain(self._phases.routes(self._models), self._regions.routes())
-            self._detours = self._detours or detours.Functions(routes)
-            self._detours.take(undo)
-            self._phases.start_run(undo)
+        routes = itertools.chain(self._phases.routes(self._models), self._regions.routes())
+        self._detours = self._detours or detours.Functions(routes)
+        self._detours.take(undo)
+        self._phases.start_run(undo)
         self._regions.start_run()
         self.steps = RunSteps()
         undo.set_attribute(self.lane, "steps", self.steps)

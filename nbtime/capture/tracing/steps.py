@@ -230,7 +230,8 @@ class ModelSteps(StepLog):
         self._then(self._join_training_calls)
 
     def _take(self) -> _Times:
-        times = super()._take()
+        times = self._times
+        self._times = _nothing()
         self._between_s += times[Part.IDLE]
         times[Part.OTHER], times[Part.IDLE] = times[Part.OTHER] + times[Part.IDLE], 0.0
         return times
