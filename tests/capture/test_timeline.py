@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 
 import nbtime
 from nbtime.capture.probes import timeline as probe
-from nbtime.capture.tracing.accounts import Node
+from nbtime.capture.probes.switches import SwitchLog
+from nbtime.capture.tracing.accounts import OUTSIDE, Node
+from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code
 from tests.timelines import outline
@@ -205,20 +207,23 @@ def test_phases_and_regions_are_spans_like_any_other():
 
 
 def test_a_pause_is_a_span_of_its_own_and_no_time_is_cut_out(clock):
-    driver, model = Driver(clock), Node("module", "model", "Net", None)
+    lane, log = Lane(clock), SwitchLog(clock)
+    lane.observers = [log.add]
+    outside, model = Node("outside", None, None, None), Node("module", "model", "Net", None)
 
-    def pause():
-        outer = driver.lane.account
-        driver.spend(driver.lane.idle, 5)
-        driver.spend(outer, 1)
+    def forward():
+        cost(3)
+        account = lane.account
+        lane.switch(lane.idle)
+        cost(5)
+        lane.switch(account)
+        cost(1)
 
-    driver.call(model, 1, lambda: driver.call(model, 2, pause))
-    assert outline(driver.finish(), with_overhead=True) == [
-        "run 0+9",
-        "  model 0+9",
-        "    model 1+8",
-        "      nbtime 3+5",
-    ]
+    lane.switch(outside.accounts[OUTSIDE])
+    lane.run(lane.account_for(model), forward, (), {})
+    lane.switch(lane.idle)
+    spans = outline(probe.timeline_of(log), with_overhead=True)
+    assert spans == ["run 0+9", "  model 0+9", "    nbtime 3+5"]
 
 
 def test_phases_are_seen_only_in_the_timelines_runs(monkeypatch):
@@ -229,20 +234,21 @@ def test_phases_are_seen_only_in_the_timelines_runs(monkeypatch):
 
 
 def test_past_the_limit_the_shortest_spans_go_and_a_note_says_so(monkeypatch):
-    monkeypatch.setattr(probe, "MAX_SPANS", 7)
+    monkeypatch.setattr(probe, "MAX_SPANS", 8)
     model = Branches()
     timeline = timeline_of(lambda: model.generate(X))
     assert outline(timeline) == [
         "run 0+40",
-        "  model 7+11",
-        "    model.right 13+5",
-        "  model 18+11",
-        "    model.right 24+5",
-        "  model 29+11",
-        "    model.right 35+5",
+        "  sampling 0+40",
+        "    model 7+11",
+        "      model.right 13+5",
+        "    model 18+11",
+        "      model.right 24+5",
+        "    model 29+11",
+        "      model.right 35+5",
     ]
     assert [note.code for note in timeline.notes] == [Code.TIMELINE_LIMIT]
-    assert "16 spans, and the timeline keeps the 7" in repr(timeline)
+    assert "17 spans, and the timeline keeps the 8" in repr(timeline)
     assert "over 3.00 ms" in repr(timeline)
 
 

@@ -18,8 +18,8 @@ PICTURES = {
     "sweep": ("-v attention", ".nbtime-panel", 860),
     "tree": ("-v step", ".nbtime", 1000),
     "loop": ("-v slow", ".nbtime", 1000),
-    "lines": ("%optime --lines", ".nbtime > div:last-child", 900),
-    "timeline": ("%optime --timeline", ".nbtime > div:last-child", 1000),
+    "lines": ("%optime --lines", ".nbtime > div:last-child", 1060),
+    "timeline": ("%optime --timeline", ".nbtime > div:last-child", 1090),
     "memory": ("--ops --memory", ".nbtime > div:last-child", 760),
 }
 
