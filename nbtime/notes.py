@@ -63,6 +63,8 @@ class Code(enum.Enum):
     SHARED_RUN = "shared-run"
     PROBES_SKIPPED = "probes-skipped"
     GENERATED_KERNELS = "generated-kernels"
+    PARTIAL_FLOPS = "partial-flops"
+    ROOFLINE = "roofline"
     RAN_UNCOMPILED = "ran-uncompiled"
     UNSEEN_TEMPORARIES = "unseen-temporaries"
     LOG_LIMIT = "log-limit"

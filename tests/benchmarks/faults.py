@@ -1,14 +1,17 @@
 """Defects put into nbtime for the length of a `with` block, which a benchmark must notice."""
 
+import contextlib
 from unittest import mock
 
 from nbtime.capture.probes.line_clock import LineClock
+from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.run import sampler
 from nbtime.capture.runtime import chunks, patches, session
 from nbtime.capture.state import snapshot
 from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.phases import Phases
+from nbtime.render.views import timeline_layout
 from nbtime.stats import verdicts
 from tests.zoo import cost
 
@@ -66,3 +69,15 @@ def slow_phases(ms):
 
 def lines_without_marks():
     return mock.patch.object(LineClock, "_mark", lambda *_: None)
+
+
+@contextlib.contextmanager
+def bulky_timelines():
+    add, kept = SwitchLog.add, []
+    with (
+        mock.patch.object(
+            SwitchLog, "add", lambda *args: kept.append(bytearray(1000)) or add(*args)
+        ),
+        mock.patch.object(timeline_layout, "CANVAS_BYTES", 2**62),
+    ):
+        yield

@@ -1,5 +1,6 @@
 """What a long timeline costs. Each case runs in a fresh process, which reads its own peak size."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,8 +9,9 @@ import torch
 
 from nbtime import units
 from nbtime.render import html, text
+from tests.benchmarks import faults
 from tests.benchmarks.state import peak_bytes
-from tests.benchmarks.tools import Figure, at_most, seconds, shell
+from tests.benchmarks.tools import Figure, at_most, must_miss, seconds, shell
 
 TOKENS = 2000
 
@@ -38,16 +40,22 @@ def generate(flag):
     }
 
 
-def in_a_process(flag):
-    command = [sys.executable, "-m", "tests.benchmarks.timeline", flag]
+def in_a_process(flag, fault=""):
+    command = [sys.executable, "-m", "tests.benchmarks.timeline", flag, fault]
     return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 def long_timeline():
     """a 2,000-token generate of a small GPT-2, timed once with --timeline and once without"""
     plain, drawn = in_a_process(""), in_a_process("--timeline")
-    yield at_most("growth of the process", drawn["peak"] - plain["peak"], 200e6, megabytes)
-    yield at_most("the notebook's output", drawn["output"], 1e6, megabytes)
+    faulty = in_a_process("--timeline", "bulky_timelines")
+    yield (
+        growth := at_most("growth of the process", drawn["peak"] - plain["peak"], 200e6, megabytes)
+    )
+    bulky = at_most("", faulty["peak"] - plain["peak"], 200e6, megabytes)
+    yield must_miss("1 kB kept for every switch", bulky, growth)
+    yield (output := at_most("the notebook's output", drawn["output"], 1e6, megabytes))
+    yield must_miss("every span drawn", at_most("", faulty["output"], 1e6, megabytes), output)
     yield Figure("the run, over the run without it", units.ratio(drawn["run_s"] / plain["run_s"]))
     yield Figure("drawing it", units.seconds(drawn["drawing_s"]))
     yield from (Figure(note, "") for note in drawn["notes"])
@@ -56,4 +64,6 @@ def long_timeline():
 ALL = [long_timeline]
 
 if __name__ == "__main__":
-    print(json.dumps(generate(sys.argv[1])))
+    flag, fault = sys.argv[1:]
+    with getattr(faults, fault, contextlib.nullcontext)():
+        print(json.dumps(generate(flag)))

@@ -197,7 +197,7 @@ def test_phases_and_regions_are_spans_like_any_other():
         "      model.scores 10+3",
         "    mine 13+1",
     ]
-    assert [(row.kind, row.model, row.phase) for row in timeline.rows[1:6]] == [
+    assert [(row.kind, row.model, row.phase) for row in timeline.rows[2:7]] == [
         ("phase", "data", None),
         ("region", "mine", None),
         ("module", "model", "forward"),

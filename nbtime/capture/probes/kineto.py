@@ -19,8 +19,10 @@ from nbtime.errors import UsageError
 
 class Kind(enum.Enum):
     OPERATOR = enum.auto()
-    #: Anything else on the host: a labelled block, an autograd node, a call into the driver.
+    #: Anything else on the host: a labelled block, an autograd node.
     LABEL = enum.auto()
+    #: A call into a device's driver, such as a launch or a wait.
+    DRIVER = enum.auto()
     #: A kernel or a copy on a device.
     KERNEL = enum.auto()
 
@@ -48,6 +50,9 @@ class Span:
     arguments: tuple[Any, ...] = ()
     #: The spans inside it, and the kernels that it launched itself.
     children: list[Span] = field(default_factory=list)
+    #: A kernel's: when the host launched it, where that is known, and the index of its device.
+    launched_ns: int | None = None
+    device: int = 0
 
 
 def walk(spans: Iterable[Span]) -> Iterator[Span]:

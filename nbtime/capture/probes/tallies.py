@@ -1,0 +1,40 @@
+"""Adding up operator calls into the rows of a table."""
+
+import collections
+from dataclasses import dataclass, field
+from statistics import median
+
+from nbtime.capture.probes import calls
+from nbtime.capture.probes.calls import Signature
+from nbtime.capture.probes.kineto import Span
+from nbtime.capture.probes.places import Place
+from nbtime.results.operators import Operator
+
+
+@dataclass
+class Tally:
+    """The calls of one signature in one place, over all runs. It keeps no span."""
+
+    calls: int = 0
+    flops: int | None = None
+    #: Nanoseconds in each run.
+    spent: collections.Counter[int] = field(default_factory=collections.Counter)
+
+    def add(self, span: Span, run: int, spent_ns: int) -> None:
+        self.calls += 1
+        self.spent[run] += spent_ns
+        if (count := calls.flop_count(span)) is not None:
+            self.flops = (self.flops or 0) + count
+
+    def row(self, signature: Signature, place: Place, runs: int) -> Operator:
+        return Operator(
+            **signature._asdict(),
+            **vars(place),
+            calls=_per_run(self.calls, runs),
+            time_s=median(self.spent.values()) * len(self.spent) / runs / 1e9,
+            flops=None if self.flops is None else _per_run(self.flops, runs),
+        )
+
+
+def _per_run(total: int, runs: int) -> int | float:
+    return total // runs if total % runs == 0 else total / runs
