@@ -166,7 +166,8 @@ class Options:
     static: bool = _declare(
         False, "--static", "show a sweep without widgets", suits_decorated=True)
     save: Any = _declare(
-        None, "--save PATH", "write one or more files: .png .svg .pdf .csv .md .tex .html .json",
+        None, "--save PATH",
+        "write one or more files: .png .svg .pdf .csv .md .tex .html .json .trace.json",
         Syntax.REPEATED, suits_decorated=True)
     # fmt: on
 

@@ -28,6 +28,11 @@ _REMEDIES = {
 }
 
 
+def _span(row: Row) -> float:
+    """A phase counts with the regions in it, which have rows of their own."""
+    return row.enclosed_s or row.total_s or 0.0
+
+
 def _cost(tree: ModuleTree, row: Row) -> str:
     share = units.percent((row.self_s or 0.0) / tree.total_s)
     if row.kind == "phase":
@@ -41,6 +46,10 @@ def _cost(tree: ModuleTree, row: Row) -> str:
 def _biggest(tree: ModuleTree) -> str:
     ranked = folding.by_self_time(tree)
     first, (kind, count) = ranked[0], folding.by_type(tree)[0]
+    loading = (row for row in tree.rows if row.kind == "phase" and row.model == "data")
+    if (data := next(loading, None)) and (data.enclosed_s or 0.0) > (first.self_s or 0.0):
+        share = units.percent(_span(data) / tree.total_s)
+        return f"{_PHASES['data']} takes {share}, with the regions in it."
     text = _cost(tree, first)
     if len(ranked) > 1 and folding.within_noise(first, ranked[1]):
         text += f", within noise of {ranked[1].name}"
@@ -54,11 +63,11 @@ def _biggest(tree: ModuleTree) -> str:
 
 def advice(tree: ModuleTree) -> str | None:
     """The one remedy that could save most."""
-    rows = [row for row in tree.rows if row.evidence in _REMEDIES and row.total_s]
-    row = max(rows, key=lambda row: row.total_s or 0.0, default=None)
-    if row is None or (share := (row.total_s or 0.0) / tree.total_s) < MIN_SAVING:
+    rows = [row for row in tree.rows if row.evidence in _REMEDIES and row.calls]
+    row = max(rows, key=_span, default=None)
+    if row is None or (share := _span(row) / tree.total_s) < MIN_SAVING:
         return None
-    saving = f"{units.seconds(row.total_s)} ({units.percent(share)})"
+    saving = f"{units.seconds(_span(row))} ({units.percent(share)})"
     return _REMEDIES[row.evidence or ""].format(name=row.name, type=row.type, saving=saving)
 
 

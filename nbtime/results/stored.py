@@ -94,6 +94,8 @@ def _parse(data: bytes) -> Result:
         if b"{" in data.lstrip()[:4]:
             raise _Malformed(f"its JSON is truncated or damaged ({error})") from None
         raise _Malformed("it is not JSON, the only format that nbtime loads") from None
+    if isinstance(document, dict) and "traceEvents" in document:
+        raise _Malformed("it is a trace file, for Perfetto; nbtime loads what it saves as .json")
     if not isinstance(document, dict) or document.get("format") != "nbtime":
         raise _Malformed("it is JSON, but not an nbtime result")
     version = document.get("version")

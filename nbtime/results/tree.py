@@ -63,9 +63,11 @@ class Row:
     shared_as: str | None = None
     #: Calls during backward, as checkpointing makes. They are not among `calls`.
     recomputed_calls: int | float | None = None
-    #: For a region, the time from its start to its end, with all that it calls.
+    #: For a region, or a phase that holds some, the time from its start to its end.
     enclosed_s: float | None = None
     evidence: Evidence | None = None
+    #: For `sampling`: by how much the sequence that came back was longer than its prompt.
+    new_tokens: int | None = None
     #: Self time in each run.
     self_samples: list[float] = field(default_factory=list)
 

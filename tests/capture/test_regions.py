@@ -171,3 +171,17 @@ def test_the_users_own_profiler_still_sees_the_block():
     with torch.profiler.profile() as profile:
         nbtime.profile(run, once=True)
     assert [event.name for event in profile.events()].count("mine") == 1
+
+
+def test_a_region_in_a_dataset_leaves_data_as_the_headline():
+    def collate(items):
+        cost(1)
+        with record_function("decode"):
+            cost(7)
+
+    model, loader = Layer(2), DataLoader([0], collate_fn=collate)
+    tree = nbtime.profile(lambda: [model(X) for _ in loader], repeat=2)
+    assert (named_rows(tree)["data"]["total_s"], regions(tree)) == (1, {"decode": 7})
+    shown = repr(tree)
+    assert "Waiting for data takes 80%, with the regions in it." in shown
+    assert "at most 8.00 ms (80%)" in shown and "DataLoader, spans 8.00 ms" in shown

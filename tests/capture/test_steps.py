@@ -218,3 +218,29 @@ def test_a_python_loop_in_forward_is_time_in_no_operator():
     (gap,) = [gap for gap in tree.operators.gaps if gap.module == "0"]
     assert gap.time_s >= 0.05 and "(no operator)" in repr(tree.operators)
     assert all(record["op"].startswith("aten::") for record in tree.operators.to_records())
+
+
+def test_steps_that_make_several_tokens_are_not_called_tokens():
+    class Speculator(Layer):
+        def generate(self, prompt):
+            [self(X) for _ in range(5)]
+            return torch.ones(1, prompt.shape[1] + 20)
+
+    model = Speculator(10)
+    shown = repr(nbtime.profile(lambda: model.generate(torch.ones(1, 3)), repeat=1))
+    assert "5 steps · first 10.0 ms" in shown and "20 tokens in all, 400 tokens/s" in shown
+
+
+def test_a_stall_among_few_steps_and_time_after_the_last_are_shown():
+    model = Layer(5)
+    tree = nbtime.profile(
+        lambda: [[cost(ms) or model(X) for ms in (0, 0, 95, 0)], cost(200)], once=True
+    )
+    assert "median 5.00 ms · slowest 100 ms · then 200 ms in no step" in repr(tree)
+
+
+def test_a_loss_module_made_in_each_step_has_one_row():
+    model = Layer(5)
+    tree = nbtime.profile(lambda: [nn.MSELoss()(model(X), X) for _ in range(12)], repeat=2)
+    calls = {name: row["calls"] for name, row in named_rows(tree).items() if "MSE" in name}
+    assert calls == {"MSELoss": 12}

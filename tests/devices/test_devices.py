@@ -7,6 +7,9 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
+import nbtime
+from tests.zoo import MS, cost
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -53,3 +56,13 @@ def test_two_ranks_stay_in_step(job, tmp_path):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0], outputs
     assert outputs[0][0].splitlines()[-1] == outputs[1][0].splitlines()[-1]
+
+
+def test_a_process_group_without_sequence_numbers_does_not_stop_a_measurement(clock):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        assert nbtime.measure(lambda: cost(2), repeat=2).median == pytest.approx(2 * MS)
+    finally:
+        torch.distributed.destroy_process_group()

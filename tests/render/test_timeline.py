@@ -178,7 +178,7 @@ def test_a_result_with_a_timeline_saves_it_as_a_trace_and_stores_it(results, tmp
     for result in results:
         result.save(path := tmp_path / "r.Trace.JSON")
         assert [e["dur"] for e in slices(path.read_text()) if e["cat"] == "module"] == [2000]
-        with pytest.raises(nbtime.UsageError, match="JSON, but not an nbtime result"):
+        with pytest.raises(nbtime.UsageError, match="it is a trace file"):
             nbtime.load(path)
         result.save(tmp_path / "trace.json")
         assert nbtime.load(tmp_path / "trace.json") == result
@@ -201,3 +201,15 @@ def test_reports_draw_it(results, tmp_path):
     assert (tmp_path / "r.html").read_text("utf-8").count('class="nbtime-timeline"') == 2
     texts = [sheet.extract_text() for sheet in pypdf.PdfReader(tmp_path / "r.pdf").pages]
     assert ["host · " in words for words in texts] == [True, False, True]
+
+
+def test_a_name_inside_itself_counts_once():
+    rows = [span("run", 0, 9, 0, "run"), span("a", 0, 7, 1), span("a", 1, 5, 2), span("a", 8, 1, 1)]
+    assert re.search(r"a +2 +0 \S* +8.00 ms", text.render(Timeline(rows=rows)))
+
+
+def test_a_comparison_shows_the_new_timeline():
+    model, x = Layer(0), torch.ones(1)
+    before = nbtime.profile(lambda: model(x), repeat=1)
+    comparison = nbtime.profile(lambda: model(x), repeat=1, vs=before, timeline=True)
+    assert "Timeline" in repr(comparison)

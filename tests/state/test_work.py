@@ -295,3 +295,21 @@ def test_the_call_after_a_switch_is_no_sample(monkeypatch):
     )
     sweep = nbtime.sweep(dict.fromkeys("ab", lambda: cost(2 + globals().pop("COLD", 0))), repeat=6)
     assert medians(sweep) == [2, 2]
+
+
+@pytest.mark.parametrize("run", [nbtime.measure, nbtime.profile])
+def test_a_loop_that_stops_once_it_has_converged_is_noticed(run):
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.125)
+
+    def train():
+        while True:
+            cost(1)
+            (loss := model(X).square().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if loss < 0.01:
+                return
+
+    assert "it ran 6 backward passes, and no later one more than 1" in lead(run(train, repeat=3))

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,7 +16,8 @@ _AXIS_ARGUMENTS = frozenset("dim dims dim0 dim1 dim2 start_dim end_dim axis axis
 _ADDS_A_DIMENSION = ("aten::unsqueeze", "aten::unsqueeze_", "aten::stack")
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True)
+class Signature:
     """Calls that agree in all this share a row. A kernel of no operator has only a name."""
 
     op: str

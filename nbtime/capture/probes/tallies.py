@@ -28,7 +28,7 @@ class Tally:
 
     def row(self, signature: Signature, place: Place, runs: int) -> Operator:
         return Operator(
-            **signature._asdict(),
+            **vars(signature),
             **vars(place),
             calls=_per_run(self.calls, runs),
             time_s=median(self.spent.values()) * len(self.spent) / runs / 1e9,

@@ -26,7 +26,7 @@ class Run:
     #: The nodes that there were after it, and their accounts.
     nodes: list[Node]
     reading: rows.Reading
-    #: Each region's time with all that it calls.
+    #: Each region's time with all that it calls, and each phase's time in regions.
     enclosed: dict[Node, float]
     steps: list[Step]
 
@@ -75,7 +75,7 @@ class TracedMeter(_RunMeter):
         if stopwatch := self._tracer.lane.stopwatch:
             stopwatch.read(wait=True)
         nodes = list(self._tracer.roots.nodes())
-        enclosed = {node: node.inclusive.seconds for node in nodes if node.kind == "region"}
+        enclosed = {node: node.inclusive.seconds for node in nodes if node.inclusive.host_s}
         return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps())
 
     def sample(self) -> None:

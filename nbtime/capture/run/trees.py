@@ -164,7 +164,7 @@ class _Subject:
         enclosed = {
             node: float(numpy.average([run.enclosed.get(node, 0.0) for run in runs], 0, shares))
             for node in nodes
-            if node.kind == "region"
+            if node.kind == "region" or any(node in run.enclosed for run in runs)
         }
         on_device = self._tracer.lane.stopwatch is not None
         return rows.build(nodes, numpy.average(table, 0, shares), samples, on_device, enclosed)

@@ -17,6 +17,8 @@ FIRST_CALL_FACTOR, FIRST_CALL_EXCESS_S = 20, 1e-3
 EVEN_SHARE = 0.75
 #: A step that comes in more than this share of the calls is skipped at times, as a scaler does.
 RARE = 0.6
+#: Later calls with this many times fewer backward passes found the training done.
+FEWER_PASSES = 2
 #: So many rare steps show their rhythm.
 CYCLES = 3
 Events = collections.Counter[object]
@@ -100,6 +102,12 @@ class WorkLog:
             trainers = list(self._guard.trainers.values())[-1:]
             return (
                 f"{trainers[0] if trainers else 'the code'} ran no backward pass in the later ones"
+            )
+        most = max((events[BACKWARD] / calls for calls, events in self.samples), default=0.0)
+        if most >= 1 and most * FEWER_PASSES <= self.first_events[BACKWARD]:
+            return (
+                f"it ran {self.first_events[BACKWARD]:,} backward passes, and no later one more "
+                f"than {units.count(most)}"
             )
         if first_call is None or first_call < max(
             FIRST_CALL_FACTOR * later, later + FIRST_CALL_EXCESS_S

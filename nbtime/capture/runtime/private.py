@@ -4,6 +4,7 @@ Importing this module never fails for want of a name. A feature calls `require` 
 of the user's code; what other features share with it falls back to doing nothing.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -287,7 +288,11 @@ _COLLECTIVES = Name(
 
 def collectives_so_far() -> dict[Any, int]:
     """For each process group of this rank, a number that every collective raises."""
-    return {group: getattr(group, _COLLECTIVES)() for group in list(_groups.get())}
+    counts = {}
+    for group in list(_groups.get()):
+        with contextlib.suppress(RuntimeError):  # Some backends keep no such number.
+            counts[group] = getattr(group, _COLLECTIVES)()
+    return counts
 
 
 # The compiler

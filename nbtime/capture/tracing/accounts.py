@@ -74,7 +74,7 @@ class Node:
         if parent:
             parent.children.append(self)
         self.accounts = tuple(Account(self, phase) for phase in range(4))
-        #: A method's or region's time with the modules it calls.
+        #: A method's or region's time with the modules it calls; a phase's time in regions.
         self.inclusive = Account(self, OUTSIDE)
         self.parameters: int | None = None
         self.output: str | None = None
@@ -82,6 +82,8 @@ class Node:
         self.opaque: Status | None = None
         self.may_fuse = False
         self.evidence: Evidence | None = None
+        #: For `sampling`: by how much the latest sequence was longer than its prompt.
+        self.new_tokens: int | None = None
         #: Set for a module that its parent holds outside the registries.
         self.is_helper = False
         #: The first place of the same module, which may be this one.

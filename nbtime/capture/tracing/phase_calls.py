@@ -118,3 +118,15 @@ def waits_after_backward(module: torch.nn.Module) -> bool:
     sharded = vars(sys.modules.get("torch.distributed.fsdp", sys))
     wrappers = [sharded.get(name, ()) for name in ("FSDPModule", "FullyShardedDataParallel")]
     return isinstance(module, (torch.nn.parallel.DistributedDataParallel, *wrappers))
+
+
+def new_tokens(args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> int | None:
+    """By how much what `generate` returned is longer than its first tensor, the prompt."""
+    given = (kwargs.get("input_ids"), *args, *kwargs.values())
+    prompt = next((one for one in given if isinstance(one, torch.Tensor)), None)
+    sequences = value.get("sequences") if isinstance(value, dict) else value
+    if prompt is None or not isinstance(sequences, torch.Tensor) or sequences.is_nested:
+        return None
+    if prompt.is_nested or (prompt.dim(), sequences.dim()) != (2, 2):
+        return None
+    return max(sequences.shape[1] - prompt.shape[1], 0) or None

@@ -74,10 +74,13 @@ class Phases:
         try:
             self.is_inside = phase != "sampling"
             lane.switch(account)
-            return call(*args, **kwargs)
+            value = call(*args, **kwargs)
         finally:
             lane.switch(outer)
             self.is_inside = False
+        if phase == "sampling":
+            self._roots.phase(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
+        return value
 
     def _next_batch(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         if not self._may_start():

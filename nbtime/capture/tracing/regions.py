@@ -25,7 +25,8 @@ class _Open:
     #: Where time goes when the block ends.
     outer: Account
     start_s: float
-    event: Any
+    #: The accounts that its whole span is added to, each with its starting event on a device.
+    totals: list[tuple[Account, Any]]
 
 
 def _is_users(frame: types.FrameType | None) -> bool:
@@ -63,8 +64,12 @@ class Regions:
             # A block in a dataset is still part of loading data.
             account.part = Part.OTHER if outer.part is Part.IDLE else outer.part
             lane.switch(account)
-            event = lane.stopwatch.event() if lane.stopwatch else None
-            self._open.append(_Open(args[0], account, outer, self._session.now(), event))
+            is_outermost = not any(opened.account.node is node for opened in self._open)
+            spanned = [node] if is_outermost else []
+            if outer.node.kind == "phase":
+                spanned.append(outer.node)
+            totals = [(n.inclusive, lane.stopwatch and lane.stopwatch.event()) for n in spanned]
+            self._open.append(_Open(args[0], account, outer, self._session.now(), totals))
         return value
 
     def _exit(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,9 +86,8 @@ class Regions:
             later[0].outer = closed.outer
         elif lane.account is closed.account:
             lane.switch(closed.outer)
-        node = closed.account.node
-        if node and not any(opened.account.node is node for opened in self._open):
-            spent = self._session.now() - closed.start_s
-            node.inclusive.host_s += spent
-            if lane.stopwatch and closed.event is not None:
-                lane.stopwatch.lap(node.inclusive, spent, closed.event, is_last=True)
+        spent = self._session.now() - closed.start_s
+        for total, event in closed.totals:
+            total.host_s += spent
+            if lane.stopwatch and event is not None:
+                lane.stopwatch.lap(total, spent, event, is_last=True)

@@ -25,6 +25,8 @@ class Roots:
         self.outside = Node("outside", None, None, None)
         self.routes = members.ByModule[Routes]()
         self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
+        #: Models with neither a name nor parameters, by their outline. Like ones share rows.
+        self._stateless: dict[tuple[object, ...], Node] = {}
         self._phases: dict[str, Node] = {}
         #: By the module that they are in, and their name.
         self._regions: dict[tuple[Node | None, str], Node] = {}
@@ -91,7 +93,13 @@ class Roots:
             if name is None and not holders:
                 return []  # Made on the fly inside a model: it is part of its caller's own time.
         placed = accounts.outline(model, self._unique(name or accounts.type_name(model)))
-        return self._place(self._adopt(placed[0][0], model), placed)
+        top = placed[0][0]
+        if name is None and next(model.parameters(), None) is None:
+            # Such as a loss module that each step makes anew.
+            top = self._stateless.setdefault(tuple(_likeness(top)), top)
+            self._owners[top] = weakref.ref(model)
+            return self._place(top, placed)
+        return self._place(self._adopt(top, model), placed)
 
     def _place(
         self, top: Node, placed: list[tuple[Node, torch.nn.Module]]

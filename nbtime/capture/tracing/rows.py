@@ -62,6 +62,8 @@ def build(
             _fill(row, node, own, total)
             row.self_samples = list(runs) if row.self_s is not None else []
             row.enclosed_s = enclosed.get(node) if enclosed else None
+            if node.kind == "phase" and row.enclosed_s:
+                row.enclosed_s += row.total_s or 0.0
             row.host_s = sum(line[HOST] for line in total) if on_device else None
             if all(counts) and node.kind == "module":
                 row.first_call_s = total[FIRST][SECONDS] / counts[0]
@@ -113,6 +115,7 @@ def _identity(node: Node) -> Row:
         output=node.output,
         status=node.opaque,
         evidence=node.evidence,
+        new_tokens=node.new_tokens,
     )
 
 

@@ -4,16 +4,32 @@ import numpy
 
 from nbtime import units
 from nbtime.render.views.blocks import Picture, Selection, Sentences, View
-from nbtime.results.tree import ModuleTree
+from nbtime.results.tree import ModuleTree, Row
 
 #: Fewer later steps are not drawn, and have no percentiles.
 MIN_DRAWN = 4
+#: Among so few, a step this many times the median is given too.
+SLOWEST_SHOWN = 1.5
+#: The share of a run from which the time after its last step is given.
+REST_SHOWN = 0.25
+
+
+def _generation(tree: ModuleTree) -> Row | None:
+    """The row of `generate`, if the run was one call of that."""
+    if any(row.kind == "optimizer" for row in tree.rows):
+        return None
+    phases = (row for row in tree.rows if row.kind == "phase")
+    return next((row for row in phases if row.model == "sampling" and row.calls == 1), None)
+
+
+def _count(tree: ModuleTree) -> int:
+    return int(tree.steps[-1]["index"] or 0) + 1 if tree.steps else 0
 
 
 def are_tokens(tree: ModuleTree) -> bool:
-    """Whether the run was one call of `generate`, so that each step made a token."""
-    generates = any(r.kind == "phase" and r.model == "sampling" and r.calls == 1 for r in tree.rows)
-    return generates and not any(row.kind == "optimizer" for row in tree.rows)
+    """Whether each step made a token. Speculative decoding makes several."""
+    generation = _generation(tree)
+    return generation is not None and (generation.new_tokens or 0) <= _count(tree)
 
 
 def later_totals(tree: ModuleTree) -> list[float]:
@@ -32,15 +48,23 @@ def percentiles(totals: list[float]) -> dict[str, float]:
 
 def steps_view(tree: ModuleTree, with_plot: bool) -> View:
     steps, later, tokens = tree.steps, later_totals(tree), are_tokens(tree)
-    count = int(steps[-1]["index"] or 0) + 1
+    count, generation = _count(tree), _generation(tree)
     facts = []
     if steps[0]["index"] == 0:
         facts.append(f"{'first token' if tokens else 'first'} {units.seconds(steps[0]['total_s'])}")
     for name, seconds in percentiles(later).items():
         suffix = " per token" if tokens and name == "median" else ""
         facts.append(f"{name} {units.seconds(seconds)}{suffix}")
+    if 1 < len(later) < MIN_DRAWN and max(later) > SLOWEST_SHOWN * numpy.median(later):
+        facts.append(f"slowest {units.seconds(max(later))}")
+    rest_s = tree.total_s - sum(step["total_s"] or 0.0 for step in steps)
+    if len(steps) == count and not tree.accumulated and rest_s > REST_SHOWN * tree.total_s:
+        facts.append(f"then {units.seconds(rest_s)} in no step")
     if tokens and any(later):
         facts.append(f"{units.digits(len(later) / sum(later))} tokens/s for each sequence")
+    elif generation and generation.new_tokens and tree.total_s:
+        rate = units.digits(generation.new_tokens / tree.total_s)
+        facts.append(f"{generation.new_tokens:,} tokens in all, {rate} tokens/s for each sequence")
     shown = View(units.plural(count, "token" if tokens else "step"), facts, [])
     if len(steps) < count:
         which = "latest" if steps[0]["index"] else "first and the latest, in all"

@@ -75,7 +75,10 @@ def _longest(timeline: Timeline) -> Table:
     groups: dict[tuple[str, str | None], dict[str, list[Interval]]] = {}
     for row in timeline.rows:
         if row.kind != "run":
-            groups.setdefault((row.name, row.phase), defaultdict(list))[row.track].append(row)
+            alike = groups.setdefault((row.name, row.phase), defaultdict(list))[row.track]
+            is_nested = alike and row.depth > alike[-1].depth and row.start_s < alike[-1].end_s
+            if not is_nested:
+                alike.append(row)
     totals = {
         key: {track: sum(row.duration_s for row in rows) for track, rows in tracks.items()}
         for key, tracks in groups.items()

@@ -132,6 +132,8 @@ def _detail(branch: Branch) -> str:
     if row.kind == "region":
         calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
         return f"{count}region" + (f", spans {units.seconds(row.enclosed_s)}" if calls_more else "")
+    if row.enclosed_s:
+        return f"{row.type or 'phase'}, spans {units.seconds(row.enclosed_s)}"
     status = f", {row.status}" if row.status not in (None, "container") else ""
     return f"{count}{row.type or ''}{status}"
 
