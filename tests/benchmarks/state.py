@@ -2,10 +2,11 @@
 
 import contextlib
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -20,9 +21,8 @@ VALUE_ELEMENTS = 50_000_000
 
 
 def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    """Not `ru_maxrss`, which starts at the peak of the process that started this one."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def inference():
