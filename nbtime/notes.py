@@ -65,6 +65,8 @@ class Code(enum.Enum):
     GENERATED_KERNELS = "generated-kernels"
     PARTIAL_FLOPS = "partial-flops"
     ROOFLINE = "roofline"
+    LOST_RECORDS = "lost-records"
+    TIMED_AFTER_PROFILING = "timed-after-profiling"
     RAN_UNCOMPILED = "ran-uncompiled"
     UNSEEN_TEMPORARIES = "unseen-temporaries"
     LOG_LIMIT = "log-limit"

@@ -47,6 +47,13 @@ def compiler():
 
 
 @pytest.fixture
+def gpu(clock, monkeypatch):
+    from tests.devices.profiled import Device
+
+    return Device(clock, monkeypatch)
+
+
+@pytest.fixture
 def notebook(clock):
     from tests.shell import Notebook
 

@@ -85,6 +85,8 @@ def slow_runs(tree: ModuleTree) -> Iterator[Note]:
 
 def busy_host(timing: Timing) -> Iterator[Note]:
     wall, device = timing.median, timing.device_time
+    if timing.activity:  # Kernel records tell more.
+        return
     if timing.host_samples and median(timing.host_samples) > LAUNCH_BOUND * wall:
         yield Note(
             Code.LAUNCH_BOUND,
@@ -102,7 +104,7 @@ def launch_bound_models(tree: ModuleTree) -> Iterator[Note]:
     models = [row for row in tree.rows if row.kind == "module" and row.parent is None]
     host = folding.add(row.host_s for row in models)
     device = folding.add(row.total_s for row in models)
-    if host and device and host > LAUNCH_BOUND * device:
+    if not tree.activity and host and device and host > LAUNCH_BOUND * device:
         yield Note(
             Code.LAUNCH_BOUND,
             f"Launch-bound: the host took {units.seconds(host)} to launch {units.seconds(device)} "

@@ -26,6 +26,7 @@ _SUMMED = (
     *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
     *("allocated_bytes", "kept_bytes", "recomputed_calls", "enclosed_s"),
+    *("kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"),
 )
 
 

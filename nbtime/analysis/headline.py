@@ -1,7 +1,7 @@
 """A tree's biggest cost in the user's terms, and the remedy that the evidence supports."""
 
 from nbtime import units
-from nbtime.analysis import folding
+from nbtime.analysis import folding, utilization
 from nbtime.results.tree import ModuleTree, Row
 
 #: A remedy is worth a sentence when it could save this share of the time.
@@ -84,4 +84,5 @@ def _between_calls(tree: ModuleTree) -> str | None:
 def sentences(tree: ModuleTree) -> list[str]:
     if not (tree.total_s and folding.by_self_time(tree)):
         return []
-    return list(filter(None, [_between_calls(tree), _biggest(tree), advice(tree)]))
+    device = utilization.sentences(tree.activity, tree.untraced_s) if tree.activity else []
+    return list(filter(None, [*device, _between_calls(tree), _biggest(tree), advice(tree)]))

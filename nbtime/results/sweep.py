@@ -117,8 +117,10 @@ class Sweep(Grid):
                 record.update(ratio_record(ratio))
             if cell.peak_bytes is not None:
                 record["peak_bytes"] = cell.peak_bytes
+            if "kernel_s" in record and "kernel_s" in cell.point:
+                record["kernel_s_"] = record["kernel_s"]
             rows.append({**cell.point, **record, **cell.point})
-        for column in OPTIONAL_COLUMNS:
+        for column in (*OPTIONAL_COLUMNS, "kernel_s_" if "kernel_s" in self.axes else "kernel_s"):
             if any(column in record for record in rows):
                 for record in rows:
                     record[column] = record.pop(column, None)

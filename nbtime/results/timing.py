@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from nbtime import units
+from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
 from nbtime.results.lines import LineTable
@@ -52,6 +53,7 @@ class Timing(Result):
     allocations: AllocationLog | None = None
     lines: LineTable | None = None
     timeline: Timeline | None = None
+    activity: Activity | None = None
 
     def __post_init__(self) -> None:
         if not self.samples or min(self.samples) < 0:
@@ -94,6 +96,11 @@ class Timing(Result):
         return statistics.median(self.device_samples) if self.device_samples else None
 
     @property
+    def kernel_time(self) -> float | None:
+        """Under `--ops`, the time in a call during which any of its kernels ran."""
+        return self.activity.kernel_s if self.activity else None
+
+    @property
     def throughput(self) -> dict[str, float]:
         """Items, flops and bytes per second at the median."""
         median = self.median
@@ -107,6 +114,8 @@ class Timing(Result):
         record.update({f"{name}_per_s": value for name, value in self.throughput.items()})
         if self.allocations is not None:
             record["peak_bytes"] = self.allocations.peak_bytes
+        if self.activity:
+            record["kernel_s"] = self.kernel_time
         return [record]
 
 

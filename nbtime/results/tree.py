@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtime.results import steps as stepping
+from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
 from nbtime.results.lines import LineTable
@@ -59,6 +60,11 @@ class Row:
     flops: int | float | None = None
     allocated_bytes: int | None = None
     kept_bytes: int | None = None
+    #: Under the profiler: its kernels' time, and the device's idle time while the host was in it.
+    kernel_s: float | None = None
+    idle_s: float | None = None
+    backward_kernel_s: float | None = None
+    backward_idle_s: float | None = None
     #: For a module with several places, the name of its first row, on each of its rows.
     shared_as: str | None = None
     #: Calls during backward, as checkpointing makes. They are not among `calls`.
@@ -112,6 +118,7 @@ class ModuleTree(Result):
     allocations: AllocationLog | None = None
     lines: LineTable | None = None
     timeline: Timeline | None = None
+    activity: Activity | None = None
 
     def __post_init__(self) -> None:
         seen: set[RowKey | None] = {None}
@@ -135,6 +142,8 @@ class ModuleTree(Result):
             columns.append("flops")
         if self.allocations:
             columns += ["allocated_bytes", "kept_bytes"]
+        if self.activity:
+            columns += ["kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"]
         records = []
         for row in self.rows:
             record = {column: getattr(row, column) for column in columns}

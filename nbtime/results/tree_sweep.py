@@ -67,7 +67,8 @@ class TreeSweep(Grid):
                 fits = exponents(self, cell)
                 fitted[line] = {key: float(value) for key, value in fits.items()}
             for row, record in zip(cell.tree.rows, cell.tree.to_records(), strict=True):
-                records.append({**head, **record, "exponent": fitted[line].get(row.key)})
+                record["exponent"] = fitted[line].get(row.key)
+                records.append(grid.beside(head, record))
         columns = dict.fromkeys([*(c for record in records for c in record), "error"])
         return [{**columns, **record} for record in records]
 

@@ -4,12 +4,14 @@ import pickle
 from types import SimpleNamespace
 
 import torch
-from pytest import approx
 
-from nbtime.capture.probes import kineto, operators
+from nbtime.capture.probes import kineto
+from nbtime.capture.probes.chunk import MARKER, OWN_WORK, Chunk
 from nbtime.capture.probes.kineto import Kind, Operand, Span
-from nbtime.capture.runtime.devices import Devices
+from nbtime.capture.probes.operator_sums import OperatorSums
+from nbtime.capture.probes.places import Place
 from nbtime.capture.runtime.session import Undo
+from tests.devices.profiled import CUDA, listed
 
 A, B = Operand((2, 3), (3, 1), "float32"), Operand((3, 4), (4, 1), "float32")
 
@@ -17,57 +19,55 @@ A, B = Operand((2, 3), (3, 1), "float32"), Operand((3, 4), (4, 1), "float32")
 def test_spans_are_plain_data_with_nesting_and_arguments():
     a, b, undo = torch.ones(2, 3), torch.ones(3, 4), Undo()
     with undo.scope():
-        profile = kineto.Profile(undo, Devices())
+        profile = kineto.Profile(undo, [])
+        profile.start(with_arguments=True)
         with torch.profiler.record_function("mine"):
             torch.matmul(a, b)
-    (block,) = pickle.loads(pickle.dumps(profile.spans()))
+        (block,) = pickle.loads(pickle.dumps(profile.stop()))
     (product,) = block.children
     assert (block.name, block.kind, product.kind) == ("mine", Kind.LABEL, Kind.OPERATOR)
     assert (product.arguments, product.children[0].name) == ((A, B), "aten::mm")
     assert 0 < product.start_ns - block.start_ns < block.duration_ns - product.duration_ns
 
 
-def test_a_kernel_joins_the_operator_that_launched_it_and_not_a_driver_call_of_the_same_id():
+def test_a_kernel_joins_its_launch_and_that_its_operator_though_their_ids_collide():
     def host(name, fields, *children):
         times = {"start_time_ns": 0, "duration_time_ns": 9, "start_tid": 1}
         return SimpleNamespace(
             name=name, correlation_id=7, extra_fields=fields, children=children, **times
         )
 
-    def kernel(name, launcher):
-        known = {"device_type": torch.autograd.DeviceType.CUDA, "is_user_annotation": False}
-        known |= {"name": name, "linked_correlation_id": launcher, "device_resource_id": 3}
-        known |= {"start_ns": 20, "duration_ns": 5}
-        return SimpleNamespace(**{key: lambda value=value: value for key, value in known.items()})
-
     relu = host("aten::relu", SimpleNamespace(inputs=[]), host("cudaLaunchKernel", None))
-    operator, stray = kineto.read([relu], [kernel("clamp", 7), kernel("triton", 0)])
-    launch, clamp = operator.children
-    assert (launch.children, clamp) == ([], Span("clamp", Kind.KERNEL, 20, 5, track=3))
-    assert stray.name == "triton"
-
-
-def run_at(start, marker, *kernels):
-    launched = [Span("gemm", Kind.KERNEL, start + 500, duration) for duration in kernels]
-    inner = Span("aten::mm", Kind.OPERATOR, start + 2, 30, arguments=(A, B), children=launched)
-    return [
-        Span(f"{operators.MARKER}{marker}", Kind.LABEL, start, 1),
-        Span("aten::matmul", Kind.OPERATOR, start + 1, 40, arguments=(A, B), children=[inner]),
+    flat = [
+        listed("aten::relu", 0, 9, 7),
+        listed("cudaLaunchKernel", 2, 4, 7, linked=7),
+        listed("clamp", 20, 25, 7, linked=7, kind=CUDA, track=3),
+        listed("cuLaunchKernel", 10, 12, 8),
+        listed("triton", 25, 26, 8, kind=CUDA),
+        listed("Activity Buffer Request", 3, 4, 7),
+        listed("a block", 20, 26, 9, kind=CUDA, is_annotation=True),
+        listed("orphan", 30, 31, 99, kind=CUDA),
     ]
+    operator, stray, orphan = kineto.read([relu], flat)
+    (launch,) = operator.children
+    assert launch.children == [Span("clamp", Kind.KERNEL, 20, 5, track=3, launched_ns=2)]
+    assert (launch.kind, stray.children[0].launched_ns) == (Kind.DRIVER, 10)
+    assert (orphan.name, orphan.launched_ns) == ("orphan", None)
 
 
-def test_times_are_the_kernels_where_there_are_any_and_our_own_work_is_left_out():
-    place = operators.Place("model", "fc", "forward")
-    marks = [(1, place), (1, None), (2, place), (2, None)]
-    spans = [*run_at(0, 0), *run_at(100, 1), *run_at(200, 2), *run_at(300, 3)]
-    on_host = operators.table(spans, marks, 2)
-    on_device = operators.table(
-        [*run_at(0, 0, 3, 4), *run_at(100, 1, 99), *run_at(200, 2, 9)], marks, 2
-    )
-    for table, kernel_times, ns in ((on_host, False, 40), (on_device, True, 8)):
-        (row,) = table.rows
-        assert (row.op, row.module, row.calls, row.flops) == ("aten::matmul", "fc", 1, 48)
-        assert (table.kernel_times, row.time_s * 1e9) == (kernel_times, approx(ns))
-    (gap,) = on_host.gaps
-    assert (gap.module, gap.time_s * 1e9) == ("fc", approx(99 - 40))
-    assert on_device.gaps == []
+def test_host_times_leave_our_own_work_out_and_account_for_the_rest():
+    def operator(start):
+        return Span("aten::mm", Kind.OPERATOR, start, 40, arguments=(A, B))
+
+    markers = [Span(f"{MARKER}{n}", Kind.LABEL, 1000 * n, 1) for n in range(3)]
+    compiled = Span("Torch-Compiled Region: 0/0", Kind.LABEL, 1200, 300, children=[operator(1300)])
+    spans = [*markers, operator(100), operator(1100), compiled, operator(2100)]
+    sums = OperatorSums()
+    sums.add(Chunk(spans, [OWN_WORK, (Place("model", "fc", "forward"), False), OWN_WORK], 1))
+    table = sums.table(1)
+    assert [(r.op, r.module, r.calls, round(r.time_s * 1e9)) for r in table.rows + table.gaps] == [
+        ("(generated code)", "fc", 1, 260),
+        ("aten::mm", "fc", 2, 80),
+        ("(no operator)", "fc", 0, 659),
+    ]
+    assert not table.kernel_times and table.rows[1].flops == 96

@@ -222,7 +222,7 @@ def test_a_pause_is_a_span_of_its_own_and_no_time_is_cut_out(clock):
     lane.switch(outside.accounts[OUTSIDE])
     lane.run(lane.account_for(model), forward, (), {})
     lane.switch(lane.idle)
-    spans = outline(probe.timeline_of(log), with_overhead=True)
+    spans = outline(probe.timeline_of(log, 100), with_overhead=True)
     assert spans == ["run 0+9", "  model 0+9", "    nbtime 3+5"]
 
 

@@ -2,12 +2,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils import backend_registration
 
 import nbtime
+from nbtime.capture.run import cold
+from nbtime.capture.runtime import devices
 from tests.zoo import MS, cost
 
 ROOT = Path(__file__).parents[2]
@@ -66,3 +69,24 @@ def test_a_process_group_without_sequence_numbers_does_not_stop_a_measurement(cl
         assert nbtime.measure(lambda: cost(2), repeat=2).median == pytest.approx(2 * MS)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_with_a_pluggable_allocator_cuda_is_found_by_its_name(monkeypatch):
+    def refuse(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+
+    stand_ins = {"is_initialized": True, "is_available": True, "device_count": 1}
+    for name, value in {**stand_ins, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch.cuda, "memory_stats", refuse)
+    found = devices.allocation_counts(), devices.mentioned(["ones", "cuda"])
+    monkeypatch.undo()
+    assert found == ({}, {torch.device("cuda:0")})
+
+
+@pytest.mark.parametrize("hip, megabytes", [(None, 4), ("6.4", 256)])
+def test_a_flush_covers_the_cache_that_amd_does_not_report(monkeypatch, hip, megabytes):
+    properties = SimpleNamespace(L2_cache_size=4 * 2**20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert cold.cache_bytes(torch.device("cuda:0")) == megabytes * 2**20

@@ -13,7 +13,7 @@ import torch
 from nbtime import units
 from nbtime.capture.probes import holders
 from nbtime.capture.probes.base import Probe
-from nbtime.capture.probes.operators import place_of
+from nbtime.capture.probes.places import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
 from nbtime.capture.probes.storages import storages_of
 from nbtime.capture.runtime import private, values

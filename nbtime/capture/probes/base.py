@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from nbtime.capture.probes.recording import Recording
 from nbtime.capture.runtime.devices import Devices
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.tracing.statement import StatementTracer
@@ -20,8 +21,12 @@ class Target:
     used: Devices
     #: The user's variables as they are at the time, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
+    #: The profiler, which the probes of one run share.
+    recording: Callable[[], Recording]
     #: What a call takes with nothing watching it, where that was measured.
     unobserved_s: float | None = None
+    #: With `once`, the run is also the one that is timed.
+    shares_the_only_run: bool = False
 
 
 class Probe:
@@ -35,6 +40,8 @@ class Probe:
     max_runs: ClassVar[int] = 1
     #: Whether it asks the tracer which module is running. If not, it is given the plain call.
     needs_modules: ClassVar[bool] = True
+    #: Whether it runs the profiler on a device, which stays attached and slows later launches.
+    profiles: ClassVar[bool] = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -46,3 +53,7 @@ class Probe:
     def result(self) -> Result:
         """Called once the scope has ended."""
         raise NotImplementedError
+
+    def further_fields(self) -> dict[str, Any]:
+        """What else it fills in a timing or tree."""
+        return {}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import enum
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,11 @@ from nbtime.capture.probes import flops
 from nbtime.capture.runtime import devices, private, values
 from nbtime.capture.runtime.session import Undo
 from nbtime.errors import UsageError
+
+_STDERR = 2
+_ROUTINE_LOG_LINE = re.compile(
+    rb"^(STAGE|USDT|INFO|WARNING):[\d\-: ]+ \w+\.(cpp|h):\d+\] .*\n", re.M
+)
 
 
 class Kind(enum.Enum):
@@ -48,11 +55,15 @@ class Span:
     track: int = 0
     #: An operator's: operands, plain values, tuples of either, and None where unknown.
     arguments: tuple[Any, ...] = ()
-    #: The spans inside it, and the kernels that it launched itself.
+    #: The spans inside it. A kernel is inside the call that launched it.
     children: list[Span] = field(default_factory=list)
     #: A kernel's: when the host launched it, where that is known, and the index of its device.
     launched_ns: int | None = None
     device: int = 0
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.duration_ns
 
 
 def walk(spans: Iterable[Span]) -> Iterator[Span]:
@@ -66,45 +77,80 @@ def refuse_inside_profiler(what: str) -> None:
         raise UsageError(f"{what} cannot run inside another profiler; stop that one first.")
 
 
-class Profile:
-    """Records from now until the undo scope ends."""
+def recorded_devices(used: devices.Devices) -> list[torch.device]:
+    """Those of the devices whose kernels the profiler can record. They are of one type."""
+    activities = torch.profiler.supported_activities() if used.used else ()
+    supported = {activity.name.lower() for activity in activities}
+    kind = next((device.type for device in used.used if device.type in supported), None)
+    return [device for device in used.used if device.type == kind]
 
-    def __init__(self, undo: Undo, used: devices.Devices) -> None:
-        activities = torch.profiler.supported_activities() if used.used else ()
-        supported = {activity.name.lower() for activity in activities}
-        device = next((d.type for d in used.used if d.type in supported), None)
-        self._profile = torch.autograd.profiler.profile(
-            record_shapes=True, use_kineto=True, use_device=device
-        )
-        # Kineto otherwise reports each start and stop on stderr.
-        if "KINETO_LOG_LEVEL" not in os.environ:
-            undo.set_item(os.environ, "KINETO_LOG_LEVEL", "6")
+
+class Profile:
+    """Records from `start` to `stop`, any number of times."""
+
+    def __init__(self, undo: Undo, recorded: Sequence[torch.device]) -> None:
+        self._device_type = recorded[0].type if recorded else None
+        self._running: Any = None
         undo.keep_item(*private.profiler_flag_place())
         undo.push(self._stop)
-        self._profile.__enter__()
+
+    def start(self, with_arguments: bool) -> None:
+        self._running = torch.autograd.profiler.profile(
+            record_shapes=with_arguments, use_kineto=True, use_device=self._device_type
+        )
+        with _without_log_lines():
+            self._running.__enter__()
 
     def _stop(self) -> None:
-        if private.profiler_is_running():
-            self._profile.__exit__(None, None, None)
+        if self._running and private.profiler_is_running():
+            with _without_log_lines():
+                self._running.__exit__(None, None, None)
+        self._running = None
 
-    def spans(self) -> list[Span]:
-        """The outermost host spans, and then any kernels that no operator launched."""
-        results: Any = self._profile.kineto_results
+    def stop(self) -> list[Span]:
+        """The outermost spans since the start."""
+        profile = self._running
+        self._stop()
+        if (results := profile.kineto_results) is None:
+            raise UsageError("The code stopped torch's profiler, which nbtime was using.")
         return read(results.experimental_event_tree(), results.events())
+
+
+@contextlib.contextmanager
+def _without_log_lines() -> Iterator[None]:
+    """Kineto reports each start and stop on stderr. Its own switch would silence it for good."""
+    with tempfile.TemporaryFile() as caught:
+        stderr = os.dup(_STDERR)
+        try:
+            os.dup2(caught.fileno(), _STDERR)
+            yield
+        finally:
+            os.dup2(stderr, _STDERR)
+            os.close(stderr)
+            caught.seek(0)
+            os.write(_STDERR, _ROUTINE_LOG_LINE.sub(b"", caught.read()))
+
+
+def _torch_events(tree: Iterable[Any]) -> Iterator[Any]:
+    """The outermost events that torch recorded itself. The tree places the driver's by guess."""
+    for event in tree:
+        if hasattr(event.extra_fields, "inputs"):
+            yield event
+        else:
+            yield from _torch_events(event.children)
 
 
 def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
     """Join the profiler's two views: the tree has nesting and dtypes, the list has the rest."""
-    on_host: dict[int, Any] = {}
-    kernels: dict[int, list[Span]] = collections.defaultdict(list)
+    # Torch and the driver number their events separately, so an id alone does not tell them apart.
+    on_host: dict[tuple[int, int], Any] = {}
+    on_device = []
     for event in flat:
         if event.device_type() == torch.autograd.DeviceType.CPU:
-            if not event.linked_correlation_id():
-                on_host.setdefault(event.correlation_id(), event)
+            on_host[event.correlation_id(), event.start_ns()] = event
         elif not event.is_user_annotation():
-            times = event.start_ns(), event.duration_ns()
-            kernel = Span(event.name(), Kind.KERNEL, *times, event.device_resource_id())
-            kernels[event.linked_correlation_id()].append(kernel)
+            on_device.append(event)
+    by_id: dict[int, Span] = {}
     operands: dict[Operand, Operand] = {}
 
     def plain(value: Any) -> Any:
@@ -120,17 +166,43 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
         span = Span(
             event.name, Kind.LABEL, event.start_time_ns, event.duration_time_ns, event.start_tid
         )
-        span.children = [span_of(child) for child in event.children]
-        # Calls into the driver have no inputs, and their ids come from another counter.
-        if hasattr(event.extra_fields, "inputs"):
-            span.children += kernels.pop(event.correlation_id, [])
-            if not span.name.startswith("profiler::") and flops.find_operator(span.name):
-                span.kind = Kind.OPERATOR
-                span.arguments = plain(_arguments(event, on_host.get(event.correlation_id)))
+        span.children = [span_of(child) for child in _torch_events(event.children)]
+        by_id[event.correlation_id] = span
+        listed = on_host.pop((event.correlation_id, event.start_time_ns), None)
+        if not span.name.startswith("profiler::") and flops.find_operator(span.name):
+            span.kind = Kind.OPERATOR
+            span.arguments = plain(_arguments(event, listed))
         return span
 
-    spans = [span_of(event) for event in tree]
-    return spans + [kernel for launched in kernels.values() for kernel in launched]
+    spans = [span_of(event) for event in _torch_events(tree)]
+    by_id.pop(0, None)
+    return spans + _join_device_records(by_id, on_host.values(), on_device)
+
+
+def _join_device_records(
+    by_id: Mapping[int, Span], driver_events: Iterable[Any], device_events: Iterable[Any]
+) -> list[Span]:
+    """Put kernels in their launches, and those in their operators. Returns what is in none."""
+
+    def span_of(event: Any, kind: Kind) -> Span:
+        times = event.start_ns(), event.duration_ns()
+        return Span(event.name(), kind, *times, event.device_resource_id())
+
+    strays: list[Span] = []
+    launches: dict[int, Span] = {}
+    for event in driver_events:
+        # The profiler's remarks on itself, such as "Activity Buffer Request", are no calls.
+        if event.name().isidentifier():
+            launches[event.correlation_id()] = call = span_of(event, Kind.DRIVER)
+            caller = by_id.get(event.linked_correlation_id())
+            (caller.children if caller else strays).append(call)
+    for event in device_events:
+        kernel = span_of(event, Kind.KERNEL)
+        launch = launches.get(event.correlation_id()) or by_id.get(event.linked_correlation_id())
+        kernel.device = event.device_index()
+        kernel.launched_ns = launch.start_ns if launch else None
+        (launch.children if launch else strays).append(kernel)
+    return strays
 
 
 def _arguments(event: Any, listed: Any) -> list[Any]:

@@ -1,117 +1,57 @@
-"""The operator table, derived from the profiler's spans, with each operator in its module."""
+"""The operator table and, on a device with kernel records, its busy and idle time."""
 
-import bisect
-import collections
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from nbtime.capture.probes import calls, kineto
+from nbtime.capture.probes import kineto, waits
 from nbtime.capture.probes.base import Probe, Target
-from nbtime.capture.probes.calls import Signature
-from nbtime.capture.probes.kineto import Kind, Span
-from nbtime.capture.probes.places import Place, place_of
-from nbtime.capture.probes.tallies import Tally
-from nbtime.capture.runtime import private
-from nbtime.capture.tracing.accounts import Account
+from nbtime.capture.probes.chunk import Chunk
+from nbtime.capture.probes.ledger import Ledger
+from nbtime.capture.probes.operator_sums import OperatorSums
 from nbtime.notes import Code, Note
-from nbtime.results.operators import NO_OPERATOR, Operator, OpTable
-
-#: A span of this name and a number is put in the profile whenever time passes to another row.
-MARKER = "nbtime marker "
-
-
-#: For each marker, its run and the place that time passed to; None while nbtime itself works.
-Mark = tuple[int, Place | None]
+from nbtime.results.operators import OpTable
 
 
 class OperatorProbe(Probe):
     option, field, title = "ops", "operators", "The operator table"
     max_runs = 5
+    profiles = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        undo, lane = target.session.undo, target.tracer.lane
-        self._marks: list[tuple[int, Account]] = []
-        self._runs = 0
-        self._profile = kineto.Profile(undo, target.used)
-        undo.set_attribute(lane, "observers", [*lane.observers, self._mark])
+        self._sums, self._ledger, self._lines = OperatorSums(), Ledger(), waits.LineSamples()
+        self._recording = target.recording()
+        self._recording.with_arguments = True
+        self._recording.readers.append(self._read)
+        if self._recording.devices:
+            undo, tracer = target.session.undo, target.tracer
+            undo.set_attribute(tracer, "sees_phases", True)
+            self._lines.start(undo)
+            if not target.shares_the_only_run:  # Events and waits would add to the idle time.
+                tracer.leave_device_alone()
 
-    def _mark(self, account: Account) -> None:
-        with private.profiler_marker(f"{MARKER}{len(self._marks)}"):
-            self._marks.append((self._runs, account))
+    def _read(self, chunk: Chunk) -> None:
+        self._sums.add(chunk)
+        if self._sums.kernel_times:
+            self._ledger.add(chunk, waits.waits_in(chunk, self._lines))
+        self._lines.forget()
 
     def run(self, call: Callable[[], Any]) -> Any:
-        self._runs += 1
-        return call()
+        return self._recording.run(call)
 
     def result(self) -> OpTable:
-        marks = [(run, place_of(a) if a.node else None) for run, a in self._marks]
-        found, used = table(self._profile.spans(), marks, self._runs), self.target.used
+        found, used = self._sums.table(self._recording.runs), self.target.used
         if used.used and not found.kernel_times:
             text = (
                 f"The profiler has no kernel times for {used.name}: operator times are the "
                 "host's launch times."
             )
+            if kineto.recorded_devices(used) and not self._recording.devices:
+                text += " It was found only during the run. Name it with the device option."
             found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
+        found.notes += self._recording.notes()
         return found
 
-
-def table(spans: Sequence[Span], marks: Sequence[Mark], runs: int) -> OpTable:
-    has_kernels = any(span.kind is Kind.KERNEL for span in kineto.walk(spans))
-    outermost = list(_outermost(spans))
-    markers = sorted(
-        (span.start_ns, int(span.name.removeprefix(MARKER)))
-        for span in outermost
-        if span.kind is Kind.LABEL
-    )
-    tallies: dict[tuple[Signature, Place], Tally] = collections.defaultdict(Tally)
-    for span in outermost:
-        before = bisect.bisect(markers, (span.start_ns, len(marks))) - 1
-        if span.kind is Kind.LABEL or before < 0:
-            continue
-        run, place = marks[markers[before][1]]
-        if place is None:
-            continue
-        spent_ns = _kernel_ns(span) if has_kernels else span.duration_ns
-        tallies[calls.signature(span), place].add(span, run, spent_ns)
-    rows = [tally.row(*key, runs) for key, tally in tallies.items()]
-    found = OpTable(rows=sorted(rows, key=lambda row: -row.time_s), kernel_times=has_kernels)
-    if not has_kernels:
-        found.gaps = _gaps(outermost, marks, tallies, runs)
-    if any(span.name.startswith("Torch-Compiled Region") for span in kineto.walk(spans)):
-        text = "Kernels that torch.compile generated are not operators, and are not listed."
-        found.notes.append(Note(Code.GENERATED_KERNELS, text))
-    return found
-
-
-def _gaps(
-    spans: Sequence[Span],
-    marks: Sequence[Mark],
-    tallies: dict[tuple[Signature, Place], Tally],
-    runs: int,
-) -> list[Operator]:
-    """For each place, the time between its markers less that of its operators."""
-    markers = sorted((s for s in spans if s.kind is Kind.LABEL), key=lambda span: span.start_ns)
-    gaps: dict[Place, Tally] = collections.defaultdict(Tally)
-    for marker, following in itertools.pairwise(markers):
-        run, place = marks[int(marker.name.removeprefix(MARKER))]
-        if place:
-            gaps[place].spent[run] += following.start_ns - marker.start_ns - marker.duration_ns
-    for key, tally in tallies.items():
-        gaps[key[-1]].spent.subtract(tally.spent)
-    rows = (tally.row(Signature(NO_OPERATOR), place, runs) for place, tally in gaps.items())
-    return sorted((row for row in rows if row.time_s > 0), key=lambda row: -row.time_s)
-
-
-def _outermost(spans: Iterable[Span]) -> Iterator[Span]:
-    """The markers, and the operators that no other operator called."""
-    for span in spans:
-        if span.kind is Kind.OPERATOR or span.name.startswith(MARKER):
-            yield span
-        else:
-            yield from _outermost(span.children)
-
-
-def _kernel_ns(span: Span) -> int:
-    return sum(inner.duration_ns for inner in kineto.walk([span]) if inner.kind is Kind.KERNEL)
+    def further_fields(self) -> dict[str, Any]:
+        has_kernels = self._sums.kernel_times
+        return {"activity": self._ledger.activity(self._recording.runs)} if has_kernels else {}

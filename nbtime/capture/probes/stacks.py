@@ -19,12 +19,19 @@ _HIDDEN = (objects.PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 cell_label: Callable[[str], str | None] | None = None
 
 
-def _frame(code: types.CodeType, offset: int) -> Frame:
+def frame_at(code: types.CodeType, offset: int) -> Frame:
     path = code.co_filename
     line = next((n for start, end, n in code.co_lines() if start <= offset < end and n), 0)
     name = (cell_label and cell_label(path)) or os.path.basename(path)
     text = linecache.getline(path, line).strip()
     return Frame(name, line, code.co_name, text, objects.is_library_file(path))
+
+
+def innermost_shown(frame: types.FrameType | None) -> types.FrameType | None:
+    """The first frame from here outward that is neither torch's nor nbtime's."""
+    while frame and frame.f_code.co_filename.startswith(_HIDDEN):
+        frame = frame.f_back
+    return frame
 
 
 class Stacks:
@@ -54,7 +61,7 @@ class Stacks:
     def spell(self, stack: RawStack) -> tuple[Frame, ...]:
         for place in stack:
             if place not in self._frames:
-                self._frames[place] = _frame(self._code[place[0]], place[1])
+                self._frames[place] = frame_at(self._code[place[0]], place[1])
         return tuple(map(self._frames.__getitem__, reversed(stack)))
 
     def close(self) -> None:

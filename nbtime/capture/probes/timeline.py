@@ -8,7 +8,9 @@ import numpy
 from numpy.typing import NDArray
 
 from nbtime import units
+from nbtime.capture.probes import kineto
 from nbtime.capture.probes.base import Probe, Target
+from nbtime.capture.probes.kernel_tracks import KernelTracks
 from nbtime.capture.probes.nesting import Nesting, Role
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.runtime import devices
@@ -25,13 +27,23 @@ class TimelineProbe(Probe):
     option, field, title = "timeline", "timeline", "The timeline"
     #: The last is kept. In the first, the tracer may still be meeting the modules.
     max_runs = 2
+    profiles = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._log = SwitchLog(target.session.clock)
         target.session.undo.set_attribute(target.tracer, "sees_phases", True)
+        self._kernels = KernelTracks(0)
+        self._recording = target.recording() if kineto.recorded_devices(target.used) else None
+        if recording := self._recording:
+            recording.readers.append(lambda chunk: self._kernels.add(chunk, recording))
 
     def run(self, call: Callable[[], Any]) -> Any:
+        self._kernels = KernelTracks(MAX_SPANS // 2)
+        logged = functools.partial(self._run_logged, call)
+        return self._recording.run(logged) if self._recording else logged()
+
+    def _run_logged(self, call: Callable[[], Any]) -> Any:
         session, lane, used = self.target.session, self.target.tracer.lane, self.target.used
         self._log = SwitchLog(session.clock, list(filter(devices.has_events, used.used)))
         # An idle device reaches the first switch when the host does, which aligns their clocks.
@@ -41,8 +53,11 @@ class TimelineProbe(Probe):
             return call()
 
     def result(self) -> Timeline:
-        timeline = timeline_of(self._log)
-        timeline.notes += self._notes()
+        kernels = self._kernels.rows(self._log.host_times[0])
+        timeline = timeline_of(self._log, MAX_SPANS - len(kernels))
+        timeline.rows += kernels
+        timeline.notes += [*self._notes(), *self._kernels.notes()]
+        timeline.notes += self._recording.notes() if self._recording else []
         return timeline
 
     def _notes(self) -> Iterator[Note]:
@@ -60,7 +75,7 @@ class TimelineProbe(Probe):
             yield Note(Code.OTHER_THREADS, "Modules called on other threads have no spans.")
 
 
-def timeline_of(log: SwitchLog) -> Timeline:
+def timeline_of(log: SwitchLog, limit: int) -> Timeline:
     nesting = Nesting(log.switches())
     clocks: dict[str, Sequence[float]] = {HOST: log.host_times}
     clocks.update({str(clock.device): clock.times() for clock in log.device_clocks})
@@ -78,7 +93,7 @@ def timeline_of(log: SwitchLog) -> Timeline:
         spans = numpy.flatnonzero(~is_absent)
         # Longest first, and outermost among equals, so that none is kept without those round it.
         ranked = spans[numpy.lexsort((depths[spans], -durations[spans]))]
-        kept, rest = numpy.split(ranked, [MAX_SPANS // len(clocks)])
+        kept, rest = numpy.split(ranked, [limit // len(clocks)])
         dropped += len(rest)
         longest_dropped_s = float(durations[rest].max(initial=longest_dropped_s))
         rows += (

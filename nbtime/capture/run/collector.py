@@ -7,6 +7,8 @@ from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.runtime.features import Feature
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
 
 
@@ -29,3 +31,12 @@ class Collector:
     def add(self, point: Point, variant: str, result: Any, **failure: Any) -> None:
         """Add a cell with one of those results, or else with `error` and `skipped`."""
         raise NotImplementedError
+
+    def add_profile(self, point: Point, variant: str, profiled: Any) -> None:
+        """Give a cell what the profiler found in a second measurement of it."""
+        raise NotImplementedError
+
+
+def take_profile(result: Timing | ModuleTree, profiled: Timing | ModuleTree) -> None:
+    result.operators, result.activity = profiled.operators, profiled.activity
+    result.timeline = profiled.timeline

@@ -1,7 +1,6 @@
 """Runs that look inside the code, each under one of the probes."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import types
@@ -17,6 +16,7 @@ from nbtime.capture.probes.allocations import AllocationProbe, AllocationWatch
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.lines import LineProbe
 from nbtime.capture.probes.operators import OperatorProbe
+from nbtime.capture.probes.recording import Recording
 from nbtime.capture.probes.timeline import TimelineProbe
 from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.runtime import devices, environment, objects, private
@@ -28,7 +28,7 @@ from nbtime.options import Options
 from nbtime.results.allocations import AllocationLog
 
 #: In the order in which they run. Profiling can slow what follows it, so it comes last.
-PROBES: tuple[type[Probe], ...] = (TimelineProbe, LineProbe, AllocationProbe, OperatorProbe)
+PROBES: tuple[type[Probe], ...] = (LineProbe, AllocationProbe, TimelineProbe, OperatorProbe)
 #: A probe that takes several runs gets as many as fit in this time.
 EXTRA_RUNS_S = 0.25
 
@@ -57,7 +57,7 @@ class Inspector:
         self._point, self._variant = point, variant
         self._call = call
         self._probes = wanted_probes(point.options)
-        self._target = Target(point.session, tracer, variant.used, self._holders)
+        self._tracer = tracer
         #: The probes' results, by the field of a timing or tree that each fills.
         self.results: dict[str, Any] = {}
 
@@ -90,12 +90,15 @@ class Inspector:
             variant.notes.append(Note(Code.PROBES_SKIPPED, text))
         if not (self._probes and point.is_active(variant)):
             return
+        is_too_early = point.postpones_profiles and kineto.recorded_devices(variant.used)
         affordable = int(point.ranks.largest(EXTRA_RUNS_S / max(call_s, 1e-9))[0])
-        self._target = dataclasses.replace(self._target, unobserved_s=call_s or None)
         point.switch_to(variant)
         with point.attempt(variant):
             for probe in self._probes:
-                with self._watched([probe]) as call:
+                if probe.profiles and is_too_early:
+                    variant.awaits_profile = True
+                    continue
+                with self._watched([probe], call_s) as call:
                     for _ in range(max(1, min(probe.max_runs, affordable))):
                         code.reset()
                         variant.prepare()
@@ -107,24 +110,31 @@ class Inspector:
         layers = [probe.run for probe in probes if not probe.needs_modules]
         outer = [probe.run for probe in probes if probe.needs_modules]
         if outer or self.shares_first_call:
-            layers += [self._target.tracer.run, *outer]
+            layers += [self._tracer.run, *outer]
         call = self._call
         for layer in layers:
             call = functools.partial(layer, call)
         return call
 
     @contextlib.contextmanager
-    def _watched(self, kinds: list[type[Probe]]) -> Iterator[Callable[[], Any]]:
+    def _watched(
+        self, kinds: list[type[Probe]], call_s: float | None = None
+    ) -> Iterator[Callable[[], Any]]:
         """Gives the call under these probes, and afterwards takes their results."""
-        used = self._variant.used
-        with self._point.session.undo.scope():
-            probes = [kind(self._target) for kind in kinds]
+        session, tracer, used = self._point.session, self._tracer, self._variant.used
+        recording = functools.cache(lambda: Recording(session, tracer.lane, used))
+        target = Target(
+            session, tracer, used, self._holders, recording, call_s or None, self.shares_first_call
+        )
+        with session.undo.scope():
+            probes = [kind(target) for kind in kinds]
             yield self._under(probes)
             used.wait()
         for probe in probes:
             result = self.results[probe.field] = probe.result()
             result.environment = environment.describe(used)
             result.source = self._point.program.source
+            self.results.update(probe.further_fields())
 
 
 class LogAllocations:

@@ -38,6 +38,8 @@ class VariantRun:
     compile_s: float = 0.0
     #: Whether the compiler gave up on a function here, and left it eager.
     hit_recompile_limit: bool = False
+    #: Whether the probes that profile a device were left until all points are timed.
+    awaits_profile: bool = False
     error: Exception | None = None
     inputs: list[TensorInfo] = field(default_factory=list)
     outputs: list[TensorInfo] = field(default_factory=list)
@@ -85,6 +87,8 @@ class PointRun:
         self._others_follow = bool(point) or len(self.variants) > 1
         self.ranks = Ranks(self.used)
         self.budget = options.budget
+        #: Set while other points are still to be timed.
+        self.postpones_profiles = False
 
     def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         undo, program, guard = self.session.undo, self.program, self._guard

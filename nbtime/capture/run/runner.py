@@ -1,9 +1,11 @@
 """Running a program over its grid, point by point, into one result."""
 
+import contextlib
+import dataclasses
 import functools
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -17,7 +19,7 @@ from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
 from nbtime.capture.runtime import devices, environment, needs, session
 from nbtime.errors import UsageError, add_hint, one_line
-from nbtime.notes import Code, Note, leading_first
+from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
@@ -27,6 +29,10 @@ _FELL_BACK = Note(
     "A compiled function reached its recompile limit and fell back to eager, so this is not the "
     "compiled time. Raise torch._dynamo.config.recompile_limit, or compile in the set-up after "
     "torch.compiler.reset().",
+)
+_AFTER_PROFILING = Note(
+    Code.TIMED_AFTER_PROFILING,
+    "Timed after other points were profiled. The profiler stays attached, and may slow launches.",
 )
 
 
@@ -62,6 +68,10 @@ class Runner:
         #: The global variables that the code reads.
         self.reads: set[str] = set()
         self._used = devices.Devices()
+        self._postpones_profiles = False
+        #: Timed points, each with its variants that are yet to be profiled on a device.
+        self._unprofiled: list[tuple[Point, list[str]]] = []
+        self._has_profiled = False
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
@@ -83,8 +93,14 @@ class Runner:
     def measure(
         self, points: Iterable[Point], after_each: Callable[[], None] | None = None
     ) -> None:
+        points = list(points)
+        self._postpones_profiles = len(points) > 1
         for point in points:
             session.run(functools.partial(self._measure, point=point))
+            if after_each:
+                after_each()
+        while self._unprofiled:
+            session.run(self._profile_next)
             if after_each:
                 after_each()
 
@@ -141,20 +157,54 @@ class Runner:
             for backend in devices.started_backends():
                 backend.empty_cache()
 
+    @contextlib.contextmanager
+    def _point_run(
+        self, current: session.Session, point: Point, variants: list[str], options: Options
+    ) -> Iterator[PointRun]:
+        with current.undo.scope():
+            if options.threads:
+                before = torch.get_num_threads()
+                current.undo.push(lambda: torch.set_num_threads(before))
+                count = point["threads"] if options.sweeps_threads else options.threads[0]
+                torch.set_num_threads(int(count))
+            values = axes_module.values_at(self._user_axes, point)
+            run = PointRun(current, self.program, values, options)
+            run.variants = [variant for variant in run.variants if variant.code.name in variants]
+            yield run
+
+    def _profile_next(self, current: session.Session) -> None:
+        """Set a timed point up again, for the probes that were postponed."""
+        point, variants = self._unprofiled[0]
+        options = dataclasses.replace(
+            self._options, number=1, repeat=1, cold=False, memory=False, lines=False
+        )
+        self._has_profiled = True
+        errors: dict[str, Exception]
+        try:
+            with self._point_run(current, point, variants, options) as run:
+                for variant, result in self._collector.measure(run).items():
+                    self._collector.add_profile(point, variant.code.name, result)
+            errors = {v.code.name: v.error for v in run.variants if v.error}
+        except Exception as error:  # in the set-up
+            errors = dict.fromkeys(variants, error)
+        for name, failure in errors.items():
+            text = f"It was timed, but profiling it failed with {one_line(failure)}"
+            self._remarks.add(name, point, Note(Code.PROBES_SKIPPED, text, failures.cause(failure)))
+        said = set(map(code_of, self.result.notes))
+        for note in current.notes:
+            if note.code not in said:
+                self._remarks.add(variants[0], point, note)
+        del self._unprofiled[0]
+        self._write_notes()
+
     def _run_point(
         self, current: session.Session, point: Point, skipped: list[str]
     ) -> dict[str, Result | Exception]:
         options = self._options
+        wanted = [name for name in self.result.variants if name not in skipped]
         try:
-            with current.undo.scope():
-                if options.threads:
-                    before = torch.get_num_threads()
-                    current.undo.push(lambda: torch.set_num_threads(before))
-                    count = point["threads"] if options.sweeps_threads else options.threads[0]
-                    torch.set_num_threads(int(count))
-                values = axes_module.values_at(self._user_axes, point)
-                run = PointRun(current, self.program, values, options)
-                run.variants = [t for t in run.variants if t.code.name not in skipped]
+            with self._point_run(current, point, wanted, options) as run:
+                run.postpones_profiles = self._postpones_profiles
                 results = self._collector.measure(run)
         except (UsageError, KeyboardInterrupt) as error:
             _add_notes(error, current)
@@ -163,7 +213,7 @@ class Runner:
             _add_notes(error, current)
             if self.axes:
                 traceback.clear_frames(error.__traceback__)
-            return {name: error for name in self.result.variants if name not in skipped}
+            return dict.fromkeys(wanted, error)
         self.reads |= run.reads
         self._used.add(run.used.used)
         outcomes: dict[str, Result | Exception] = {}
@@ -176,12 +226,16 @@ class Runner:
                 continue
             outcomes[name] = result = results[variant]
             result.notes = leading_first([*result.notes, *current.notes, *self._changes])
+            if self._has_profiled:
+                result.notes.append(_AFTER_PROFILING)
             if variant.hit_recompile_limit:
                 self._fallen_back.add(name)
             if name in self._fallen_back:
                 result.notes.append(_FELL_BACK)
             if variant.is_slow and not options.once and (size := self._size(point)) is not None:
                 self._too_slow[self._slow_key(name, point)] = size
+        if waiting := [variant.code.name for variant in results if variant.awaits_profile]:
+            self._unprofiled.append((point, waiting))
         return outcomes
 
     def _add(self, point: Point, variant: str, outcome: Result | Exception | None) -> None:

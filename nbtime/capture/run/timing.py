@@ -8,7 +8,7 @@ from typing import Any
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.run.cold import Flusher
-from nbtime.capture.run.collector import Collector
+from nbtime.capture.run.collector import Collector, take_profile
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
 from nbtime.capture.run.sampler import BlockMeter, sample_calls
@@ -48,6 +48,12 @@ class TimingCollector(Collector):
         if result and (sweep.axes or len(sweep.variants) > 1):
             _lift_inspections(sweep, cell, result)
         sweep.cells.append(cell)
+
+    def add_profile(self, point: Point, variant: str, profiled: Timing) -> None:
+        for cell in self.sweep.cells:
+            if cell.timing and (grid.key(cell.point), cell.variant) == (grid.key(point), variant):
+                take_profile(cell.timing, profiled)
+                _lift_inspections(self.sweep, cell, cell.timing)
 
 
 def _inspector(point: PointRun, variant: VariantRun) -> Inspector:
@@ -124,6 +130,8 @@ def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
     where = {**cell.point, "variant": cell.variant}
     if table := timing.operators:
         sweep.operators = sweep.operators or dataclasses.replace(table, rows=[], gaps=[])
+        known = sweep.operators.notes
+        sweep.operators.notes = [*known, *(note for note in table.notes if note not in known)]
         sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
         sweep.operators.gaps += [dataclasses.replace(row, where=where) for row in table.gaps]
     if log := timing.allocations:

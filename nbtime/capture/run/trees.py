@@ -10,7 +10,7 @@ import torch
 
 from nbtime.analysis import diagnosis
 from nbtime.capture.run import weights
-from nbtime.capture.run.collector import Collector
+from nbtime.capture.run.collector import Collector, take_profile
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes, devices_of
 from nbtime.capture.run.runs import Run, TracedMeter, UntracedMeter, sample_runs
@@ -20,6 +20,7 @@ from nbtime.capture.tracing.roots import MAX_REGIONS
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
+from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
@@ -43,6 +44,12 @@ class TreeCollector(Collector):
 
     def add(self, point: Point, variant: str, result: ModuleTree | None, **failure: Any) -> None:
         self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
+
+    def add_profile(self, point: Point, variant: str, profiled: ModuleTree) -> None:
+        for cell in self.sweep.cells:
+            if cell.tree and (grid.key(cell.point), cell.variant) == (grid.key(point), variant):
+                take_profile(cell.tree, profiled)
+                _add_inspections(cell.tree)
 
 
 def back_propagate(value: Any) -> None:
@@ -219,13 +226,18 @@ class _Subject:
 
 
 def _add_inspections(tree: ModuleTree) -> None:
-    """Add each row's FLOPs and bytes, with those of the rows under it."""
+    """Add each row's FLOPs, bytes and device times, with those of the rows under it."""
     sums: dict[str, dict[RowKey, float]] = defaultdict(lambda: defaultdict(int))
     for operator in tree.operators.rows if tree.operators else ():
         sums["flops"][operator.row_key] += operator.flops or 0
     for site in tree.allocations.sites if tree.allocations else ():
         sums["allocated_bytes"][site.row_key] += site.nbytes
         sums["kept_bytes"][site.row_key] += site.kept_bytes
+    for use in tree.activity.uses if tree.activity else ():
+        for column, seconds in (("kernel_s", use.kernel_s), ("idle_s", use.idle_s)):
+            sums[column][use.row_key] += seconds
+            if use.phase == "backward":
+                sums[f"backward_{column}"][use.row_key] += seconds
     for column, totals in sums.items():
         for row in reversed(tree.rows):
             if row.parent_key:

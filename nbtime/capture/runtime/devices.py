@@ -17,6 +17,7 @@ _COUNTING = ("cuda", "xpu")
 _DEFERRING = ("xla", "lazy")
 _WITHOUT_QUEUE = ("cpu", "meta")
 _NAME = re.compile(r"[a-z]+(:\d{1,2})?")
+_cuda_streams: dict[tuple[int, int], Any] = {}
 
 
 def backend(device: torch.device) -> Any:
@@ -73,7 +74,8 @@ def parse(name: str | torch.device) -> torch.device:
 
 def mentioned(words: Iterable[str]) -> set[torch.device]:
     """The devices named in code, for backends whose allocations cannot be counted."""
-    kinds = ("mps", custom_backend_name())
+    uncounted = (_kind(module) for module in started_backends() if _statistics(module, 0) is None)
+    kinds = ("mps", custom_backend_name(), *uncounted)
     names = {word for word in words if word.startswith(kinds) and _NAME.fullmatch(word)}
     found = (torch.device(name) for name in names if name.partition(":")[0] in kinds)
     return {_indexed(d) for d in found if is_accelerator(d) and backend(d).is_available()}
@@ -84,18 +86,28 @@ def started_backends() -> list[Any]:
     return [module for module in modules if module.is_initialized()]
 
 
+def _kind(module: Any) -> str:
+    return str(module.__name__.rpartition(".")[2])
+
+
+def _statistics(module: Any, index: int) -> dict[str, Any] | None:
+    try:
+        return dict(module.memory_stats(index))
+    except RuntimeError:  # A pluggable allocator keeps none.
+        return None
+
+
 def allocation_counts() -> dict[torch.device, int]:
     """How many allocations each device in use has served. Reading them creates no context."""
     counts = {}
     for module in started_backends():
-        kind = module.__name__.rpartition(".")[2]
         for index in range(module.device_count()):
-            stats = module.memory_stats(index)
+            stats = _statistics(module, index) or {}
             served = stats.get(
                 "allocation.all.allocated", stats.get("allocated_bytes.all.allocated")
             )
             if served:
-                counts[torch.device(kind, index)] = served
+                counts[torch.device(_kind(module), index)] = served
     return counts
 
 
@@ -116,9 +128,19 @@ def new_event(device: torch.device) -> Any:
     return backend(device).Event(enable_timing=True)
 
 
+def _current_stream(device: torch.device) -> Any:
+    find = getattr(backend(device), "current_stream", None)
+    if device.type != "cuda":
+        return find(device) if find else None
+    # Making a CUDA stream's Python object takes longer than recording an event on it.
+    key = device.index, torch.accelerator.current_stream(device.index).stream_id
+    if key not in _cuda_streams:
+        _cuda_streams[key] = torch.cuda.current_stream(device)
+    return _cuda_streams[key]
+
+
 def record(event: Any, device: torch.device) -> Any:
-    current_stream = getattr(backend(device), "current_stream", None)
-    event.record(current_stream(device) if current_stream else None)
+    event.record(_current_stream(device))
     return event
 
 

@@ -278,6 +278,17 @@ def profiler_flag_place() -> tuple[dict[str, Any], str]:
     return vars(_profiler_flag.owner()), _profiler_flag.attribute
 
 
+record_spans: Callable[[bool], None] = Name(
+    "torch._C:_autograd._enable_record_function", Feature.OPERATORS
+).get()
+_block_opener = Name("torch:ops.profiler._record_function_enter_new", Feature.OPERATORS)
+
+
+def block_opener_place() -> tuple[Any, str]:
+    """Where `record_function` finds the operator that opens its span."""
+    return _block_opener.owner(), _block_opener.attribute
+
+
 # Distributed jobs
 
 _groups = Name("torch.distributed.distributed_c10d:_world.pg_map", Feature.DISTRIBUTED)

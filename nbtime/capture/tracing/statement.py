@@ -101,6 +101,11 @@ class StatementTracer:
             lane.stopwatch, lane.observers = None, [lambda _: used.wait()]
         lane.is_quick = lane.is_quick and lane.is_plain
 
+    def leave_device_alone(self) -> None:
+        """Neither record events nor wait at switches, until the session's undo scope ends."""
+        self._session.undo.set_attribute(self.lane, "stopwatch", None)
+        self._session.undo.set_attribute(self.lane, "observers", [])
+
     def start(self) -> None:
         """Start a run on cleared accounts. It ends when the session's undo scope does."""
         undo, lane = self._session.undo, self.lane

@@ -106,7 +106,7 @@ class StepLog:
         """From now on, time belongs to `part`."""
         left, self._part = self._part, part
         event = stopwatch.event() if stopwatch else None
-        self._waiting.append((left, _Moment(now, stopwatch, event)))
+        self._waiting.append((left, _Moment(now, None if event is None else stopwatch, event)))
 
     def skip(self) -> None:
         """Leave out the time since the last turn."""

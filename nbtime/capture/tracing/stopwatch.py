@@ -24,6 +24,9 @@ class Stopwatch:
         return len(self._laps)
 
     def event(self) -> Any:
+        """None while a graph is captured: the host's time then counts."""
+        if devices.is_capturing(self.device):
+            return None
         try:
             event = self._pool.pop()
         except IndexError:
@@ -33,7 +36,8 @@ class Stopwatch:
     def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
         """End an interval now. Returns the event that starts the next, unless this is the last."""
         end = self.event()
-        self._laps.append((account, host_s, start, end, is_last))
+        if end is not None:
+            self._laps.append((account, host_s, start, end, is_last))
         return None if is_last else end
 
     def read(self, wait: bool = False) -> None:
@@ -49,6 +53,8 @@ class Stopwatch:
 
     def between(self, start: Any, end: Any, wait: bool) -> float | None:
         """Seconds from one event to another; None if they have not both passed."""
+        if devices.is_capturing(self.device):
+            return None
         if wait:
             start.synchronize()
             end.synchronize()

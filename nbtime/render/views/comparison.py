@@ -3,7 +3,7 @@
 from nbtime import units
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Table, View
-from nbtime.render.views.parts import lines_and_timeline
+from nbtime.render.views.parts import probe_parts
 from nbtime.results import grid
 from nbtime.results.comparison import Change, Comparison
 from nbtime.results.tree import ModuleTree
@@ -57,5 +57,5 @@ def comparison_view(comparison: Comparison) -> View:
     facts.append(", ".join(f"{verdicts.count(v):,} {v}" for v in order if v in verdicts))
     shown = View("Before and after", facts, [comparison_table(comparison, limit)], comparison.notes)
     if isinstance(after, ModuleTree):
-        shown.blocks += lines_and_timeline(after)
+        shown.blocks += probe_parts(after)
     return shown

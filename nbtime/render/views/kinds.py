@@ -5,7 +5,7 @@ from nbtime.render.views.blocks import Selection, Table, View
 from nbtime.render.views.comparison import comparison_table, comparison_view
 from nbtime.render.views.lines import lines_view, source_table, sweep_lines
 from nbtime.render.views.operators import operators_table, operators_view
-from nbtime.render.views.parts import lines_and_timeline
+from nbtime.render.views.parts import probe_parts
 from nbtime.render.views.sweep import sweep_table, sweep_view
 from nbtime.render.views.timeline import sweep_timeline, timeline_table, timeline_view
 from nbtime.render.views.timing import timing_table, timing_view
@@ -28,7 +28,7 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
     match result:
         case Timing():
             shown = timing_view(result)
-            shown.blocks += lines_and_timeline(result)
+            shown.blocks += probe_parts(result)
         case Sweep():
             shown = sweep_view(result, selection)
             shown.blocks += sweep_lines(result, selection)

@@ -1,6 +1,7 @@
 """Where a timeline's spans go, and their colours and labels, for the figure and the canvas."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +60,17 @@ def bands(timeline: Timeline, max_levels: int) -> list[Band]:
 
 
 def category(row: Interval) -> str:
+    if row.kind == "kernel":
+        return row.phase or "other"
     return "backward" if row.phase == "backward" else _BY_KIND.get(row.kind, "other")
 
 
 def labels(row: Interval) -> list[str]:
     """Ways to name a span on its box, longest first."""
     name = units.clip(units.printable(row.name), 160)
+    if row.kind == "kernel":
+        function = re.split(r"[<(]", name)[0].rpartition("::")[2].strip()
+        return list(dict.fromkeys([name, function or name]))
     parts = name.split(".") if row.module else [name]
     # A number alone says little, so it keeps the name of its list.
     is_numbered = parts[-1].partition(" ")[0].isdigit()

@@ -8,7 +8,7 @@ from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, View
 from nbtime.render.views.operators import MAX_OPERATORS, operators_table, with_gaps
-from nbtime.render.views.parts import lines_and_timeline
+from nbtime.render.views.parts import probe_parts
 from nbtime.render.views.steps import steps_view
 from nbtime.render.views.tree_lines import Lines
 from nbtime.results.tree import ModuleTree, Row, RowKey
@@ -81,7 +81,7 @@ def tree_view(
         shown.notes += tree.operators.notes
     if tree.steps:
         shown.blocks.append(steps_view(tree, with_plot=fitted is None))
-    shown.blocks += lines_and_timeline(tree)
+    shown.blocks += probe_parts(tree)
     if tree.allocations:
         shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))
     return shown

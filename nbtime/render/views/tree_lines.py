@@ -51,6 +51,8 @@ class Lines:
             "self": (attrgetter("self_s"), units.seconds),
             "spread": (attrgetter("iqr_s"), units.seconds),
             "host": (attrgetter("host_s"), units.seconds),
+            "kernels": (attrgetter("kernel_s"), units.seconds),
+            "idle": (attrgetter("idle_s"), units.seconds),
             "per sample": (per_sample, units.seconds),
             "1st call": (attrgetter("first_call_s"), units.seconds),
             "later": (attrgetter("later_call_s"), units.seconds),
