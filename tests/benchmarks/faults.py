@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+from nbtime.capture.probes import breaks
 from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.run import sampler
@@ -81,3 +82,7 @@ def bulky_timelines():
         mock.patch.object(timeline_layout, "CANVAS_BYTES", 2**62),
     ):
         yield
+
+
+def no_breaks():
+    return mock.patch.object(breaks, "is_safe", lambda *_: False)

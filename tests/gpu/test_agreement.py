@@ -80,13 +80,13 @@ def gpt2_step(cuda, batch, length):
 def test_tracing_a_gpt2_step(cuda, batch, length, target):
     """On a plain clock in the step itself, which ends in a wait. Traced and untraced alternate."""
     step, times = gpt2_step(cuda, batch, length), {True: [], False: []}
-    plain_call = nn.Module.__call__
+    plain_code = nn.Module.__call__.__code__
 
     def timed():
         start = time.perf_counter()
         step()
         torch.cuda.synchronize()
-        times[nn.Module.__call__ is not plain_call].append(time.perf_counter() - start)
+        times[nn.Module.__call__.__code__ is not plain_code].append(time.perf_counter() - start)
 
     nbtime.profile(timed, repeat=15)
     ratio = statistics.median(times[True]) / statistics.median(times[False])

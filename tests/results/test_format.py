@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbtime
+from nbtime.results.activity import Activity, Stall, Use
 from tests import samples
 
 ROOT = Path(__file__).parents[2]
@@ -56,7 +57,10 @@ def test_the_format_page_defines_every_key_that_is_written(clock, tmp_path):
     page = (ROOT / "docs" / "format.md").read_text("utf-8")
     first_cells = " ".join(re.findall(r"^\| (`[^|]+) \|", page, re.MULTILINE))
     written = keys_in([saved_again(path, tmp_path) for path in FILES])
-    for result in samples.results().values():
+    use = {"model": None, "module": None, "phase": "forward", "idle_s": 1.0}
+    stall = Stall(**use, call="aten::item", line=None, calls=1, waited_s=1.0)
+    activity = Activity(uses=[Use(**use, kernel_s=1.0)], idle_by_cause={}, stalls=[stall])
+    for result in [*samples.results().values(), nbtime.Timing(samples=[1.0], activity=activity)]:
         result.save(tmp_path / "new.json")
         written |= keys_in(json.loads((tmp_path / "new.json").read_text()))
     assert written - {"float"} == set(re.findall(r"`(\w+)`", first_cells))

@@ -191,8 +191,8 @@ def _join_device_records(
     strays: list[Span] = []
     launches: dict[int, Span] = {}
     for event in driver_events:
-        # The profiler's remarks on itself, such as "Activity Buffer Request", are no calls.
-        if event.name().isidentifier():
+        # The profiler's remarks on itself, such as "Activity Buffer Request", have capitals.
+        if event.name()[:1].islower():
             launches[event.correlation_id()] = call = span_of(event, Kind.DRIVER)
             caller = by_id.get(event.linked_correlation_id())
             (caller.children if caller else strays).append(call)

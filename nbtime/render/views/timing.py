@@ -3,7 +3,6 @@
 import numpy
 
 from nbtime import units
-from nbtime.analysis import utilization
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Histogram, Sentences, Table, View
 from nbtime.render.views.sweep import figures
@@ -59,8 +58,6 @@ def timing_view(timing: Timing) -> View:
     if len(timing.samples) >= 5 and timing.max > timing.min:
         shown.blocks.append(_histogram(timing))
     shown.blocks.append(Sentences([" · ".join(how), *filter(None, [flow])]))
-    if timing.activity:
-        shown.blocks.append(Sentences(utilization.sentences(timing.activity, timing.median)))
     return shown
 
 
