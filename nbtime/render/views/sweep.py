@@ -26,6 +26,7 @@ def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
         "median": units.seconds(summary.median if summary else None),
         "spread (IQR)": units.seconds(summary.iqr if summary else None),
         "on device": units.seconds(timing.device_time if timing else None),
+        "kernels": units.seconds(timing.kernel_time if timing else None),
         **{
             column: units.rate(timing.throughput.get(work) if timing else None, work)
             for work, column in _RATE_COLUMNS.items()
