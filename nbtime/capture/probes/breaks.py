@@ -23,7 +23,7 @@ _PLAIN_PARTS = tuple(
     os.path.join(TORCH_FOLDER, *part)
     for part in (["nn", ""], ["optim", ""], ["amp", ""], ["utils", "_contextlib.py"])
 )
-TICK_S = 0.02
+TICK_S = 0.01
 
 
 def is_safe(frame: types.FrameType | None, outermost: types.FrameType | None) -> bool:

@@ -176,7 +176,11 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
 
     spans = [span_of(event) for event in _torch_events(tree)]
     by_id.pop(0, None)
-    return spans + _join_device_records(by_id, on_host.values(), on_device)
+    spans += _join_device_records(by_id, on_host.values(), on_device)
+    # The functions above refer to themselves, and would keep all this until the next collection.
+    by_id.clear()
+    on_host.clear()
+    return spans
 
 
 def _join_device_records(

@@ -18,9 +18,9 @@ from nbtime.capture.tracing.accounts import Account, Part
 from nbtime.capture.tracing.lane import Lane
 from nbtime.notes import Code, Note
 
-#: A chunk should hold about so many spans, at 3 kB each. The last one's rate sets its length.
-CHUNK_SPANS = 30_000
-FIRST_CHUNK_S, LONGEST_CHUNK_S = 0.2, 1.0
+#: A chunk should hold about so many spans, at up to 5 kB each. The last one's rate sets its length.
+CHUNK_SPANS = 15_000
+FIRST_CHUNK_S, LONGEST_CHUNK_S = 0.05, 1.0
 
 
 class Recording:
