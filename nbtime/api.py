@@ -144,6 +144,7 @@ def profile(
     fn: _Function | Mapping[str, _Function],
     *,
     backward: bool = False,
+    compiled: bool = False,
     axes: _Axes | None = None,
     setup: _Function | None = None,
     repeat: int | None = None,

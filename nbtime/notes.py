@@ -59,6 +59,12 @@ class Code(enum.Enum):
     MANY_REGIONS = "many-regions"
     OLD_GRAPH = "old-graph"
 
+    # Inside compiled code.
+    COMPILED_AGAIN = "compiled-again"
+    NO_TWIN = "no-twin"
+    BETWEEN_GRAPHS = "between-graphs"
+    SHARED_KERNELS = "shared-kernels"
+
     # Probes.
     SHARED_RUN = "shared-run"
     PROBES_SKIPPED = "probes-skipped"

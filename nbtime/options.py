@@ -143,6 +143,9 @@ class Options:
     backward: bool = _declare(
         False, "--backward", "back-propagate from the value's loss, or else from all its outputs",
         only="modeltree")
+    compiled: bool = _declare(
+        False, "--compiled", "add the modules inside compiled code, and its graph breaks",
+        only="modeltree")
     samples: int | None = _declare(
         None, "--samples N", "add the time per sample, out of so many", Syntax.NUMBER,
         _whole_number(1), only="modeltree", suits_decorated=True)
@@ -179,6 +182,11 @@ class Options:
                 object.__setattr__(self, name, option.check(name.replace("_", "-"), value))
         if self.once and {self.number, self.repeat} - {None, 1}:
             raise UsageError("once runs the code a single time: leave out the number and repeat.")
+        if self.once and self.compiled:
+            raise UsageError(
+                "compiled needs further runs, to find the compiled code and to compile it again: "
+                "leave out once."
+            )
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Options:

@@ -7,8 +7,9 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding, matching
+from nbtime.analysis.fusion import Sharing
 from nbtime.errors import UsageError
-from nbtime.notes import Code, Note
+from nbtime.notes import Code, Note, code_of
 from nbtime.results import grid
 from nbtime.results.base import Result, Value
 from nbtime.results.comparison import Change, Comparison
@@ -117,6 +118,9 @@ class _Timed:
     own: float
     calls: float
     summary: Summary
+    #: The kernels that it shares with other rows, and the summary of its runs with all of those.
+    shared: float
+    at_most: Summary
 
 
 def _scale(tree: ModuleTree) -> float:
@@ -125,17 +129,29 @@ def _scale(tree: ModuleTree) -> float:
 
 def _timed_rows(tree: ModuleTree) -> dict[RowKey, _Timed]:
     scale, samples = _scale(tree), folding.total_samples(tree.rows)
-    return {
-        row.key: _Timed(
-            row,
-            total=row.total_s * scale,
-            own=(row.self_s or 0.0) * scale,
-            calls=(row.calls or 1) * scale,
-            summary=summarize([time * scale for time in samples[row.key] or [row.total_s]]),
-        )
-        for row in tree.rows
-        if row.total_s is not None
-    }
+    sharing, timed = Sharing(tree), {}
+    for row in tree.rows:
+        if row.total_s is not None:
+            runs = [time * scale for time in samples[row.key] or [row.total_s]]
+            summary, shared = summarize(runs), sharing.seconds([row.key])
+            timed[row.key] = _Timed(
+                row,
+                total=row.total_s * scale,
+                own=(row.self_s or 0.0) * scale,
+                calls=(row.calls or 1) * scale,
+                summary=summary,
+                shared=shared,
+                at_most=summarize([time + shared for time in runs]) if shared else summary,
+            )
+    return timed
+
+
+def _hidden_rows(tree: ModuleTree) -> dict[RowKey, float]:
+    """The modules that compiled code runs with no time of their own, with their shared time."""
+    sharing = Sharing(tree)
+    shared = {row.key: sharing.seconds([row.key]) for row in tree.rows if row.total_s is None}
+    may_run_eagerly = {r.key for r in tree.rows if r.status == "no kernel" and tree.graph_breaks}
+    return {key: time for key, time in shared.items() if time or key in may_run_eagerly}
 
 
 def _common_drift(pairs: list[tuple[_Timed, _Timed]], after: ModuleTree) -> float:
@@ -159,6 +175,19 @@ def _tree_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
             f"Only the {'earlier' if had else 'later'} tree includes a backward pass, so the two "
             "did not time the same work.",
         )
+    if any(row.kind == "shared" for tree in (before, after) for row in tree.rows):
+        yield Note(
+            Code.SHARED_KERNELS,
+            "A module's time and ratio leave out the kernels that it shares with others, which "
+            "have rows of their own. It is called faster only if it would be with all of them.",
+        )
+    closed = [Code.COMPILED_ROW in map(code_of, tree.notes) for tree in (before, after)]
+    if closed[0] != closed[1]:
+        yield Note(
+            Code.COMPILED_ROW,
+            f"In the {'earlier' if closed[0] else 'later'} tree a compiled module is one row, so "
+            f"the modules in it show as {'added' if closed[0] else 'removed'}. See --compiled.",
+        )
 
 
 def _identity(row: Row) -> dict[str, Value | None]:
@@ -168,6 +197,10 @@ def _identity(row: Row) -> dict[str, Value | None]:
 def _row_change(old: _Timed, new: _Timed, drift: float, whole: float) -> Change:
     ratio = new.total / old.total if old.total else None
     verdict = verdicts.unpaired(old.summary, new.summary, drift).verdict
+    if old.shared or new.shared:  # A verdict must hold however the shared kernels divide.
+        extremes = ((old.summary, new.at_most), (old.at_most, new.summary))
+        if any(verdicts.unpaired(*pair, drift).verdict != verdict for pair in extremes):
+            verdict = "unclear"
     floor = max(MIN_SHARE * whole, MIN_SECONDS_PER_CALL * new.calls)
     if verdict in ("faster", "slower") and abs(new.total - old.total) < floor:
         verdict = "unclear"
@@ -183,6 +216,8 @@ def _row_change(old: _Timed, new: _Timed, drift: float, whole: float) -> Change:
         self_change_s=new.own - old.own,
         before_path=old.row.path if old.row.path != new.row.path else None,
         before_type=old.row.type if old.row.type != new.row.type else None,
+        before_shared_s=old.shared or None,
+        after_shared_s=new.shared or None,
     )
 
 
@@ -198,13 +233,18 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
     drift = _common_drift(pairs, after)
     whole = max(tree.total_s * _scale(tree) for tree in (before, after))
     rows = [_row_change(old, new, drift, whole) for old, new in pairs]
+    hidden_before, hidden_after = _hidden_rows(before), _hidden_rows(after)
+    went_hidden = {old: hidden_after[new] for old, new in matches.items() if new in hidden_after}
+    were_hidden = {new: hidden_before[old] for old, new in matches.items() if old in hidden_before}
     rows += [
         Change(
             key=_identity(old.row) | {"model": matching.later_model(old.row, renamed)},
             before_s=old.total,
             after_s=None,
-            verdict="removed",
+            verdict="unclear" if old.row.key in went_hidden else "removed",
             self_change_s=-old.own,
+            before_shared_s=old.shared or None,
+            after_shared_s=went_hidden.get(old.row.key) or None,
         )
         for old in removed.values()
     ]
@@ -213,8 +253,10 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
             key=_identity(new.row),
             before_s=None,
             after_s=new.total,
-            verdict="added",
+            verdict="unclear" if new.row.key in were_hidden else "added",
             self_change_s=new.own,
+            before_shared_s=were_hidden.get(new.row.key) or None,
+            after_shared_s=new.shared or None,
         )
         for new in added.values()
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding
+from nbtime.analysis.fusion import Sharing
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results.base import Result
 from nbtime.results.timing import Timing
@@ -112,7 +113,9 @@ def launch_bound_models(tree: ModuleTree) -> Iterator[Note]:
 
 
 def fused_layers(tree: ModuleTree) -> Iterator[Note]:
-    parents = {row.parent_key for row in tree.rows if row.status == "fused"}
+    sharing = Sharing(tree)
+    fused = (row for row in tree.rows if row.status == "fused" and not sharing.seconds([row.key]))
+    parents = {row.parent_key for row in fused}
     if layers := [row.name for row in tree.rows if row.key in parents and row.status != "fused"]:
         yield Note(
             Code.FUSED,
@@ -122,9 +125,25 @@ def fused_layers(tree: ModuleTree) -> Iterator[Note]:
 
 
 def opaque_rows(tree: ModuleTree) -> Iterator[Note]:
-    for status, code in (("compiled", Code.COMPILED_ROW), ("scripted", Code.SCRIPTED_ROW)):
-        if names := [row.name for row in tree.rows if row.status == status]:
-            yield Note(code, f"A {status} module is timed as one row: {units.listing(names)}.")
+    compiled = [row.name for row in tree.rows if row.status == "compiled"]
+    if compiled and tree.graph_breaks is None:
+        yield Note(
+            Code.COMPILED_ROW,
+            f"A compiled module is timed as one row: {units.listing(compiled)}. "
+            "%modeltree --compiled shows the modules in it.",
+        )
+    if names := [row.name for row in tree.rows if row.status == "scripted"]:
+        text = f"A scripted module is timed as one row: {units.listing(names)}."
+        yield Note(Code.SCRIPTED_ROW, text)
+
+
+def shared_kernels(tree: ModuleTree) -> Iterator[Note]:
+    if shared := folding.add(row.total_s for row in tree.rows if row.kind == "shared"):
+        yield Note(
+            Code.SHARED_KERNELS,
+            f"{units.percent(shared / tree.total_s)} of the time is in kernels fused from several "
+            "modules. Each is a row under their common parent, and is not in their own totals.",
+        )
 
 
 def method_rows(tree: ModuleTree) -> Iterator[Note]:
@@ -176,6 +195,7 @@ _DIAGNOSES: dict[type[Result], list[Callable[[Any], Iterator[Note]]]] = {
     ModuleTree: [
         fused_layers,
         opaque_rows,
+        shared_kernels,
         method_rows,
         shared_modules,
         recomputation,

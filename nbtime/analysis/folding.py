@@ -12,6 +12,7 @@ from operator import attrgetter
 from statistics import median
 from typing import Any
 
+from nbtime import units
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats.summary import summarize
 
@@ -132,6 +133,18 @@ def nest(rows: Sequence[Row], depth: int | None = None) -> list[Branch]:
     return top
 
 
+def _gather_shared(siblings: list[Branch]) -> list[Branch]:
+    """Put the shared kernels of each module in one fold, where there are several."""
+    shared = [branch for branch in siblings if branch.row.kind == "shared"]
+    others = [branch for branch in siblings if branch.row.kind != "shared"]
+    for branch in others:
+        branch.children = _gather_shared(branch.children)
+    if len(shared) < 2:
+        return siblings
+    row = dataclasses.replace(merge([branch.row for branch in shared]), type=None)
+    return [*others, Branch(units.plural(len(shared), "shared kernel"), row, shared)]
+
+
 def walk(branches: Sequence[Branch], level: int = 0) -> Iterator[tuple[Branch, int]]:
     """The visible branches in reading order, with their levels."""
     for branch in branches:
@@ -206,7 +219,7 @@ def fold(tree: ModuleTree, height: int, list_members: bool = True) -> list[Branc
 
     With `list_members`, each group ends in a closed fold that holds its members one by one.
     """
-    top = sorted(nest(tree.rows, tree.depth), key=_top_order)
+    top = sorted(_gather_shared(nest(tree.rows, tree.depth)), key=_top_order)
     fits = len(tree.rows) <= height
     if not fits:
         grouper = _Grouper(tree)

@@ -24,6 +24,9 @@ class Change:
     #: A module's earlier path and class, where they were different.
     before_path: str | None = None
     before_type: str | None = None
+    #: The kernels that a module shares with others, which its times before and after leave out.
+    before_shared_s: float | None = None
+    after_shared_s: float | None = None
 
 
 @dataclass(kw_only=True, repr=False)

@@ -10,7 +10,7 @@ COLUMNS = ("name", "kind", "track", "start_s", "duration_s", "model", "module", 
 HOST = "host"
 #: A `run` is the whole of its track, a `backward` one pass, and `overhead` nbtime's own work.
 SpanKind = Literal[
-    "run", "module", "method", "optimizer", "phase", "region", "backward", "overhead"
+    "run", "module", "method", "optimizer", "phase", "region", "shared", "backward", "overhead"
 ]
 
 

@@ -38,6 +38,8 @@ class Timing(Result):
     samples: list[float]
     number: int = 1
     first_call: float | None = None
+    #: How much of the first call went to compiling; None for code with nothing compiled in it.
+    compile_s: float | None = None
     #: The same calls by the accelerator's own clock; empty where it has none.
     device_samples: list[float] = field(default_factory=list)
     #: On an accelerator, the same calls until the host returned.

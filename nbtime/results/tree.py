@@ -6,6 +6,7 @@ from typing import Literal
 from nbtime.results import steps as stepping
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
+from nbtime.results.graph_breaks import GraphBreak
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey, row_key
 from nbtime.results.steps import Step
@@ -20,8 +21,8 @@ COLUMNS = (
 OPTIONAL_COLUMNS = ("flops", "allocated_bytes", "kept_bytes")
 DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
 
-RowKind = Literal["module", "method", "optimizer", "phase", "region", "outside"]
-Status = Literal["container", "not called", "fused", "compiled", "scripted"]
+RowKind = Literal["module", "method", "optimizer", "phase", "region", "shared", "outside"]
+Status = Literal["container", "not called", "fused", "no kernel", "compiled", "scripted"]
 #: What was seen of a row that a remedy follows from.
 Evidence = Literal["no workers", "not fused", "not foreach", "unused gradients"]
 PHASES = (
@@ -68,6 +69,8 @@ class Row:
     evidence: Evidence | None = None
     #: For `sampling`: by how much the sequence that came back was longer than its prompt.
     new_tokens: int | None = None
+    #: For kernels that compiling fused from several rows' work, the names of those rows.
+    owners: list[str] = field(default_factory=list)
     #: Self time in each run.
     self_samples: list[float] = field(default_factory=list)
 
@@ -108,6 +111,8 @@ class ModuleTree(Result):
     steps: list[Step] = field(default_factory=list)
     #: For a decorated model, the time outside it from its first call to its last.
     between_s: float | None = None
+    #: None unless they were looked for.
+    graph_breaks: list[GraphBreak] | None = None
     operators: OpTable | None = None
     allocations: AllocationLog | None = None
     lines: LineTable | None = None

@@ -13,12 +13,15 @@ import nbtime
 import nbtime.capture.runtime.private
 from nbtime.capture.runtime import (
     features,
-    private_state,  # noqa: F401 (it declares names)
+    private_compiler,  # noqa: F401 (it declares names)
+    private_state,  # noqa: F401
 )
 from nbtime.capture.runtime.features import DECLARED, Feature, Name
 
 ROOT = Path(__file__).parents[2]
 TIMING = {Feature.TIMING, Feature.REPEATS}
+#: Without the others, compiled code stays one row; tests/compiled/test_inside.py has that.
+REFUSING = [name for name in DECLARED if Feature.INSIDE_COMPILED not in name.features]
 #: The features behind each function of without_names.py.
 USES = {
     "magic": {Feature.TIMING},
@@ -53,10 +56,10 @@ def outcomes():
 
 def test_with_every_name_all_works(outcomes):
     assert outcomes[""] == {use: {} for use in USES}
-    assert set().union(*USES.values()) == set(Feature)
+    assert set().union(*USES.values()) == set(Feature) - {Feature.INSIDE_COMPILED}
 
 
-@pytest.mark.parametrize("name", DECLARED, ids=lambda name: name.dotted)
+@pytest.mark.parametrize("name", REFUSING, ids=lambda name: name.dotted)
 def test_a_missing_name_refuses_its_features_before_they_run_code(outcomes, name):
     found, shown = outcomes[name.dotted], f"{name.attribute}_gone"
     lost = {f for other in DECLARED if other.attribute == name.attribute for f in other.features}
@@ -142,6 +145,6 @@ def test_no_private_name_is_used_without_being_declared():
         (file, word)
         for name in DECLARED
         for word in name.dotted.split(".")
-        for file in ("private.py", "private_state.py")
+        for file in ("private.py", "private_state.py", "private_compiler.py")
     }
     assert used and used <= declared

@@ -205,7 +205,10 @@ def main():
     with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as cache:
         found = {"": outcomes(None)}
         sys.dont_write_bytecode, sys.pycache_prefix = False, cache  # Compile nbtime only once more.
-        for name in sys.modules["nbtime.capture.runtime.features"].DECLARED:
+        features = sys.modules["nbtime.capture.runtime.features"]
+        for name in features.DECLARED:
+            if features.Feature.INSIDE_COMPILED in name.features:
+                continue
             try:
                 found[name.dotted] = outcomes(name.attribute)
             except Exception:

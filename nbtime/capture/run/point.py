@@ -48,6 +48,10 @@ class VariantRun:
     accumulating: list[torch.Tensor] = field(default_factory=list)
 
     @property
+    def has_compiled_code(self) -> bool:
+        return self.compiled or self.reach.has_compiled_code
+
+    @property
     def needs_preparing(self) -> bool:
         return bool(self.code.each or self.accumulating)
 

@@ -34,12 +34,19 @@ class Run:
 class _RunMeter(Meter):
     def __init__(self, point: PointRun, variant: VariantRun, call: Callable[[], Any]) -> None:
         super().__init__(variant)
-        self._now, self._call = point.session.now, call
+        self._point, self._now, self._call = point, point.session.now, call
         #: For each sample, its position in the variant's `WorkLog`.
         self.turns: list[int] = []
 
     def drop(self, count: int) -> None:
         del self.samples[:count], self.turns[:count]
+
+    def rehearse(self) -> None:
+        """A run before all samples, which is not one of them."""
+        if self._point.is_active(self.variant):
+            with self._point.later_calls(self.variant, 1):
+                self.sample()
+            self.drop(len(self.samples))
 
     def _run(self) -> float:
         code, used = self.variant.code, self.variant.used

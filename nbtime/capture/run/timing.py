@@ -80,6 +80,7 @@ def _timing(
     timing = Timing(
         samples=samples,
         first_call=variant.first_call,
+        compile_s=variant.compile_s if variant.has_compiled_code else None,
         device=variant.used.name,
         variant=variant.code.name,
         inputs=variant.inputs,

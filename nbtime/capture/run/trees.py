@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from nbtime.analysis import diagnosis
+from nbtime.capture.compiled.insides import Insides
 from nbtime.capture.run import weights
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
@@ -37,6 +38,8 @@ class TreeCollector(Collector):
         detours.prepare_methods(point.session.undo, phase_calls.methods())
         subjects = {variant: _Subject(point, variant) for variant in point.variants}
         point.first_calls(lambda variant: subjects[variant].first_call())
+        for variant in point.active():
+            subjects[variant].look_into_compiled_code()
         sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
         trees = {v: subject.tree() for v, subject in subjects.items() if not v.error}
         return {variant: tree for variant, tree in trees.items() if not variant.error}
@@ -67,6 +70,7 @@ class _Subject:
         self._point, self._variant = point, variant
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
         self._tracer.sees_phases = True
+        self._insides = Insides(point.session, self._tracer) if point.options.compiled else None
         self._inspector = Inspector(point, variant, self._tracer, self._call)
         self._found_device_late = False
         self._timed_device = variant.used.name
@@ -92,6 +96,15 @@ class _Subject:
         self._first = self.traced.read()
         self._found_device_late = variant.used.name != self._timed_device
         tracer.use_device(variant.used)
+        if not self._insides:
+            self._require_a_module()
+
+    def look_into_compiled_code(self) -> None:
+        if self._insides:
+            self._insides.prepare(self.untraced.rehearse, self.traced.rehearse)
+
+    def _require_a_module(self) -> None:
+        tracer = self._tracer
         has_module_in_phase = tracer.has_met_module and not tracer.missed_other_threads
         if not (tracer.roots.has_model or has_module_in_phase):
             raise UsageError(self._why_no_module())
@@ -108,10 +121,12 @@ class _Subject:
     def _why_no_module(self) -> str:
         if self._tracer.missed_other_threads:
             return "This code calls modules only on other threads: use nbtime.decorate(model)."
-        if self._variant.reach.has_compiled_code:
+        if self._insides and self._insides.refusals:
+            return f"{self._insides.refusals[0]} Call the uncompiled code for a tree."
+        if self._variant.reach.has_compiled_code and not self._insides:
             return (
-                "This code calls modules only inside a compiled function, which cannot be seen "
-                "into. Call the uncompiled one for a tree, or use %optime."
+                "This code calls modules only inside a compiled function. Add --compiled "
+                "(compiled=True) to see them, call the uncompiled function, or use %optime."
             )
         return (
             "This code calls no torch.nn.Module. Call one, as in `%modeltree model(x)`, or time "
@@ -120,6 +135,8 @@ class _Subject:
 
     def tree(self) -> ModuleTree:
         point, variant = self._point, self._variant
+        if self._insides:
+            self._require_a_module()
         traced, untraced = self.traced.samples, self.untraced.samples
         point.finish_sampling(variant, traced)
         calls = [run.reading[..., rows.CALLS].tobytes().rstrip(b"\0") for run in self.traced.runs]
@@ -149,6 +166,8 @@ class _Subject:
             source=point.program.source,
             **self._inspector.results,
         )
+        if self._insides:
+            self._insides.add_to(tree)
         _add_inspections(tree)
         tree.notes += self._notes(tree)
         diagnosis.add_to(tree)
@@ -211,10 +230,11 @@ class _Subject:
                 "counts as outside modules.",
             )
         has_unused_rows = any(row.status == "not called" for row in tree.rows)
-        if self._variant.reach.has_compiled_code and has_unused_rows:
+        if self._variant.reach.has_compiled_code and has_unused_rows and not self._insides:
             yield Note(
                 Code.UNSEEN_COMPILED,
-                "A module that runs only inside a compiled function shows as not called.",
+                "A module that runs only inside a compiled function shows as not called. "
+                "--compiled sees it.",
             )
 
 

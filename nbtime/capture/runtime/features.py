@@ -28,6 +28,7 @@ class Feature(enum.Enum):
     ALLOCATIONS = "The allocation log"
     DISTRIBUTED = "Measuring in a distributed job"
     COMPILED = "Measuring compiled code"
+    INSIDE_COMPILED = "Seeing into compiled code"
 
 
 class Name:

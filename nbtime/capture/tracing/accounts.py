@@ -124,6 +124,13 @@ def opacity(module: torch.nn.Module) -> Status | None:
     return "compiled" if compiled or any(map(private.compiled_original, calls)) else None
 
 
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile(module)`, or else the module itself."""
+    while (inner := private.wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
 def type_name(module: torch.nn.Module) -> str:
     if private.is_scripted(module):
         return str(getattr(module, "original_name", "ScriptModule"))
@@ -132,7 +139,7 @@ def type_name(module: torch.nn.Module) -> str:
 
 
 def outline(
-    model: torch.nn.Module, name: str, under: Node | None = None
+    model: torch.nn.Module, name: str, under: Node | None = None, opens_compiled: bool = False
 ) -> list[tuple[Node, torch.nn.Module]]:
     """A node for every path to every module, parents first, each with its module.
 
@@ -146,7 +153,8 @@ def outline(
         node.opaque = opacity(module)
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
         placed.append((node, module))
-        children = [] if node.opaque else members.registered(module, private.CHILDREN)
+        is_open = not node.opaque or (opens_compiled and node.opaque == "compiled")
+        children = members.registered(unwrapped(module), private.CHILDREN) if is_open else []
         above = above | {id(module)} if children else above
         for key, child in reversed(children):
             if id(child) not in above:

@@ -24,6 +24,12 @@ class Roots:
         self._from_earlier_runs: set[Node] = set()
         self.outside = Node("outside", None, None, None)
         self.routes = members.ByModule[Routes]()
+        #: Whether the modules inside compiled ones get rows.
+        self.opens_compiled = False
+        #: Then these are the places of the modules inside `torch.compile`'s wrappers.
+        self.wrapped = members.ByModule[Routes]()
+        #: The rows of kernels whose owners have no common parent.
+        self._shared: list[Node] = []
         self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
         #: Models with neither a name nor parameters, by their outline. Like ones share rows.
         self._stateless: dict[tuple[object, ...], Node] = {}
@@ -41,7 +47,7 @@ class Roots:
         owned = sorted(self._owners, key=lambda root: root.kind != "module")
         phases = [self._phases[name] for name in PHASES if name in self._phases]
         regions = [node for node in self._regions.values() if not node.parent]
-        for root in [*owned, *phases, *regions, self.outside]:
+        for root in [*owned, *phases, *regions, *self._shared, self.outside]:
             yield from root.walk()
 
     def start_run(self) -> None:
@@ -66,6 +72,15 @@ class Roots:
             self._regions[module, name] = Node("region", path, None, module)
         return self._regions[module, name]
 
+    def add_shared(self, name: str, parent: Node | None) -> Node:
+        """A row for kernels that were fused from several rows' work."""
+        taken = {node.name for node in (parent.children if parent else self._shared)}
+        name = next(candidate for candidate in _numbered(name) if candidate not in taken)
+        node = Node("shared", name, "shared kernel", parent)
+        if parent is None:
+            self._shared.append(node)
+        return node
+
     def module_at(self, node: Node) -> torch.nn.Module | None:
         return self._modules[node]()
 
@@ -84,6 +99,9 @@ class Roots:
         known = self._reach.modules or self._variables(torch.nn.Module)
         holders = [(_visible(model), model) for _, model in known]
         holders = [(inside, model) for inside, model in holders if id(module) in inside]
+        if self.opens_compiled and not holders:
+            holders = [(set(map(id, members.walk(model))), model) for _, model in known]
+            holders = [(inside, model) for inside, model in holders if id(module) in inside]
         model = max(holders, key=lambda pair: len(pair[0]))[1] if holders else module
         name = self._name(model)
         if caller := caller and caller.module:
@@ -92,7 +110,8 @@ class Roots:
                 return helpers
             if name is None and not holders:
                 return []  # Made on the fly inside a model: it is part of its caller's own time.
-        placed = accounts.outline(model, self._unique(name or accounts.type_name(model)))
+        unique = self._unique(name or accounts.type_name(model))
+        placed = accounts.outline(model, unique, opens_compiled=self.opens_compiled)
         top = placed[0][0]
         if name is None and next(model.parameters(), None) is None:
             # Such as a loss module that each step makes anew.
@@ -110,6 +129,8 @@ class Roots:
         for node, module in placed:
             self.routes.setdefault(module, Routes).add(node)
             self._modules[node] = weakref.ref(module)
+            if self.opens_compiled and (inner := accounts.unwrapped(module)) is not module:
+                self.wrapped.setdefault(inner, Routes).add(node)
         return [module for _, module in placed]
 
     def _add_helper(self, helper: torch.nn.Module, caller: Node) -> list[torch.nn.Module]:
@@ -120,7 +141,7 @@ class Roots:
         return [module for node, way in ways if way for module in self._graft(helper, node, way)]
 
     def _way(self, node: Node, helper: torch.nn.Module) -> str | None:
-        holder = None if node.kind == "region" else self._modules[node]()
+        holder = self._modules[node]() if node.kind == "module" else None
         if holder is None or node.opaque:
             return None
         return members.way_to_helper(holder, helper, lambda m: self.routes.get(m) is not None)
@@ -129,7 +150,7 @@ class Roots:
         """A helper takes over the rows of a like one that was held in the same way before."""
         taken = {child.path: child for child in parent.children}
         for path in _numbered(f"{parent.path}.{way}" if parent.path else way):
-            placed = accounts.outline(helper, path, parent)
+            placed = accounts.outline(helper, path, parent, self.opens_compiled)
             placed[0][0].is_helper = True
             if path not in taken:
                 break
@@ -199,7 +220,7 @@ def _outlined(top: Node) -> Iterator[Node]:
         todo += [
             child
             for child in reversed(node.children)
-            if not child.is_helper and child.kind != "region"
+            if not child.is_helper and child.kind == "module"
         ]
 
 

@@ -15,6 +15,7 @@ from nbtime.stats import summary as stats
 #: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
+_PASSING_KINDS = ("phase", "region", "shared")
 _COUNTERS = ("calls", "uncounted", "host_s", "lag_s")
 
 
@@ -88,7 +89,7 @@ def _without_idle_extras(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, R
     A phase or region may have come in the first run only.
     """
     pairs = list(zip(nodes, rows, strict=True))
-    extras = (pair for pair in pairs if pair[0].is_helper or pair[0].kind in ("phase", "region"))
+    extras = (pair for pair in pairs if pair[0].is_helper or pair[0].kind in _PASSING_KINDS)
     tops = [node for node, row in extras if row.total_s is None]
     idle = {node for top in tops for node in top.walk()}
     return {node: row for node, row in pairs if node not in idle}

@@ -71,6 +71,8 @@ class StatementTracer:
         self.on_module: Callable[[torch.nn.Module], None] | None = None
         #: Told of each backward pass before it starts.
         self.on_backward: Callable[[], None] | None = None
+        #: Told of each run before its clock starts.
+        self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
         #: For each optimizer that is stepping, the account that it interrupted.
         self._stepping: list[Account] = []
@@ -108,6 +110,8 @@ class StatementTracer:
             self.roots.start_run()
             if self.sees_phases:
                 self._watch_phases()
+            if self.on_start:
+                self.on_start()
         self._stepping.clear()
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
@@ -182,8 +186,15 @@ class StatementTracer:
             self.on_module(module)
         if not self._can_see():
             return None
+        return self.places_of(module, self.lane.account.node)
+
+    def may_charge_compiled_code(self) -> bool:
+        is_running = self.lane.account is not self.lane.idle
+        return is_running and self._may_switch() and not self._phases.is_inside
+
+    def places_of(self, module: torch.nn.Module, caller: Node | None) -> Routes | None:
+        """A module that has no rows yet gets them."""
         if self.roots.routes.get(module) is None:
-            caller = self.lane.account.node
             with self._session.pause():
                 for member in self.roots.add_model(module, caller):
                     self._calls.pop(id(member), None)
@@ -287,15 +298,18 @@ class StatementTracer:
         self.lane.marks = self._local.marks
         self.lane.switch(account)
 
-    def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._is_ours():
-            return
+    def optimizer_row(self, optimizer: torch.optim.Optimizer) -> Node:
         node = self.roots.find_optimizer(optimizer)
         if node is None:
             with self._session.pause():
                 node = self.roots.add_optimizer(optimizer)
                 node.evidence = evidence.of_optimizer(optimizer)
-        lane, account = self.lane, node.accounts[OUTSIDE]
+        return node
+
+    def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._is_ours():
+            return
+        lane, account = self.lane, self.optimizer_row(optimizer).accounts[OUTSIDE]
         account.calls += lane.account is not account  # A subclass's step may call its parent's.
         self._stepping.append(lane.account)
         lane.switch(account)

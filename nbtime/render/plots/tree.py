@@ -34,7 +34,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree) -> None:
     def box(branch: Branch, left: float, level: int) -> None:
         nonlocal deepest
         row, width, deepest = branch.row, branch.time, max(deepest, level)
-        is_module = row.kind == "module"
+        is_module = row.kind in ("module", "shared")
         inner = width - min(0.003 * total, width / 3)
         forward = inner * (row.forward_s or 0.0) / width if is_module else inner
         colour = palette[0] if is_module else OTHER

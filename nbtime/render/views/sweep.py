@@ -3,6 +3,7 @@
 import dataclasses
 
 from nbtime import units
+from nbtime.analysis import payoff
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.results import grid
@@ -40,11 +41,12 @@ def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
 
 def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) -> Table:
     rows = []
+    pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
     for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
         # The space keeps an axis apart from a column of the same name.
         row = {f"{name} ": units.label(value) for name, value in cell.point.items()}
         row.update({"variant": cell.variant} if len(sweep.variants) > 1 or not sweep.axes else {})
-        rows.append(row | figures(cell, ratio))
+        rows.append(row | figures(cell, ratio) | {"pays after": pays_after.get(id(cell), "")})
     labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
     return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
 
@@ -72,6 +74,14 @@ def findings(sweep: Sweep, selection: Selection) -> list[str]:
     return [*lines, f"{more:,} more are in .findings."] if more else lines
 
 
+def payoff_sentences(sweep: Sweep, selection: Selection) -> list[str]:
+    """For each compiled variant, at the point that is read out or else at its last."""
+    at = {} if sweep.x is None or selection.at is None else {sweep.x: selection.at}
+    shown = (p for p in payoff.payoffs(sweep) if grid.within(p.cell.point, selection.where | at))
+    last = {one.cell.variant: one for one in shown}
+    return [payoff.sentence(one, sweep.variants[0]) for one in last.values()]
+
+
 def sweep_view(sweep: Sweep, selection: Selection) -> View:
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
     title = units.listing(sweep.variants) if len(sweep.variants) > 1 else "Time"
@@ -79,7 +89,7 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
     picture = blocks.Picture(sweep, selection, description)
     shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
-    if lines := findings(sweep, selection):
+    if lines := findings(sweep, selection) + payoff_sentences(sweep, selection):
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:
         shown.blocks.append(sweep_table(sweep, cells))

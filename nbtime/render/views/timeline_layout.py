@@ -21,6 +21,7 @@ CATEGORIES = {
 _BY_KIND = {
     "module": "forward",
     "method": "forward",
+    "shared": "forward",
     "optimizer": "optimizer",
     "phase": "phase",
     "region": "region",

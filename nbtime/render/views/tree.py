@@ -7,6 +7,7 @@ from nbtime.analysis import folding, headline
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, View
+from nbtime.render.views.graph_breaks import breaks_fact, breaks_table
 from nbtime.render.views.operators import MAX_OPERATORS, operators_table, with_gaps
 from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.steps import steps_view
@@ -60,6 +61,7 @@ def tree_view(
         untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
         facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
     facts += [units.plural(tree.samples, "sample")] if tree.samples else []
+    facts += [] if tree.graph_breaks is None else [breaks_fact(tree.graph_breaks)]
     shown = View(
         units.listing(models) or "No model",
         facts,
@@ -68,6 +70,7 @@ def tree_view(
     )
     shown.blocks += [
         lines.tree(height, unfolds=not as_text),
+        *([breaks_table(tree.graph_breaks)] if tree.graph_breaks else []),
         *([] if as_text else _rankings(tree, lines)),
     ]
     if tree.operators:

@@ -8,6 +8,7 @@ from typing import Any
 from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
+from nbtime.analysis.fusion import Sharing
 from nbtime.render.views.blocks import Line, Tree
 from nbtime.render.views.operators import operands, operator_name
 from nbtime.results.operators import NO_OPERATOR, Operator, Phase
@@ -27,6 +28,7 @@ class Lines:
             for name, (read, spell) in self._formats().items()
             if name == "total" or any(read(row) is not None for row in tree.rows)
         }
+        self._sharing = Sharing(tree)
         self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
         for operator in [*tree.operators.rows, *tree.operators.gaps] if tree.operators else ():
             self._operators[operator.row_key].append(operator)
@@ -71,7 +73,7 @@ class Lines:
         return {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
 
     def _bar(self, row: Row) -> tuple[float, float, float]:
-        is_in_model = row.kind == "module" or row.parent is not None
+        is_in_model = row.kind in ("module", "shared") or row.parent is not None
         if row.kind == "outside" or not (is_in_model or row.backward_s):
             return 0.0, 0.0, self.share(row.total_s) or 0.0
         return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
@@ -109,15 +111,18 @@ class Lines:
             cells["exponent"] = _exponent(mean), mean
         if row.total_s is None:
             cells = {name: cell for name, cell in cells.items() if name == "params"}
+        shared = self._sharing.seconds(branch.keys)
         return Line(
             name=branch.name,
-            detail=_detail(branch),
+            detail=_detail(branch) + (f", {units.seconds(shared)} shared" if shared else ""),
             cells=cells,
             bar=self._bar(row),
             children=children,
             is_open=branch.is_open,
             is_muted=row.total_s is None,
-            full_name=row.name if len(branch.keys) == 1 else branch.name,
+            full_name=(" + ".join(row.owners) or row.name)
+            if len(branch.keys) == 1
+            else branch.name,
         )
 
     def tree(self, height: int, unfolds: bool) -> Tree:
@@ -132,6 +137,8 @@ def _detail(branch: Branch) -> str:
     if row.kind == "region":
         calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
         return f"{count}region" + (f", spans {units.seconds(row.enclosed_s)}" if calls_more else "")
+    if row.kind == "shared":
+        return f"{count}shared" if branch.keys else ""
     if row.enclosed_s:
         return f"{row.type or 'phase'}, spans {units.seconds(row.enclosed_s)}"
     status = f", {row.status}" if row.status not in (None, "container") else ""

@@ -1,0 +1,1 @@
+"""Looking inside compiled code: twins of its graphs, their kernels' owners, and its breaks."""

@@ -1,0 +1,133 @@
+"""Charging the calls of one compiled graph, and their backward passes, to modules."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from nbtime.capture.compiled import callers, markers, placement
+from nbtime.capture.compiled.owners import Stack
+from nbtime.capture.compiled.placement import Placement, SharedRows
+from nbtime.capture.compiled.twin import Twin
+from nbtime.capture.runtime import objects, private, private_compiler
+from nbtime.capture.runtime.session import Session
+from nbtime.capture.tracing.accounts import BACKWARD, LATER, OUTSIDE, Node
+from nbtime.capture.tracing.statement import StatementTracer
+
+
+class GraphTracer:
+    """Makes the graph's twin, or raises `NoTwin`."""
+
+    def __init__(
+        self,
+        session: Session,
+        tracer: StatementTracer,
+        shared: SharedRows,
+        make_twin: Callable[[Callable[[bool], Any]], Twin],
+    ) -> None:
+        self._session, self._tracer, self._shared = session, tracer, shared
+        self._twin = make_twin(self._running)
+        calls = self._twin.module_calls
+        #: The rest of the graph's modules are found from these.
+        self._outermost = list(dict.fromkeys(stack[0] for stack in calls))
+        self._placements: dict[tuple[object, ...], Placement] = {}
+        #: The call under way, with its phase.
+        self._current: tuple[Placement, int] | None = None
+        #: The call that made each autograd node of this run, by the node's number.
+        self._makers: dict[int, Placement] = {}
+
+    def start_run(self) -> None:
+        self._makers.clear()
+
+    def rows(self) -> set[Node]:
+        """Those of the modules that have run in this graph."""
+        return {row for one in self._placements.values() for row in (one.base, *one.calls)}
+
+    def call(self, frame: types.FrameType, args: Sequence[Any]) -> Any:
+        """`frame` is the compiled function's."""
+        lane = self._tracer.lane
+        outer, placed = lane.account, self._placement(frame)
+        phase = self._count_calls(placed, frame.f_code.co_name == "forward")
+        first_number = private.next_node_number()
+        try:
+            self._current = placed, phase
+            if placed.base is not outer.node:
+                lane.switch(placement.account_of(placed.base, phase))
+            return self._twin.call(*args)
+        finally:
+            self._current = None
+            self._makers.update(
+                dict.fromkeys(range(first_number, private.next_node_number()), placed)
+            )
+            if lane.account is not outer:
+                lane.switch(outer)
+
+    def _count_calls(self, placed: Placement, starts_a_call: bool) -> int:
+        """Returns the phase that they are made in."""
+        lane = self._tracer.lane
+        phase = lane.account.phase
+        if phase == OUTSIDE:
+            first = placed.base if placed.base.kind == "module" else next(iter(placed.calls), None)
+            phase = lane.account_for(first).phase if first else LATER
+        if phase != BACKWARD:
+            for row, count in placed.calls.items():
+                row.accounts[phase].calls += count
+            if starts_a_call and placed.base is not lane.account.node:
+                placement.account_of(placed.base, phase).calls += 1
+        return phase
+
+    @contextlib.contextmanager
+    def _running(self, is_backward: bool) -> Iterator[None]:
+        lane, current = self._tracer.lane, self._current
+        if is_backward:
+            maker = self._makers.get(private_compiler.running_node_number() or 0)
+            current = (maker, BACKWARD) if maker else None
+        if current is None or lane.account is lane.idle:
+            with markers.heard_by(None):
+                yield
+            return
+        outer, (placed, phase) = lane.account, current
+        if len(placed.kernel_rows) < len(self._twin.owners):
+            with self._session.pause():
+                placed.learn(self._twin.owners)
+        try:
+            with markers.heard_by(placement.switcher(lane, placed, phase)):
+                yield
+        finally:
+            if lane.account is not outer:
+                lane.switch(outer)
+
+    def _placement(self, frame: types.FrameType) -> Placement:
+        variables, names = objects.local_variables(frame), frame.f_globals
+        base = self._base(callers.holder(frame))
+        outermost = (callers.module_at(source, variables, names) for source in self._outermost)
+        key = (base, *(self._row(module, base) for module in outermost))
+        if key not in self._placements:
+            with self._session.pause():
+                calls = self._twin.module_calls
+                rows: dict[Stack, Node] = {(): base}
+                for stack in calls:
+                    module = callers.module_at(stack[-1], variables, names)
+                    rows[stack] = self._row(module, rows[stack[:-1]])
+                self._placements[key] = Placement(base, rows, calls, self._shared)
+        return self._placements[key]
+
+    def _base(self, holder: torch.nn.Module | torch.optim.Optimizer | None) -> Node:
+        caller = self._tracer.lane.account.node
+        assert caller
+        if isinstance(holder, torch.optim.Optimizer):
+            return self._tracer.optimizer_row(holder)
+        return self._row(holder, caller)
+
+    def _row(self, module: torch.nn.Module | None, caller: Node) -> Node:
+        """A module that has no row, such as one made on the fly, is part of its caller."""
+        if module is None:
+            return caller
+        routes = self._tracer.roots.wrapped.get(module) or self._tracer.places_of(module, caller)
+        if routes is None:  # Placing it may have shown that it is wrapped.
+            routes = self._tracer.roots.wrapped.get(module)
+        if routes is None or caller in routes.nodes:
+            return caller
+        return routes.pick(caller.accounts[LATER])

@@ -1,0 +1,59 @@
+"""Saying in a tree's rows what compiling has made of each module."""
+
+from collections.abc import Iterable, Mapping
+
+from nbtime.analysis.fusion import Sharing
+from nbtime.capture.compiled.placement import full_name
+from nbtime.capture.tracing.accounts import Node
+from nbtime.results.tree import ModuleTree, Row, RowKey
+
+
+def _key(node: Node) -> RowKey:
+    return node.root.name, node.path
+
+
+def _under(rows: Iterable[Row], tops: set[RowKey]) -> set[RowKey]:
+    found: set[RowKey] = set()
+    for row in rows:
+        if row.parent_key in tops or row.parent_key in found:
+            found.add(row.key)
+    return found
+
+
+def _close_unseen(tree: ModuleTree, seen: set[RowKey]) -> list[str]:
+    """A compiled module in which nothing was seen goes back to being one row."""
+    has_news = set(seen)
+    for row in reversed(tree.rows):
+        if row.parent_key and (row.key in has_news or row.total_s is not None):
+            has_news.add(row.parent_key)
+    closed = {row.key for row in tree.rows if row.status == "compiled"} - has_news
+    hidden = _under(tree.rows, closed)
+    tree.rows = [row for row in tree.rows if row.key not in hidden]
+    return [row.name for row in tree.rows if row.key in closed]
+
+
+def _without_times(row: Row) -> Row:
+    kept = ("kind", "model", "path", "parent", "type", "parameters", "shared_as")
+    return Row(**{name: getattr(row, name) for name in kept}, calls=row.calls or None)
+
+
+def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]]) -> list[str]:
+    """Returns the names of the compiled modules that stay one row. `seen` ran in a twin."""
+    in_graphs = {_key(node) for node in seen if node.kind != "outside"}
+    closed = _close_unseen(tree, in_graphs)
+    names = {_key(node): list(map(full_name, nodes)) for node, nodes in owners.items()}
+    for row in tree.rows:
+        row.owners = names.get(row.key, [])
+    opened = in_graphs | {row.key for row in tree.rows if row.status == "compiled"}
+    inside, sharing = in_graphs | _under(tree.rows, opened) | set(names), Sharing(tree)
+    for position, row in enumerate(tree.rows):
+        if row.key not in inside:
+            continue
+        # A graph does not say how often a kernel, or a function that breaks, was called.
+        row.calls = row.calls or None
+        if not row.forward_s:  # Its forward work is all in shared kernels, which is not no time.
+            row.forward_s = row.forward_self_s = row.first_call_s = row.later_call_s = None
+        if not row.total_s:
+            row = tree.rows[position] = _without_times(row)
+            row.status = "fused" if sharing.seconds([row.key]) else "no kernel"
+    return closed

@@ -1,0 +1,116 @@
+"""The rows of one graph's kernels, for the modules that one call of it runs on."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+
+from nbtime import units
+from nbtime.capture.compiled.owners import Owners, Stack
+from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node
+from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.roots import Roots
+
+#: A shared row's name lists so many owners.
+NAMED_OWNERS = 3
+
+
+def full_name(node: Node) -> str:
+    """As its row has it."""
+    return ".".join(filter(None, (node.root.name, node.path))) or "outside modules"
+
+
+def _common_parent(nodes: Sequence[Node]) -> Node | None:
+    above = set.intersection(*(set(node.lineage()) for node in nodes))
+    return next((n for n in nodes[0].lineage() if n in above and n.kind == "module"), None)
+
+
+def _name_under(parent: Node | None, node: Node) -> str:
+    if parent is None:
+        return full_name(node)
+    return "self" if node is parent else full_name(node).removeprefix(f"{full_name(parent)}.")
+
+
+class SharedRows:
+    """A row for each set of owners, under their nearest common parent."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._rows: dict[frozenset[Node], Node] = {}
+        self.owners: dict[Node, list[Node]] = {}
+
+    def row_of(self, owners: frozenset[Node]) -> Node:
+        if len(owners) == 1:
+            return next(iter(owners))
+        if owners not in self._rows:
+            in_order = [node for node in self._roots.nodes() if node in owners]
+            row = self._rows[owners] = self._new_row(in_order)
+            self.owners[row] = in_order
+        return self._rows[owners]
+
+    def _new_row(self, owners: list[Node]) -> Node:
+        parent = _common_parent(owners)
+        names = [_name_under(parent, owner) for owner in owners]
+        label = " + ".join(names[:NAMED_OWNERS])
+        if len(names) > NAMED_OWNERS:
+            label += f" + {units.count(len(names) - NAMED_OWNERS)} more"
+        name = f"{parent.path}.({label})" if parent and parent.path else f"({label})"
+        return self._roots.add_shared(name, parent)
+
+
+class Placement:
+    """`base` is the row of the compiled function's own code. `rows` has that of each stack."""
+
+    def __init__(
+        self, base: Node, rows: dict[Stack, Node], calls: Iterable[Stack], shared: SharedRows
+    ) -> None:
+        self.base, self._rows, self._shared = base, rows, shared
+        # A wrapper and the module in it have one row, and a module with none has its caller's.
+        self.calls = collections.Counter(
+            rows[stack] for stack in calls if rows[stack] is not rows[stack[:-1]]
+        )
+        #: By marker, as far as they are known.
+        self.kernel_rows: list[Node] = []
+
+    def _row_at(self, stack: Stack) -> Node:
+        while stack not in self._rows:
+            stack = stack[:-1]
+        return self._rows[stack]
+
+    def learn(self, table: Sequence[Owners]) -> None:
+        for owners in table[len(self.kernel_rows) :]:
+            rows = frozenset(map(self._row_at, owners or [()]))
+            self.kernel_rows.append(self._shared.row_of(rows))
+
+    def way_to(self, row: Node) -> list[Node]:
+        """The calls that lead from the base to a row."""
+        above = set(self.base.lineage())
+        between = [n for n in row.lineage() if n is not row and n in self.calls and n not in above]
+        return [] if row is self.base else [*reversed(between), row]
+
+
+def account_of(node: Node, phase: int) -> Account:
+    is_in_model = node.root.kind in ("module", "shared")
+    return node.accounts[phase if is_in_model or phase == BACKWARD else OUTSIDE]
+
+
+def switcher(lane: Lane, placement: Placement, phase: int) -> Callable[[int], None]:
+    """What a marker does during one pass."""
+    start, rows = lane.account, placement.kernel_rows
+    way: list[Node] = []
+
+    def straight(marker: int) -> None:
+        account = account_of(rows[marker], phase)
+        if account is not lane.account:
+            lane.switch(account)
+
+    def by_way_of_callers(marker: int) -> None:
+        """A timeline nests forward spans by the order of the switches."""
+        wanted = placement.way_to(rows[marker])
+        if wanted[: len(way)] != way:
+            while wanted[: len(way)] != way:
+                way.pop()
+            lane.switch(account_of(way[-1], phase) if way else start)
+        for node in wanted[len(way) :]:
+            way.append(node)
+            lane.switch(account_of(node, phase))
+
+    return by_way_of_callers if lane.observers and phase != BACKWARD else straight

@@ -1,0 +1,13 @@
+"""Where compiled code goes back to Python."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    #: A full path, or a cell's label such as `In[3]`.
+    file: str
+    line: int
+    #: The line's text; empty if the source is not at hand.
+    code: str = ""
+    reason: str
