@@ -1,6 +1,7 @@
 """Where compiled code goes back to Python."""
 
 from dataclasses import dataclass
+from pathlib import PurePath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,3 +12,7 @@ class GraphBreak:
     #: The line's text; empty if the source is not at hand.
     code: str = ""
     reason: str
+
+    @property
+    def place(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"

@@ -1,8 +1,10 @@
 """Defects put into nbtime for the length of a `with` block, which a benchmark must notice."""
 
 import contextlib
+import itertools
 from unittest import mock
 
+from nbtime.capture.compiled import markers, owners
 from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.run import sampler
@@ -79,5 +81,20 @@ def bulky_timelines():
             SwitchLog, "add", lambda *args: kept.append(bytearray(1000)) or add(*args)
         ),
         mock.patch.object(timeline_layout, "CANVAS_BYTES", 2**62),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def slow_and_confused_markers(ms):
+    """Three faults at once, since each would take a compilation of its own."""
+    mark, of_kernel, count = markers.mark, owners.of_kernel, itertools.count()
+
+    def confused(*args):
+        return of_kernel(*args) | {()} if next(count) else frozenset()
+
+    with (
+        mock.patch.object(markers, "mark", lambda number: cost(ms) or mark(number)),
+        mock.patch.object(owners, "of_kernel", confused),
     ):
         yield

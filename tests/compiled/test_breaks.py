@@ -1,5 +1,8 @@
 """Graph breaks, which need no Inductor."""
 
+import gc
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -39,12 +42,11 @@ def test_only_the_breaks_of_this_run_are_listed(compiler):
     assert breaks_of(lambda: model(x, False)) == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 keeps no record of it")
 def test_a_function_that_dynamo_gave_up_on_is_listed(compiler):
     model, x = torch.compile(Looping(), backend=compiler), torch.ones(2)
     model(x)
     (found,) = breaks_of(lambda: model(x))
-    if not found.code.startswith("print") and torch.__version__ < "2.11":
-        pytest.skip("this torch does not record the line")
     assert found.code == 'print(end="")' and found.reason.startswith("forward runs eagerly.")
 
 
@@ -60,9 +62,12 @@ def test_a_break_in_a_cell_has_its_label_and_stays_text(notebook, compiler):
     notebook.run("%modeltree --compiled -r 1 model(torch.ones(1))")
     tree = nbtime.last()
     (found,) = tree.graph_breaks
-    assert found.file.startswith("In[") and found.line == 4 and "print" in found.reason
+    assert re.fullmatch(r"In\[\d+\]|cell", found.file)
+    assert found.line == 4 and "print" in found.reason
     assert f"{found.file}:4" in repr(tree) and "1 graph break" in repr(tree)
     assert "<b>" not in tree._repr_html_() and "&lt;b&gt;" in tree._repr_html_()
+    torch.compiler.reset()  # Dynamo clears its names from the cell's, before the shell does.
+    gc.collect()
 
 
 @pytest.mark.parametrize(

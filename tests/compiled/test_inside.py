@@ -38,7 +38,7 @@ def test_a_wrapped_model_has_its_eager_rows_and_stays_as_it_was():
     model(x).sum().backward()
 
     def compiler_state():
-        graphs = {name: value for name, value in vars(sys.modules[Block.__module__]).items()}
+        graphs = dict(vars(sys.modules[Block.__module__]))
         entries = len(_debug_get_cache_entry_list(Block.forward))
         stored = [counters["inductor"][f"fxgraph_cache_{what}"] for what in ("hit", "miss")]
         return graphs, entries, stored, dict(counters["frames"]), sys.gettrace()
@@ -88,6 +88,14 @@ def test_a_wrapped_model_has_its_eager_rows_and_stays_as_it_was():
         plain = nbtime.profile(lambda: model(x), repeat=1)
     assert [row.name for row in plain.rows] == ["model", "outside modules"]
     assert "--compiled" in said(plain, Code.COMPILED_ROW) and plain.graph_breaks is None
+
+
+def test_eager_calls_and_the_allocation_log_use_the_same_rows():
+    model, x = torch.compile(Block()), leaf()
+    tree = tree_of(lambda: model.get_submodule("_orig_mod")(model(x)), memory=True)
+    assert self_times(tree) == block_at("model", 2, 2)
+    first = named_rows(tree)["model.first"]
+    assert (first["calls"], first["allocated_bytes"]) == (2, 4 * x.nbytes)
 
 
 def test_blocks_that_share_a_graph_keep_their_own_rows():
@@ -192,6 +200,7 @@ def test_a_fused_kernel_is_shared_and_the_state_goes_back():
     assert (fused["status"], fused["total_s"], fused["calls"]) == ("fused", None, 1)
     assert sum(row.self_s or 0 for row in tree.rows) == pytest.approx(tree.total_s)
     assert said(tree, Code.SHARED_KERNELS) and not said(tree, Code.FUSED)
+    assert not said(tree, Code.NOT_PUT_BACK)
     zoo.assert_identical((inner[0].weight.detach(), inner[0].weight.grad), (weight, None))
 
 
@@ -246,6 +255,20 @@ def test_a_compiled_function_with_no_twin_is_refused_with_the_reason():
     step = torch.compile(lambda x: model(x), backend="eager")
     with pytest.raises(nbtime.UsageError, match="its backend is eager"):
         tree_of(lambda: step(leaf()))
+
+
+def test_a_compiled_function_that_runs_its_model_eagerly_is_refused_with_its_breaks():
+    model = nn.Sequential(nn.ReLU())
+
+    @torch.compile
+    def step(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            model(x)
+
+    with pytest.raises(nbtime.UsageError, match="No module ran in a compiled graph") as refusal:
+        tree_of(lambda: step(leaf()), backward=False)
+    assert "test_inside.py:" in str(refusal.value) or torch.__version__ < "2.7"
 
 
 def test_the_flag_on_eager_code_changes_nothing_and_says_so():

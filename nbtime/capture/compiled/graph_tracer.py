@@ -82,7 +82,7 @@ class GraphTracer:
     def _running(self, is_backward: bool) -> Iterator[None]:
         lane, current = self._tracer.lane, self._current
         if is_backward:
-            maker = self._makers.get(private_compiler.running_node_number() or 0)
+            maker = self._makers.get(private_compiler.running_node_number())
             current = (maker, BACKWARD) if maker else None
         if current is None or lane.account is lane.idle:
             with markers.heard_by(None):
@@ -126,8 +126,6 @@ class GraphTracer:
         if module is None:
             return caller
         routes = self._tracer.roots.wrapped.get(module) or self._tracer.places_of(module, caller)
-        if routes is None:  # Placing it may have shown that it is wrapped.
-            routes = self._tracer.roots.wrapped.get(module)
         if routes is None or caller in routes.nodes:
             return caller
         return routes.pick(caller.accounts[LATER])

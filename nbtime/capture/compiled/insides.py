@@ -25,6 +25,7 @@ from nbtime.results.tree import ModuleTree
 Call = Callable[..., Any]
 #: Where a compiled graph is looked up when it is called.
 _Place = tuple[dict[str, Any], str]
+_NOT_RUN_AGAIN = "Seeing into compiled code takes further runs. Raise max-call to allow them."
 
 
 class Insides:
@@ -38,10 +39,9 @@ class Insides:
         self._graphs: dict[Call, GraphTracer | None] = {}
         self._breaks: list[GraphBreak] | None = None
         #: Why some or all of the compiled code has no twin.
-        self.refusals: list[str] = []
+        self._refusals: list[str] = [_NOT_RUN_AGAIN]
         self._compile_s = 0.0
         self._is_compiling = False
-        self._has_looked = False
         tracer.roots.opens_compiled = True
 
     def prepare(self, run_untraced: Callable[[], None], run_traced: Callable[[], None]) -> None:
@@ -49,13 +49,13 @@ class Insides:
         survey = Survey()
         with survey.listening():
             run_untraced()
-        self._has_looked = True
+        self._refusals.remove(_NOT_RUN_AGAIN)
         try:
             if features.compiler_is_loaded():
                 private.require(Feature.INSIDE_COMPILED)
                 self._breaks, self._namespaces = breaks.found_by(survey), survey.namespaces()
         except UsageError as missing:
-            self.refusals.append(str(missing))
+            self._refusals.append(str(missing))
         self._tracer.on_start = self._stand_in
         run_traced()
 
@@ -112,7 +112,7 @@ class Insides:
             make_twin = functools.partial(Twin, graph, options, args, self._compiling)
             return GraphTracer(self._session, self._tracer, self._shared, make_twin)
         except NoTwin as why:
-            self.refusals.append(f"Compiled code cannot be seen into, because {why}.")
+            self._refusals.append(f"Compiled code cannot be seen into, because {why}.")
             return None
 
     @contextlib.contextmanager
@@ -126,6 +126,15 @@ class Insides:
             self._is_compiling = was_compiling
             if not was_compiling:
                 self._compile_s += self._session.clock() - start
+
+    def why_no_module(self) -> str:
+        if self._refusals:
+            return self._refusals[0]
+        places = units.listing([one.place for one in self._breaks or ()])
+        return (
+            "No module ran in a compiled graph, and those that a compiled function runs eagerly "
+            "cannot be seen." + (f" Its graph breaks at {places}." if places else "")
+        )
 
     def add_to(self, tree: ModuleTree) -> None:
         graphs = list(filter(None, self._graphs.values()))
@@ -148,14 +157,9 @@ class Insides:
                 "What runs eagerly between graphs, modules included, is self time of the row that "
                 "entered compiled code.",
             )
-        for refusal in dict.fromkeys(self.refusals):
+        for refusal in dict.fromkeys(self._refusals):
             yield Note(Code.NO_TWIN, refusal, topic=refusal)
-        if not self._has_looked:
-            yield Note(
-                Code.NO_TWIN,
-                "Seeing into compiled code takes further runs. Raise max-call to allow them.",
-            )
-        elif not (self._graphs or self.refusals):
+        if not (self._graphs or self._refusals):
             yield Note(Code.NO_TWIN, "No compiled graph ran, so there was nothing to see into.")
         if closed:
             yield Note(

@@ -43,7 +43,9 @@ def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]])
     closed = _close_unseen(tree, in_graphs)
     names = {_key(node): list(map(full_name, nodes)) for node, nodes in owners.items()}
     for row in tree.rows:
-        row.owners = names.get(row.key, [])
+        if row.key in names:
+            row.owners = names[row.key]
+            row.allocated_bytes = row.kept_bytes = None  # The log is of a run without compiling.
     opened = in_graphs | {row.key for row in tree.rows if row.status == "compiled"}
     inside, sharing = in_graphs | _under(tree.rows, opened) | set(names), Sharing(tree)
     for position, row in enumerate(tree.rows):

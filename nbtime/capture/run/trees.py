@@ -121,9 +121,9 @@ class _Subject:
     def _why_no_module(self) -> str:
         if self._tracer.missed_other_threads:
             return "This code calls modules only on other threads: use nbtime.decorate(model)."
-        if self._insides and self._insides.refusals:
-            return f"{self._insides.refusals[0]} Call the uncompiled code for a tree."
-        if self._variant.reach.has_compiled_code and not self._insides:
+        if self._variant.has_compiled_code:
+            if self._insides:
+                return f"{self._insides.why_no_module()} Call the uncompiled code for a tree."
             return (
                 "This code calls modules only inside a compiled function. Add --compiled "
                 "(compiled=True) to see them, call the uncompiled function, or use %optime."
@@ -166,9 +166,9 @@ class _Subject:
             source=point.program.source,
             **self._inspector.results,
         )
+        _add_inspections(tree)
         if self._insides:
             self._insides.add_to(tree)
-        _add_inspections(tree)
         tree.notes += self._notes(tree)
         diagnosis.add_to(tree)
         return tree

@@ -75,10 +75,10 @@ def uses_compiled_autograd() -> bool:
     return bool(_compiled_autograd.get())
 
 
-def running_node_number() -> int | None:
-    """The sequence number of the autograd node that this thread is running."""
+def running_node_number() -> int:
+    """The sequence number of the autograd node that this thread is running; -1 with none."""
     node = _running_node.get()()
-    return None if node is None else int(getattr(node, private.NODE_NUMBER)())
+    return -1 if node is None else int(getattr(node, private.NODE_NUMBER)())
 
 
 # Compiling a graph again

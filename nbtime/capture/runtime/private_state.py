@@ -31,6 +31,8 @@ _HOOKS = [
     Name("torch:Tensor._backward_hooks", Feature.REPEATS).attribute,
     Name("torch:Tensor._post_accumulate_grad_hooks", Feature.REPEATS).attribute,
 ]
+#: Compiled code leaves these attributes on the inputs that it saves for backward.
+COMPILERS_MARKS = ("_dynamo_propagated_dynamic_indices", "_dynamo_weak_dynamic_indices")
 #: Compiled code calls this function with the inputs that it is about to write.
 COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from nbtime import units
+from nbtime.capture.runtime import private_state
 from nbtime.capture.state import records, tensors
 from nbtime.capture.state.memory import Memory
 from nbtime.capture.state.reach import Found
@@ -28,7 +29,7 @@ def name_of(record: Record, found: Found) -> str | None:
     """The object, or its one attribute that changed. None if nothing that matters did."""
     name = found.name
     if isinstance(record, records.Attributes):
-        changed = record.changed_names()
+        changed = [n for n in record.changed_names() if n not in private_state.COMPILERS_MARKS]
         if not changed:
             return None
         name += f".{changed[0]}" if len(changed) == 1 else ""

@@ -81,6 +81,9 @@ class Roots:
             self._shared.append(node)
         return node
 
+    def places(self, module: torch.nn.Module) -> Routes | None:
+        return self.routes.get(module) or self.wrapped.get(module)
+
     def module_at(self, node: Node) -> torch.nn.Module | None:
         return self._modules[node]()
 

@@ -176,7 +176,9 @@ class StatementTracer:
 
     def _can_see(self) -> bool:
         account = self.lane.account
-        in_compiled_module = account.node and account.node.opaque and account.phase != BACKWARD
+        opaque = account.node and account.node.opaque
+        is_open = opaque == "compiled" and self.roots.opens_compiled
+        in_compiled_module = opaque and not is_open and account.phase != BACKWARD
         return self._is_ours() and not (in_compiled_module or self._phases.is_inside)
 
     def _routes(self, module: torch.nn.Module) -> Routes | None:
@@ -186,7 +188,10 @@ class StatementTracer:
             self.on_module(module)
         if not self._can_see():
             return None
-        return self.places_of(module, self.lane.account.node)
+        caller = self.lane.account.node
+        if (wrappers := self.roots.wrapped.get(module)) and caller in wrappers.nodes:
+            return None  # It shares its wrapper's row.
+        return self.places_of(module, caller)
 
     def may_charge_compiled_code(self) -> bool:
         is_running = self.lane.account is not self.lane.idle
@@ -194,12 +199,12 @@ class StatementTracer:
 
     def places_of(self, module: torch.nn.Module, caller: Node | None) -> Routes | None:
         """A module that has no rows yet gets them."""
-        if self.roots.routes.get(module) is None:
+        if self.roots.places(module) is None:
             with self._session.pause():
                 for member in self.roots.add_model(module, caller):
                     self._calls.pop(id(member), None)
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
-        return self.roots.routes.get(module)
+        return self.roots.places(module)
 
     def _meet(self, module: torch.nn.Module) -> Call | None:
         if self._class_calls and members.bypassing_class(module) in self._class_calls:

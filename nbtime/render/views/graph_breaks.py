@@ -1,7 +1,5 @@
 """What a tree's graph breaks say."""
 
-from pathlib import PurePath
-
 from nbtime import units
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Table
@@ -15,10 +13,7 @@ def breaks_fact(breaks: list[GraphBreak]) -> str:
 
 
 def breaks_table(breaks: list[GraphBreak]) -> Table:
-    rows = [
-        {"line": f"{PurePath(one.file).name}:{one.line}", "code": one.code, "reason": one.reason}
-        for one in breaks
-    ]
+    rows = [{"line": one.place, "code": one.code, "reason": one.reason} for one in breaks]
     table = blocks.table(rows, "line,code,reason", "Graph breaks", MAX_BREAKS)
     table.widths = {"code": 36, "reason": 100}
     return table

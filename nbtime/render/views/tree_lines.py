@@ -111,18 +111,18 @@ class Lines:
             cells["exponent"] = _exponent(mean), mean
         if row.total_s is None:
             cells = {name: cell for name, cell in cells.items() if name == "params"}
+        full_name = " + ".join(row.owners) or row.name
         shared = self._sharing.seconds(branch.keys)
+        details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]
         return Line(
             name=branch.name,
-            detail=_detail(branch) + (f", {units.seconds(shared)} shared" if shared else ""),
+            detail=", ".join(filter(None, details)),
             cells=cells,
             bar=self._bar(row),
             children=children,
             is_open=branch.is_open,
             is_muted=row.total_s is None,
-            full_name=(" + ".join(row.owners) or row.name)
-            if len(branch.keys) == 1
-            else branch.name,
+            full_name=full_name if len(branch.keys) == 1 else branch.name,
         )
 
     def tree(self, height: int, unfolds: bool) -> Tree:
