@@ -1,6 +1,6 @@
 """Graph breaks, which need no Inductor."""
 
-import gc
+import atexit
 import re
 
 import pytest
@@ -66,8 +66,8 @@ def test_a_break_in_a_cell_has_its_label_and_stays_text(notebook, compiler):
     assert found.line == 4 and "print" in found.reason
     assert f"{found.file}:4" in repr(tree) and "1 graph break" in repr(tree)
     assert "<b>" not in tree._repr_html_() and "&lt;b&gt;" in tree._repr_html_()
-    torch.compiler.reset()  # Dynamo clears its names from the cell's, before the shell does.
-    gc.collect()
+    # At exit the shell would delete globals that Dynamo then wants to delete itself.
+    atexit.unregister(notebook.shell.atexit_operations)
 
 
 @pytest.mark.parametrize(

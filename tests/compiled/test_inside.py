@@ -291,3 +291,31 @@ def test_once_is_refused_and_a_slow_call_is_not_repeated():
 def test_this_torch_has_every_name():
     needing = [n for n in features.DECLARED if features.Feature.INSIDE_COMPILED in n.features]
     assert needing and [name.dotted for name in needing if name.is_missing] == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_under_a_trainer():
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.block, self.weight = Block(), nn.Parameter(torch.ones(2))
+
+        def training_step(self, batch, index):
+            return spin(self.block(self.weight), 7, 8)[0]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    plain = Model()
+    model = torch.compile(plain)
+
+    def fit():
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader([1, 2]))
+
+    tree = tree_of(fit, backward=False, repeat=1)
+    assert self_times(tree) == {"model": (14, 16), **block_at("model.block", 2, 2)}
+    assert plain.weight.tolist() == [1, 1]

@@ -40,6 +40,8 @@ def test_a_fused_kernel_has_the_owners_that_do_work_in_it():
         "block/act",
     ]
     assert names(owners.of_nodes([view])) == ["viewer"]
+    zero = g.add("whoever was first", op=aten.full.default)
+    assert names(owners.of_nodes([zero, g.add("loss", zero)])) == ["loss"]
 
 
 def test_the_functions_own_code_is_an_owner_and_the_compilers_is_not():

@@ -17,6 +17,8 @@ Owners = frozenset[Stack]
 _OWN_CODE = {"": ("", object)}
 #: These only rename memory, although their schemas do not say so.
 _UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.reshape.default")
+#: The compiler merges equal constants, so the module that made one says nothing of who uses it.
+_CONSTANTS = ("aten.full.default", "aten.scalar_tensor.default")
 
 
 def mark_own_code(graph: torch.fx.Graph) -> None:
@@ -43,7 +45,8 @@ def module_calls(nodes: Iterable[Node]) -> list[Stack]:
 
 def _does_work(node: Node) -> bool:
     is_view = getattr(node.target, "is_view", False) or str(node.target) in _UNDECLARED_VIEWS
-    return node.op == "call_function" and not (is_view or node.target is operator.getitem)
+    is_free = is_view or node.target is operator.getitem or str(node.target) in _CONSTANTS
+    return node.op == "call_function" and not is_free
 
 
 def _computed_here(origins: set[Node], made_elsewhere: set[Node]) -> set[Node]:
