@@ -41,7 +41,7 @@ def answer(parse, *arguments):
 
 
 SWITCHES = "-o -q --once --static --ops --memory --cold --live --backward --reset".split()
-SWITCHES += ["--lines", "--timeline"]
+SWITCHES += ["--lines", "--timeline", "--compiled"]
 COUNTS = {"3": "3", "'12'": "12", "$count": "4", "{count+1}": "5"}
 EXPRESSIONS = {"2*n": "2*n", "f(a, {b})": "f(a, {b})", '"n * 2"': "n * 2"}
 #: For each option, values as they are written and as they are read.

@@ -43,14 +43,17 @@ def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]])
     closed = _close_unseen(tree, in_graphs)
     names = {_key(node): list(map(full_name, nodes)) for node, nodes in owners.items()}
     for row in tree.rows:
-        if row.key in names:
-            row.owners = names[row.key]
-            row.allocated_bytes = row.kept_bytes = None  # The log is of a run without compiling.
+        row.owners = names.get(row.key, [])
     opened = in_graphs | {row.key for row in tree.rows if row.status == "compiled"}
-    inside, sharing = in_graphs | _under(tree.rows, opened) | set(names), Sharing(tree)
+    below, sharing = _under(tree.rows, opened), Sharing(tree)
+    inside = in_graphs | below | set(names)
+    # The allocation log is of a run without compiling, in which torch 2.6 still hides the modules.
+    is_logged = any(row.allocated_bytes for row in tree.rows if row.key in below)
     for position, row in enumerate(tree.rows):
         if row.key not in inside:
             continue
+        if row.owners or (row.key in below and not is_logged):
+            row.allocated_bytes = row.kept_bytes = None
         # A graph does not say how often a kernel, or a function that breaks, was called.
         row.calls = row.calls or None
         if not row.forward_s:  # Its forward work is all in shared kernels, which is not no time.
