@@ -10,6 +10,7 @@ import torch
 import nbtime
 from nbtime.render.views.blocks import caption
 from tests.benchmarks import (
+    compiled,
     inside,
     lines,
     operators,
@@ -22,7 +23,7 @@ from tests.benchmarks import (
     trees,
 )
 
-TOPICS = (sampling, planted, trees, steps, lines, timeline, operators, sweeps, inside, state)
+TOPICS = (sampling, planted, trees, steps, lines, timeline, operators, sweeps, inside, compiled, state)
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 
 

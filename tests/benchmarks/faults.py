@@ -1,9 +1,11 @@
 """Defects put into nbtime for the length of a `with` block, which a benchmark must notice."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 from nbtime.capture.probes import breaks
+from nbtime.capture.compiled import markers, owners
 from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.run import sampler
@@ -86,3 +88,17 @@ def bulky_timelines():
 
 def no_breaks():
     return mock.patch.object(breaks, "is_safe", lambda *_: False)
+
+@contextlib.contextmanager
+def slow_and_confused_markers(ms):
+    """Three faults at once, since each would take a compilation of its own."""
+    mark, of_kernel, count = markers.mark, owners.of_kernel, itertools.count()
+
+    def confused(*args):
+        return of_kernel(*args) | {()} if next(count) else frozenset()
+
+    with (
+        mock.patch.object(markers, "mark", lambda number: cost(ms) or mark(number)),
+        mock.patch.object(owners, "of_kernel", confused),
+    ):
+        yield

@@ -148,4 +148,4 @@ def _phase(node: Node) -> Phase | None:
     if node.kind == "optimizer":
         return "optimizer"
     is_loss = node.kind == "phase" and node.name == "loss"
-    return "forward" if node.root.kind == "module" or is_loss else None
+    return "forward" if node.root.kind in ("module", "shared") or is_loss else None

@@ -71,6 +71,8 @@ class StatementTracer:
         self.on_module: Callable[[torch.nn.Module], None] | None = None
         #: Told of each backward pass before it starts.
         self.on_backward: Callable[[], None] | None = None
+        #: Told of each run before its clock starts.
+        self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
         #: For each optimizer that is stepping, the account that it interrupted.
         self._stepping: list[Account] = []
@@ -113,6 +115,8 @@ class StatementTracer:
             self.roots.start_run()
             if self.sees_phases:
                 self._watch_phases()
+            if self.on_start:
+                self.on_start()
         self._stepping.clear()
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
@@ -177,7 +181,9 @@ class StatementTracer:
 
     def _can_see(self) -> bool:
         account = self.lane.account
-        in_compiled_module = account.node and account.node.opaque and account.phase != BACKWARD
+        opaque = account.node and account.node.opaque
+        is_open = opaque == "compiled" and self.roots.opens_compiled
+        in_compiled_module = opaque and not is_open and account.phase != BACKWARD
         return self._is_ours() and not (in_compiled_module or self._phases.is_inside)
 
     def _routes(self, module: torch.nn.Module) -> Routes | None:
@@ -187,13 +193,23 @@ class StatementTracer:
             self.on_module(module)
         if not self._can_see():
             return None
-        if self.roots.routes.get(module) is None:
-            caller = self.lane.account.node
+        caller = self.lane.account.node
+        if (wrappers := self.roots.wrapped.get(module)) and caller in wrappers.nodes:
+            return None  # It shares its wrapper's row.
+        return self.places_of(module, caller)
+
+    def may_charge_compiled_code(self) -> bool:
+        is_running = self.lane.account is not self.lane.idle
+        return is_running and self._may_switch() and not self._phases.is_inside
+
+    def places_of(self, module: torch.nn.Module, caller: Node | None) -> Routes | None:
+        """A module that has no rows yet gets them."""
+        if self.roots.places(module) is None:
             with self._session.pause():
                 for member in self.roots.add_model(module, caller):
                     self._calls.pop(id(member), None)
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
-        return self.roots.routes.get(module)
+        return self.roots.places(module)
 
     def _meet(self, module: torch.nn.Module) -> Call | None:
         if self._class_calls and members.bypassing_class(module) in self._class_calls:
@@ -292,15 +308,18 @@ class StatementTracer:
         self.lane.marks = self._local.marks
         self.lane.switch(account)
 
-    def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._is_ours():
-            return
+    def optimizer_row(self, optimizer: torch.optim.Optimizer) -> Node:
         node = self.roots.find_optimizer(optimizer)
         if node is None:
             with self._session.pause():
                 node = self.roots.add_optimizer(optimizer)
                 node.evidence = evidence.of_optimizer(optimizer)
-        lane, account = self.lane, node.accounts[OUTSIDE]
+        return node
+
+    def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._is_ours():
+            return
+        lane, account = self.lane, self.optimizer_row(optimizer).accounts[OUTSIDE]
         account.calls += lane.account is not account  # A subclass's step may call its parent's.
         self._stepping.append(lane.account)
         lane.switch(account)

@@ -1,0 +1,18 @@
+"""Where compiled code goes back to Python."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    #: A full path, or a cell's label such as `In[3]`.
+    file: str
+    line: int
+    #: The line's text; empty if the source is not at hand.
+    code: str = ""
+    reason: str
+
+    @property
+    def place(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
