@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from nbtime import units
 from nbtime.render.views import blocks, kinds, timeline_layout
-from nbtime.render.views.blocks import Line, Picture, Tree, View
+from nbtime.render.views.blocks import Line, Outline, Picture, Tree, View
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
 
@@ -89,6 +89,15 @@ def _name_width(tree: Tree) -> float:
     return round(max(widths, default=0) + 2.5, 1)
 
 
+def _outline_widths(outline: Outline) -> tuple[float, dict[str, float]]:
+    """The width of the names and of each column, in em."""
+    rows = (row for entry in outline.entries for row in (entry, *entry.parts))
+    labels = (" ".join(row.label(NAME_CHARACTERS)) for row in rows)
+    names = max(len(outline.heading), *map(len, labels)) * CHARACTER_EM + INDENT_EM + 0.5
+    columns = {name: count * CHARACTER_EM + 1.2 for name, count in outline.widths().items()}
+    return round(names, 1), {name: round(width, 1) for name, width in columns.items()}
+
+
 def _canvas_json(picture: ZoomablePicture) -> Markup:
     """For an attribute in single quotes."""
     return htmlsafe_json_dumps(timeline_layout.canvas_data(picture.result), separators=(",", ":"))
@@ -113,7 +122,9 @@ def _templates() -> jinja2.Environment:
         indent=INDENT_EM,
         kind=lambda block: type(block).__name__,
         label=_label,
+        name_characters=NAME_CHARACTERS,
         name_width=_name_width,
+        outline_widths=_outline_widths,
         sort_keys=_sort_keys,
         widths=_widths,
     )

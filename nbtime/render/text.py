@@ -7,8 +7,10 @@ from nbtime import units
 from nbtime.render.views import kinds, passages
 from nbtime.render.views.blocks import (
     CodeLine,
+    Entry,
     Histogram,
     Line,
+    Outline,
     Selection,
     Sentences,
     Source,
@@ -22,6 +24,7 @@ from nbtime.units import printable
 BAR_WIDTH = 10
 MAX_ROWS = 200
 CODE_WIDTH = 72
+LABEL_WIDTH = 48
 
 
 def render(result: Result, selection: Selection | None = None) -> str:
@@ -41,6 +44,8 @@ def lines_of(view: View) -> Iterator[str]:
                 yield f"{block.low} {''.join(bars)} {block.high}"
             case Table() if block.rows:
                 yield from _table(block)
+            case Outline() if block.entries:
+                yield from _outline(block)
             case Tree():
                 yield from _tree(block)
             case Source():
@@ -76,6 +81,29 @@ def _table(table: Table) -> Iterator[str]:
     yield from aligned([head, *rows], [c in table.words for c in table.columns])
     if more := table.more + len(table.rows[MAX_ROWS:]):
         yield f"… and {more:,} more"
+
+
+def _outline(outline: Outline) -> Iterator[str]:
+    def row(indent: str, entry: Entry) -> list[str]:
+        label = "  ".join(filter(None, entry.label(LABEL_WIDTH - len(indent))))
+        return [indent + label, *(entry.cells.get(column, "") for column in outline.columns)]
+
+    rows, is_cut = [[f"  {outline.heading}", *outline.columns]], False
+    for entry in outline.entries:
+        shown = entry.parts[: entry.parts_in_text]
+        rows.append(row("▾ " if shown else "▸ " if entry.parts else "  ", entry))
+        rows += [row("    ", part) for part in shown]
+        hidden = entry.more + len(entry.parts) - len(shown)
+        if shown and hidden:
+            is_cut = True
+            rows.append([f"    … and {hidden:,} more", *("" for _ in outline.columns)])
+    if outline.title:
+        yield f"{outline.title}:"
+    yield from aligned(rows, [True, *(column in outline.words for column in outline.columns)])
+    if outline.more:
+        yield f"… and {outline.more:,} more; {outline.full_listing} has them all"
+    elif is_cut:
+        yield f"{outline.full_listing} has them all"
 
 
 def _bar(line: Line) -> str:

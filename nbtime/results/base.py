@@ -46,7 +46,7 @@ class Result:
         Args:
             ax: the matplotlib Axes to draw into; without one, a figure is made
             kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle, top or steps;
-                lines and timeline draw those parts of a result
+                lines and timeline draw those parts of a result, and roofline its operators
         """
         from nbtime.render.plots import figures
 

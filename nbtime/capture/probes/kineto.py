@@ -34,6 +34,10 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str | None
+    layout: str = "strided"
+    device: str = "cpu"
+    #: Whether the very same tensor came earlier in the call.
+    is_repeat: bool = False
 
 
 @dataclass(slots=True)
@@ -107,13 +111,17 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
             kernels[event.linked_correlation_id()].append(kernel)
     operands: dict[Operand, Operand] = {}
 
-    def plain(value: Any) -> Any:
+    def plain(value: Any, seen: set[int] | None = None) -> Any:
+        seen = set() if seen is None else seen
         if isinstance(value, list):
-            return tuple(map(plain, value))
+            return tuple(plain(item, seen) for item in value)
         if not hasattr(value, "sizes"):
             return value
         dtype = None if value.dtype is None else values.dtype_name(value.dtype)
-        operand = Operand(tuple(value.sizes), tuple(value.strides), dtype)
+        layout, address = str(value.layout).removeprefix("torch."), value.impl_ptr
+        sizes, strides = tuple(value.sizes), tuple(value.strides)
+        operand = Operand(sizes, strides, dtype, layout, str(value.device), address in seen)
+        seen.add(address)
         return operands.setdefault(operand, operand)
 
     def span_of(event: Any) -> Span:

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbtime.capture.probes import calls, kineto
+from nbtime.analysis import operator_notes
+from nbtime.capture.probes import calls, ceilings, kineto
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.calls import Signature
 from nbtime.capture.probes.kineto import Kind, Span
@@ -54,6 +55,8 @@ class OperatorProbe(Probe):
                 "host's launch times."
             )
             found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
+        ceilings.add_to(found, self.target.session.clock)
+        operator_notes.add_to(found)
         return found
 
 

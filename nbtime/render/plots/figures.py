@@ -12,6 +12,7 @@ from nbtime.render.plots import chart, lines, steps, timeline
 from nbtime.render.plots.allocations import draw_allocations
 from nbtime.render.plots.comparison import draw_comparison
 from nbtime.render.plots.operators import draw_operators
+from nbtime.render.plots.roofline import draw_roofline
 from nbtime.render.plots.sweep import MAX_LINES, draw_sweep
 from nbtime.render.plots.timing import draw_timing
 from nbtime.render.plots.tree import draw_icicle, draw_top
@@ -30,6 +31,7 @@ from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
 
 WIDTH_INCHES = 6.8
+ROOFLINE_HEIGHT_INCHES = 4.2
 MAX_PANELS = 8
 
 
@@ -43,8 +45,14 @@ class NotebookFigure(Figure):
 
 
 def _part(result: Result, selection: Selection) -> tuple[Result, Selection]:
-    """The kinds `lines` and `timeline` are the plots of a result's parts."""
+    """The kinds `lines`, `timeline` and `roofline` are the plots of a result's parts."""
     kind = selection.kind
+    if kind == "roofline" and not isinstance(result, OpTable):
+        if (operators := getattr(result, "operators", None)) is None:
+            raise UsageError(
+                f"This {type(result).__name__} has no operators for a roofline: measure with --ops."
+            )
+        return operators, selection
     if kind not in ("lines", "timeline") or not hasattr(result, kind):
         return result, selection
     if (part := getattr(result, kind)) is None:
@@ -64,6 +72,10 @@ def draw(ax: Axes, result: Result, selection: Selection) -> None:
             draw_top(ax, result)
         case ModuleTree() if kind == "steps":
             steps.draw_steps(ax, result)
+        case OpTable() if kind == "roofline":
+            draw_roofline(ax, result, selection)
+        case OpTable() if kind is not None:
+            raise UsageError(f"An OpTable plots its times, or roofline; not {kind!r}.")
         case _ if kind is not None:
             choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
             raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
@@ -97,6 +109,8 @@ def height_inches(result: Result, selection: Selection) -> float:
     result, selection = _part(result, selection)
     if selection.kind == "steps":
         return steps.HEIGHT_INCHES
+    if selection.kind == "roofline":
+        return ROOFLINE_HEIGHT_INCHES
     if (panels := len(_panels(result, selection))) > 1:
         return 2.8 * math.ceil(panels / 2)
     if isinstance(result, Sweep) and result.x is None:

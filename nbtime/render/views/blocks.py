@@ -12,6 +12,8 @@ from nbtime.results.base import Point, Result, Value
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
 PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#a08c2c")
 FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
+#: With less room than this, a detail is left out rather than cut.
+MIN_DETAIL_CHARACTERS = 8
 VERDICT_COLOURS = {
     "faster": PALETTE[2],
     "slower": PALETTE[4],
@@ -66,6 +68,55 @@ def table(
     return Table(
         columns, cells, frozenset(words.split(",")), title, is_folded, len(rows) - len(shown)
     )
+
+
+@dataclass
+class Entry:
+    """A row of an outline."""
+
+    name: str
+    #: Set after the name, in a lighter ink.
+    detail: str
+    cells: dict[str, str]
+    #: The name in full, where the one above is shortened.
+    full_name: str = ""
+    parts: list[Entry] = field(default_factory=list)
+    #: Parts that exist but are not listed.
+    more: int = 0
+    #: How many of the parts a medium that cannot unfold shows.
+    parts_in_text: int = 0
+
+    def label(self, width: int) -> tuple[str, str]:
+        """The name and the detail, within so many characters together."""
+        name = units.clip(self.name, width)
+        room = width - len(name) - 2 if name else width
+        if len(self.detail) <= room:
+            return name, self.detail
+        return name, self.detail[: room - 1] + "…" if room >= MIN_DETAIL_CHARACTERS else ""
+
+
+@dataclass
+class Outline:
+    """A table of totals, each of which unfolds into its parts."""
+
+    heading: str
+    columns: list[str]
+    #: The columns that hold words; the others hold numbers and are set flush right.
+    words: frozenset[str]
+    entries: list[Entry]
+    #: Entries that exist but are not listed, and the call that gives all that is left out.
+    more: int
+    full_listing: str
+    #: With a title, it is folded under that.
+    title: str | None = None
+
+    def widths(self) -> dict[str, int]:
+        """The characters that each column needs."""
+        rows = [row for entry in self.entries for row in (entry, *entry.parts)]
+        return {
+            column: max(len(column), *(len(row.cells.get(column, "")) for row in rows))
+            for column in self.columns
+        }
 
 
 @dataclass
@@ -154,7 +205,7 @@ class View:
     title: str
     #: Beside the title: conditions and totals.
     facts: list[str]
-    blocks: list[Table | Tree | Source | Histogram | Picture | Sentences | View]
+    blocks: list[Table | Outline | Tree | Source | Histogram | Picture | Sentences | View]
     notes: list[str] = field(default_factory=list)
     #: The title is a figure, to be set large.
     is_figure: bool = False

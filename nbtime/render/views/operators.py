@@ -5,14 +5,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nbtime import units
+from nbtime.analysis import kernel_names
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Selection, Table, View
+from nbtime.render.views.blocks import Entry, Outline, Selection, Table, View
 from nbtime.results import grid
-from nbtime.results.operators import Operator, OpTable
+from nbtime.results.operators import Operator, OpTable, Total, totals
 
-MAX_OPERATORS = 20
+MAX_OPERATORS, MAX_SIGNATURES = 20, 12
+#: Text cannot unfold, so it lists this many signatures under each total of this share or more.
+SIGNATURES_IN_TEXT, MIN_OPEN_SHARE = 3, 0.1
 #: Time in no operator is listed from this share on. Less may be the profiler's own.
 MIN_GAP_SHARE = 0.05
+_WORDS = "at,operator,operands,bound,dtype,axis,module,phase"
 
 
 def module_name(model: str | None, module: str | None) -> str:
@@ -20,7 +24,7 @@ def module_name(model: str | None, module: str | None) -> str:
 
 
 def operator_name(row: Operator) -> str:
-    return row.op.removeprefix("aten::")
+    return kernel_names.short(row.op)
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -33,7 +37,9 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def operands(row: Operator) -> str:
-    """Shapes, with the strides of those that are not contiguous."""
+    """Shapes, with the strides of those that are not contiguous; a kernel's template arguments."""
+    if not row.shapes:
+        return kernel_names.template_arguments(row.op)
     parts = (
         units.shape(shape) + ("" if _is_contiguous(shape, strides) else f" stride {strides}")
         for shape, strides in zip(row.shapes, row.strides, strict=False)
@@ -44,42 +50,212 @@ def operands(row: Operator) -> str:
 
 def with_gaps(table: OpTable) -> list[Operator]:
     """The operators and the larger stretches of time in none, slowest first."""
-    totals: dict[object, float] = defaultdict(float)
+    times: dict[object, float] = defaultdict(float)
     for row in (*table.rows, *table.gaps):
-        totals[grid.key(row.where)] += row.time_s
-    gaps = (gap for gap in table.gaps if gap.time_s >= MIN_GAP_SHARE * totals[grid.key(gap.where)])
+        times[grid.key(row.where)] += row.time_s
+    gaps = (gap for gap in table.gaps if gap.time_s >= MIN_GAP_SHARE * times[grid.key(gap.where)])
     return sorted([*table.rows, *gaps], key=lambda row: -row.time_s) if table.rows else []
 
 
-def operators_table(rows: Sequence[Operator], limit: int | None = None) -> Table:
-    total = sum(row.time_s for row in rows)
-    places = {grid.key(row.where) for row in rows}
+def at_least(figure: str) -> str:
+    """A figure made from a partial count of FLOPs."""
+    return "unknown" if figure == units.UNKNOWN else f"≥{figure}"
+
+
+def _key_cells(table: OpTable, row: Operator) -> dict[str, str]:
+    return {
+        name: units.UNKNOWN if value is None else units.label(value)
+        for name, value in table.key_of(row).items()
+    }
+
+
+def group_name(table: OpTable, row: Operator) -> str:
+    """What the row's group is called; in a table that is not grouped, its operator."""
+    if not table.by:
+        return operator_name(row)
+    names = []
+    for column, value in table.key_of(row).items():
+        if value == row.op:
+            names.append(operator_name(row))
+        elif column == "module" and column not in row.where and not value:
+            names.append("outside modules" if value is None else "a model itself")
+        elif isinstance(value, str) and value:
+            names.append(value)
+        else:
+            names.append(f"no {column}" if value is None else f"{column}={units.label(value)}")
+    return ", ".join(names)
+
+
+def _figures(total: Total, whole_s: float) -> dict[str, str]:
+    flops, rate = units.count(total.flops), units.rate(total.flops_per_s, "flops")
+    efficiency = total.efficiency
+    return {
+        "time": units.seconds(total.time_s),
+        "share": units.percent(total.time_s / whole_s if whole_s else None),
+        "calls": units.count(total.calls or None),
+        "FLOPs": at_least(flops) if total.flops_partial else flops,
+        "rate": at_least(rate) if total.flops_partial and total.flops_per_s else rate,
+        "bytes": units.size(total.bytes),
+        "bound": total.bound or "",
+        "of ceiling": units.percent(efficiency) + ("*" if efficiency and efficiency > 1 else ""),
+    }
+
+
+def _description(row: Operator) -> dict[str, str]:
+    return {
+        "dtype": row.dtype or "",
+        "axis": ", ".join(map(str, row.axis or ())),
+        "module": module_name(row.model, row.module) or ("" if row.calls else "outside modules"),
+        "phase": row.phase if row.phase == "backward" else "",
+    }
+
+
+def _shared_description(rows: Sequence[Operator]) -> dict[str, str]:
+    """What all the rows agree in, and how many modules they ran in."""
+    described = list(map(_description, rows))
+    values = {column: {cells[column] for cells in described} for column in described[0]}
+    shared = {column: min(found) if len(found) == 1 else "" for column, found in values.items()}
+    count = len(values["module"])
+    return shared | {
+        "module": f"{count:,} places" if count > 1 else units.clip(shared["module"], 40)
+    }
+
+
+def _in_place(row: Operator) -> str:
+    return " (in place)" if row.inplace else ""
+
+
+def operators_table(table: OpTable) -> Table:
+    """Every record, with whole names."""
+    whole_s = sum(row.time_s for row in table.rows)
+    if table.by:
+        # The space keeps these apart from figures of the same name.
+        lines = [
+            {f"{name} ": text for name, text in _key_cells(table, total.rows[0]).items()}
+            | _figures(total, whole_s)
+            for total in table.groups()
+        ]
+        shown = blocks.table(lines, _WORDS)
+        shown.words |= {f"{name} " for name in table.by}
+        return shown
+    has_places = len({grid.key(row.where) for row in table.rows}) > 1
     lines = [
         {
-            "at": grid.describe(row.where) if len(places) > 1 else "",
-            "operator": operator_name(row) + (" (in place)" if row.inplace else ""),
-            "time": units.seconds(row.time_s),
-            "share": units.percent(row.time_s / total if total else None),
-            "calls": units.count(row.calls or None),
-            "FLOPs": units.count(row.flops),
-            "rate": units.rate(row.flops_per_s, "flops"),
-            "operands": operands(row),
-            "dtype": row.dtype or "",
-            "axis": ", ".join(map(str, row.axis or ())),
-            "module": module_name(row.model, row.module)
-            or ("" if row.calls else "outside modules"),
-            "phase": row.phase if row.phase == "backward" else "",
+            "at": grid.describe(row.where) if has_places else "",
+            "operator": row.op.removeprefix("aten::") + _in_place(row),
+            **_figures(Total([row]), whole_s),
+            "operands": operands(row) if row.shapes else "",
+            **_description(row),
         }
-        for row in rows[:limit]
+        for row in table.rows
     ]
-    shown = blocks.table(lines, "at,operator,operands,dtype,axis,module,phase")
-    shown.more, shown.widths = len(rows) - len(lines), {"operator": 28, "operands": 36}
-    return shown
+    return blocks.table(lines, _WORDS)
+
+
+def signature_of(row: Operator) -> object:
+    """What rows that differ only in their module have in common."""
+    return row.op, row.shapes, row.strides, row.dtype, row.axis, row.phase, grid.key(row.where)
+
+
+def place_name(row: Operator, axes: Sequence[str]) -> str:
+    return grid.describe({axis: row.where[axis] for axis in axes if axis in row.where})
+
+
+def varying_axes(rows: Sequence[Operator]) -> list[str]:
+    names = rows[0].where if rows else {}
+    return [name for name in names if len({row.where.get(name) for row in rows}) > 1]
+
+
+def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Entry:
+    """A total that unfolds into signatures. One with a single signature shows that itself."""
+
+    def cells(part: Total) -> dict[str, str]:
+        places = {place_name(row, axes) for row in part.rows}
+        at = min(places) if len(places) == 1 else ""
+        return {"at": at, **_figures(part, whole_s), **_shared_description(part.rows)}
+
+    def signature_entry(part: Total) -> Entry:
+        row = part.rows[0]
+        operator = "" if operator_name(row) == name else operator_name(row)
+        detail = operands(row) or ("" if operator else "no operands")
+        return Entry(operator, detail, cells(part), f"{row.op} {operands(row)}".strip())
+
+    signatures, first = totals(total.rows, signature_of), total.rows[0]
+    if len(signatures) == 1:
+        only = signature_entry(total)
+        detail = " ".join(filter(None, (only.name, operands(first))))
+        return Entry(name, detail, only.cells, only.full_name)
+    parts = list(map(signature_entry, signatures[:MAX_SIGNATURES]))
+    is_large = total.time_s >= MIN_OPEN_SHARE * whole_s
+    return Entry(
+        name,
+        units.plural(len(signatures), "signature"),
+        cells(total),
+        name,
+        parts,
+        more=len(signatures) - len(parts),
+        parts_in_text=SIGNATURES_IN_TEXT if is_large else 0,
+    )
+
+
+def _outline(heading: str, entries: list[Entry], count: int, is_part: bool) -> Outline:
+    cells = [row.cells for entry in entries for row in (entry, *entry.parts)]
+    columns = [column for column in blocks.table(cells, _WORDS).columns if column != "bytes"]
+    listing = ".operators.to_dataframe()" if is_part else ".to_dataframe()"
+    words = frozenset(_WORDS.split(","))
+    return Outline(heading, columns, words, entries, count - len(entries), listing)
+
+
+def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
+    """Each point and variant of a sweep has totals of its own, and its shares add up."""
+    wholes = {
+        grid.key(t.rows[0].where): t.time_s for t in totals(rows, lambda r: grid.key(r.where))
+    }
+    every = totals(rows, lambda row: (grid.key(row.where), operator_name(row)))
+
+    def whole_s(total: Total) -> float:
+        return wholes[grid.key(total.rows[0].where)]
+
+    largest = sorted(every, key=lambda total: -total.time_s / (whole_s(total) or 1.0))
+    order = list(wholes)
+    shown = sorted(largest[:MAX_OPERATORS], key=lambda t: order.index(grid.key(t.rows[0].where)))
+    axes = varying_axes(rows)
+    entries = [_entry(operator_name(t.rows[0]), t, whole_s(t), axes) for t in shown]
+    return _outline("operator", entries, len(every), is_part)
+
+
+def operators_fold(table: OpTable) -> Outline:
+    """For the view of a tree."""
+    outline = _by_operator(with_gaps(table), is_part=True)
+    outline.title = "By operator"
+    return outline
+
+
+def _total_fact(table: OpTable, rows: Sequence[Operator]) -> str:
+    kind = "of kernel time" if table.kernel_times else "under the profiler"
+    return f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none seen"
+
+
+def _grouped_view(table: OpTable) -> View:
+    groups, axes = table.groups(), [a for a in varying_axes(table.rows) if a not in table.by]
+    whole_s = sum(group.time_s for group in groups)
+    entries = [
+        _entry(group_name(table, group.rows[0]), group, whole_s, axes)
+        for group in groups[:MAX_OPERATORS]
+    ]
+    for entry in entries:
+        entry.parts_in_text = 0
+    outline = _outline(", ".join(table.by), entries, len(groups), is_part=False)
+    facts = [*blocks.conditions(table), _total_fact(table, table.rows)]
+    facts += [f"summed over {', '.join(axes)}"] if axes else []
+    return View(f"Operators by {', '.join(table.by)}", facts, [outline], table.notes)
 
 
 def operators_view(
     table: OpTable, selection: Selection | None = None, is_part: bool = False
 ) -> View:
+    if table.by:
+        return _grouped_view(table)
     where = selection.where if selection else {}
     rows = [row for row in table.rows if grid.within(row.where, where)]
     facts = [] if is_part else blocks.conditions(table)
@@ -89,6 +265,5 @@ def operators_view(
         where = {**where, x: at} if at is not None else where
         facts.append(f"at {x}={units.label(at)}")
     rows = [row for row in with_gaps(table) if grid.within(row.where, where)]
-    kind = "of kernel time" if table.kernel_times else "under the profiler"
-    total = f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none seen"
-    return View("Operators", [*facts, total], [operators_table(rows, MAX_OPERATORS)], table.notes)
+    facts.append(_total_fact(table, rows))
+    return View("Operators", facts, [_by_operator(rows, is_part)], table.notes)
