@@ -1,14 +1,24 @@
 """One result of each type, with the given name wherever a user's text can go."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
 import nbtime
+from nbtime.results.roofline import Ceiling
 from tests.zoo import Layer, cost
 
 HOSTILE = ["<b>x</b>", "=1+1", "$a_b$", "_x", "50%"]
 RELEASED_KINDS = "Timing Sweep ModuleTree TreeSweep OpTable AllocationLog Comparison".split()
 KINDS = [*RELEASED_KINDS, "LineTable", "Timeline"]
+
+
+def with_ceiling(table):
+    """The fake clock measures none."""
+    ceiling = Ceiling(device="cpu", dtype="float32", threads=1, flops_per_s=1e11, bytes_per_s=1e10)
+    rows = [dataclasses.replace(row, ceiling=ceiling) for row in table.rows]
+    return dataclasses.replace(table, rows=rows)
 
 
 def results(name="mine"):
@@ -34,7 +44,7 @@ def results(name="mine"):
         "Sweep": nbtime.sweep(variants, axes=axes, repeat=6, items=lambda n, how: n, memory=True),
         "ModuleTree": tree,
         "TreeSweep": nbtime.profile({name: run, "other": run}, axes={"n": [1, 2, 4]}, repeat=3),
-        "OpTable": tree.operators,
+        "OpTable": with_ceiling(tree.operators),
         "AllocationLog": tree.allocations,
         "LineTable": tree.lines,
         "Timeline": tree.timeline,

@@ -24,6 +24,8 @@ from nbtime.results.base import Result
 
 #: The width of an average character and of one level of a tree, in em.
 CHARACTER_EM, INDENT_EM = 0.58, 0.9
+#: An operator's name is mostly narrow letters, and is cut with an ellipsis if it is not.
+LABEL_CHARACTER_EM = 0.53
 NAME_CHARACTERS = 44
 #: Gives a picture as a PNG.
 Draw = Callable[[Picture], bytes]
@@ -93,8 +95,8 @@ def _outline_widths(outline: Outline) -> tuple[float, dict[str, float]]:
     """The width of the names and of each column, in em."""
     rows = (row for entry in outline.entries for row in (entry, *entry.parts))
     labels = (" ".join(row.label(NAME_CHARACTERS)) for row in rows)
-    names = max(len(outline.heading), *map(len, labels)) * CHARACTER_EM + INDENT_EM + 0.5
-    columns = {name: count * CHARACTER_EM + 1.2 for name, count in outline.widths().items()}
+    names = max(len(outline.heading), *map(len, labels)) * LABEL_CHARACTER_EM + INDENT_EM
+    columns = {name: count * CHARACTER_EM + 1 for name, count in outline.widths().items()}
     return round(names, 1), {name: round(width, 1) for name, width in columns.items()}
 
 

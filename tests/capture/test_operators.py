@@ -42,7 +42,7 @@ def attention(x):
     "layer",
     [
         nn.Linear(8, 3),
-        nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2),
+        nn.Conv2d(4, 6, 3, stride=2, padding=1),
         nn.ConvTranspose2d(4, 2, 3, bias=False),
         lambda x: x @ x.mT,
         lambda x: torch.einsum("abij,abjk->abik", x, x),

@@ -17,6 +17,8 @@ class Count(NamedTuple):
     is_partial: bool = False
     #: What the largest product ran in.
     dtype: str | None = None
+    #: Whether a product was larger than its recorded shapes, which under `vmap` are one example's.
+    is_batched: bool = False
 
 
 _NOTHING, _UNKNOWN = Count(), Count(is_partial=True)
@@ -103,7 +105,8 @@ def _total(spans: Iterable[Span], given: Mapping[str, user_formulas.Formula]) ->
     known = [found.flops for found in counts if found.flops is not None]
     largest = max(counts, key=lambda found: found.flops or 0)
     is_partial = any(found.is_partial for found in counts)
-    return Count(sum(known) if known else None, is_partial, largest.dtype)
+    is_batched = any(found.is_batched for found in counts)
+    return Count(sum(known) if known else None, is_partial, largest.dtype, is_batched)
 
 
 def _product(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
@@ -116,9 +119,15 @@ def _product(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
         if any("sparse" in inner.name for inner in schemas.called(span)):
             return _UNKNOWN
         if not _has_nested_input(span):
-            return _by_formula(span.name, span.arguments)
+            return _own_or_batched(span, given)
     inside = _total(schemas.called(span), given)
     return _UNKNOWN if inside.flops is None else inside
+
+
+def _own_or_batched(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
+    own, inside = _by_formula(span.name, span.arguments), _total(schemas.called(span), given)
+    is_batched = own.flops is not None and (inside.flops or 0) > own.flops
+    return inside._replace(is_batched=True) if is_batched else own
 
 
 def _has_nested_input(span: Span) -> bool:

@@ -34,7 +34,7 @@ class Tally:
             self.flops = (self.flops or 0) + count.flops
         if self.nbytes is None:
             return
-        if (moved := traffic.of(span)) is None:
+        if count.is_batched or (moved := traffic.of(span)) is None:
             self.nbytes = self.device = None
         elif moved.nbytes:
             self.device = moved.device if not self.nbytes or moved.device == self.device else None

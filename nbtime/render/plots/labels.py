@@ -31,9 +31,14 @@ class _Placer(Artist):
     ) -> None:
         super().__init__()
         self._ax, self._spots, self._lines = ax, spots, lines
-        style = {"textcoords": "offset points", "fontsize": "small", "in_layout": False}
+        style = {
+            "textcoords": "offset points",
+            "fontsize": "small",
+            "in_layout": False,
+            **chart.PLAIN,
+        }
         self._annotations = [
-            (text, ax.annotate(text, spot, (0, 0), color=colour, **style, **chart.PLAIN))
+            (text, ax.annotate(text, spot, (0, 0), color=colour, **style))
             for text, spot, colour in labels
         ]
         self.set(zorder=0, in_layout=False)

@@ -125,6 +125,11 @@ def _in_place(row: Operator) -> str:
     return " (in place)" if row.inplace else ""
 
 
+def _details(row: Operator) -> str:
+    """A name that ends in an underscore says by itself that it works in place."""
+    return operands(row) + ("" if row.op.endswith("_") else _in_place(row))
+
+
 def operators_table(table: OpTable) -> Table:
     """Every record, with whole names."""
     whole_s = sum(row.time_s for row in table.rows)
@@ -177,13 +182,13 @@ def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Entr
     def signature_entry(part: Total) -> Entry:
         row = part.rows[0]
         operator = "" if operator_name(row) == name else operator_name(row)
-        detail = operands(row) or ("" if operator else "no operands")
+        detail = _details(row) or ("" if operator else "no operands")
         return Entry(operator, detail, cells(part), f"{row.op} {operands(row)}".strip())
 
     signatures, first = totals(total.rows, signature_of), total.rows[0]
     if len(signatures) == 1:
         only = signature_entry(total)
-        detail = " ".join(filter(None, (only.name, operands(first))))
+        detail = " ".join(filter(None, (only.name, _details(first))))
         return Entry(name, detail, only.cells, only.full_name)
     parts = list(map(signature_entry, signatures[:MAX_SIGNATURES]))
     is_large = total.time_s >= MIN_OPEN_SHARE * whole_s
