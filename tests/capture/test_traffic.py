@@ -61,6 +61,8 @@ CASES = {
     "foreach": (lambda: torch._foreach_add_([OUT], [Y]), 96 + 96 + 96),
     "indexing": (lambda: X[MASK], None),
     "sparse": (lambda: SPARSE * 2, None),
+    "two views inside": (X.diff, None),
+    "widened": (lambda: X.float_power(2), None),
     "no rule": (lambda: X.sort(), None),
     "a composite that fills its own result": (lambda: F.one_hot(PICKS, 6), None),
 }

@@ -82,7 +82,11 @@ def count(span: Span) -> Count:
         return _count(span, user_formulas.registered())
     if span.name.startswith(("Memcpy", "Memset")):
         return _NOTHING
-    return _total(schemas.called(span), user_formulas.registered())._replace(is_partial=True)
+    return _as_partial(_total(schemas.called(span), user_formulas.registered()))
+
+
+def _as_partial(found: Count) -> Count:
+    return Count(found.flops, True, found.dtype, found.is_batched)
 
 
 def _count(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
@@ -95,7 +99,7 @@ def _count(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
     if role is _Role.PRODUCT:
         return _product(span, given)
     inside = _total(schemas.called(span), given) if span.children else _NOTHING
-    return inside._replace(is_partial=True) if role is _Role.OPAQUE else inside
+    return _as_partial(inside) if role is _Role.OPAQUE else inside
 
 
 def _total(spans: Iterable[Span], given: Mapping[str, user_formulas.Formula]) -> Count:
@@ -127,7 +131,7 @@ def _product(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
 def _own_or_batched(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
     own, inside = _by_formula(span.name, span.arguments), _total(schemas.called(span), given)
     is_batched = own.flops is not None and (inside.flops or 0) > own.flops
-    return inside._replace(is_batched=True) if is_batched else own
+    return Count(inside.flops, inside.is_partial, inside.dtype, True) if is_batched else own
 
 
 def _has_nested_input(span: Span) -> bool:

@@ -62,7 +62,8 @@ def _is_view(overload: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _way(name: str) -> _Way:
-    if not name.startswith("aten::"):
+    # `diff` gives its worker two views of one tensor, which would count twice.
+    if not name.startswith("aten::") or name == "aten::diff":
         return _Way.UNKNOWN
     if name in _FREE:
         return _Way.FREE
@@ -85,7 +86,7 @@ def of(span: Span) -> Traffic | None:
     if way is _Way.UNKNOWN:
         return None
     if span.children and (inner := schemas.passed_on(span)):
-        return _of_inner_calls(span, inner)
+        return _of_inner_call(span, inner[0]) if len(inner) == 1 else None
     if way is _Way.WRAPPER:
         return _of_only_worker(span)
     if span.name in _DROPOUTS and not span.children:
@@ -93,16 +94,15 @@ def of(span: Span) -> Traffic | None:
     return _by_rule(span.name, span.arguments)
 
 
-def _of_inner_calls(span: Span, calls: list[Span]) -> Traffic | None:
+def _of_inner_call(span: Span, call: Span) -> Traffic | None:
     """An operand that was cast for the inner call had to be read as it came."""
-    parts = [moved for moved in map(of, calls) if moved is not None]
-    if len(parts) < len(calls):
+    if (moved := of(call)) is None:
         return None
     casts = [inner for inner in schemas.called(span) if inner.name == "aten::to" != span.name]
     copies = (schemas.operands(s.arguments) for s in kineto.walk(casts) if s.name == "aten::copy_")
     size = traffic_rules.stored_bytes
     wider = sum(size(pair[1]) - size(pair[0]) for pair in copies if len(pair) == 2)
-    return Traffic(sum(moved.nbytes for moved in parts) + wider, parts[0].device)
+    return Traffic(moved.nbytes + wider, moved.device)
 
 
 def _of_only_worker(span: Span) -> Traffic | None:

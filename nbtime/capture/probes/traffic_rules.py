@@ -389,8 +389,10 @@ def rule_for(name: str) -> Rule | None:
         return _for_each
     overloads = schemas.overloads(f"aten::{base}")
     is_elementwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
-    # `equal` has the tag but returns one bool, and `frexp` returns two tensors.
-    return _elementwise if is_elementwise and base not in ("equal", "frexp") else None
+    # These have the tag, but return one bool, two tensors, and double precision.
+    return (
+        _elementwise if is_elementwise and base not in ("equal", "frexp", "float_power") else None
+    )
 
 
 def apply(name: str, pairs: Sequence[tuple[Any, Any]]) -> int | None:
