@@ -73,6 +73,7 @@ def merge(rows: Sequence[Row]) -> Row:
     sums: dict[str, Any] = dict(zip(_SUMMED, map(add, columns), strict=True))
     if any(row.parameters is None for row in rows):
         sums["parameters"] = None
+    sums["flops_partial"] = any(row.flops_partial for row in rows)
     shared: dict[str, Any] = {
         name: getattr(rows[0], name) if len({getattr(row, name) for row in rows}) == 1 else None
         for name in ("output", "status")

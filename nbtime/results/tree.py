@@ -17,7 +17,7 @@ COLUMNS = (
     *("later_call_s", "parameters", "output", "status"),
 )
 #: Columns that appear when an option asks for them.
-OPTIONAL_COLUMNS = ("flops", "allocated_bytes", "kept_bytes")
+OPTIONAL_COLUMNS = ("flops", "flops_partial", "allocated_bytes", "kept_bytes")
 DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
 
 RowKind = Literal["module", "method", "optimizer", "phase", "region", "outside"]
@@ -57,6 +57,8 @@ class Row:
     output: str | None = None
     status: Status | None = None
     flops: int | float | None = None
+    #: Whether there is arithmetic in it or under it that `flops` leaves out.
+    flops_partial: bool = False
     allocated_bytes: int | None = None
     kept_bytes: int | None = None
     #: For a module with several places, the name of its first row, on each of its rows.
@@ -132,7 +134,7 @@ class ModuleTree(Result):
         total = self.total_s
         columns = list(COLUMNS)
         if self.operators:
-            columns.append("flops")
+            columns += ["flops", "flops_partial"]
         if self.allocations:
             columns += ["allocated_bytes", "kept_bytes"]
         records = []

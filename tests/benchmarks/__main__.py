@@ -9,9 +9,20 @@ import torch
 
 import nbtime
 from nbtime.render.views.blocks import caption
-from tests.benchmarks import inside, lines, planted, sampling, state, steps, sweeps, timeline, trees
+from tests.benchmarks import (
+    inside,
+    lines,
+    planted,
+    roofline,
+    sampling,
+    state,
+    steps,
+    sweeps,
+    timeline,
+    trees,
+)
 
-TOPICS = (sampling, planted, trees, steps, lines, timeline, sweeps, inside, state)
+TOPICS = (sampling, planted, trees, steps, lines, timeline, sweeps, inside, roofline, state)
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 
 

@@ -9,6 +9,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.capture.run import cold
+from nbtime.capture.runtime import caches
 from tests.zoo import MS, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -113,7 +114,7 @@ def test_the_flush_is_sized_from_the_largest_cache(tmp_path, monkeypatch):
     for index, size in enumerate(["48K\n", "2M\n"]):
         (tmp_path / f"index{index}").mkdir()
         (tmp_path / f"index{index}" / "size").write_text(size)
-    monkeypatch.setattr(cold, "CPU_CACHES", tmp_path)
+    monkeypatch.setattr(caches, "CPU_CACHES", tmp_path)
     assert cold.cache_bytes(torch.device("cpu")) == 2 * 2**20
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import diagnosis
+from nbtime.analysis import diagnosis, operator_notes
 from nbtime.capture.run.cold import Flusher
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
@@ -126,6 +126,7 @@ def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
         sweep.operators = sweep.operators or dataclasses.replace(table, rows=[], gaps=[])
         sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
         sweep.operators.gaps += [dataclasses.replace(row, where=where) for row in table.gaps]
+        operator_notes.add_to(sweep.operators)
     if log := timing.allocations:
         cell.peak_bytes = log.peak_bytes
         if sweep.allocations is None or log.peak_bytes >= sweep.allocations.peak_bytes:

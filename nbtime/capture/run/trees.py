@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.analysis import diagnosis
+from nbtime.analysis import diagnosis, operator_notes
 from nbtime.capture.run import weights
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.inspection import Inspector
@@ -150,6 +150,7 @@ class _Subject:
             **self._inspector.results,
         )
         _add_inspections(tree)
+        operator_notes.mark_partial_rows(tree)
         tree.notes += self._notes(tree)
         diagnosis.add_to(tree)
         return tree

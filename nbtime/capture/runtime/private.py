@@ -6,7 +6,7 @@ of the user's code; what other features share with it falls back to doing nothin
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -197,7 +197,9 @@ _SCHEMA = Name(
 ).attribute
 
 
-_dispatcher_has = Name("torch._C:_dispatch_has_kernel", Feature.ALLOCATIONS).get()
+_dispatcher_has = Name(
+    "torch._C:_dispatch_has_kernel", Feature.ALLOCATIONS, Feature.OPERATORS
+).get()
 
 
 def is_composite(overload: Any) -> bool:
@@ -262,6 +264,17 @@ class DispatchMode(_Mode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", Feature.OPERATORS).get()
+_no_function_modes = Name("torch._C:DisableTorchFunction", Feature.OPERATORS).get()
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Out of sight of the user's dispatch modes and function modes."""
+    with _no_dispatch_modes(), _no_function_modes():
+        yield
 
 
 profiler_is_running: Callable[[], bool] = Name(

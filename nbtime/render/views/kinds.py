@@ -70,7 +70,7 @@ def full_table(result: Result) -> Table:
         case Comparison():
             return comparison_table(result)
         case OpTable():
-            return operators_table(result.rows)
+            return operators_table(result)
         case AllocationLog():
             return lines_table(result)
         case LineTable():

@@ -7,7 +7,7 @@ from nbtime.analysis import folding, headline
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, View
-from nbtime.render.views.operators import MAX_OPERATORS, operators_table, with_gaps
+from nbtime.render.views.operators import operators_fold
 from nbtime.render.views.parts import lines_and_timeline
 from nbtime.render.views.steps import steps_view
 from nbtime.render.views.tree_lines import Lines
@@ -71,9 +71,7 @@ def tree_view(
         *([] if as_text else _rankings(tree, lines)),
     ]
     if tree.operators:
-        operators = operators_table(with_gaps(tree.operators), MAX_OPERATORS)
-        operators.title, operators.is_folded = "By operator", True
-        shown.blocks.append(operators)
+        shown.blocks.append(operators_fold(tree.operators))
         source = "kernel times" if tree.operators.kernel_times else "times"
         shown.notes += [
             f"Operator {source} come from the profiler and need not add up to their module's."

@@ -9,7 +9,7 @@ from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
 from nbtime.render.views.blocks import Line, Tree
-from nbtime.render.views.operators import operands, operator_name
+from nbtime.render.views.operators import at_least, operands, operator_name
 from nbtime.results.operators import NO_OPERATOR, Operator, Phase
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats import scaling
@@ -68,7 +68,11 @@ class Lines:
 
     def cells(self, row: Row) -> Cells:
         values = ((name, read(row), spell) for name, (read, spell) in self._columns.items())
-        return {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
+        cells = {name: (spell(v), None if isinstance(v, str) else v) for name, v, spell in values}
+        if row.flops_partial and "FLOP/s" in cells:
+            text, rate = cells["FLOP/s"]
+            cells["FLOP/s"] = at_least(text), rate
+        return cells
 
     def _bar(self, row: Row) -> tuple[float, float, float]:
         is_in_model = row.kind == "module" or row.parent is not None
@@ -86,6 +90,7 @@ class Lines:
             row = Row(kind="optimizer" if phase == "optimizer" else "module", total_s=spent)
             row.calls = sum(operator.calls for operator in operators) or None
             row.flops = folding.add(operator.flops for operator in operators)
+            row.flops_partial = any(operator.flops_partial for operator in operators)
             row.forward_s = spent if phase == "forward" else None
             row.backward_s = spent if phase == "backward" else None
             cells = self.cells(row)
