@@ -15,6 +15,7 @@ from tests.benchmarks import (
     lines,
     operators,
     planted,
+    roofline,
     sampling,
     state,
     steps,
@@ -23,7 +24,10 @@ from tests.benchmarks import (
     trees,
 )
 
-TOPICS = (sampling, planted, trees, steps, lines, timeline, operators, sweeps, inside, compiled, state)
+TOPICS = (
+    *(sampling, planted, trees, steps, lines, timeline, operators, roofline, compiled),
+    *(sweeps, inside, state),
+)
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 
 

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 from unittest import mock
 
-from nbtime.capture.probes import breaks
 from nbtime.capture.compiled import markers, owners
+from nbtime.capture.probes import breaks
 from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.run import sampler
@@ -88,6 +88,7 @@ def bulky_timelines():
 
 def no_breaks():
     return mock.patch.object(breaks, "is_safe", lambda *_: False)
+
 
 @contextlib.contextmanager
 def slow_and_confused_markers(ms):

@@ -9,8 +9,7 @@ import torch
 from torch.utils import backend_registration
 
 import nbtime
-from nbtime.capture.run import cold
-from nbtime.capture.runtime import devices
+from nbtime.capture.runtime import caches, devices
 from tests.zoo import MS, cost
 
 ROOT = Path(__file__).parents[2]
@@ -89,4 +88,4 @@ def test_a_flush_covers_the_cache_that_amd_does_not_report(monkeypatch, hip, meg
     properties = SimpleNamespace(L2_cache_size=4 * 2**20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert cold.cache_bytes(torch.device("cuda:0")) == megabytes * 2**20
+    assert caches.cache_bytes(torch.device("cuda:0")) == megabytes * 2**20

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtime.capture.probes import kineto, waits
+from nbtime.analysis import operator_notes
+from nbtime.capture.probes import ceilings, kineto, waits
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.chunk import Chunk
 from nbtime.capture.probes.ledger import Ledger
@@ -50,6 +51,8 @@ class OperatorProbe(Probe):
                 text += " It was found only during the run. Name it with the device option."
             found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
         found.notes += self._recording.notes()
+        ceilings.add_to(found, self.target.session.clock)
+        operator_notes.add_to(found)
         return found
 
     def further_fields(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.analysis import diagnosis
+from nbtime.analysis import diagnosis, operator_notes
 from nbtime.capture.compiled.insides import Insides
 from nbtime.capture.run import weights
 from nbtime.capture.run.collector import Collector, take_profile
@@ -264,3 +264,4 @@ def _add_inspections(tree: ModuleTree) -> None:
                 totals[row.parent_key] += totals[row.key]
             if row.total_s is not None and (totals[row.key] or column != "flops"):
                 setattr(row, column, totals[row.key])
+    operator_notes.mark_partial_rows(tree)
