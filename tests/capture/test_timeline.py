@@ -230,7 +230,7 @@ def test_phases_are_seen_only_in_the_timelines_runs(monkeypatch):
     seen, start, model = [], StatementTracer.start, Layer()
     monkeypatch.setattr(StatementTracer, "start", lambda t: (seen.append(t.sees_phases), start(t)))
     nbtime.measure(lambda: model(X), timeline=True, memory=True, repeat=1)
-    assert seen == [True, True, False]
+    assert seen == [False, True, True]
 
 
 def test_past_the_limit_the_shortest_spans_go_and_a_note_says_so(monkeypatch):
