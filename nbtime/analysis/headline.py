@@ -56,7 +56,9 @@ def _biggest(tree: ModuleTree) -> str:
     if count > 1 and kind.kind in ("module", "method", "optimizer"):
         together = units.percent((kind.self_s or 0.0) / tree.total_s)
         text += f". The {count:,} {kind.type} modules together take {together}"
-    if first.kind == "outside" and tree.lines is None:
+    if first.kind == "outside" and tree.graph_breaks is not None:
+        text += ". That includes a compiled function's own code, and the cost of entering it"
+    elif first.kind == "outside" and tree.lines is None:
         text += ". --lines shows which lines of yours are behind it"
     return text + "."
 

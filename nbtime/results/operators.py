@@ -161,6 +161,10 @@ class OpTable(Result):
         if wrong or not names:
             problem = f"There is no column {wrong[0]!r}" if wrong else "Name at least one column"
             raise UsageError(f"{problem} to group by. The columns are {', '.join(columns)}.")
+        # A path names a module only within its model.
+        has_models = len({row.model for row in self.rows if row.module is not None}) > 1
+        if has_models and "module" in names and "model" not in names:
+            names.insert(names.index("module"), "model")
         return dataclasses.replace(
             self,
             by=list(dict.fromkeys(map(str, names))),

@@ -105,3 +105,18 @@ def test_inside_another_profiler_both_are_refused():
             pytest.fail("it ran")
         torch.ones(1)
     assert "aten::ones" in [event.name for event in outer.events()]
+
+
+def test_grouping_by_module_keeps_models_apart():
+    first, second = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    table = nbtime.operators(lambda: second(first(torch.ones(2)))).grouped("module")
+    assert {(r["model"], r["module"]) for r in table.to_records()} >= {
+        ("first", "0"),
+        ("second", "0"),
+    }
+    assert "first.0" in repr(table)
+
+
+def test_a_batch_of_dot_products_is_counted():
+    x = torch.ones(32, 64)
+    assert [row.flops for row in nbtime.operators(lambda: torch.linalg.vecdot(x, x)).rows] == [4096]

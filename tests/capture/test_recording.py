@@ -129,3 +129,14 @@ def test_the_line_of_a_wait_is_sampled_from_another_thread():
         span = kineto.Span("wait", kineto.Kind.DRIVER, start, time.time_ns() - start)
     assert samples.line_during(span).code.endswith("# The wait.")
     assert samples.line_during(kineto.Span("earlier", kineto.Kind.DRIVER, 0, 9)) is None
+
+
+def test_a_profiler_that_warms_up_is_refused_and_goes_on():
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1)
+    with torch.profiler.profile(schedule=schedule) as theirs:
+        with pytest.raises(nbtime.UsageError, match="another profiler warms up"):
+            nbtime.operators(X.neg)
+        theirs.step()
+        X.sin()
+    assert "aten::sin" in [event.name for event in theirs.events()]
+    assert [row.op for row in nbtime.operators(X.neg).rows] == ["aten::neg"]

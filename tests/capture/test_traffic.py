@@ -33,6 +33,7 @@ CASES = {
     "activation": (lambda: F.gelu(X), 96 + 96),
     "copy": (lambda: OUT.copy_(ROW), 16 + 96),
     "cast": (X.double, 96 + 192),
+    "padding": (lambda: F.pad(X, (1, 1, 0, 2)), 96 + 8 * 6 * 4),
     "clone": (X.clone, 96 + 96),
     "zeros": (lambda: torch.zeros(6, 4), 96),
     "empty": (lambda: torch.empty(6, 4), 0),

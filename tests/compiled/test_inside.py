@@ -321,3 +321,37 @@ def test_a_compiled_model_under_a_trainer():
     tree = tree_of(fit, backward=False, repeat=1)
     assert self_times(tree) == {"model": (14, 16), **block_at("model.block", 2, 2)}
     assert plain.weight.tolist() == [1, 1]
+
+
+def test_the_twin_of_static_code_has_static_shapes(monkeypatch):
+    model, x, seen = nn.Linear(4, 4), torch.ones(3, 4), []
+    compile_pass = private_compiler.compile_with_inductor
+
+    def look(graph, examples, mode, *rest):
+        compiled = compile_pass(graph, examples, mode, *rest)
+        seen.append(dict(mode.shape_env.var_to_range))
+        return compiled
+
+    monkeypatch.setattr(private_compiler, "compile_with_inductor", look)
+    with torch.no_grad():
+        tree = tree_of(torch.compile(lambda: model(x)), backward=False)
+    assert seen == [{}] and named_rows(tree)["model"]["calls"] == 1
+
+
+@pytest.mark.parametrize("measure", [nbtime.measure, nbtime.profile])
+def test_a_compiled_optimizer_step_does_not_compile_again(measure, compiler):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    update = torch.compile(optimizer.step, backend=compiler)
+
+    def step():
+        zoo.cost(50)
+        model(torch.ones(2)).sum().backward()
+        update()
+
+    step()
+    weight = model.weight.detach().clone()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        measure(step, repeat=2)
+        zoo.assert_identical(model.weight.detach(), weight)
+        step()

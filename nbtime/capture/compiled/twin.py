@@ -93,7 +93,10 @@ def _examples(module: GraphModule, args: Sequence[Any]) -> tuple[list[Any], Any]
     """
     values = {node: node.meta.get("example_value") for node in module.graph.nodes}
     if not any(map(_is_symbolic, values.values())):
-        return list(args), private_compiler.static_fake_mode()
+        mode = private_compiler.static_fake_mode()
+        # Given real tensors, the compiler would make their sizes symbols.
+        static = functools.partial(mode.from_tensor, static_shapes=True)
+        return [static(arg) if isinstance(arg, torch.Tensor) else arg for arg in args], mode
     examples = [value for node, value in values.items() if node.op == "placeholder"]
     for example, arg in zip(examples, args, strict=True):
         expected, actual = _layout(example), _layout(arg)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ def _matrices(left: Operand, right: Operand, *_: Any) -> int:
 
 def _by_vector(left: Operand, _vector: Operand, *_: Any) -> int:
     return 2 * _size(left)
+
+
+def _batch_of_dots(left: Operand, right: Operand, *_: Any) -> int:
+    return 2 * math.prod(numpy.broadcast_shapes(left.shape, right.shape))
 
 
 def _outer(left: Operand, right: Operand, *_: Any) -> int:
@@ -144,6 +149,7 @@ _BY_NAMES: dict[str, Formula] = {
     "mm bmm _scaled_mm": _matrices,
     "addmm addmm_ _addmm_activation baddbmm baddbmm_ addbmm addbmm_": _after_first(_matrices),
     "mv dot vdot": _by_vector,
+    "linalg_vecdot": _batch_of_dots,
     "addmv addmv_": _after_first(_by_vector),
     "addr addr_": _after_first(_outer),
     "mkldnn_linear _weight_int8pack_mm": _linear,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
 import os
 import re
 import tempfile
@@ -79,6 +80,14 @@ def walk(spans: Iterable[Span]) -> Iterator[Span]:
 def refuse_inside_profiler(what: str) -> None:
     if private.profiler_is_running():
         raise UsageError(f"{what} cannot run inside another profiler; stop that one first.")
+
+
+def refuse_during_warm_up(what: str) -> None:
+    """A scheduled profiler that is warming up does not count as running, but would crash later."""
+    kind = torch.autograd.profiler.profile
+    profiles = (value for value in gc.get_referrers(kind) if type(value) is kind)
+    if any(vars(one).get("entered") and one.kineto_results is None for one in profiles):
+        raise UsageError(f"{what} cannot run while another profiler warms up; stop that one first.")
 
 
 def recorded_devices(used: devices.Devices) -> list[torch.device]:

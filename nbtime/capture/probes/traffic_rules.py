@@ -317,6 +317,16 @@ def _repeating(call: _Call) -> int:
     return call.reads_all_and_writes(math.prod(call.first.shape) * math.prod(call["repeats"]))
 
 
+def _padding(call: _Call) -> int:
+    """The margins come in pairs, from the last dimension on."""
+    shape, margins = list(call.first.shape), call["pad"]
+    if min(margins, default=0) < 0:  # Cropping leaves part of the input unread.
+        raise _NotKnown
+    for number, margin in enumerate(margins):
+        shape[-1 - number // 2] += margin
+    return call.reads_all_and_writes(math.prod(shape))
+
+
 def _loss(call: _Call) -> int:
     elements = math.prod(call.first.shape)
     if call.name == "cross_entropy_loss":
@@ -367,6 +377,7 @@ _BY_NAMES: dict[str, Rule] = {
     "embedding_backward embedding_dense_backward": _embedding_backward,
     "cat stack": _joining,
     "repeat": _repeating,
+    "pad constant_pad_nd": _padding,
     "cross_entropy_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits": _loss,
     "_local_scalar_dense": lambda call: _read(call.operands),

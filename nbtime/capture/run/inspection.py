@@ -40,6 +40,8 @@ def wanted_probes(options: Options) -> list[type[Probe]]:
 def refuse_inside_profiler(options: Options) -> None:
     for probe in wanted_probes(options):
         kineto.refuse_inside_profiler(probe.title)
+        if probe.profiles and private.has_torch_profiler():
+            kineto.refuse_during_warm_up(probe.title)
 
 
 def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

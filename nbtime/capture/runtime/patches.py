@@ -17,7 +17,6 @@ StepListener = Callable[[torch.optim.Optimizer], None]
 _before_step: list[StepListener] = []
 _after_step: list[StepListener] = []
 _closure_wraps: list[Callable[[Call], Call]] = []
-#: Compiled optimizers depend on the keys of the hooks, so ours never changes.
 _HOOK_KEY = -1
 
 
@@ -124,8 +123,19 @@ def _step_ends(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -
 
 
 def optimizer_steps(undo: Undo, before: StepListener, after: StepListener | None = None) -> None:
-    for hooks, hook in zip(private.step_hooks(), (_step_starts, _step_ends), strict=True):
-        undo.set_item(hooks, _HOOK_KEY, hook)
+    pairs = list(zip(private.step_hooks(), (_step_starts, _step_ends), strict=True))
+
+    def add_hooks() -> None:
+        for hooks, hook in pairs:
+            hooks[_HOOK_KEY] = hook
+
+    for hooks, _ in pairs:
+        undo.keep_item(hooks, _HOOK_KEY)
+    add_hooks()
+    # A compiled step would compile again for other hooks.
+    compiled_regions.watch(
+        undo, entered=lambda: [hooks.pop(_HOOK_KEY, None) for hooks, _ in pairs], left=add_hooks
+    )
     undo.add_to(_before_step, before)
     if after:
         undo.add_to(_after_step, after)

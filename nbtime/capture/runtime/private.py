@@ -291,6 +291,14 @@ def profiler_flag_place() -> tuple[dict[str, Any], str]:
     return vars(_profiler_flag.owner()), _profiler_flag.attribute
 
 
+_step_counts = Name("torch.autograd.profiler:KinetoStepTracker._step_dict")
+
+
+def has_torch_profiler() -> bool:
+    """Whether a `torch.profiler.profile` may be under way. Each counts its steps here."""
+    return "ProfilerStep" in _step_counts.get(["ProfilerStep"])
+
+
 record_spans: Callable[[bool], None] = Name(
     "torch._C:_autograd._enable_record_function", Feature.OPERATORS
 ).get()

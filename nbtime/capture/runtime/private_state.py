@@ -31,8 +31,12 @@ _HOOKS = [
     Name("torch:Tensor._backward_hooks", Feature.REPEATS).attribute,
     Name("torch:Tensor._post_accumulate_grad_hooks", Feature.REPEATS).attribute,
 ]
-#: Compiled code leaves these attributes on the inputs that it saves for backward.
-COMPILERS_MARKS = ("_dynamo_propagated_dynamic_indices", "_dynamo_weak_dynamic_indices")
+#: The compiler leaves these on the inputs that it saves for backward, and on functions it skips.
+COMPILERS_MARKS = (
+    "_dynamo_propagated_dynamic_indices",
+    "_dynamo_weak_dynamic_indices",
+    "__dynamo_disable",
+)
 #: Compiled code calls this function with the inputs that it is about to write.
 COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
 

@@ -1,14 +1,18 @@
 """What a comparison says."""
 
 from nbtime import units
+from nbtime.notes import Code, code_of
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Table, View
+from nbtime.render.views.graph_breaks import breaks_table
+from nbtime.render.views.operators import operators_fold
 from nbtime.render.views.parts import probe_parts
 from nbtime.results import grid
 from nbtime.results.comparison import Change, Comparison
 from nbtime.results.tree import ModuleTree
 
 MAX_CHANGES = 15
+_OF_COMPILED_CODE = (Code.COMPILED_AGAIN, Code.NO_TWIN, Code.BETWEEN_GRAPHS)
 
 
 def change_name(change: Change) -> str:
@@ -59,5 +63,8 @@ def comparison_view(comparison: Comparison) -> View:
     facts.append(", ".join(f"{verdicts.count(v):,} {v}" for v in order if v in verdicts))
     shown = View("Before and after", facts, [comparison_table(comparison, limit)], comparison.notes)
     if isinstance(after, ModuleTree):
+        shown.blocks += [breaks_table(after.graph_breaks)] if after.graph_breaks else []
+        shown.blocks += [operators_fold(after.operators)] if after.operators else []
         shown.blocks += probe_parts(after)
+        shown.notes = [*shown.notes, *(n for n in after.notes if code_of(n) in _OF_COMPILED_CODE)]
     return shown

@@ -73,12 +73,15 @@ def group_name(table: OpTable, row: Operator) -> str:
     """What the row's group is called; in a table that is not grouped, its operator."""
     if not table.by:
         return operator_name(row)
-    names = []
-    for column, value in table.key_of(row).items():
+    names, key = [], table.key_of(row)
+    if {"model", "module"} <= key.keys() - row.where.keys():
+        key["module"] = module_name(row.model, row.module) or None
+        del key["model"]
+    for column, value in key.items():
         if value == row.op:
             names.append(operator_name(row))
         elif column == "module" and column not in row.where and not value:
-            names.append("outside modules" if value is None else "a model itself")
+            names.append("in no module" if value is None else "a model itself")
         elif isinstance(value, str) and value:
             names.append(value)
         else:
@@ -182,7 +185,7 @@ def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Entr
     def signature_entry(part: Total) -> Entry:
         row = part.rows[0]
         operator = "" if operator_name(row) == name else operator_name(row)
-        detail = _details(row) or ("" if operator else "no operands")
+        detail = _details(row) or ("" if operator else row.phase)
         return Entry(operator, detail, cells(part), f"{row.op} {operands(row)}".strip())
 
     signatures, first = totals(total.rows, signature_of), total.rows[0]
@@ -252,6 +255,7 @@ def _grouped_view(table: OpTable) -> View:
         entry.parts_in_text = 0
     outline = _outline(", ".join(table.by), entries, len(groups), is_part=False)
     facts = [*blocks.conditions(table), _total_fact(table, table.rows)]
+    facts += ["without the time in no operator"] if table.gaps else []
     facts += [f"summed over {', '.join(axes)}"] if axes else []
     return View(f"Operators by {', '.join(table.by)}", facts, [outline], table.notes)
 
