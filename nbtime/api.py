@@ -117,6 +117,7 @@ def sweep(
     bytes: Amount | None = None,
     ops: bool = False,
     memory: bool = False,
+    fit: int | str | None = None,
     lines: bool = False,
     timeline: bool = False,
     static: bool = False,

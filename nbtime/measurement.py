@@ -17,6 +17,8 @@ from nbtime.options import Options
 from nbtime.render.files import targets
 from nbtime.results import latest
 from nbtime.results.base import Point, Result
+from nbtime.results.sweep import Sweep
+from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 
 
@@ -91,10 +93,15 @@ class Measurement:
         self._audience.receive(result)
         for path in self._paths:
             try:
-                result.save(path)
+                result.save(path, kind=self._figure_kind(result))
             except BaseException as error:
                 latest.remember(result)
                 if isinstance(error, OSError):
                     self._audience.cannot_write(path, error)
                 raise
         return result
+
+    def _figure_kind(self, result: Result) -> str | None:
+        """Whoever asks for the memory, and saves a figure, wants that of the memory."""
+        has_log = isinstance(result, Timing | ModuleTree | Sweep) and result.allocations is not None
+        return "memory" if self._options.memory and has_log else None

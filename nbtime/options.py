@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import inspect
 import keyword
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -87,6 +89,19 @@ def _thread_counts(name: str, value: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(counts))
 
 
+def _memory_size(name: str, value: object) -> int:
+    parts = re.fullmatch(r"\s*([\d._]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower())
+    with contextlib.suppress(ValueError, OverflowError):
+        if parts:
+            number, prefix, is_binary = parts.groups()
+            power = "kmgt".index(prefix) + 1 if prefix else 0
+            if (nbytes := round(float(number) * (1024 if is_binary else 1000) ** power)) > 0:
+                return int(nbytes)
+    raise UsageError(
+        f"{name} must be a size such as 16GB, 512MiB or a number of bytes, not {value!r}."
+    )
+
+
 def is_name(text: str) -> bool:
     return text.isidentifier() and not keyword.iskeyword(text)
 
@@ -162,6 +177,9 @@ class Options:
         False, "--ops", "add the operator table")
     memory: bool = _declare(
         False, "--memory", "add the allocation log")
+    fit: Any = _declare(
+        None, "--fit SIZE", "in a sweep, find the largest x that fits in memory such as 16GB",
+        Syntax.TEXT, _memory_size, only="optime")
     lines: bool = _declare(
         False, "--lines", "add the time of each line of your own code")
     timeline: bool = _declare(
@@ -180,6 +198,8 @@ class Options:
             is_unset = value is None and DEFAULTS[name] is None
             if option.check and not is_unset:
                 object.__setattr__(self, name, option.check(name.replace("_", "-"), value))
+        if self.fit is not None:
+            object.__setattr__(self, "memory", True)
         if self.once and {self.number, self.repeat} - {None, 1}:
             raise UsageError("once runs the code a single time: leave out the number and repeat.")
         if self.once and self.compiled:

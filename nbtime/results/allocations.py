@@ -2,10 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from nbtime import units
 from nbtime.results.base import Record, Result
 from nbtime.results.operators import Phase, RowKey, row_key
+
+#: What memory is used for. A storage with several uses has the first of them.
+Role = Literal[
+    "parameters", "buffers", "gradients", "optimizer", "inputs", "activations", "temporaries"
+]
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
 @dataclass(frozen=True)
@@ -68,11 +75,67 @@ class Storage:
     destroyed: int | None = None
     destroyed_s: float | None = None
     holder: str | None = None
+    role: Role | None = None
+
+
+@dataclass(slots=True)
+class Resident:
+    """A storage that the log did not see being made.
+
+    It comes and goes just before the events of these positions.
+    """
+
+    nbytes: int
+    device: str
+    role: Role
+    created: int = 0
+    created_s: float = 0.0
+    destroyed: int | None = None
+    destroyed_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceTotal:
+    """One device's memory, with what was there before the code ran."""
+
+    device: str
+    resident_bytes: int
+    peak_bytes: int
+    #: The latest event before the peak, or at it, and the peak's time.
+    peak_event: int
+    peak_s: float
+    #: The bytes at the peak. Activations are None where torch cannot show them.
+    roles: dict[Role, int | None]
+    #: What the device's allocator held when the log ended.
+    reserved_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A call of a model, a backward pass, or an optimizer's step."""
+
+    phase: Phase
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saver:
+    """The most that one row of a tree kept for backward at a time, by itself."""
+
+    model: str | None
+    module: str | None
+    in_region: bool
+    nbytes: int
+
+    @property
+    def row_key(self) -> RowKey:
+        return row_key(self.model, self.module, self.in_region)
 
 
 @dataclass(kw_only=True, repr=False)
 class AllocationLog(Result):
-    """Storages made while the log ran. Byte counts leave out whatever existed before it."""
+    """Storages made while the log ran, and each device's total with what was there before."""
 
     storages: list[Storage] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
@@ -84,10 +147,31 @@ class AllocationLog(Result):
     peak_s: float = 0.0
     #: Events from this position on are counted but not listed.
     limit: int = 1_000_000
+    #: The device that the code mainly uses comes first.
+    devices: list[DeviceTotal] = field(default_factory=list)
+    residents: list[Resident] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    #: None where torch cannot show what is saved for backward.
+    savers: list[Saver] | None = None
 
     def __post_init__(self) -> None:
         if any(not 0 <= storage.site < len(self.sites) for storage in self.storages):
             raise ValueError("a storage refers to a site that is not there")
+
+    @property
+    def resident_bytes(self) -> int | None:
+        """What the models, optimizers and inputs held on the main device before the code ran."""
+        return self.devices[0].resident_bytes if self.devices else None
+
+    @property
+    def total_peak_bytes(self) -> int | None:
+        """The main device's highest total, resident bytes included."""
+        return self.devices[0].peak_bytes if self.devices else None
+
+    @property
+    def roles(self) -> dict[Role, int | None] | None:
+        """The bytes at that peak, by their use."""
+        return dict(self.devices[0].roles) if self.devices else None
 
     def alive(self) -> list[Record]:
         """The `created` records of storages that outlived the log, with their `holder`."""
@@ -118,6 +202,7 @@ class AllocationLog(Result):
             "phase": site.phase,
             "stack": "\n".join(f"{f.place} in {f.function}: {f.code}" for f in site.stack) or None,
             "holder": storage.holder,
+            "role": storage.role,
         }
 
 
@@ -132,10 +217,24 @@ def events(log: AllocationLog) -> list[tuple[int, bool]]:
     return [(number, created) for _, number, created in sorted(found)]
 
 
+def changes(log: AllocationLog, device: str) -> list[tuple[Storage | Resident, bool]]:
+    """All that comes (True) and goes on one device, in order, residents included."""
+    found: list[tuple[float, Storage | Resident, bool]] = []
+    items: list[Storage | Resident] = [*log.residents, *log.storages]
+    for item in items:
+        if item.device == device:
+            lead = 0.5 if isinstance(item, Resident) else 0.0
+            found.append((item.created - lead, item, True))
+            if item.destroyed is not None and item.destroyed < log.limit:
+                found.append((item.destroyed - lead / 2, item, False))
+    return [(item, comes) for _, item, comes in sorted(found, key=lambda entry: entry[0])]
+
+
 def alive_at_peak(log: AllocationLog) -> list[Storage]:
+    """The logged storages at the main device's peak."""
+    peak = log.devices[0].peak_event if log.devices else log.peak_event
     return [
         storage
         for storage in log.storages
-        if storage.created <= log.peak_event
-        and (storage.destroyed is None or storage.destroyed > log.peak_event)
+        if storage.created <= peak and (storage.destroyed is None or storage.destroyed > peak)
     ]

@@ -13,12 +13,13 @@ from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results.base import Point, Value
-from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS
+from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, YIELDING_COLUMNS
 
 _DESCRIPTIVE = ("device", "dtype", "shape")
 _WORDS = (*_DESCRIPTIVE, "error", "verdict")
 _FIGURES = [name for name in (*COLUMNS, *OPTIONAL_COLUMNS) if name not in ("variant", *_WORDS)]
-_COUNTS = ("runs", "peak_bytes")
+_FIGURES += YIELDING_COLUMNS
+_COUNTS = ("runs", "peak_bytes", "total_peak_bytes")
 _INTEGER = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)")
 #: 1,024 or 0,5 or 1 024: what it means depends on the writer's country.

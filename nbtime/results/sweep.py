@@ -16,8 +16,14 @@ from nbtime.results.base import Grid, Point, Record, Value
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.timeline import Timeline
-from nbtime.results.timing import OPTIONAL_COLUMNS, Timing, ratio_record, summary_record
-from nbtime.stats import scaling, verdicts
+from nbtime.results.timing import (
+    OPTIONAL_COLUMNS,
+    YIELDING_COLUMNS,
+    Timing,
+    ratio_record,
+    summary_record,
+)
+from nbtime.stats import capacity, scaling, verdicts
 from nbtime.stats.scaling import Finding
 from nbtime.stats.summary import Summary
 
@@ -28,6 +34,11 @@ _RATIO_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 class SweepCell(grid.Cell):
     timing: Timing | None = None
     peak_bytes: int | None = None
+    total_peak_bytes: int | None = None
+    #: Whether those are of compiled code that ran uncompiled.
+    logged_uncompiled: bool = False
+    #: Under `fit`: for each place in the code, the total after each allocation there.
+    levels: dict[str, list[int]] = field(default_factory=dict)
     #: Figures from `Sweep.from_records`, which have no samples behind them.
     reported: Summary | None = None
     columns: dict[str, Value] = field(default_factory=dict)
@@ -72,6 +83,8 @@ class Sweep(Grid):
     #: The operators of every point and variant, and the log with the highest peak.
     operators: OpTable | None = None
     allocations: AllocationLog | None = None
+    #: The memory that `fit` was given.
+    fit_bytes: int | None = None
 
     def __post_init__(self) -> None:
         grid.check(self, self.cells)
@@ -91,7 +104,7 @@ class Sweep(Grid):
 
     @property
     def findings(self) -> list[Finding]:
-        """Scaling exponents, cliffs and crossovers, for each combination of the further axes."""
+        """Exponents, cliffs, crossovers and fits, for each combination of the further axes."""
         return [finding for where in grid.slices(self) for finding in findings_at(self, where)]
 
     @property
@@ -117,14 +130,18 @@ class Sweep(Grid):
                 record.update(ratio_record(ratio))
             if cell.peak_bytes is not None:
                 record["peak_bytes"] = cell.peak_bytes
-            if "kernel_s" in record and "kernel_s" in cell.point:
-                record["kernel_s_"] = record["kernel_s"]
+            if cell.total_peak_bytes is not None:
+                record["total_peak_bytes"] = cell.total_peak_bytes
+            record = {self._free_name(name): value for name, value in record.items()}
             rows.append({**cell.point, **record, **cell.point})
-        for column in (*OPTIONAL_COLUMNS, "kernel_s_" if "kernel_s" in self.axes else "kernel_s"):
+        for column in map(self._free_name, (*OPTIONAL_COLUMNS, *YIELDING_COLUMNS)):
             if any(column in record for record in rows):
                 for record in rows:
                     record[column] = record.pop(column, None)
         return rows
+
+    def _free_name(self, column: str) -> str:
+        return f"{column}_" if column in YIELDING_COLUMNS and column in self.axes else column
 
 
 def ratios_to_first(sweep: Sweep, cells: list[SweepCell]) -> list[verdicts.Ratio | None]:
@@ -140,6 +157,16 @@ def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:
         for x, cell in line.items()
         if (summary := cell.summary)
     }
+
+
+def _fit(variant: str, line: dict[float, SweepCell], limit: int) -> Iterator[Finding]:
+    measured = [
+        capacity.Measured(x, cell.total_peak_bytes, cell.levels)
+        for x, cell in sorted(line.items())
+        if cell.total_peak_bytes is not None
+    ]
+    if len(measured) > 1 and (largest := capacity.largest(measured, limit)) is not None:
+        yield Finding("fit", variant, (measured[0].x, measured[-1].x), largest)
 
 
 def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
@@ -161,6 +188,9 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
             if (ratio := lines[second][x].ratio_to(lines[first][x], first == sweep.variants[0]))
         ]
         found += scaling.crossovers(first, second, contests)
+    if sweep.fit_bytes is not None:
+        for name in sweep.variants:
+            found += _fit(name, lines[name], sweep.fit_bytes)
     for finding in found:
         yield dataclasses.replace(finding, where=dict(where))
 
@@ -182,6 +212,8 @@ def _reported_cell(entry: records.Entry) -> SweepCell:
         figures.pop(name, None)
         for name in ("median_s", "iqr_s", "min_s", "max_s", "runs", "peak_bytes")
     )
+    total = figures.pop("total_peak_bytes", None)
+    cell.total_peak_bytes = None if total is None else int(total)
     error = words.pop("error", "no time given")
     cell.columns = {**figures, **words}
     cell.peak_bytes = None if peak is None else int(peak)

@@ -19,6 +19,8 @@ COLUMNS = (
     *("error", "ratio", "ratio_low", "ratio_high", "verdict", "first_call_s", "device_s"),
 )
 OPTIONAL_COLUMNS = ("peak_bytes", *(f"{work}_per_s" for work in WORK))
+#: Optional too, but an axis may take their names.
+YIELDING_COLUMNS = ("total_peak_bytes", "kernel_s")
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Timing(Result):
         record.update({f"{name}_per_s": value for name, value in self.throughput.items()})
         if self.allocations is not None:
             record["peak_bytes"] = self.allocations.peak_bytes
+            record["total_peak_bytes"] = self.allocations.total_peak_bytes
         if self.activity:
             record["kernel_s"] = self.kernel_time
         return [record]

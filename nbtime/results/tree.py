@@ -63,6 +63,8 @@ class Row:
     flops_partial: bool = False
     allocated_bytes: int | None = None
     kept_bytes: int | None = None
+    saved_bytes: int | None = None
+    trainable_parameters: int | None = None
     #: Under the profiler: its kernels' time, and the device's idle time while the host was in it.
     kernel_s: float | None = None
     idle_s: float | None = None
@@ -85,6 +87,12 @@ class Row:
     @property
     def key(self) -> RowKey:
         return row_key(self.model, self.path, self.kind == "region")
+
+    @property
+    def frozen_parameters(self) -> int | None:
+        if self.parameters is None or self.trainable_parameters is None:
+            return None
+        return self.parameters - self.trainable_parameters
 
     @property
     def parent_key(self) -> RowKey | None:
@@ -148,7 +156,8 @@ class ModuleTree(Result):
         if self.operators:
             columns += ["flops", "flops_partial"]
         if self.allocations:
-            columns += ["allocated_bytes", "kept_bytes"]
+            columns += ["allocated_bytes", "kept_bytes", "saved_bytes"]
+            columns += ["trainable_parameters", "frozen_parameters"]
         if self.activity:
             columns += ["kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"]
         records = []

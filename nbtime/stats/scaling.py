@@ -80,15 +80,20 @@ class Finding:
     """Something a sweep shows between two x values.
 
     `value` is the exponent of a slope, the growth in time over a cliff, or the estimated x of a
-    crossover, after which `variant` is faster than `other`. `where` holds the further axes.
+    crossover, after which `variant` is faster than `other`. That of a fit is the largest x whose
+    memory fits, and `between` is what was measured. `where` holds the further axes.
     """
 
-    kind: Literal["slope", "cliff", "crossover"]
+    kind: Literal["slope", "cliff", "crossover", "fit"]
     variant: str
     between: tuple[float, float]
     value: float
     other: str | None = None
     where: dict[str, bool | int | float | str] = field(default_factory=dict)
+
+    @property
+    def is_prediction(self) -> bool:
+        return self.kind == "fit" and not self.between[0] <= self.value <= self.between[1]
 
 
 Fit = tuple[Exponent, tuple[float, float]]

@@ -13,6 +13,7 @@ from tests.benchmarks import (
     compiled,
     inside,
     lines,
+    memory,
     operators,
     planted,
     roofline,
@@ -26,7 +27,7 @@ from tests.benchmarks import (
 
 TOPICS = (
     *(sampling, planted, trees, steps, lines, timeline, operators, roofline, compiled),
-    *(sweeps, inside, state),
+    *(sweeps, inside, memory, state),
 )
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 

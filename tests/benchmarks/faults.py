@@ -8,6 +8,7 @@ from nbtime.capture.compiled import markers, owners
 from nbtime.capture.probes import breaks
 from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
+from nbtime.capture.probes.totals import Totals
 from nbtime.capture.run import sampler
 from nbtime.capture.runtime import chunks, patches, session
 from nbtime.capture.state import snapshot
@@ -15,7 +16,7 @@ from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.phases import Phases
 from nbtime.render.views import timeline_layout
-from nbtime.stats import verdicts
+from nbtime.stats import capacity, verdicts
 from tests.zoo import cost
 
 
@@ -103,3 +104,14 @@ def slow_and_confused_markers(ms):
         mock.patch.object(owners, "of_kernel", confused),
     ):
         yield
+
+
+def no_residents():
+    return mock.patch.object(Totals, "add_resident", lambda *_: None)
+
+
+def peaks_only():
+    aligned = capacity._aligned
+    return mock.patch.object(
+        capacity, "_aligned", lambda sizes: aligned([size._replace(levels={}) for size in sizes])
+    )

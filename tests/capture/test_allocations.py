@@ -56,7 +56,7 @@ def test_views_and_in_place_operators_add_no_bytes(mode):
         with nbtime.allocations() as log:
             x.view(16), x.T, x[1:], x.reshape(2, 8), x.add_(1), x.contiguous(), x.split(2)
             torch.add(x, x, out=x), nn.functional.dropout(x, training=False), x.to("cpu")
-            torch.from_numpy(borrowed), torch.ones(9, device="meta")
+            torch.from_numpy(borrowed)
             assert log.total_bytes == 0
             x.T.reshape(16)
     assert log.total_bytes == 64

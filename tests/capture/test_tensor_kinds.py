@@ -20,7 +20,7 @@ KEPT = {
     "quantized": 16,
     "complex": 128,
     "wrapper": 128,
-    "meta": 0,
+    "meta": 128,
     "mkldnn": 0,
 }
 

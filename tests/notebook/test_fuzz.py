@@ -49,6 +49,7 @@ VALUES = {
     **dict.fromkeys("-n -r --budget --max-call --samples --depth".split(), COUNTS),
     **dict.fromkeys("--items --flops --bytes --vs".split(), EXPRESSIONS),
     "--threads": {"1,2": "1,2", "[1, 2]": "[1, 2]"},
+    "--fit": {"16GB": "16GB", "'512 MiB'": "512 MiB"},
     "--device": {"cpu": "cpu", "'cuda:1'": "cuda:1"},
     "--save": {"a.csv": "a.csv", "'a b.png'": "a b.png", "run$count/a.md": "run4/a.md"},
     "-v": {"t": "t", "größe": "größe"},

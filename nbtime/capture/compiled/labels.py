@@ -33,7 +33,16 @@ def _close_unseen(tree: ModuleTree, seen: set[RowKey]) -> list[str]:
 
 
 def _without_times(row: Row) -> Row:
-    kept = ("kind", "model", "path", "parent", "type", "parameters", "shared_as")
+    kept = (
+        "kind",
+        "model",
+        "path",
+        "parent",
+        "type",
+        "parameters",
+        "trainable_parameters",
+        "shared_as",
+    )
     return Row(**{name: getattr(row, name) for name in kept}, calls=row.calls or None)
 
 
@@ -53,7 +62,7 @@ def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]])
         if row.key not in inside:
             continue
         if row.owners or (row.key in below and not is_logged):
-            row.allocated_bytes = row.kept_bytes = None
+            row.allocated_bytes = row.kept_bytes = row.saved_bytes = None
         # A graph does not say how often a kernel, or a function that breaks, was called.
         row.calls = row.calls or None
         if not row.forward_s:  # Its forward work is all in shared kernels, which is not no time.

@@ -4,8 +4,7 @@ import functools
 import sys
 import threading
 import types
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,27 +12,22 @@ import torch
 from nbtime import units
 from nbtime.capture.probes import holders
 from nbtime.capture.probes.base import Probe
+from nbtime.capture.probes.census import Census
 from nbtime.capture.probes.places import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
 from nbtime.capture.probes.storages import storages_of
+from nbtime.capture.probes.totals import Totals
 from nbtime.capture.runtime import private, values
 from nbtime.capture.runtime.session import Session, Undo
-from nbtime.capture.tracing.accounts import Account
+from nbtime.capture.state.reach import Reach
+from nbtime.capture.tracing.accounts import OUTSIDE, Account
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code, Note
-from nbtime.results.allocations import AllocationLog, Site, Storage
+from nbtime.results.allocations import AllocationLog, Saver, Site, Storage
 
 MAX_ENTRIES = 1_000_000
 #: What an operator's results can be: never new, new or an argument's, and so on.
 _NEVER_NEW, _MAYBE_NEW, _MAYBE_RESIZED, _ADOPTED = range(4)
-
-
-class _Live(weakref.ref[torch.UntypedStorage]):
-    __slots__ = ("key", "nbytes", "site", "entry")
-    key: int
-    nbytes: int
-    site: Site
-    entry: Storage | None
 
 
 @functools.cache
@@ -66,24 +60,35 @@ class AllocationWatch(private.DispatchMode):
     """Logs until the session's undo scope ends. The tracer says which module is running."""
 
     def __init__(
-        self, session: Session, tracer: StatementTracer, outermost: types.FrameType | None
+        self,
+        session: Session,
+        tracer: StatementTracer,
+        outermost: types.FrameType | None,
+        reach: Reach,
     ) -> None:
         super().__init__()
         self.log = AllocationLog(limit=MAX_ENTRIES)
-        self._lane, self._clock = tracer.lane, session.now
+        self._lane, self._outside = tracer.lane, tracer.roots.outside.accounts[OUTSIDE]
+        self._start = session.now()
+        self._clock = lambda: session.clock() - session.paused_s - self._start
+        self._totals = Totals(self.log, self._clock)
+        self._census = Census(self._totals, tracer, self._clock)
+        self._census.on_backward = self._backward_starts
+        self._census.count_reached(reach)
+        session.undo.set_attribute(tracer, "watcher", self._census)
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: RawStack = ()
         self._sites: dict[tuple[RawStack, Account], int] = {}
-        self._live: dict[int, _Live] = {}
+        self._live = self._totals.live
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
-        self._events = 0
-        tracer.on_backward = self._backward_starts
         self._ran_uncompiled = False
         self._run_uncompiled(session.undo)
-        self._start = self._clock()
         session.undo.push(self._stop)
         self.switch_on()
+
+    def restart_clock(self) -> None:
+        self._start += self._clock()
 
     def _run_uncompiled(self, undo: Undo) -> None:
         """A compiled function first called under a dispatch mode would otherwise stay eager."""
@@ -119,6 +124,8 @@ class AllocationWatch(private.DispatchMode):
         if kind == _NEVER_NEW:
             return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
+        if kind == _MAYBE_NEW and self._lane.account is self._outside:
+            self._census.count_operands(_tensors(args))
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
         for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
@@ -127,7 +134,7 @@ class AllocationWatch(private.DispatchMode):
                 if key in sizes:
                     is_new = sizes[key] != storage.nbytes()
                     if is_new and key in self._live:
-                        self._destroyed(self._live[key])
+                        self._totals.destroyed(self._live[key])
                 elif key in self._live:
                     is_new = False
                 elif kind == _ADOPTED:
@@ -167,72 +174,83 @@ class AllocationWatch(private.DispatchMode):
         nbytes, log = storage.nbytes(), self.log
         if not nbytes:
             return
-        now, number = self._clock() - self._start, self._site()
-        live = self._live[key] = _Live(storage, self._destroyed)
-        live.key, live.nbytes, live.site, live.entry = key, nbytes, log.sites[number], None
-        if self._events < log.limit:
+        now, number, totals = self._clock(), self._site(), self._totals
+        device = "cpu" if tensor.is_cpu else str(storage.device)
+        live, event = totals.add(storage, key, nbytes, device, now), totals.events
+        live.site = site = log.sites[number]
+        if event < log.limit:
             live.entry = Storage(
                 tuple(tensor.shape),
                 tensor.stride(),
                 _dtype_name(tensor.dtype),
-                "cpu" if tensor.is_cpu else str(tensor.device),
+                device,
                 type(tensor).__name__,
                 nbytes,
                 references,
                 op,
                 number,
-                self._events,
+                event,
                 now,
+                role="temporaries",
             )
             log.storages.append(live.entry)
-        site = live.site
         site.count += 1
         site.nbytes += nbytes
         site.kept_bytes += nbytes
         log.total_bytes += nbytes
         log.alive_bytes += nbytes
         if log.alive_bytes > log.peak_bytes:
-            log.peak_bytes, log.peak_event, log.peak_s = log.alive_bytes, self._events, now
-        self._events += 1
+            log.peak_bytes, log.peak_event, log.peak_s = log.alive_bytes, event, now
+        totals.events += 1
 
-    def _destroyed(self, live: _Live) -> None:
-        if self._live.pop(live.key, None) is None:
-            return
-        self.log.alive_bytes -= live.nbytes
-        live.site.kept_bytes -= live.nbytes
-        if live.entry:
-            live.entry.destroyed, live.entry.destroyed_s = self._events, self._clock() - self._start
-        self._events += 1
-
-    def finish(self, variables: Iterable[tuple[str, Any]]) -> AllocationLog:
+    def finish(self, variables: Iterable[tuple[str, Any]], value: object = None) -> AllocationLog:
         """Close the log, and look for what holds each survivor."""
-        log, survivors = self.log, self._live.copy()
-        self._live.clear()
-        for key, name in holders.find(survivors.keys(), variables).items():
-            if entry := survivors[key].entry:
+        log, totals = self.log, self._totals
+        self._census.count_saved_by(value)
+        survivors = {key: live for key, live in self._live.copy().items() if live.site}
+        for key, name in holders.find(survivors.keys(), variables, self._kept_by_graph).items():
+            if isinstance(entry := survivors[key].entry, Storage):
                 entry.holder = name
-        log.notes.append(
-            Note(
-                Code.UNSEEN_TEMPORARIES,
-                "Temporaries inside an operator are not seen, and do not count toward the peak.",
-            )
-        )
-        if self._ran_uncompiled:
-            text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
-            log.notes.append(Note(Code.RAN_UNCOMPILED, text))
-        if self._events > log.limit:
-            log.notes.append(
-                Note(
-                    Code.LOG_LIMIT,
-                    f"The log stopped listing after {log.limit:,} of {self._events:,} entries. "
-                    "The peak and the totals count them all.",
-                )
-            )
-        if len(places := sorted({storage.device for storage in log.storages})) > 1:
-            log.notes.append(
-                Note(Code.SEVERAL_DEVICES, f"Bytes on {units.listing(places)} are added together.")
-            )
+        log.devices, log.passes = totals.by_device(), self._census.passes
+        if private.CAN_READ_SAVED:
+            log.savers = [
+                Saver(model=place.model, module=place.module, in_region=place.in_region, nbytes=n)
+                for place, n in totals.most_saved()
+            ]
+        self._live.clear()
+        log.notes += _notes(log, totals.events, self._ran_uncompiled)
         return log
+
+    def _kept_by_graph(self, root: Any) -> None:
+        self._census.count_saved([root])
+
+
+def _notes(log: AllocationLog, events: int, ran_uncompiled: bool) -> Iterator[Note]:
+    yield Note(
+        Code.UNSEEN_TEMPORARIES,
+        "Temporaries inside an operator are not seen, and do not count toward the peak.",
+    )
+    if ran_uncompiled:
+        text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+        yield Note(Code.RAN_UNCOMPILED, text)
+    if log.savers is None and log.passes:
+        text = "This torch cannot show what is saved for backward, which counts as temporaries."
+        yield Note(Code.UNSEEN_ACTIVATIONS, text)
+    if any(total.device == "meta" for total in log.devices):
+        yield Note(
+            Code.META_BYTES, "Meta tensors take no memory: their bytes are what they would take."
+        )
+    if len(places := sorted({storage.device for storage in log.storages})) > 1:
+        yield Note(
+            Code.SEVERAL_DEVICES,
+            f"Each device has its own total. Other figures add up {units.listing(places)}.",
+        )
+    if events > log.limit:
+        yield Note(
+            Code.LOG_LIMIT,
+            f"The log stopped listing after {log.limit:,} of {events:,} entries. "
+            "The peak and the totals count them all.",
+        )
 
 
 _dtype_name = functools.cache(values.dtype_name)
@@ -242,13 +260,14 @@ class AllocationProbe(Probe):
     option, field, title = "memory", "allocations", "The allocation log"
 
     def run(self, call: Callable[[], Any]) -> Any:
-        session = self.target.session
+        target, session = self.target, self.target.session
         with session.undo.scope():
             with session.pause():
-                watch = AllocationWatch(session, self.target.tracer, sys._getframe())
+                watch = AllocationWatch(session, target.tracer, sys._getframe(), target.reach)
+            watch.restart_clock()
             value = call()
         with session.pause():
-            self._log = watch.finish([*self.target.variables(), ("the result", value)])
+            self._log = watch.finish([*self.target.variables(), ("the result", value)], value)
         return value
 
     def result(self) -> AllocationLog:

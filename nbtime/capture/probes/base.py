@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from nbtime.capture.probes.recording import Recording
 from nbtime.capture.runtime.devices import Devices
 from nbtime.capture.runtime.session import Session
+from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.results.base import Result
 
@@ -19,6 +20,7 @@ class Target:
     #: Says which module is running.
     tracer: StatementTracer
     used: Devices
+    reach: Reach
     #: The user's variables as they are at the time, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
     #: The profiler, which the probes of one run share.

@@ -1,37 +1,94 @@
 """Finding the variable or attribute that keeps a storage alive."""
 
 import collections
+import contextlib
+import functools
+import gc
 import types
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
+import numpy
 import torch
 
+from nbtime.capture.probes import graphs
 from nbtime.capture.probes.storages import storages_of
 from nbtime.capture.runtime import objects, private
 
 MAX_OBJECTS = 500_000
-MAX_DEPTH = 12
+MAX_DEPTH = 16
+#: No expression leads into these, so what they hold goes by their own name.
+_SEALED: tuple[type, ...] = (
+    *(types.GeneratorType, types.MethodType, types.FrameType, types.TracebackType, memoryview),
+    *(functools.partial, type(functools.cache(len)), BaseException, types.BuiltinMethodType),
+)
+#: An object, the expression that leads to it, and whether that can be continued.
+_Step = tuple[Any, str, bool]
 
 
-def find(wanted: Set[int], variables: Iterable[tuple[str, Any]]) -> dict[int, str]:
-    """The shortest expression that leads from a variable to each wanted storage."""
-    found: dict[int, str] = {}
-    queue = collections.deque((name, value, 0) for name, value in variables)
+def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
+    if objects.is_a(value, types.FunctionType):
+        closure = f"the closure of {name}" if is_exact else name
+        yield from ((part, closure, False) for part in objects.enclosed(value))
+    elif objects.is_a(value, numpy.ndarray):
+        yield value.base, name, False
+    elif objects.is_a(value, _SEALED):
+        yield from ((part, name, False) for part in gc.get_referents(value))
+    parts = objects.parts(value, None)
+    if objects.is_a(value, type) and not objects.is_library_class(value):
+        parts = ((f".{member}", part) for member, part in list(vars(value).items()))
+    yield from ((part, name + rest if is_exact else name, is_exact) for rest, part in parts)
+    if objects.is_a(value, torch.Tensor) and (value.is_leaf or value.retains_grad):
+        yield value.grad, f"{name}.grad" if is_exact else name, is_exact
+
+
+def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Nearest first; and those that an expression leads to before those in closures and such."""
+    exact = collections.deque((value, name, True, 0) for name, value in variables)
+    inexact: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
     seen: dict[int, object] = {}
-    while queue and len(found) < len(wanted) and len(seen) < MAX_OBJECTS:
-        name, value, depth = queue.popleft()
+    while (exact or inexact) and len(seen) < MAX_OBJECTS:
+        value, name, is_exact, depth = (exact or inexact).popleft()
         if type(value) in objects.PLAIN or id(value) in seen or depth > MAX_DEPTH:
             continue
         seen[id(value)] = value
-        if not objects.is_a(value, torch.Tensor):
-            if not objects.is_a(value, types.FunctionType):
-                queue += [
-                    (name + rest, item, depth + 1) for rest, item in objects.parts(value, None)
-                ]
-        elif not torch.nn.parameter.is_lazy(value):
-            keys = [private.storage_id(storage) for _, storage in storages_of(value)]
-            found.update({key: name for key in keys if key in wanted and key not in found})
-            if value.is_leaf or value.retains_grad:
-                queue.append((f"{name}.grad", value.grad, depth + 1))
+        if objects.is_a(value, torch.Tensor):
+            if torch.nn.parameter.is_lazy(value):
+                continue
+            yield name, value
+        for step in _inside(value, name, is_exact):
+            (exact if step[2] else inexact).append((*step, depth + 1))
+
+
+def _with_graphs(
+    variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    roots = []
+    for name, tensor in _named_tensors(variables):
+        yield name, tensor
+        if tensor.requires_grad:
+            with contextlib.suppress(RuntimeError):  # A view whose base was changed in place.
+                roots.append((name, tensor.grad_fn))
+    nodes: set[Any] = set()
+    hooks: dict[int, object] = {}
+    for name, root in roots:
+        on_graph(root)
+        for node in graphs.unseen_nodes([root], nodes):
+            leaf = [node.variable] if type(node).__name__ == "AccumulateGrad" else []
+            for tensor in (*graphs.kept_by(node, hooks), *leaf, *(one.grad for one in leaf)):
+                if tensor is not None:
+                    yield f"the graph of {name}", tensor
+
+
+def find(
+    wanted: Set[int], variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+) -> dict[int, str]:
+    """For each wanted storage, the shortest way to it. `on_graph` hears of each graph searched."""
+    found: dict[int, str] = {}
+    for name, tensor in _with_graphs(variables, on_graph) if wanted else ():
+        for _, storage in storages_of(tensor):
+            if (key := private.storage_id(storage)) in wanted:
+                found.setdefault(key, name)
+        if len(found) == len(wanted):
+            break
     return found

@@ -6,11 +6,12 @@ from nbtime.capture.runtime import objects, private
 
 #: A storage, with the dense tensor that describes it.
 Described = tuple[torch.Tensor, torch.UntypedStorage]
+_DENSE_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def storages_of(tensor: torch.Tensor) -> list[Described]:
-    """The storages that hold a tensor's data. Meta and MKL-DNN tensors show none."""
-    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+    """The storages that hold a tensor's data. MKL-DNN tensors show none."""
+    if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
         return _own_storage(tensor)
     found, todo = [], [tensor]
     seen: dict[int, torch.Tensor] = {}
@@ -25,8 +26,6 @@ def storages_of(tensor: torch.Tensor) -> list[Described]:
 
 
 def _own_storage(tensor: torch.Tensor) -> list[Described]:
-    if tensor.is_meta:
-        return []
     try:
         return [(tensor, tensor.untyped_storage())]
     except RuntimeError:  # The wrappers of vmap and grad have none.

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from nbtime.capture.probes import kineto
+from nbtime import units
+from nbtime.capture.probes import census, kineto
 from nbtime.capture.probes.allocations import AllocationProbe, AllocationWatch
 from nbtime.capture.probes.base import Probe, Target
 from nbtime.capture.probes.lines import LineProbe
@@ -60,6 +61,7 @@ class Inspector:
         self._call = call
         self._probes = wanted_probes(point.options)
         self._tracer = tracer
+        self._optimizer_bytes = census.optimizer_bytes(variant.reach) if point.options.memory else 0
         #: The probes' results, by the field of a timing or tree that each fills.
         self.results: dict[str, Any] = {}
 
@@ -106,6 +108,16 @@ class Inspector:
                         variant.prepare()
                         call()
                 code.reset()
+        if log := self.results.get("allocations"):
+            log.notes += self._new_optimizer_state()
+
+    def _new_optimizer_state(self) -> Iterator[Note]:
+        if (made := census.optimizer_bytes(self._variant.reach) - self._optimizer_bytes) > 0:
+            yield Note(
+                Code.NEW_OPTIMIZER_STATE,
+                f"The first step made {units.size(made)} of optimizer state, which stays alive. "
+                "The log is of a later step, and its total includes that.",
+            )
 
     def _under(self, probes: list[Probe]) -> Callable[[], Any]:
         """The call inside the probes that need no tracer, the tracer, and the other probes."""
@@ -125,9 +137,8 @@ class Inspector:
         """Gives the call under these probes, and afterwards takes their results."""
         session, tracer, used = self._point.session, self._tracer, self._variant.used
         recording = functools.cache(lambda: Recording(session, tracer.lane, used))
-        target = Target(
-            session, tracer, used, self._holders, recording, call_s or None, self.shares_first_call
-        )
+        context = session, tracer, used, self._variant.reach, self._holders, recording
+        target = Target(*context, call_s or None, self.shares_first_call)
         with session.undo.scope():
             probes = [kind(target) for kind in kinds]
             yield self._under(probes)
@@ -153,9 +164,10 @@ class LogAllocations:
             own = objects.local_variables(frame)
             models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})
             tracer = StatementTracer(session, ChainMap(models, frame.f_globals), Reach([]))
-            self._watch = AllocationWatch(session, tracer, frame)
+            self._watch = AllocationWatch(session, tracer, frame, Reach([]))
             tracer.lane.describes_outputs = False
             tracer.start()
+            self._watch.restart_clock()
         except BaseException:
             session.undo.unwind()
             raise
@@ -169,7 +181,7 @@ class LogAllocations:
                 [*objects.local_variables(frame).items(), *_variables(frame.f_globals)]
             )
             used = devices.Devices()
-            used.add(map(devices.parse, {storage.device for storage in log.storages}))
+            used.add(map(devices.parse, {total.device for total in log.devices} - {"meta"}))
             log.environment = environment.describe(used)
         finally:
             del self._frame, self._watch, self._session

@@ -47,6 +47,8 @@ class Runner:
         if options.sweeps_threads:
             self.axes.append(axes_module.make("threads", options.threads))
         axes_module.check(self.axes, collector.columns)
+        if options.fit is not None:
+            _check_sizes_to_fit(self._user_axes)
         if options.device is not None:
             devices.parse(options.device)
         needs.check_run(options, collector.feature)
@@ -56,6 +58,7 @@ class Runner:
             variants=list(program.variants),
             source=program.source,
             static=options.static,
+            **({} if options.fit is None else {"fit_bytes": options.fit}),
         )
         self.result = self._collector.sweep
         self._done: set[object] = set()
@@ -176,7 +179,7 @@ class Runner:
         """Set a timed point up again, for the probes that were postponed."""
         point, variants = self._unprofiled[0]
         options = dataclasses.replace(
-            self._options, number=1, repeat=1, cold=False, memory=False, lines=False
+            self._options, number=1, repeat=1, cold=False, memory=False, fit=None, lines=False
         )
         self._has_profiled = True
         errors: dict[str, Exception]
@@ -276,3 +279,12 @@ def _add_notes(error: BaseException, ended: session.Session) -> None:
     """With no result to carry them, what was not put back goes with the error."""
     for note in ended.notes:
         add_hint(error, note)
+
+
+def _check_sizes_to_fit(axes: Sequence[Axis]) -> None:
+    sizes = list(axes[0].values) if axes else []
+    if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
+        raise UsageError(
+            "fit needs a sweep whose first axis has two or more positive numbers, such as "
+            "batch=2,4,8. Three let it see growth that is faster than linear."
+        )

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import diagnosis, operator_notes
+from nbtime.analysis import diagnosis, levels, operator_notes
 from nbtime.capture.run.cold import Flusher
 from nbtime.capture.run.collector import Collector, take_profile
 from nbtime.capture.run.inspection import Inspector
@@ -16,7 +16,7 @@ from nbtime.capture.runtime import environment, patches
 from nbtime.capture.runtime.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
-from nbtime.notes import Code, Note
+from nbtime.notes import Code, Note, code_of
 from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.sweep import Sweep, SweepCell
@@ -137,8 +137,11 @@ def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
         sweep.operators.gaps += [dataclasses.replace(row, where=where) for row in table.gaps]
         operator_notes.add_to(sweep.operators)
     if log := timing.allocations:
-        cell.peak_bytes = log.peak_bytes
-        if sweep.allocations is None or log.peak_bytes >= sweep.allocations.peak_bytes:
+        cell.peak_bytes, cell.total_peak_bytes = log.peak_bytes, log.total_peak_bytes
+        cell.logged_uncompiled = Code.RAN_UNCOMPILED in map(code_of, log.notes)
+        if sweep.fit_bytes is not None:
+            cell.levels = levels.of(log)
+        if log.total_peak_bytes == max(c.total_peak_bytes or 0 for c in [*sweep.cells, cell]):
             log.notes.insert(
                 0,
                 Note(

@@ -253,6 +253,10 @@ def _add_inspections(tree: ModuleTree) -> None:
     for site in tree.allocations.sites if tree.allocations else ():
         sums["allocated_bytes"][site.row_key] += site.nbytes
         sums["kept_bytes"][site.row_key] += site.kept_bytes
+    if tree.allocations and tree.allocations.savers is not None:
+        saved = sums["saved_bytes"]
+        for saver in tree.allocations.savers:
+            saved[saver.row_key] += saver.nbytes
     for use in tree.activity.uses if tree.activity else ():
         for column, seconds in (("kernel_s", use.kernel_s), ("idle_s", use.idle_s)):
             sums[column][use.row_key] += seconds

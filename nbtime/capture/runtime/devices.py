@@ -111,6 +111,13 @@ def allocation_counts() -> dict[torch.device, int]:
     return counts
 
 
+def reserved_bytes(device: torch.device) -> int | None:
+    """What the device's caching allocator holds."""
+    module = backend(device)
+    statistics = _statistics(module, device.index) if module in started_backends() else None
+    return (statistics or {}).get("reserved_bytes.all.current")
+
+
 def wait(device: torch.device) -> None:
     """Wait for all streams of one device."""
     if device.type == "mps":

@@ -153,6 +153,14 @@ def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
             yield f"[{name}]" if str(name).isdigit() else f".{name}", item
 
 
+def enclosed(value: object) -> list[Any]:
+    """What a function holds in its closure and defaults; nothing for any other object."""
+    if type(value) is not types.FunctionType:
+        return []
+    cells = (part for cell in value.__closure__ or () for part in gc.get_referents(cell))
+    return [*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+
+
 def tensors_in(value: object, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor in a returned value, once, with the text that leads to it.
 

@@ -173,6 +173,12 @@ def dispatches_in_python(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+SAVED_TENSOR = Name("torch._C:_autograd.SavedTensor").get(())
+#: An autograd node's attributes that start so give what it saved, without running any hook.
+SAVED_PREFIX = "_raw_saved_"
+CAN_READ_SAVED = hasattr(SAVED_TENSOR, "data") and hasattr(SAVED_TENSOR, "unpack_hook")
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 

@@ -77,6 +77,7 @@ class Node:
         #: A method's or region's time with the modules it calls; a phase's time in regions.
         self.inclusive = Account(self, OUTSIDE)
         self.parameters: int | None = None
+        self.trainable: int | None = None
         self.output: str | None = None
         #: Set for a module that cannot be seen into.
         self.opaque: Status | None = None

@@ -12,10 +12,11 @@ from nbtime.capture.tracing.accounts import Node
 def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
     """Set the nodes' counts. A helper's parameters are its own, as in `model.parameters()`."""
     sizes: dict[int, int] = {}
+    trainable: set[int] = set()
     holders: dict[int, set[Node]] = {}
     unknown: set[Node] = set()
     for node, top in placed:
-        node.parameters = 0
+        node.parameters = node.trainable = 0
         for module in members.walk(top) if node.opaque else [top]:
             if _has_packed_weights(module):
                 _add_with_owners(unknown, node)
@@ -24,12 +25,15 @@ def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
                     _add_with_owners(unknown, node)
                 else:
                     sizes[id(parameter)] = parameter.numel()
+                    if parameter.requires_grad:
+                        trainable.add(id(parameter))
                     _add_with_owners(holders.setdefault(id(parameter), set()), node)
     for key, nodes in holders.items():
         for node in nodes:
             node.parameters = (node.parameters or 0) + sizes[key]
+            node.trainable = (node.trainable or 0) + (sizes[key] if key in trainable else 0)
     for node in unknown:
-        node.parameters = None
+        node.parameters = node.trainable = None
 
 
 def _add_with_owners(nodes: set[Node], start: Node) -> None:

@@ -113,6 +113,7 @@ def _identity(node: Node) -> Row:
         parent=node.parent.path if node.parent else None,
         type=node.type,
         parameters=node.parameters,
+        trainable_parameters=node.trainable,
         output=node.output,
         status=node.opaque,
         evidence=node.evidence,

@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from nbtime.capture.tracing.regions import Regions
 from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.steps import RunSteps
 from nbtime.capture.tracing.stopwatch import Stopwatch
+from nbtime.capture.tracing.watcher import Watcher
 
 MAX_UNREAD_EVENTS = 20_000
 
@@ -69,8 +71,7 @@ class StatementTracer:
         self.sees_phases = False
         #: Told of each module before its first call.
         self.on_module: Callable[[torch.nn.Module], None] | None = None
-        #: Told of each backward pass before it starts.
-        self.on_backward: Callable[[], None] | None = None
+        self.watcher: Watcher | None = None
         #: Told of each run before its clock starts.
         self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
@@ -238,6 +239,9 @@ class StatementTracer:
             return call(*args, **kwargs)
         lane = self.lane
         node, is_entry = routes.pick(lane.account), lane.account.phase == OUTSIDE
+        if is_entry and self.watcher:
+            with self._session.pause():
+                self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
         marks, lane.marks = lane.marks, self._local.marks
         try:
             value = lane.run(lane.account_for(node), call, args, kwargs)
@@ -245,10 +249,19 @@ class StatementTracer:
             lane.marks = marks
             if is_entry:
                 self._model_call_ended(node)
+        if is_entry and self.watcher:
+            with self._session.pause():
+                self.watcher.model_ended(value)
         if is_entry and self._gradients.wants_to_see(node):
             with self._session.pause():
                 self._gradients.see(node, self.roots.module_at(node), value)
         return value
+
+    def maker_of(self, node_number: int) -> Account | None:
+        """Who made an autograd node in this run, on this thread."""
+        marks = self._local.marks
+        stretch = bisect_right(marks.numbers, node_number) - 1
+        return marks.owners[stretch] if stretch >= 0 else None
 
     def _model_call_ended(self, node: Node) -> None:
         if self.lane.steps:
@@ -262,8 +275,6 @@ class StatementTracer:
     def _backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
         if not self._is_ours():
             return run()
-        if self.on_backward:
-            self.on_backward()
         lane = self.lane
         outer, marks, was_quick = lane.account, lane.marks, lane.is_quick
         # A pass inside a pass, as in reentrant checkpointing, belongs to the module that starts it.
@@ -281,6 +292,8 @@ class StatementTracer:
                     ]
                 if outer.phase == OUTSIDE:
                     self.trimmer.see(found)
+                if self.watcher and outer.phase != BACKWARD:
+                    self.watcher.backward_starts(roots)
                 self._gradients.are_used()
             lane.is_quick = False
             lane.switch(rest)
@@ -293,6 +306,8 @@ class StatementTracer:
                     handle.remove()
                 if lane.steps and outer.phase == OUTSIDE:
                     self.steps.backward_ended()
+                if self.watcher and outer.phase != BACKWARD:
+                    self.watcher.backward_ended()
 
     def _await_collectives(self, grads: object) -> None:
         """Callbacks run in order once the graph is done, so this one comes before the wrappers'."""
@@ -319,6 +334,9 @@ class StatementTracer:
     def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._is_ours():
             return
+        if self.watcher:
+            with self._session.pause():
+                self.watcher.step_starts(optimizer)
         lane, account = self.lane, self.optimizer_row(optimizer).accounts[OUTSIDE]
         account.calls += lane.account is not account  # A subclass's step may call its parent's.
         self._stepping.append(lane.account)
@@ -329,6 +347,9 @@ class StatementTracer:
             self.lane.switch(self._stepping.pop())
             if self.lane.steps and self.lane.account.part is not Part.OPTIMIZER:
                 self.steps.optimizer_stepped()
+            if self.watcher:
+                with self._session.pause():
+                    self.watcher.step_ended(optimizer)
 
     def _wrap_closure(self, closure: Call) -> Call:
         if self._stepping and self._may_switch():

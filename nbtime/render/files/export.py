@@ -36,7 +36,7 @@ def save(
 ) -> None:
     target = targets.check(path)
     suffix = target.suffix.lower()
-    selection = selection or Selection(kind=kind)
+    selection = selection or Selection(kind=kind if suffix in targets.FIGURES else None)
     remarks = sweep_views.findings(result, selection) if isinstance(result, Sweep) else []
     conditions = list(filter(None, [blocks.caption(result)])) if caption else []
     content: str | bytes

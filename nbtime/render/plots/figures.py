@@ -45,7 +45,7 @@ class NotebookFigure(Figure):
 
 
 def _part(result: Result, selection: Selection) -> tuple[Result, Selection]:
-    """The kinds `lines`, `timeline` and `roofline` are the plots of a result's parts."""
+    """The kinds `lines`, `timeline`, `memory` and `roofline` are the plots of a result's parts."""
     kind = selection.kind
     if kind == "roofline" and not isinstance(result, OpTable):
         if (operators := getattr(result, "operators", None)) is None:
@@ -53,6 +53,11 @@ def _part(result: Result, selection: Selection) -> tuple[Result, Selection]:
                 f"This {type(result).__name__} has no operators for a roofline: measure with --ops."
             )
         return operators, selection
+    if kind == "memory" and isinstance(result, Timing | ModuleTree | AllocationLog):
+        log = result if isinstance(result, AllocationLog) else result.allocations
+        if log is None:
+            raise UsageError(f"This {type(result).__name__} has no log: measure with --memory.")
+        return log, Selection()
     if kind not in ("lines", "timeline") or not hasattr(result, kind):
         return result, selection
     if (part := getattr(result, kind)) is None:
@@ -121,7 +126,9 @@ def height_inches(result: Result, selection: Selection) -> float:
         return timeline.height_inches(result)
     if isinstance(result, Comparison):
         return 1.0 + 0.24 * min(len(result.rows), chart.MAX_BARS)
-    return 2.4 if isinstance(result, Timing | AllocationLog) else 3.6
+    if isinstance(result, AllocationLog):
+        return 2.9
+    return 2.4 if isinstance(result, Timing) else 3.6
 
 
 def fill(figure: Figure, result: Result, selection: Selection) -> None:

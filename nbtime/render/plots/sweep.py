@@ -52,8 +52,10 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], kind: str) -> _Quantity:
     if kind == "time":
         return _Quantity("time per call", units.seconds, times)
     if kind == "memory":
-        peaks = {id(c): (float(c.peak_bytes),) * 3 for c in cells if c.peak_bytes is not None}
-        return _Quantity("peak memory", units.size, peaks)
+        has_totals = any(cell.total_peak_bytes is not None for cell in sweep.cells)
+        sizes = ((c, c.total_peak_bytes if has_totals else c.peak_bytes) for c in cells)
+        peaks = {id(cell): (float(size),) * 3 for cell, size in sizes if size is not None}
+        return _Quantity("peak memory" if has_totals else "peak increase", units.size, peaks)
     bands: dict[int, _Band] = {}
     if kind == "ratio":
         for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
@@ -92,10 +94,12 @@ def draw_sweep(ax: Axes, sweep: Sweep, selection: Selection) -> None:
         ax.set_yscale("log")
     plot = _Lines(ax, sweep, sweep.x, quantity)
     for number, where in enumerate(shown):
-        found = list(findings_at(sweep, where))
+        found = [f for f in findings_at(sweep, where) if f.kind != "fit"]
         for variant in sweep.variants:
             line = [c for c in cells if c.variant == variant and grid.within(c.point, where)]
             parts = [variant] if len(sweep.variants) > 1 else []
+            if kind == "memory" and any(cell.logged_uncompiled for cell in line):
+                parts.append("logged uncompiled")
             if len(shown) > 1:
                 parts.append(grid.describe(where))
             own = [
@@ -106,6 +110,9 @@ def draw_sweep(ax: Axes, sweep: Sweep, selection: Selection) -> None:
             plot.add(
                 line, ", ".join(parts), plot.style(variant, number), own if kind != "memory" else []
             )
+    if kind == "memory" and sweep.fit_bytes and values and sweep.fit_bytes < 4 * max(values):
+        limit = ax.axhline(sweep.fit_bytes, color=chart.ink(ax), linestyle="--", linewidth=1)
+        plot.entries.append((limit, units.size(sweep.fit_bytes)))
     if values:
         ax.margins(y=0.08)
         ax.set_ylim(bottom=None if ax.get_yscale() == "log" else 0)
@@ -212,9 +219,11 @@ def _draw_variants(ax: Axes, sweep: Sweep, quantity: _Quantity) -> None:
         band = quantity.bands.get(id(cell))
         ends.append(max(band) if band else 0.0)
         labels.append(quantity.spell(band[0]) if band else "failed")
+        if quantity.spell is units.size and cell.logged_uncompiled:
+            labels[-1] += ", uncompiled"
         if band:
             ax.barh(row, band[0], 0.6, color=palette[row % len(palette)])
             ax.hlines(row, band[1], band[2], color=chart.ink(ax))
     chart.bars(ax, [cell.variant for cell in sweep.cells], ends, labels)
     ax.set_xlabel(quantity.title, **PLAIN)
-    chart.unit_ticks(ax.xaxis, quantity.spell)
+    chart.unit_ticks(ax.xaxis, quantity.spell, is_binary=quantity.spell is units.size)

@@ -1,15 +1,19 @@
 """What an allocation log says."""
 
+import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Callable
 
 from nbtime import units
+from nbtime.notes import Code, code_of
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Selection, Table, View
+from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.render.views.operators import module_name
-from nbtime.results.allocations import AllocationLog, Site, Storage, alive_at_peak
+from nbtime.results.allocations import AllocationLog, DeviceTotal, Site, Storage, alive_at_peak
 
 MAX_SITES = 8
+PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the step"}
 
 
 def _line(site: Site) -> str:
@@ -55,36 +59,94 @@ def _storages_table(log: AllocationLog, storages: list[Storage], title: str) -> 
             "size": units.size(storage.nbytes),
             "tensor": f"{units.shape(storage.shape)} {storage.dtype}",
             "device": "" if storage.device == "cpu" else storage.device,
-            "held by": units.clip(storage.holder or "", 50),
+            "role": storage.role or "",
             "operator": storage.op.removeprefix("aten::"),
             "module": _module(log.sites[storage.site]) if has_modules else "",
             "line": _line(log.sites[storage.site]),
         }
         for storage in largest
     ]
-    shown = blocks.table(rows, "tensor,device,held by,operator,module,line", title, is_folded=True)
+    shown = blocks.table(rows, "tensor,device,role,operator,module,line", title, is_folded=True)
     shown.more = len(storages) - len(largest)
     return shown
 
 
-def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool = True) -> View:
+def _holder_group(storage: Storage) -> str:
+    """Items of one list, and gradients of one model, go together."""
+    holder = storage.holder or "nothing that nbtime can see"
+    if storage.role == "gradients" and holder.endswith(".grad"):
+        return "the gradients of " + re.split(r"[.\[]", holder)[0]
+    return re.sub(r"\[\d+\]", "[…]", holder)
+
+
+def _holders_table(log: AllocationLog) -> Table:
+    groups: dict[str, list[Storage]] = defaultdict(list)
+    for storage in log.storages:
+        if storage.destroyed is None:
+            groups[_holder_group(storage)].append(storage)
+    rows = []
+    for name, held in sorted(groups.items(), key=lambda pair: -sum(s.nbytes for s in pair[1])):
+        largest = max(held, key=lambda storage: storage.nbytes)
+        is_one_holder = len({storage.holder for storage in held}) == 1
+        rows.append(
+            {
+                "held by": units.clip((is_one_holder and largest.holder) or name, 50),
+                "size": units.size(sum(storage.nbytes for storage in held)),
+                "tensors": f"{len(held):,}",
+                "the largest": f"{units.shape(largest.shape)} {largest.dtype}",
+                "made at": _line(log.sites[largest.site]),
+            }
+        )
+    return blocks.table(rows, "held by,the largest,made at", "Alive at the end", MAX_SITES)
+
+
+def peak_phase(log: AllocationLog) -> str | None:
+    peak_s = log.devices[0].peak_s
+    return next(
+        (PHASES[one.phase] for one in log.passes if one.start_s <= peak_s <= one.end_s), None
+    )
+
+
+def _device_sentence(total: DeviceTotal, is_named: bool) -> str:
+    held = sorted(((n, role) for role, n in total.roles.items() if n), reverse=True)
+    parts = ", ".join(f"{role} {units.size(nbytes)}" for nbytes, role in held)
+    text = f"On {total.device}, {units.size(total.peak_bytes)}" if is_named else "At the peak"
+    text += f": {parts or 'nothing'}."
+    if total.reserved_bytes is not None:
+        text += f" The allocator has reserved {units.size(total.reserved_bytes)}."
+    return text
+
+
+def _facts(log: AllocationLog) -> list[str]:
+    facts = [f"peak increase {units.size(log.peak_bytes)}"]
+    if log.devices:
+        device, phase = log.devices[0].device, peak_phase(log)
+        peak = f"peak {units.size(log.total_peak_bytes)}"
+        peak += "" if device == "cpu" else f" on {device}"
+        peak += f", in {phase}" if phase else ""
+        peak += ", uncompiled" if Code.RAN_UNCOMPILED in map(code_of, log.notes) else ""
+        facts = [peak, f"{units.size(log.resident_bytes)} held before"]
     tensors = units.plural(sum(site.count for site in log.sites), "tensor")
-    facts = [
-        f"peak {units.size(log.peak_bytes)}",
-        f"{units.size(log.total_bytes)} allocated in {tensors}",
-        f"{units.size(log.alive_bytes)} still alive",
-    ]
-    shown = View("Memory", facts + ([] if is_part else blocks.conditions(log)), [], log.notes)
+    allocated = f"{units.size(log.total_bytes)} allocated in {tensors}"
+    return [*facts, allocated, f"{units.size(log.alive_bytes)} still alive"]
+
+
+def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool = True) -> View:
+    shown = View("Memory", _facts(log) + ([] if is_part else blocks.conditions(log)), [], log.notes)
+    if log.total_peak_bytes:
+        is_named = len(log.devices) > 1
+        shown.blocks.append(Sentences([_device_sentence(one, is_named) for one in log.devices]))
     if not log.storages:
         return shown
     if with_plot:
-        shown.blocks.append(blocks.Picture(log, Selection(), "Bytes alive over time"))
-    shown.blocks.append(lines_table(log, MAX_SITES))
+        shown.blocks.append(blocks.Picture(log, Selection(), "Bytes alive over time, by role"))
+    if log.alive_bytes:
+        shown.blocks.append(_holders_table(log))
+    folded = [lines_table(log, MAX_SITES)]
     if any(site.model for site in log.sites):
-        modules = _sites_table(log, "module", _module, MAX_SITES)
-        modules.is_folded = True
-        shown.blocks.append(modules)
-    shown.blocks.append(_storages_table(log, alive_at_peak(log), "Alive at the peak"))
-    survivors = [storage for storage in log.storages if storage.destroyed is None]
-    shown.blocks.append(_storages_table(log, survivors, "Alive at the end"))
+        folded.append(_sites_table(log, "module", _module, MAX_SITES))
+    folded.append(
+        _storages_table(log, alive_at_peak(log), "Made by the code, and alive at the peak")
+    )
+    shown.blocks += [dataclasses.replace(table, is_folded=True) for table in folded if table.rows]
     return shown

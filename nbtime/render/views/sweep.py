@@ -23,6 +23,7 @@ def _interval(ratio: Ratio | None) -> str:
 
 def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
     summary, timing = cell.summary, cell.timing
+    uncompiled = " (uncompiled)" if cell.logged_uncompiled else ""
     return {
         "median": units.seconds(summary.median if summary else None),
         "spread (IQR)": units.seconds(summary.iqr if summary else None),
@@ -32,7 +33,8 @@ def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
             column: units.rate(timing.throughput.get(work) if timing else None, work)
             for work, column in _RATE_COLUMNS.items()
         },
-        "peak memory": units.size(cell.peak_bytes),
+        "peak memory": units.size(cell.total_peak_bytes) + uncompiled,
+        "increase": units.size(cell.peak_bytes),
         "ratio": units.ratio(ratio.value) if ratio else "",
         "interval": _interval(ratio),
         "verdict": ratio.verdict if ratio else "",
@@ -52,6 +54,21 @@ def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) 
     return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
 
 
+def _fit_text(sweep: Sweep, finding: Finding) -> str:
+    limit, (low, high) = units.size(sweep.fit_bytes), map(units.label, finding.between)
+    whose = f" for {finding.variant}" if len(sweep.variants) > 1 else ""
+    value = f"{finding.value:,}" if isinstance(finding.value, int) else units.digits(finding.value)
+    text = f"The largest {sweep.x} that fits in {limit}{whose} is {value}"
+    if not finding.value:
+        text = f"No {sweep.x} fits in {limit}{whose}"
+    cells = [c for c in sweep.cells if c.variant == finding.variant and c.total_peak_bytes]
+    cells = [cell for cell in cells if grid.within(cell.point, finding.where)]
+    if finding.is_prediction:
+        text += f": a prediction from {sweep.x}={low} to {high}"
+        text += ", which as two sizes can show only linear growth" if len(cells) == 2 else ""
+    return text + (", logged uncompiled" if any(c.logged_uncompiled for c in cells) else "")
+
+
 def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
     low, high = map(units.label, finding.between)
     name = finding.variant if len(sweep.variants) > 1 else "Time"
@@ -61,6 +78,8 @@ def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
         text = f"{name} {grows} {sweep.x}^{power} from {low} to {high}"
     elif finding.kind == "cliff":
         text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
+    elif finding.kind == "fit":
+        text = _fit_text(sweep, finding)
     else:
         near = units.digits(finding.value)
         text = f"{name} overtakes {finding.other} between {sweep.x}={low} and {high}, near {near}"
@@ -70,8 +89,15 @@ def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
 def findings(sweep: Sweep, selection: Selection) -> list[str]:
     places = grid.slices(sweep, selection.where)
     found = [finding for where in places for finding in findings_at(sweep, where)]
+    found.sort(key=lambda finding: finding.kind != "fit")
     lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
     more = len(found) - len(lines)
+    fits = sum(finding.kind == "fit" for finding in found)
+    if sweep.fit_bytes and fits < len(places) * len(sweep.variants):
+        lines.append(
+            f"No largest {sweep.x} is given where memory does not grow with it, or where fewer "
+            "than two sizes have a log."
+        )
     return [*lines, f"{more:,} more are in .findings."] if more else lines
 
 

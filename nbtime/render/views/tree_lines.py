@@ -65,9 +65,19 @@ class Lines:
             ),
             "allocated": (attrgetter("allocated_bytes"), units.size),
             "kept": (attrgetter("kept_bytes"), units.size),
+            "saved": (attrgetter("saved_bytes"), units.size),
             "calls": (attrgetter("calls"), units.count),
-            "params": (lambda row: row.parameters or None, units.count),
+            **self._parameter_formats(),
             "output": (attrgetter("output"), lambda shapes: units.clip(shapes or "", 26)),
+        }
+
+    def _parameter_formats(self) -> dict[str, _Format]:
+        rows = self._tree.rows
+        if not self._tree.allocations or all(row.trainable_parameters is None for row in rows):
+            return {"params": (lambda row: row.parameters or None, units.count)}
+        return {
+            "trainable": (lambda row: row.trainable_parameters or None, units.count),
+            "frozen": (lambda row: row.frozen_parameters or None, units.count),
         }
 
     def cells(self, row: Row) -> Cells:
@@ -117,7 +127,11 @@ class Lines:
             mean = scaling.mean_exponent(fitted)
             cells["exponent"] = _exponent(mean), mean
         if row.total_s is None:
-            cells = {name: cell for name, cell in cells.items() if name == "params"}
+            cells = {
+                name: cell
+                for name, cell in cells.items()
+                if name in ("params", "trainable", "frozen")
+            }
         full_name = " + ".join(row.owners) or row.name
         shared = self._sharing.seconds(branch.keys)
         details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]

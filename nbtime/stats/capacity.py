@@ -1,0 +1,67 @@
+"""The largest size that fits in memory, from the totals at each allocation of a few sizes.
+
+A peak is the highest of many totals, each a polynomial in the size. Which is highest changes with
+the size, so each is extended by itself.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+#: For each place in the code, the total after each allocation there.
+Levels = Mapping[str, Sequence[int]]
+#: A total is cubic only if a parabola misses a fourth size by this share of its growth.
+CUBIC_EVIDENCE = 0.01
+#: Memory that still fits at this many times the measured sizes does not grow.
+FARTHEST = 2**40
+
+
+class Measured(NamedTuple):
+    x: float
+    peak: int
+    levels: Levels
+
+
+def _aligned(sizes: Sequence[Measured]) -> NDArray[numpy.float64]:
+    """A line for each allocation that all sizes made, and a column for each size."""
+    lines: list[tuple[int, ...]] = []
+    for place in set.intersection(*(set(size.levels) for size in sizes)):
+        totals = [size.levels[place] for size in sizes]
+        is_alike = len(set(map(len, totals))) == 1  # Not so where a loop runs x times.
+        lines += zip(*totals, strict=True) if is_alike else [tuple(map(max, totals))]
+    return numpy.array(lines or [tuple(size.peak for size in sizes)], dtype=float)
+
+
+def _peak_curve(sizes: Sequence[Measured]) -> Callable[[float], float]:
+    """By Newton's divided differences, from the largest size down."""
+    xs = numpy.array([size.x for size in reversed(sizes)], dtype=float)
+    totals = table = _aligned(sizes)[:, ::-1]
+    terms = [table[:, 0]]
+    for order in range(1, len(xs)):
+        table = numpy.diff(table) / (xs[order:] - xs[:-order])
+        terms.append(numpy.maximum(table[:, 0], 0))
+    if len(terms) == 4:
+        miss = terms[3] * numpy.abs(xs[3] - xs[:3]).prod()
+        terms[3] = numpy.where(miss > CUBIC_EVIDENCE * (totals[:, 0] - totals[:, 3]), terms[3], 0)
+
+    def peak(x: float) -> float:
+        return float(numpy.max(sum(t * (x - xs[:n]).prod() for n, t in enumerate(terms))))
+
+    return peak
+
+
+def largest(measured: Sequence[Measured], limit: int) -> float | None:
+    """0 if no size fits, and None if every size would. It takes two sizes or more, in order."""
+    too_large = next((n for n, size in enumerate(measured) if size.peak > limit), len(measured))
+    first = max(min(too_large + 1, len(measured)) - 4, 0)
+    peak = _peak_curve(measured[first : first + 4])
+    low = measured[too_large - 1].x if too_large else 0
+    high = measured[too_large].x if too_large < len(measured) else max(low, 1) * FARTHEST
+    if too_large == len(measured) and peak(high) <= limit:
+        return None
+    is_whole = all(isinstance(size.x, int) for size in measured)
+    while (middle := (low + high) // 2 if is_whole else (low + high) / 2) not in (low, high):
+        low, high = (middle, high) if peak(middle) <= limit + 0.5 else (low, middle)
+    return low
