@@ -49,6 +49,14 @@ def size(nbytes: float | None) -> str:
     return _scaled(nbytes, ((2**40, " TiB"), (2**30, " GiB"), (2**20, " MiB"), (2**10, " KiB")))
 
 
+def round_size(nbytes: int) -> str:
+    """In decimal units where it is a round number of those, as a user's `16GB` is."""
+    for unit, name in ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
+        if nbytes >= unit and nbytes % max(unit // 100, 1000) == 0:
+            return f"{nbytes / unit:g} {name}"
+    return size(nbytes)
+
+
 def count(value: float | None) -> str:
     """Exact below 10,000, and with k, M, G or T above."""
     if value is None:

@@ -159,12 +159,18 @@ def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:
     }
 
 
-def _fit(variant: str, line: dict[float, SweepCell], limit: int) -> Iterator[Finding]:
-    measured = [
+def logged_sizes(sweep: Sweep, variant: str, where: Point) -> list[capacity.Measured]:
+    """In order, along x with the further axes held at `where`."""
+    found = (
         capacity.Measured(x, cell.total_peak_bytes, cell.levels)
-        for x, cell in sorted(line.items())
-        if cell.total_peak_bytes is not None
-    ]
+        for cell in sweep.cells
+        if cell.variant == variant and grid.within(cell.point, where)
+        if cell.total_peak_bytes is not None and units.is_number(x := cell.point[sweep.x or ""])
+    )
+    return sorted(found, key=lambda size: size.x)
+
+
+def _fit(variant: str, measured: list[capacity.Measured], limit: int) -> Iterator[Finding]:
     if len(measured) > 1 and (largest := capacity.largest(measured, limit)) is not None:
         yield Finding("fit", variant, (measured[0].x, measured[-1].x), largest)
 
@@ -190,7 +196,7 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         found += scaling.crossovers(first, second, contests)
     if sweep.fit_bytes is not None:
         for name in sweep.variants:
-            found += _fit(name, lines[name], sweep.fit_bytes)
+            found += _fit(name, logged_sizes(sweep, name, where), sweep.fit_bytes)
     for finding in found:
         yield dataclasses.replace(finding, where=dict(where))
 

@@ -41,10 +41,12 @@ def _peak_curve(sizes: Sequence[Measured]) -> Callable[[float], float]:
     terms = [table[:, 0]]
     for order in range(1, len(xs)):
         table = numpy.diff(table) / (xs[order:] - xs[:-order])
-        terms.append(numpy.maximum(table[:, 0], 0))
+        # What has stopped rising is taken to stay level.
+        terms.append(numpy.where(terms[-1] > 0, numpy.maximum(table[:, 0], 0), 0))
     if len(terms) == 4:
         miss = terms[3] * numpy.abs(xs[3] - xs[:3]).prod()
-        terms[3] = numpy.where(miss > CUBIC_EVIDENCE * (totals[:, 0] - totals[:, 3]), terms[3], 0)
+        is_cubic = miss > CUBIC_EVIDENCE * (totals[:, 0] - totals[:, 3])
+        terms[3] = numpy.where(is_cubic, terms[3], 0)
 
     def peak(x: float) -> float:
         return float(numpy.max(sum(t * (x - xs[:n]).prod() for n, t in enumerate(terms))))
@@ -54,7 +56,7 @@ def _peak_curve(sizes: Sequence[Measured]) -> Callable[[float], float]:
 
 def largest(measured: Sequence[Measured], limit: int) -> float | None:
     """0 if no size fits, and None if every size would. It takes two sizes or more, in order."""
-    too_large = next((n for n, size in enumerate(measured) if size.peak > limit), len(measured))
+    too_large = max((n + 1 for n, size in enumerate(measured) if size.peak <= limit), default=0)
     first = max(min(too_large + 1, len(measured)) - 4, 0)
     peak = _peak_curve(measured[first : first + 4])
     low = measured[too_large - 1].x if too_large else 0
@@ -65,3 +67,11 @@ def largest(measured: Sequence[Measured], limit: int) -> float | None:
     while (middle := (low + high) // 2 if is_whole else (low + high) / 2) not in (low, high):
         low, high = (middle, high) if peak(middle) <= limit + 0.5 else (low, middle)
     return low
+
+
+def error_on_the_largest(measured: Sequence[Measured]) -> float | None:
+    """How far off the other sizes are on the largest one's peak, where there are three of them."""
+    *others, last = measured
+    if len(others) < 3 or not last.peak:
+        return None
+    return abs(_peak_curve(others[-4:])(last.x) / last.peak - 1)

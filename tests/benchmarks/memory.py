@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from unittest import mock
 
 import torch
 from torch import nn
@@ -38,6 +39,9 @@ def _distilgpt2(with_lora=False):
     if with_lora:
         for block in model.requires_grad_(False).transformer.h:
             block.attn.c_attn = Lora(block.attn.c_attn)
+        for frozen in (p for p in model.parameters() if not p.requires_grad):
+            # MemTracker hooks every parameter, which a frozen one refuses.
+            frozen.register_hook = frozen.register_post_accumulate_grad_hook = lambda _: mock.Mock()
     ids = torch.randint(2000, (2, 128))
     return model, {"input_ids": ids, "labels": ids}
 
@@ -83,8 +87,9 @@ def total_peak():
             what, abs(log.total_peak_bytes / theirs["Total"] - 1), 0.02, "{:.3%}".format
         )
         yield figure
-        apart = sum(abs(log.roles[ours] - theirs[name]) for ours, name in _THEIR_NAMES.items())
-        yield Figure("    parameters, gradients and state", f"{apart:,} B", "exact", apart == 0)
+        for role, their_name in _THEIR_NAMES.items():
+            excess = log.roles[role] - theirs[their_name]
+            yield Figure(f"    {role}, over theirs", f"{excess:,} B", "exact", excess == 0)
     with faults.no_residents():
         apart = abs(_log(call).total_peak_bytes / theirs["Total"] - 1)
     yield must_miss("only the increase", at_most("", apart, 0.02, PERCENT), figure)

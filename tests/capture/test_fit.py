@@ -119,3 +119,15 @@ def test_what_is_no_size_is_refused(given):
 def test_fit_needs_sizes(axes):
     with pytest.raises(nbtime.UsageError, match="two or more positive numbers"):
         nbtime.sweep(lambda **_: pytest.fail("it ran"), axes=axes, fit="1GB")
+
+
+def test_memory_that_falls_or_levels_off_has_no_largest_size():
+    assert fitted(lambda n: torch.ones(64 // n), [1, 2, 4, 8], 99)[1] == []
+    assert fitted(lambda n: torch.ones(min(n, 64)), [32, 64, 128, 256], 999)[1] == []
+
+
+def test_a_prediction_that_the_sizes_do_not_bear_out_is_called_rough():
+    sweep, _ = fitted(lambda n: torch.ones(n**4), [2, 3, 4, 6, 8], "4MB")
+    assert "fits in 4 MB" in repr(sweep) and "a rough one" in repr(sweep)
+    sweep, _ = fitted(lambda n: torch.ones(n**2), [2, 3, 4, 6], "4MB")
+    assert "a prediction from n=2 to 6." in repr(sweep)

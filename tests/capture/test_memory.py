@@ -184,6 +184,8 @@ def generator_of(tensor):
         (lambda t: functools.partial(print, t), "kept"),
         (lambda t: t.sum, "kept"),
         (generator_of, "kept"),
+        (lambda t: {t: 1}, "kept"),
+        (lambda t: map(print, [t]), "kept"),
         (lambda t: type("Mine", (Store,), {"kept": t}), "kept.kept"),
     ],
 )
@@ -224,3 +226,40 @@ def test_a_variant_that_was_logged_uncompiled_says_so_beside_its_number(compiler
     variants = {"eager": lambda: x.sin(), "fast": lambda: fast(x)}
     lines = repr(nbtime.sweep(variants, memory=True, number=1, repeat=1)).splitlines()
     assert [line.split()[0] for line in lines if "32 B (uncompiled)" in line] == ["fast"]
+
+
+@reads_graphs
+def test_a_graph_from_before_the_code_is_resident():
+    model, x = mlp(), torch.ones(10, 16)
+    loss = model(x).sum()
+    reached = log_of(lambda: loss.backward(retain_graph=True))
+    model.zero_grad()
+    with nbtime.allocations() as met:
+        loss.backward(retain_graph=True)
+    for log in (reached, met):
+        assert (log.roles["parameters"], log.roles["activations"]) == (8192, 640 + 2 * 2560)
+        assert log.roles["gradients"] > 0
+
+
+@pytest.mark.parametrize("way", ["again", "once", "block"])
+def test_tensors_that_the_code_replaces_are_freed(way):
+    cache = [torch.ones(100) for _ in range(4)]
+
+    def step():
+        for i in range(4):
+            cache[i] = cache[i] + 1
+
+    if way == "block":
+        with nbtime.allocations() as log:
+            step()
+    else:
+        log = log_of(step, once=way == "once")
+    assert (log.resident_bytes, log.total_peak_bytes) == (1600, 2000)
+
+
+def test_a_models_own_list_and_its_lazy_weights_count():
+    model, x = nn.Sequential(nn.LazyLinear(10, bias=False)), torch.ones(1, 5)
+    model.cache = [torch.ones(25)]
+    with nbtime.allocations() as log:
+        model(x)
+    assert (log.roles["parameters"], log_of(lambda: model(x)).roles["buffers"]) == (200, 100)

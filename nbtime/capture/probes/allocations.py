@@ -15,7 +15,7 @@ from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.census import Census
 from nbtime.capture.probes.places import place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
-from nbtime.capture.probes.storages import storages_of
+from nbtime.capture.probes.storages import is_dense, storages_of
 from nbtime.capture.probes.totals import Totals
 from nbtime.capture.runtime import private, values
 from nbtime.capture.runtime.session import Session, Undo
@@ -38,6 +38,8 @@ def _classify(operator: Any) -> tuple[int, str]:
     name = str(schema.name)
     if name == "aten::lift_fresh":  # torch.tensor() hands over a storage it has just filled
         return _ADOPTED, name
+    if name == "aten::_nested_get_jagged_dummy":  # It gives the same placeholder every time.
+        return _NEVER_NEW, name
     if "resize" in name or any(argument.is_out for argument in schema.arguments):
         return _MAYBE_RESIZED, name
     aliases = all(result.alias_info for result in schema.returns)
@@ -112,7 +114,7 @@ class AllocationWatch(private.DispatchMode):
 
     def _backward_starts(self) -> None:
         if threading.get_ident() == self._thread:
-            self._backward_stack = self._stacks.take()
+            self._backward_stack = self._stacks.take(self._lane.account)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -128,6 +130,13 @@ class AllocationWatch(private.DispatchMode):
             self._census.count_operands(_tensors(args))
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
+        if kind == _MAYBE_NEW and not types and type(result) is torch.Tensor and is_dense(result):
+            # Most operators give one new dense tensor, and can do without the general way.
+            storage = result.untyped_storage()
+            key, references = private.storage_id_and_references(storage)
+            if references == 1 and key not in self._live and id(result) not in map(id, args):
+                self._created(result, storage, key, references, name)
+                return result
         for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
             for tensor, storage in storages_of(output):
                 key, references = private.storage_id_and_references(storage)
@@ -154,7 +163,7 @@ class AllocationWatch(private.DispatchMode):
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
     def _site(self) -> int:
-        stack, account = self._stacks.take(), self._lane.account
+        stack = self._stacks.take(account := self._lane.account)
         if threading.get_ident() != self._thread:  # Autograd's worker has no frames of the user's.
             stack += self._backward_stack
         number = self._sites.get((stack, account))
@@ -263,7 +272,10 @@ class AllocationProbe(Probe):
         target, session = self.target, self.target.session
         with session.undo.scope():
             with session.pause():
-                watch = AllocationWatch(session, target.tracer, sys._getframe(), target.reach)
+                # Searched anew, since earlier calls may have replaced what the code holds.
+                watch = AllocationWatch(
+                    session, target.tracer, sys._getframe(), Reach([target.scope])
+                )
             watch.restart_clock()
             value = call()
         with session.pause():

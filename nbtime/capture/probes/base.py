@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from nbtime.capture.probes.recording import Recording
 from nbtime.capture.runtime.devices import Devices
 from nbtime.capture.runtime.session import Session
-from nbtime.capture.state.reach import Reach
+from nbtime.capture.state.reach import Scope
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.results.base import Result
 
@@ -20,7 +20,8 @@ class Target:
     #: Says which module is running.
     tracer: StatementTracer
     used: Devices
-    reach: Reach
+    #: Where a search for what the code can get at starts.
+    scope: Scope
     #: The user's variables as they are at the time, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
     #: The profiler, which the probes of one run share.

@@ -25,6 +25,13 @@ MAX_NODES = 200_000
 _RANKS = {role: rank for rank, role in enumerate(ROLES)}
 
 
+def _give(live: Live, role: Role) -> None:
+    if _RANKS[role] < _RANKS[live.role]:
+        live.role = role
+        if live.entry:
+            live.entry.role = role
+
+
 def _state_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     for state in list(vars(optimizer).get("state", {}).values()):
         for value in state.values() if isinstance(state, dict) else [state]:
@@ -58,18 +65,21 @@ class Census:
 
     def _count(self, found: Iterable[Any], role: Role, arrives_now: bool = False) -> list[Live]:
         """Give the tensors' storages a role. Those that the log has not seen made are residents."""
-        counted, totals, rank = [], self._totals, _RANKS[role]
+        counted, totals = [], self._totals
         for tensor in found:
             for _, storage in storages_of(tensor):
                 key = private.storage_id(storage)
-                live = totals.live.get(key) or totals.add_resident(storage, key, role, arrives_now)
+                if not (live := totals.live.get(key)):
+                    is_new = arrives_now and not self._was_there_before(storage)
+                    live = totals.add_resident(storage, key, role, is_new)
                 if live:
                     counted.append(live)
-                    if rank < _RANKS[live.role]:
-                        live.role = role
-                        if live.entry:
-                            live.entry.role = role
+                    _give(live, role)
         return counted
+
+    def _was_there_before(self, storage: torch.UntypedStorage) -> bool:
+        """For an input. Borrowed memory, or a later batch, may have come unseen during the run."""
+        return storage.resizable() and len(self.passes) <= 1
 
     def _count_leaves(self, found: list[torch.Tensor], role: Role, now: bool = False) -> None:
         self._count(found, role, now)
@@ -102,9 +112,12 @@ class Census:
         # What forward leaves on a module has another use, such as being saved for backward.
         self._count([*buffers, *(t for t in others if not self._is_logged(t))], "buffers")
 
-    def _is_logged(self, tensor: torch.Tensor) -> bool:
+    def _known(self, tensor: torch.Tensor) -> list[Live]:
         keys = (private.storage_id(storage) for _, storage in storages_of(tensor))
-        return any((live := self._totals.live.get(key)) and live.site for key in keys)
+        return list(filter(None, map(self._totals.live.get, keys)))
+
+    def _is_logged(self, tensor: torch.Tensor) -> bool:
+        return any(live.site for live in self._known(tensor))
 
     def _count_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._owners[id(optimizer)] = optimizer
@@ -118,8 +131,11 @@ class Census:
             self._count_model(model)
         for optimizer in _optimizers(reach):
             self._count_optimizer(optimizer)
-        loose = [t for _, t in reach.tensors if not reach.found[id(t)].is_in_model]
-        self._count_given(loose, arrive_now=False)
+        given = [t for _, t in reach.tensors if not reach.found[id(t)].is_in_model]
+        self._count_given(given, arrive_now=False)
+        held = [t for _, t in reach.tensors if not self._known(t)]
+        self._count(held, "buffers")
+        self.count_saved_by([*given, *held])
 
     def _count_given(self, found: Iterable[torch.Tensor], arrive_now: bool) -> None:
         for tensor in found:
@@ -128,26 +144,34 @@ class Census:
             else:
                 self._count_leaves([tensor], "inputs", arrive_now)
 
-    def count_operands(self, operands: Iterable[torch.Tensor]) -> None:
+    def count_operands(self, operands: list[torch.Tensor]) -> None:
         """Those from outside the log are inputs. A scalar is most often a Python number."""
-        with private_state.no_torch_functions():
-            outside = (t for t in operands if t.dim() and not self._is_logged(t))
-            self._count_given(outside, arrive_now=True)
+        if operands:
+            with private_state.no_torch_functions():
+                outside = (t for t in operands if t.dim() and not self._is_logged(t))
+                self._count_given(outside, arrive_now=True)
 
     def count_saved(self, roots: Iterable[Any]) -> None:
-        """A storage that several nodes keep belongs to the first of them."""
-        nodes, todo = [], list(roots)
+        """A storage that several nodes keep belongs to the first. An older graph is resident."""
+        nodes, leaves, todo = [], [], list(roots)
         while todo:
             if (node := todo.pop()) is None:
                 continue
             number = backward.number_of(node)
-            if self._first_node <= number != private.LEAF_NUMBER and number not in self._seen_nodes:
+            if number == private.LEAF_NUMBER:
+                leaves += graphs.leaf_of(node)
+            elif number not in self._seen_nodes:
                 self._seen_nodes.add(number)
                 nodes.append((number, node))
                 todo += [child for child, _ in node.next_functions]
+        unseen = (leaf for leaf in leaves if id(leaf) not in self._leaves)
+        self._count_given(unseen, arrive_now=True)
         hooks: dict[int, object] = {}
         for number, node in sorted(nodes, key=lambda pair: pair[0]):
-            if kept := graphs.kept_by(node, hooks):
+            kept = graphs.kept_by(node, hooks)
+            if number < self._first_node:
+                self._count((t for t in kept if not self._known(t)), "activations")
+            elif kept:
                 self._count_kept(kept, number)
         if len(self._seen_nodes) > MAX_NODES:
             self._seen_nodes.clear()
@@ -158,7 +182,7 @@ class Census:
                 live = self._totals.live.get(private.storage_id(storage))
                 if live is None or live.saver or _RANKS[live.role] < _RANKS["inputs"]:
                     continue
-                self._count([tensor], "activations")
+                _give(live, "activations")
                 if maker := self._tracer.maker_of(node_number):
                     self._totals.saved(live, place_of(maker))
 

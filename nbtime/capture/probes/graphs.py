@@ -1,6 +1,5 @@
 """The tensors that an autograd graph keeps alive. Looking runs no hook and changes nothing."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -41,13 +40,15 @@ def kept_by(node: Any, seen: dict[int, object]) -> list[torch.Tensor]:
     cls: Any = type(node)
     found, indirect = [], []
     for name in _saved_attributes(cls):
-        with contextlib.suppress(RuntimeError):  # A custom function that backward has freed.
+        try:
             saved = getattr(node, name)
-            for one in filter(None, saved if type(saved) is tuple else (saved,)):
-                if hook := one.unpack_hook:
-                    indirect += [one.data, hook]
-                elif (tensor := one.data) is not None:
-                    found.append(tensor)
+        except RuntimeError:  # Backward has freed what a custom function saved.
+            continue
+        for one in filter(None, saved if type(saved) is tuple else (saved,)):
+            if hook := one.unpack_hook:
+                indirect += [one.data, hook]
+            elif (tensor := one.data) is not None:
+                found.append(tensor)
     if isinstance(node, torch.autograd.function.BackwardCFunction):  # This is the user's `ctx`.
         indirect += vars(node).values()
     return [*found, *_behind(indirect, seen)] if indirect else found
@@ -61,3 +62,8 @@ def unseen_nodes(roots: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             todo += [child for child, _ in node.next_functions]
+
+
+def leaf_of(node: Any) -> list[torch.Tensor]:
+    """The tensor whose gradient this node accumulates, if it is such a node."""
+    return [node.variable] if type(node).__name__ == "AccumulateGrad" else []

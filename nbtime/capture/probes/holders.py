@@ -13,7 +13,8 @@ import torch
 
 from nbtime.capture.probes import graphs
 from nbtime.capture.probes.storages import storages_of
-from nbtime.capture.runtime import objects, private
+from nbtime.capture.runtime import objects, private, private_state
+from nbtime.capture.state import records
 
 MAX_OBJECTS = 500_000
 MAX_DEPTH = 16
@@ -31,8 +32,13 @@ def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
         closure = f"the closure of {name}" if is_exact else name
         yield from ((part, closure, False) for part in objects.enclosed(value))
     elif objects.is_a(value, numpy.ndarray):
-        yield value.base, name, False
-    elif objects.is_a(value, _SEALED):
+        items = numpy.asarray(value).flat if value.dtype == object else ()
+        yield from ((part, name, False) for part in (value.base, *items))
+    elif objects.is_a(value, dict):
+        yield from ((key, name, False) for key in list(dict.keys(value)) if type(key) is not str)
+    elif objects.is_a(value, torch.Tensor):
+        yield from ((hooks, name, False) for hooks in private_state.tensor_hooks(value))
+    elif objects.is_a(value, _SEALED) or records.is_built_in_iterator(value):
         yield from ((part, name, False) for part in gc.get_referents(value))
     parts = objects.parts(value, None)
     if objects.is_a(value, type) and not objects.is_library_class(value):
@@ -74,10 +80,10 @@ def _with_graphs(
     for name, root in roots:
         on_graph(root)
         for node in graphs.unseen_nodes([root], nodes):
-            leaf = [node.variable] if type(node).__name__ == "AccumulateGrad" else []
-            for tensor in (*graphs.kept_by(node, hooks), *leaf, *(one.grad for one in leaf)):
-                if tensor is not None:
-                    yield f"the graph of {name}", tensor
+            leaf = graphs.leaf_of(node)
+            gradients = [one.grad for one in leaf if one.grad is not None]
+            for tensor in (*graphs.kept_by(node, hooks), *leaf, *gradients):
+                yield f"the graph of {name}", tensor
 
 
 def find(

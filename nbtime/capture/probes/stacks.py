@@ -9,11 +9,14 @@ from collections.abc import Callable
 import torch
 
 from nbtime.capture.runtime import objects
+from nbtime.capture.tracing.accounts import Account
+from nbtime.capture.tracing.lane import TimedCall
 from nbtime.results.allocations import Frame
 
 #: The id of each frame's code and its instruction offset, from the inside out.
 RawStack = tuple[tuple[int, int], ...]
 _HIDDEN = (objects.PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
+_MODULE_CALL = TimedCall.call.__code__
 
 #: Gives a notebook cell's label for its file name. The extension sets it.
 cell_label: Callable[[str], str | None] | None = None
@@ -43,20 +46,35 @@ class Stacks:
         self._shown: dict[int, bool] = {}
         self._code: dict[int, types.CodeType] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
+        self._outer: dict[Account, tuple[tuple[int, int], RawStack]] = {}
 
-    def take(self) -> RawStack:
-        frame: types.FrameType | None = sys._getframe(1)
+    def take(self, account: Account) -> RawStack:
+        """What is outside a module's call cannot change during it, and is read once."""
+        inner, boundary = self._walk(sys._getframe(1), until=_MODULE_CALL)
+        if boundary is None:
+            return inner
+        call, known = (account.calls, id(boundary)), self._outer.get(account)
+        if known is None or known[0] != call:
+            known = self._outer[account] = call, self._walk(boundary, until=None)[0]
+        return inner + known[1]
+
+    def _walk(
+        self, frame: types.FrameType | None, until: types.CodeType | None
+    ) -> tuple[RawStack, types.FrameType | None]:
         stack: list[tuple[int, int]] = []
-        shown, stop = self._shown, self._stop
+        is_shown, stop = self._shown.get, self._stop
         while frame is not stop and frame is not None:
-            key = id(frame.f_code)
-            if key not in shown:
-                self._code[key] = frame.f_code
-                shown[key] = not frame.f_code.co_filename.startswith(_HIDDEN)
-            if shown[key]:
-                stack.append((key, frame.f_lasti))
+            if (code := frame.f_code) is until:
+                return tuple(stack), frame
+            if (shown := is_shown(id(code))) is not False and (shown or self._meet(code)):
+                stack.append((id(code), frame.f_lasti))
             frame = frame.f_back
-        return tuple(stack)
+        return tuple(stack), None
+
+    def _meet(self, code: types.CodeType) -> bool:
+        self._code[id(code)] = code
+        shown = self._shown[id(code)] = not code.co_filename.startswith(_HIDDEN)
+        return shown
 
     def spell(self, stack: RawStack) -> tuple[Frame, ...]:
         for place in stack:

@@ -9,9 +9,13 @@ Described = tuple[torch.Tensor, torch.UntypedStorage]
 _DENSE_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def storages_of(tensor: torch.Tensor) -> list[Described]:
     """The storages that hold a tensor's data. MKL-DNN tensors show none."""
-    if type(tensor) in _DENSE_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
+    if type(tensor) in _DENSE_TYPES and is_dense(tensor):
         return _own_storage(tensor)
     found, todo = [], [tensor]
     seen: dict[int, torch.Tensor] = {}

@@ -137,7 +137,7 @@ class Inspector:
         """Gives the call under these probes, and afterwards takes their results."""
         session, tracer, used = self._point.session, self._tracer, self._variant.used
         recording = functools.cache(lambda: Recording(session, tracer.lane, used))
-        context = session, tracer, used, self._variant.reach, self._holders, recording
+        context = session, tracer, used, self._variant.code.scope, self._holders, recording
         target = Target(*context, call_s or None, self.shares_first_call)
         with session.undo.scope():
             probes = [kind(target) for kind in kinds]

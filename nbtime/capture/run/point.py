@@ -126,6 +126,8 @@ class PointRun:
             if not any(pair[0].startswith(f"{n}.") for n, _ in reach.modules)
         ]
         variant.inputs = values.describe(named or held[:3])
+        if not self._guard:  # The code may be about to free these.
+            reach.found, reach.tensors = {}, []
         return variant
 
     def active(self) -> list[VariantRun]:

@@ -286,5 +286,5 @@ def _check_sizes_to_fit(axes: Sequence[Axis]) -> None:
     if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
         raise UsageError(
             "fit needs a sweep whose first axis has two or more positive numbers, such as "
-            "batch=2,4,8. Three let it see growth that is faster than linear."
+            "batch=[2,4,8]. Three let it see growth that is faster than linear."
         )

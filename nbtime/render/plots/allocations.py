@@ -25,6 +25,8 @@ _COLOURS = {
 _PASS_NAMES = {"forward": "forward", "backward": "backward", "optimizer": "step"}
 #: The share of the width that a character of a pass's name takes, and the shortest pass drawn.
 _CHARACTER, _SHORTEST_PASS = 0.013, 0.003
+#: A role with less than this share of the peak cannot be seen, and stays out of the legend.
+_VISIBLE = 0.003
 _Numbers = NDArray[numpy.float64]
 
 
@@ -74,7 +76,8 @@ def draw_allocations(ax: Axes, log: AllocationLog) -> None:
         if (heights := levels[:, ROLES.index(role)]).any():
             ax.fill_between(times, below, below + heights, step="post", color=colour, linewidth=0)
             below = below + heights
-            entries.append((Patch(color=colour), role if log.devices else "made by the code"))
+            if heights.max() >= _VISIBLE * levels.sum(axis=1).max():
+                entries.append((Patch(color=colour), role if log.devices else "made by the code"))
     peak = log.devices[0] if log.devices else log
     (dot,) = ax.plot(peak.peak_s, peak.peak_bytes, "o", color=chart.ink(ax), markersize=4)
     title = "alive" if device == "cpu" else f"alive on {chart.short(device)}"

@@ -112,7 +112,7 @@ def draw_sweep(ax: Axes, sweep: Sweep, selection: Selection) -> None:
             )
     if kind == "memory" and sweep.fit_bytes and values and sweep.fit_bytes < 4 * max(values):
         limit = ax.axhline(sweep.fit_bytes, color=chart.ink(ax), linestyle="--", linewidth=1)
-        plot.entries.append((limit, units.size(sweep.fit_bytes)))
+        plot.entries.append((limit, f"the limit, {units.round_size(sweep.fit_bytes)}"))
     if values:
         ax.margins(y=0.08)
         ax.set_ylim(bottom=None if ax.get_yscale() == "log" else 0)

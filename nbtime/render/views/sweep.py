@@ -7,10 +7,14 @@ from nbtime.analysis import payoff
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.results import grid
-from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
+from nbtime.results.base import Point
+from nbtime.results.sweep import Sweep, SweepCell, findings_at, logged_sizes, ratios_to_first
+from nbtime.stats import capacity
 from nbtime.stats.scaling import Finding, exponent_text
 from nbtime.stats.verdicts import Ratio
 
+#: A prediction is rough if the smaller sizes miss the peak of the largest by this share.
+ROUGH_FIT = 0.01
 MAX_FINDINGS = 12
 _RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
 
@@ -55,7 +59,7 @@ def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) 
 
 
 def _fit_text(sweep: Sweep, finding: Finding) -> str:
-    limit, (low, high) = units.size(sweep.fit_bytes), map(units.label, finding.between)
+    limit, (low, high) = units.round_size(sweep.fit_bytes or 0), map(units.label, finding.between)
     whose = f" for {finding.variant}" if len(sweep.variants) > 1 else ""
     value = f"{finding.value:,}" if isinstance(finding.value, int) else units.digits(finding.value)
     text = f"The largest {sweep.x} that fits in {limit}{whose} is {value}"
@@ -66,7 +70,19 @@ def _fit_text(sweep: Sweep, finding: Finding) -> str:
     if finding.is_prediction:
         text += f": a prediction from {sweep.x}={low} to {high}"
         text += ", which as two sizes can show only linear growth" if len(cells) == 2 else ""
+        error = capacity.error_on_the_largest(logged_sizes(sweep, finding.variant, finding.where))
+        if error and error > ROUGH_FIT:
+            text += (
+                f", and a rough one, as the smaller sizes miss the last by {units.percent(error)}"
+            )
     return text + (", logged uncompiled" if any(c.logged_uncompiled for c in cells) else "")
+
+
+def _why_no_fit(sweep: Sweep, variant: str, where: Point) -> str:
+    whose = f" for {variant}" if len(sweep.variants) > 1 else ""
+    if len(logged_sizes(sweep, variant, where)) < 2:
+        return f"The largest {sweep.x} that fits{whose} is unknown: it takes the logs of two sizes."
+    return f"Every larger {sweep.x} would fit{whose}: memory does not grow with it, or hardly."
 
 
 def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
@@ -92,12 +108,12 @@ def findings(sweep: Sweep, selection: Selection) -> list[str]:
     found.sort(key=lambda finding: finding.kind != "fit")
     lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
     more = len(found) - len(lines)
-    fits = sum(finding.kind == "fit" for finding in found)
-    if sweep.fit_bytes and fits < len(places) * len(sweep.variants):
-        lines.append(
-            f"No largest {sweep.x} is given where memory does not grow with it, or where fewer "
-            "than two sizes have a log."
-        )
+    if sweep.fit_bytes:
+        answered = {(f.variant, grid.key(f.where)) for f in found if f.kind == "fit"}
+        lacking = [
+            (v, p) for v in sweep.variants for p in places if (v, grid.key(p)) not in answered
+        ]
+        lines += dict.fromkeys(_why_no_fit(sweep, *line) for line in lacking)
     return [*lines, f"{more:,} more are in .findings."] if more else lines
 
 
