@@ -134,3 +134,10 @@ def test_large_weights_go_back(device):
     notes = nbtime.sweep({"plain": lambda: model(x), "pruned": prune}, repeat=3).notes
     assert_identical(model[0].weight.detach().cpu(), before)
     assert not [note for note in notes if "put back" in note]
+
+
+def test_the_total_is_the_devices_and_the_reserve_is_beside_it(cuda):
+    model, data = nn.Linear(1024, 1024, bias=False).to(cuda), torch.ones(2**14, 1024)
+    log = nbtime.measure(lambda: model(data[:8].to(cuda)), memory=True, repeat=1).allocations
+    assert log.total_peak_bytes == 2**22 + 2 * 8 * 4096
+    assert log.devices[0].reserved_bytes >= log.total_peak_bytes and "reserved" in repr(log)

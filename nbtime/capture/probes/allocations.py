@@ -13,7 +13,7 @@ from nbtime import units
 from nbtime.capture.probes import holders
 from nbtime.capture.probes.base import Probe
 from nbtime.capture.probes.census import Census
-from nbtime.capture.probes.places import place_of
+from nbtime.capture.probes.places import Place, place_of
 from nbtime.capture.probes.stacks import RawStack, Stacks
 from nbtime.capture.probes.storages import is_dense, storages_of
 from nbtime.capture.probes.totals import Totals
@@ -81,7 +81,8 @@ class AllocationWatch(private.DispatchMode):
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: RawStack = ()
-        self._sites: dict[tuple[RawStack, Account], int] = {}
+        #: Each account's place, and the number of its site for each stack.
+        self._sites: dict[Account, tuple[Place, dict[RawStack, int]]] = {}
         self._live = self._totals.live
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._ran_uncompiled = False
@@ -166,10 +167,14 @@ class AllocationWatch(private.DispatchMode):
         stack = self._stacks.take(account := self._lane.account)
         if threading.get_ident() != self._thread:  # Autograd's worker has no frames of the user's.
             stack += self._backward_stack
-        number = self._sites.get((stack, account))
-        if number is None:
-            number = self._sites[stack, account] = len(self.log.sites)
-            self.log.sites.append(Site(self._stacks.spell(stack), **vars(place_of(account))))
+        if (known := self._sites.get(account)) is None:
+            known = self._sites[account] = place_of(account), {}
+        place, numbers = known
+        if (number := numbers.get(stack)) is None:
+            number = numbers[stack] = len(self.log.sites)
+            spelled = self._stacks.spell(stack)
+            site = Site(spelled, place.model, place.module, place.phase, in_region=place.in_region)
+            self.log.sites.append(site)
         return number
 
     def _created(

@@ -1,6 +1,7 @@
 """Finding what was in memory before the code ran, and what each storage is used for."""
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -167,7 +168,7 @@ class Census:
         unseen = (leaf for leaf in leaves if id(leaf) not in self._leaves)
         self._count_given(unseen, arrive_now=True)
         hooks: dict[int, object] = {}
-        for number, node in sorted(nodes, key=lambda pair: pair[0]):
+        for number, node in sorted(nodes, key=operator.itemgetter(0)):
             kept = graphs.kept_by(node, hooks)
             if number < self._first_node:
                 self._count((t for t in kept if not self._known(t)), "activations")

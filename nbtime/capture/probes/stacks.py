@@ -13,8 +13,10 @@ from nbtime.capture.tracing.accounts import Account
 from nbtime.capture.tracing.lane import TimedCall
 from nbtime.results.allocations import Frame
 
-#: The id of each frame's code and its instruction offset, from the inside out.
-RawStack = tuple[tuple[int, int], ...]
+#: For each frame from the inside out, its code's first position plus its instruction offset.
+#: Plain numbers are quick to hash, and leave the garbage collector nothing to do.
+RawStack = tuple[int, ...]
+_POSITIONS_PER_CODE, _HIDDEN_CODE = 2**32, 0
 _HIDDEN = (objects.PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 _MODULE_CALL = TimedCall.call.__code__
 
@@ -42,10 +44,11 @@ class Stacks:
 
     def __init__(self, outermost: types.FrameType | None) -> None:
         self._stop = outermost.f_back if outermost else None
-        # By id, because hashing a code object is slow. Keeping them keeps their ids theirs.
-        self._shown: dict[int, bool] = {}
-        self._code: dict[int, types.CodeType] = {}
-        self._frames: dict[tuple[int, int], Frame] = {}
+        #: By id, because hashing a code object is slow. Keeping them keeps their ids theirs.
+        self._first_positions: dict[int, int] = {}
+        self._codes: list[types.CodeType] = []
+        self._frames: dict[int, Frame] = {}
+        self._spelled: dict[RawStack, tuple[Frame, ...]] = {}
         self._outer: dict[Account, tuple[tuple[int, int], RawStack]] = {}
 
     def take(self, account: Account) -> RawStack:
@@ -61,26 +64,31 @@ class Stacks:
     def _walk(
         self, frame: types.FrameType | None, until: types.CodeType | None
     ) -> tuple[RawStack, types.FrameType | None]:
-        stack: list[tuple[int, int]] = []
-        is_shown, stop = self._shown.get, self._stop
+        stack: list[int] = []
+        first_position, stop = self._first_positions.get, self._stop
         while frame is not stop and frame is not None:
             if (code := frame.f_code) is until:
                 return tuple(stack), frame
-            if (shown := is_shown(id(code))) is not False and (shown or self._meet(code)):
-                stack.append((id(code), frame.f_lasti))
+            if (first := first_position(id(code))) is None:
+                first = self._meet(code)
+            if first != _HIDDEN_CODE:
+                stack.append(first + frame.f_lasti)
             frame = frame.f_back
         return tuple(stack), None
 
-    def _meet(self, code: types.CodeType) -> bool:
-        self._code[id(code)] = code
-        shown = self._shown[id(code)] = not code.co_filename.startswith(_HIDDEN)
-        return shown
+    def _meet(self, code: types.CodeType) -> int:
+        self._codes.append(code)
+        is_hidden = code.co_filename.startswith(_HIDDEN)
+        first = _HIDDEN_CODE if is_hidden else len(self._codes) * _POSITIONS_PER_CODE
+        return self._first_positions.setdefault(id(code), first)
 
     def spell(self, stack: RawStack) -> tuple[Frame, ...]:
-        for place in stack:
-            if place not in self._frames:
-                self._frames[place] = frame_at(self._code[place[0]], place[1])
-        return tuple(map(self._frames.__getitem__, reversed(stack)))
+        if (spelled := self._spelled.get(stack)) is None:
+            for position in set(stack).difference(self._frames):
+                number, offset = divmod(position, _POSITIONS_PER_CODE)
+                self._frames[position] = frame_at(self._codes[number - 1], offset)
+            spelled = self._spelled[stack] = tuple(map(self._frames.__getitem__, reversed(stack)))
+        return spelled
 
     def close(self) -> None:
         self._stop = None

@@ -1,5 +1,6 @@
 """Each device's total bytes, and which storages made up its peak."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,8 @@ from nbtime.results.allocations import (
     Site,
     Storage,
 )
+
+_device_name = functools.cache(str)
 
 
 class Level:
@@ -87,7 +90,7 @@ class Totals:
         if not (nbytes := storage.nbytes()):
             return None
         now = self._clock() if arrives_now else None
-        live = self.add(storage, key, nbytes, str(storage.device), now)
+        live = self.add(storage, key, nbytes, _device_name(storage.device), now)
         if len(self._log.residents) < self._log.limit:
             position = self.events if arrives_now else 0
             live.entry = Resident(nbytes, live.level.name, role, position, now or 0.0)

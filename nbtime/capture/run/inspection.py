@@ -165,7 +165,7 @@ class LogAllocations:
             models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})
             tracer = StatementTracer(session, ChainMap(models, frame.f_globals), Reach([]))
             self._watch = AllocationWatch(session, tracer, frame, Reach([]))
-            tracer.lane.describes_outputs = False
+            tracer.lane.describes_outputs = tracer.roots.counts_parameters = False
             tracer.start()
             self._watch.restart_clock()
         except BaseException:

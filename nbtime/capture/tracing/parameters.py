@@ -1,5 +1,6 @@
 """Counting the parameter elements in and under each node. A count that cannot be read is None."""
 
+import collections
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from nbtime.capture.runtime import objects, private
 from nbtime.capture.tracing import members
 from nbtime.capture.tracing.accounts import Node
+
+_NEVER_PACKED = objects.PLAIN | {dict, set, collections.OrderedDict}
 
 
 def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
@@ -49,7 +52,8 @@ def _has_packed_weights(module: torch.nn.Module) -> bool:
         is_frozen = not hasattr(module, "training")
         return is_frozen or hasattr(module, private.PACKED_WEIGHTS)
     buffers = [buffer for _, buffer in members.registered(module, private.BUFFERS)]
-    return any(map(_is_packed, [*vars(module).values(), *buffers]))
+    held = [*vars(module).values(), *buffers]
+    return any(_is_packed(value) for value in held if type(value) not in _NEVER_PACKED)
 
 
 def _is_packed(value: object) -> bool:

@@ -37,6 +37,8 @@ class Roots:
         #: By the module that they are in, and their name.
         self._regions: dict[tuple[Node | None, str], Node] = {}
         self.has_too_many_regions = False
+        #: Only a tree shows them.
+        self.counts_parameters = True
 
     @property
     def has_model(self) -> bool:
@@ -128,7 +130,8 @@ class Roots:
     ) -> list[torch.nn.Module]:
         """Route the modules of an outline to the nodes of `top`, which is just like it."""
         placed = [(node, module) for node, (_, module) in zip(_outlined(top), placed, strict=True)]
-        parameters.count(placed)
+        if self.counts_parameters:
+            parameters.count(placed)
         for node, module in placed:
             self.routes.setdefault(module, Routes).add(node)
             self._modules[node] = weakref.ref(module)
