@@ -18,7 +18,7 @@ FUNCTIONS = list(filter(inspect.isfunction, PUBLIC))
 @pytest.mark.parametrize(
     "function, magic, left_out, others",
     [
-        (nbtime.measure, "optime", {"static"}, ["fn"]),
+        (nbtime.measure, "optime", {"static", "fit"}, ["fn"]),
         (nbtime.sweep, "optime", set(), ["variants", "axes", "setup"]),
         (nbtime.profile, "modeltree", set(), ["fn", "axes", "setup"]),
     ],

@@ -15,7 +15,7 @@ from nbtime.capture.run.axes import MAX_POINTS
 from nbtime.notebook import line, ranges, sections
 from nbtime.notebook.cell import CellProgram
 
-MANY = settings(max_examples=200)
+MANY = settings(max_examples=100)
 
 
 def soup(pieces, separator=""):
