@@ -1,6 +1,7 @@
 """What nbtime needs of the IPython shell, with each workaround in a function of its own."""
 
 import contextlib
+import re
 import sys
 import threading
 import types
@@ -56,11 +57,13 @@ def between_cells() -> Iterator[None]:
 
 
 def _cell_label(shell: Any, filename: str) -> str | None:
-    # IPython 7 does not keep the cell's number.
     label = getattr(shell.compile, "format_code_name", lambda name: None)(filename)
     if label:
         return str(label[1])
-    return "cell" if "ipykernel_" in filename or "ipython-input" in filename else None
+    # IPython 7 keeps the cell's number only in the file's name, and under a kernel not at all.
+    if number := re.match(r"<ipython-input-(\d+)-", filename):
+        return f"In[{number[1]}]"
+    return "cell" if "ipykernel_" in filename else None
 
 
 def cell_number(shell: Any) -> int:
