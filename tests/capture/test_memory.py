@@ -263,3 +263,12 @@ def test_a_models_own_list_and_its_lazy_weights_count():
     with nbtime.allocations() as log:
         model(x)
     assert (log.roles["parameters"], log_of(lambda: model(x)).roles["buffers"]) == (200, 100)
+
+
+def test_gradients_go_by_their_model_though_the_optimizer_is_nearer():
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Sequential(mlp()))))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with nbtime.allocations() as log:
+        model(torch.ones(16)).sum().backward()
+        optimizer.step()
+    assert {record["holder"][:6] for record in log.alive()} == {"model["}

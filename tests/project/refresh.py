@@ -20,7 +20,7 @@ PICTURES = {
     "loop": ("-v slow", ".nbtime", 1000),
     "lines": ("%optime --lines", ".nbtime > div:last-child", 1060),
     "timeline": ("%optime --timeline", ".nbtime > div:last-child", 1090),
-    "memory": ("--ops --memory", ".nbtime > div:last-child", 760),
+    "memory": ("--ops --memory", ".nbtime > div:last-child", 1000),
 }
 
 

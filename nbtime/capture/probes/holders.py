@@ -50,11 +50,11 @@ def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
 
 def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
     """Nearest first; and those that an expression leads to before those in closures and such."""
-    exact = collections.deque((value, name, True, 0) for name, value in variables)
-    inexact: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
+    first = collections.deque((value, name, True, 0) for name, value in variables)
+    later: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
     seen: dict[int, object] = {}
-    while (exact or inexact) and len(seen) < MAX_OBJECTS:
-        value, name, is_exact, depth = (exact or inexact).popleft()
+    while (first or later) and len(seen) < MAX_OBJECTS:
+        value, name, is_exact, depth = (first or later).popleft()
         if type(value) in objects.PLAIN or id(value) in seen or depth > MAX_DEPTH:
             continue
         seen[id(value)] = value
@@ -62,8 +62,10 @@ def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, 
             if torch.nn.parameter.is_lazy(value):
                 continue
             yield name, value
+        # A parameter is better known by its model than by its optimizer.
+        comes_later = objects.is_a(value, torch.optim.Optimizer)
         for step in _inside(value, name, is_exact):
-            (exact if step[2] else inexact).append((*step, depth + 1))
+            (first if step[2] and not comes_later else later).append((*step, depth + 1))
 
 
 def _with_graphs(

@@ -197,7 +197,7 @@ def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Entr
     is_large = total.time_s >= MIN_OPEN_SHARE * whole_s
     return Entry(
         name,
-        units.plural(len(signatures), "signature"),
+        units.plural(len(signatures), "signature") if total.calls else "",
         cells(total),
         name,
         parts,
