@@ -115,7 +115,7 @@ class AllocationWatch(private.DispatchMode):
 
     def _backward_starts(self) -> None:
         if threading.get_ident() == self._thread:
-            self._backward_stack = self._stacks.take(self._lane.account)
+            self._backward_stack = self._stacks.take()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -164,7 +164,7 @@ class AllocationWatch(private.DispatchMode):
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
     def _site(self) -> int:
-        stack = self._stacks.take(account := self._lane.account)
+        stack, account = self._stacks.take(), self._lane.account
         if threading.get_ident() != self._thread:  # Autograd's worker has no frames of the user's.
             stack += self._backward_stack
         if (known := self._sites.get(account)) is None:

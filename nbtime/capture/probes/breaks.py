@@ -17,10 +17,9 @@ import torch
 from nbtime.capture.runtime import objects, private, ranks
 from nbtime.capture.runtime.session import Undo
 
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 #: The parts of torch that open no span round a call of Python, but by `record_function`.
 _PLAIN_PARTS = tuple(
-    os.path.join(TORCH_FOLDER, *part)
+    os.path.join(objects.TORCH_FOLDER, *part)
     for part in (["nn", ""], ["optim", ""], ["amp", ""], ["utils", "_contextlib.py"])
 )
 TICK_S = 0.01
@@ -33,7 +32,9 @@ def is_safe(frame: types.FrameType | None, outermost: types.FrameType | None) ->
         return False
     while frame and frame is not outermost:
         path = frame.f_code.co_filename
-        is_torch_inside = path.startswith(TORCH_FOLDER) and not path.startswith(_PLAIN_PARTS)
+        is_torch_inside = path.startswith(objects.TORCH_FOLDER) and not path.startswith(
+            _PLAIN_PARTS
+        )
         if is_torch_inside or frame.f_code.co_name == "__torch_dispatch__":
             return False
         frame = frame.f_back

@@ -1,6 +1,5 @@
 """Finding what was in memory before the code ran, and what each storage is used for."""
 
-import contextlib
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -179,20 +178,15 @@ class Census:
 
     def _count_kept(self, kept: list[torch.Tensor], node_number: int) -> None:
         for tensor in kept:
-            for _, storage in storages_of(tensor):
-                live = self._totals.live.get(private.storage_id(storage))
-                if live is None or live.saver or _RANKS[live.role] < _RANKS["inputs"]:
+            for live in self._known(tensor):
+                if live.saver or _RANKS[live.role] < _RANKS["inputs"]:
                     continue
                 _give(live, "activations")
                 if maker := self._tracer.maker_of(node_number):
                     self._totals.saved(live, place_of(maker))
 
     def count_saved_by(self, value: object) -> None:
-        roots = []
-        for _, tensor in objects.tensors_in(value):
-            with contextlib.suppress(RuntimeError):  # A view whose base was changed in place.
-                roots.append(tensor.grad_fn)
-        self.count_saved(roots)
+        self.count_saved([graphs.root_of(tensor) for _, tensor in objects.tensors_in(value)])
 
     def _starts(self, phase: Phase) -> None:
         self._open.append((phase, self._clock()))

@@ -67,3 +67,11 @@ def unseen_nodes(roots: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
 def leaf_of(node: Any) -> list[torch.Tensor]:
     """The tensor whose gradient this node accumulates, if it is such a node."""
     return [node.variable] if type(node).__name__ == "AccumulateGrad" else []
+
+
+def root_of(tensor: torch.Tensor) -> Any:
+    """The node that made it, or None."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view whose base was changed in place.
+        return None

@@ -1,7 +1,6 @@
 """Finding the variable or attribute that keeps a storage alive."""
 
 import collections
-import contextlib
 import functools
 import gc
 import types
@@ -75,8 +74,7 @@ def _with_graphs(
     for name, tensor in _named_tensors(variables):
         yield name, tensor
         if tensor.requires_grad:
-            with contextlib.suppress(RuntimeError):  # A view whose base was changed in place.
-                roots.append((name, tensor.grad_fn))
+            roots.append((name, graphs.root_of(tensor)))
     nodes: set[Any] = set()
     hooks: dict[int, object] = {}
     for name, root in roots:

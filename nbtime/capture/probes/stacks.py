@@ -6,19 +6,14 @@ import sys
 import types
 from collections.abc import Callable
 
-import torch
-
 from nbtime.capture.runtime import objects
-from nbtime.capture.tracing.accounts import Account
-from nbtime.capture.tracing.lane import TimedCall
 from nbtime.results.allocations import Frame
 
 #: For each frame from the inside out, its code's first position plus its instruction offset.
 #: Plain numbers are quick to hash, and leave the garbage collector nothing to do.
 RawStack = tuple[int, ...]
 _POSITIONS_PER_CODE, _HIDDEN_CODE = 2**32, 0
-_HIDDEN = (objects.PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
-_MODULE_CALL = TimedCall.call.__code__
+_HIDDEN = (objects.PACKAGE_FOLDER, objects.TORCH_FOLDER)
 
 #: Gives a notebook cell's label for its file name. The extension sets it.
 cell_label: Callable[[str], str | None] | None = None
@@ -49,32 +44,18 @@ class Stacks:
         self._codes: list[types.CodeType] = []
         self._frames: dict[int, Frame] = {}
         self._spelled: dict[RawStack, tuple[Frame, ...]] = {}
-        self._outer: dict[Account, tuple[tuple[int, int], RawStack]] = {}
 
-    def take(self, account: Account) -> RawStack:
-        """What is outside a module's call cannot change during it, and is read once."""
-        inner, boundary = self._walk(sys._getframe(1), until=_MODULE_CALL)
-        if boundary is None:
-            return inner
-        call, known = (account.calls, id(boundary)), self._outer.get(account)
-        if known is None or known[0] != call:
-            known = self._outer[account] = call, self._walk(boundary, until=None)[0]
-        return inner + known[1]
-
-    def _walk(
-        self, frame: types.FrameType | None, until: types.CodeType | None
-    ) -> tuple[RawStack, types.FrameType | None]:
+    def take(self) -> RawStack:
+        frame: types.FrameType | None = sys._getframe(1)
         stack: list[int] = []
         first_position, stop = self._first_positions.get, self._stop
         while frame is not stop and frame is not None:
-            if (code := frame.f_code) is until:
-                return tuple(stack), frame
-            if (first := first_position(id(code))) is None:
-                first = self._meet(code)
+            if (first := first_position(id(frame.f_code))) is None:
+                first = self._meet(frame.f_code)
             if first != _HIDDEN_CODE:
                 stack.append(first + frame.f_lasti)
             frame = frame.f_back
-        return tuple(stack), None
+        return tuple(stack)
 
     def _meet(self, code: types.CodeType) -> int:
         self._codes.append(code)

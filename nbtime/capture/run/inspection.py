@@ -136,9 +136,16 @@ class Inspector:
     ) -> Iterator[Callable[[], Any]]:
         """Gives the call under these probes, and afterwards takes their results."""
         session, tracer, used = self._point.session, self._tracer, self._variant.used
-        recording = functools.cache(lambda: Recording(session, tracer.lane, used))
-        context = session, tracer, used, self._variant.code.scope, self._holders, recording
-        target = Target(*context, call_s or None, self.shares_first_call)
+        target = Target(
+            session,
+            tracer,
+            used,
+            scope=self._variant.code.scope,
+            variables=self._holders,
+            recording=functools.cache(lambda: Recording(session, tracer.lane, used)),
+            unobserved_s=call_s or None,
+            shares_the_only_run=self.shares_first_call,
+        )
         with session.undo.scope():
             probes = [kind(target) for kind in kinds]
             yield self._under(probes)

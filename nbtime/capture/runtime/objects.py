@@ -21,6 +21,7 @@ from nbtime import version
 from nbtime.capture.runtime import private
 
 PACKAGE_FOLDER = os.path.dirname(version.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 #: Objects of these packages lead everywhere, or to much data, and never to the user's model alone.
 _UNRELATED = frozenset(
     "IPython ipykernel ipywidgets traitlets logging threading asyncio "
@@ -29,7 +30,7 @@ _UNRELATED = frozenset(
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     *(folder + os.sep for folder in [*site.getsitepackages(), site.getusersitepackages()]),
-    os.path.dirname(torch.__file__) + os.sep,
+    TORCH_FOLDER,
     PACKAGE_FOLDER,
     "<frozen",
 )
