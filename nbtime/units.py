@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 UNKNOWN = "–"
+#: Each unit in seconds, largest first.
+TIME_UNITS = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+_SECONDS = [(size, f" {unit}") for unit, size in TIME_UNITS.items()]
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -31,7 +34,7 @@ def seconds(value: float | None) -> str:
         return UNKNOWN
     if value == 0:
         return "0"
-    return _scaled(value, ((1, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")))
+    return _scaled(value, _SECONDS)
 
 
 def change(value: float | None) -> str:

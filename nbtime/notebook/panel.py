@@ -149,7 +149,7 @@ class Panel:
 
     def _on_save(self) -> None:
         with self._callback():
-            export.save(self._result, self._path.value, selection=self._selection())
+            export.save(self._result, self._path.value, self._selection())
             self._say(f"Saved {self._path.value}")
 
     def _png(self, picture: Picture) -> bytes:

@@ -6,6 +6,7 @@ Those imports wait until they are used, so that loading nbtime does not load mat
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -40,29 +41,71 @@ class Result:
             raise ImportError("to_dataframe() needs pandas; to_records() does not.") from error
         return pandas.DataFrame(self.to_records())
 
-    def plot(self, ax: Axes | None = None, *, kind: str | None = None) -> Figure:
+    def plot(
+        self,
+        ax: Axes | None = None,
+        *,
+        kind: str | None = None,
+        size: tuple[float, float] | None = None,
+        where: Mapping[str, Any] | None = None,
+        findings: bool = True,
+        unit: str | None = None,
+        depth: int | None = None,
+    ) -> Figure:
         """Draw the result, into `ax` if given, and return the figure.
 
         Args:
             ax: the matplotlib Axes to draw into; without one, a figure is made
             kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle, top or steps;
                 lines and timeline draw those parts of a result, and roofline its operators
+            size: the figure's width and height in inches
+            where: the slice of a sweep to show, such as {"heads": 4}
+            findings: whether fitted exponents, cliffs and crossovers are marked
+            unit: s, ms, us or ns, for all times
+            depth: show so many levels below each model
         """
         from nbtime.render.plots import figures
+        from nbtime.render.views.choices import chosen
 
-        return figures.plot(self, ax, kind)
+        part, selection = chosen(
+            self, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth
+        )
+        return figures.plot(part, ax, selection)
 
-    def save(self, path: PathLike, *, caption: bool = True, kind: str | None = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        caption: bool = True,
+        kind: str | None = None,
+        size: tuple[float, float] | None = None,
+        where: Mapping[str, Any] | None = None,
+        findings: bool = True,
+        columns: Sequence[str] | None = None,
+        unit: str | None = None,
+        depth: int | None = None,
+    ) -> None:
         """Write a .png, .svg, .pdf, .csv, .md, .tex, .html or .json file.
 
         Args:
             path: its suffix chooses the format
             caption: whether the device and versions go under a figure or table
             kind: for a figure, as in `plot`
+            size: a figure's width and height in inches
+            where: the slice of a sweep to show, such as {"heads": 4}
+            findings: whether fitted exponents, cliffs and crossovers are marked and listed
+            columns: a table's columns, in order
+            unit: s, ms, us or ns, for all the times of a figure or table
+            depth: show so many levels below each model
         """
         from nbtime.render.files import export
+        from nbtime.render.views.choices import chosen
 
-        export.save(self, path, caption=caption, kind=kind)
+        part, selection = chosen(
+            self, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth,
+            columns=columns,
+        )  # fmt: skip
+        export.save(part, path, selection, caption)
 
     def __repr__(self) -> str:
         from nbtime.render import text

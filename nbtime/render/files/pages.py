@@ -1,5 +1,6 @@
 """Results as a self-contained HTML page."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from nbtime.render import html
 from nbtime.render.views import kinds
 from nbtime.render.views.blocks import Selection, View
 from nbtime.results.base import Result
+from nbtime.results.sweep import Sweep
 
 _KIND_NAMES = {
     "ModuleTree": "Module tree",
@@ -34,3 +36,9 @@ def section(heading: str | None, result: Result, selection: Selection | None = N
 
 def html_page(sections: Sequence[Section], title: str) -> str:
     return html.fill("page.html", sections=sections, title=title)
+
+
+def result_page(result: Result, selection: Selection) -> str:
+    if not isinstance(result, Sweep):
+        selection = dataclasses.replace(selection, kind=None)
+    return html_page([section(None, result, selection)], kind_name(result))

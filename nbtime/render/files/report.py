@@ -12,7 +12,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.render import text
-from nbtime.render.files import export, pages, targets
+from nbtime.render.files import figure_files, pages, targets
 from nbtime.render.plots import chart, figures
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection
@@ -44,7 +44,10 @@ def write(
         targets.write(target, pages.html_page([pages.section(*pair) for pair in named], title))
         return
     file = io.BytesIO()
-    with matplotlib.rc_context(export.REAL_TEXT), PdfPages(file, metadata={"Title": title}) as pdf:
+    with (
+        matplotlib.rc_context(figure_files.REAL_TEXT),
+        PdfPages(file, metadata={"Title": title}) as pdf,
+    ):
         sheets = (sheet for heading, result in named for sheet in _sheets(heading, result))
         for number, sheet in enumerate(sheets, 1):
             _write(sheet, 0.45, chart.short(title, 90), fontsize=8, alpha=0.7)

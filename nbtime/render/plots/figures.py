@@ -144,8 +144,7 @@ def fill(figure: Figure, result: Result, selection: Selection) -> None:
         draw(ax, result, panel)
 
 
-def plot(result: Result, ax: Axes | None, kind: str | None) -> Figure:
-    selection = Selection(kind=kind)
+def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
     if ax is None:
         figure = NotebookFigure(
             (WIDTH_INCHES, height_inches(result, selection)), layout="constrained"

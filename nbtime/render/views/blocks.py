@@ -24,7 +24,7 @@ VERDICT_COLOURS = {
 
 @dataclass(frozen=True)
 class Selection:
-    """The part of a sweep that is on show."""
+    """What of a result is on show, and how."""
 
     #: Values of further axes. Those left out are all shown.
     where: Point = field(default_factory=dict)
@@ -33,6 +33,14 @@ class Selection:
     kind: str | None = None
     #: None lets the values decide.
     log: bool | None = None
+    #: Whether fitted exponents, cliffs and crossovers are marked and listed.
+    findings: bool = True
+    #: One of `units.TIME_UNITS`, for all times. None lets the values decide.
+    unit: str | None = None
+    #: A table's columns, as the user named them.
+    columns: tuple[str, ...] | None = None
+    #: A figure's width and height in inches.
+    size: tuple[float, float] | None = None
 
 
 @dataclass
