@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -17,8 +18,9 @@ from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats.summary import summarize
 
 MIN_GROUP = 3
-#: A sibling that takes this many times its peers' median stays out of their group.
-OUTLIER = 2.0
+#: A sibling this many times slower or faster than its peers' median stays out of their group,
+#: unless the difference is within its own spread or under this share of the whole.
+OUTLIER, MIN_OUTLIER_SHARE = 1.5, 0.001
 #: Branches below this share of the time stay closed.
 MIN_OPEN_SHARE = 0.02
 #: Rows below this level are listed at it, by their paths. Drawing recurses, and screens end.
@@ -44,6 +46,8 @@ class Branch:
     #: Set on the fold that lists a group's members one by one. It has no figures of its own.
     is_listing: bool = False
     is_open: bool = False
+    #: Set on a branch that is no row of the tree: what to write after its name.
+    detail: str | None = None
 
     @property
     def time(self) -> float:
@@ -160,13 +164,23 @@ class _Grouper:
     def __init__(self, tree: ModuleTree) -> None:
         self.samples = total_samples(tree.rows)
         self.shapes: dict[Branch, int] = {}
+        self.least_difference = MIN_OUTLIER_SHARE * tree.total_s
 
     def shape(self, branch: Branch) -> int:
-        """A number that branches with the same types and names throughout have in common."""
+        """A number that branches with the same types, names and sizes have in common."""
         if branch not in self.shapes:
             inside = tuple((child.name, self.shape(child)) for child in branch.children)
-            self.shapes[branch] = hash((branch.row.type, branch.row.total_s is None, inside))
+            row = branch.row
+            self.shapes[branch] = hash((row.type, row.parameters, row.total_s is None, inside))
         return self.shapes[branch]
+
+    def pace(self, branch: Branch, usual: float) -> int:
+        """1 for a branch that is clearly slower than its peers, -1 for a faster one, else 0."""
+        shorter, longer = sorted((branch.time, usual))
+        noise = max(branch.row.iqr_s or 0.0, self.least_difference)
+        if longer < OUTLIER * shorter or longer - shorter <= noise:
+            return 0
+        return 1 if branch.time > usual else -1
 
     def runs(self, siblings: Sequence[Branch]) -> Iterator[list[Branch]]:
         # Only numbered siblings are alike: names such as query, key and value say something.
@@ -175,10 +189,9 @@ class _Grouper:
 
         for _, alike in itertools.groupby(siblings, likeness):
             peers = list(alike)
-            limit = OUTLIER * median(branch.time for branch in peers)
-            marked = [(branch.time > limit, branch) for branch in peers]
-            for _, run in itertools.groupby(marked, lambda pair: pair[0]):
-                yield [branch for _, branch in run]
+            usual = median(branch.time for branch in peers)
+            for _, run in itertools.groupby(peers, functools.partial(self.pace, usual=usual)):
+                yield list(run)
 
     def sum_of(self, name: str, members: Sequence[Branch]) -> Branch:
         row = merge([member.row for member in members])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from nbtime import units
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.runtime.modes import Modes
 from nbtime.capture.state import outline
@@ -22,6 +23,7 @@ class LiveSweep:
     def __init__(self, runner: Runner, is_lazy: bool) -> None:
         self._runner, self.is_lazy = runner, is_lazy
         self._modes = Modes()
+        self._asked_for: list[Point] = []
         self._variables = runner.program.pin(runner.reads)
         self._outline = outline.of(self._variables)
 
@@ -31,8 +33,26 @@ class LiveSweep:
     def lacking(self, where: Point, at: Value | None) -> list[Point]:
         return shown_points(self._runner, where, at) if self.is_lazy else []
 
+    def unfinished(self, where: Point) -> list[Point]:
+        """The points that an interrupt has left, and not those that wait for a slider."""
+        missing = self._runner.missing(where if self.is_lazy else {})
+        if self.is_lazy and not where:
+            return [point for point in missing if point in self._asked_for]
+        return missing
+
+    def offer(self, where: Point) -> str | None:
+        """What `extend` would do, in the words of a button."""
+        x, left = self._runner.result.x or "", self.unfinished(where)
+        sizes = {point[x] for point in left} if left else {self.next_size()}
+        if len(sizes) > 1 or (left and sizes != {self._runner.result.axes[x][-1]}):
+            return f"Measure {units.plural(len(left), 'missing point')}"
+        size = sizes.pop()
+        return None if size is None else f"Extend to {x}={units.label(size)}"
+
     def extend(self, where: Point) -> list[Point]:
-        """Add the next size, and return the points to measure for it."""
+        """The points to measure next: those left unfinished, or else those of a new size."""
+        if left := self.unfinished(where):
+            return left
         size, x = self.next_size(), self._runner.result.x
         if size is None or x is None:
             return []
@@ -40,6 +60,7 @@ class LiveSweep:
         return self._runner.missing({**(where if self.is_lazy else {}), x: size})
 
     def measure(self, points: list[Point], announce: Callable[[str], None]) -> None:
+        self._asked_for = points
         announce("Waiting for the running cell …")
         with host.between_cells(), self._modes.entered():
             if changed := outline.differences(self._outline, outline.of(self._variables)):
@@ -50,4 +71,4 @@ class LiveSweep:
                     self._runner.measure([point])
             finally:
                 self._outline = outline.of(self._variables)
-        self._runner.forget_errors()
+                self._runner.forget_errors()

@@ -4,7 +4,9 @@ import base64
 import uuid
 from typing import Any
 
+from IPython.core.getipython import get_ipython
 from IPython.display import display, update_display
+from markupsafe import Markup
 
 from nbtime.render import html, text
 from nbtime.render.views import kinds
@@ -14,6 +16,13 @@ from nbtime.results.base import Result
 PICTURE_WIDTH = 680
 
 
+def _current_page() -> str | None:
+    """The front end whose message is being handled. It takes a new name when it is loaded."""
+    message = getattr(get_ipython(), "parent_header", None) or {}
+    name: str | None = message.get("header", {}).get("session")
+    return name
+
+
 class Output:
     """One output that can be rewritten in place."""
 
@@ -21,6 +30,12 @@ class Output:
         #: A widget hides this class while it is alive, so that just one of the two plots shows.
         self.css_class = f"nbtime-{uuid.uuid4().hex[:12]}"
         self._is_shown = False
+        self._page = _current_page()
+
+    @property
+    def is_in_reach(self) -> bool:
+        """A page that was reloaded, or another one, does not know this output by its name."""
+        return _current_page() == self._page
 
     def put(self, bundle: dict[str, Any]) -> None:
         send = update_display if self._is_shown else display
@@ -29,17 +44,21 @@ class Output:
         send(bundle, raw=True, metadata=metadata, display_id=self.css_class)
 
     def show(
-        self, result: Result, selection: Selection, draw_plot: html.Draw = html.draw_picture
-    ) -> str:
-        """Returns the HTML without the class that hides it. `draw_plot` draws the leading plot."""
+        self, result: Result, selection: Selection, draw_plot: html.Draw | None = None
+    ) -> Markup:
+        """Returns the HTML without the class that hides it.
+
+        A panel, whose widget follows this output, draws the leading plot with `draw_plot`.
+        """
         view = kinds.view(result, selection)
         bundle = {"text/plain": text.render(result, selection)}
         plot, png = view.blocks[0] if view.blocks else None, b""
         if isinstance(plot, Picture):
-            png = draw_plot(plot)
+            png = (draw_plot or html.draw_picture)(plot)
             bundle["image/png"] = base64.b64encode(png).decode()
-        page = html.render_view(
-            view, lambda picture: png if picture is plot else html.draw_picture(picture)
+        page = Markup(
+            html.render_view(view, lambda shown: png if shown is plot else html.draw_picture(shown))
         )
-        self.put({**bundle, "text/html": f'<div class="{self.css_class}">{page}</div>'})
+        plain = html.fill("plain.html", page=page, plain=self.css_class, has_widget=bool(draw_plot))
+        self.put({**bundle, "text/html": plain})
         return page

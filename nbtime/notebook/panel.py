@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
-import html
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
+from markupsafe import escape
 
 from nbtime import units
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
+from nbtime.notebook.saver import Saver
+from nbtime.render import html
 from nbtime.render.files import export
 from nbtime.render.plots import screen
 from nbtime.render.plots import sweep as sweep_plots
@@ -21,6 +24,11 @@ from nbtime.results import grid
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
+
+_OUT_OF_REACH = (
+    "This page was reloaded, so the notebook's file keeps the view from before. To keep this one, "
+    "use Save view, or show the result in a new cell."
+)
 
 
 def _options(values: list[Value]) -> list[tuple[str, Value]]:
@@ -53,18 +61,20 @@ class Panel:
             sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
         )
         self._scale = self._switch(["auto", "log", "linear"])
-        self._extend = self._button("Extend", self._on_extend)
-        self._path = ipywidgets.Text("sweep.png", layout={"width": "150px"})
+        self._extend = ipywidgets.Button(layout={"width": "auto"})
+        self._extend.on_click(self._on_extend)
+        self._saver = Saver(self._write)
+        self._saver.button.on_click(self._on_save)
         self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
-        self._view = ipywidgets.HTML(layout={"width": "100%", "margin": "8px 0 0 0"})
-        self._view.add_class("jp-RenderedHTMLCommon")
+        # Unlike an HTML widget, this one runs the scripts that sort and filter a tree.
+        self._view = ipywidgets.Output(layout={"width": "100%", "margin": "8px 0 0 0"})
         sliders = [self._size, *self._further.values()]
-        if live and live.next_size():
+        if live and (live.next_size() or live.unfinished(start.where)):
             sliders.append(self._extend)
         switches = [self._kind, self._scale] if isinstance(result, Sweep) else [self._scale]
         rows = [
             sliders,
-            [*switches, self._path, self._button("Save view", self._on_save), self._status],
+            [*switches, self._saver.path, self._saver.button, self._status],
         ]
         bars = [
             ipywidgets.HBox(row, layout={"flex_flow": "row wrap", "align_items": "center"})
@@ -84,6 +94,7 @@ class Panel:
         else:
             control = ipywidgets.Dropdown(layout={"width": "max-content"}, **settings)
         control.style.description_width = "initial"
+        control.layout.max_width = "95%"
         control.layout.margin = "2px 16px 2px 2px"
         control.observe(self._on_change, "value")
         return control
@@ -94,11 +105,6 @@ class Panel:
         switch.observe(self._on_change, "value")
         return switch
 
-    def _button(self, description: str, action: Callable[[], None]) -> Any:
-        button = ipywidgets.Button(description=description, layout={"width": "auto"})
-        button.on_click(lambda _: action())
-        return button
-
     def _selection(self) -> Selection:
         return Selection(
             where={name: control.value for name, control in self._further.items()},
@@ -108,9 +114,7 @@ class Panel:
         )
 
     def _say(self, words: str) -> None:
-        self._status.value = (
-            f'<span class="mathjax_ignore tex2jax_ignore">{html.escape(words)}</span>'
-        )
+        self._status.value = f'<span class="mathjax_ignore tex2jax_ignore">{escape(words)}</span>'
 
     @contextlib.contextmanager
     def _callback(self) -> Iterator[None]:
@@ -119,7 +123,9 @@ class Panel:
             try:
                 self._say("")
                 yield
-            except (Exception, KeyboardInterrupt) as error:
+            except KeyboardInterrupt:
+                self._say("Interrupted. The finished points are kept.")
+            except Exception as error:
                 self._say(str(error) if isinstance(error, UsageError) else one_line(error))
 
     def _measure(self, points: list[Point]) -> None:
@@ -133,24 +139,27 @@ class Panel:
     def _on_change(self, change: object) -> None:
         if not self._is_quiet:
             with self._callback():
+                self._saver.disarm()
                 shown = self._selection()
                 self._measure(self._live.lacking(shown.where, shown.at) if self._live else [])
 
-    def _on_extend(self) -> None:
+    def _on_extend(self, button: object) -> None:
         with self._callback():
             points = self._live.extend(self._selection().where) if self._live else []
             self._is_quiet = True
             try:
                 self._size.options = _options(self._result.axes[self._x])
-                self._size.value = self._result.axes[self._x][-1]
+                self._size.value = points[-1][self._x] if points else self._size.options[-1][1]
             finally:
                 self._is_quiet = False
             self._measure(points)
 
-    def _on_save(self) -> None:
+    def _on_save(self, button: object) -> None:
         with self._callback():
-            export.save(self._result, self._path.value, self._selection())
-            self._say(f"Saved {self._path.value}")
+            self._say(self._saver.save())
+
+    def _write(self, target: Path) -> None:
+        export.save(self._result, target, self._selection())
 
     def _png(self, picture: Picture) -> bytes:
         selection = picture.selection
@@ -164,10 +173,15 @@ class Panel:
         return self._drawing[1].png(selection.at)
 
     def _redraw(self) -> None:
-        hide = f"<style>.{self._output.css_class} {{ display: none; }}</style>"
-        self._view.value = hide + self._output.show(self._result, self._selection(), self._png)
-        if self._live and (size := self._live.next_size()) is not None:
-            self._extend.description = f"Extend to {self._x}={units.label(size)}"
+        shown = self._selection()
+        page = self._output.show(self._result, shown, self._png)
+        warning = None if self._output.is_in_reach else _OUT_OF_REACH
+        view = html.fill("panel.html", page=page, plain=self._output.css_class, warning=warning)
+        data = {"text/html": view}
+        self._view.outputs = ({"output_type": "display_data", "data": data, "metadata": {}},)
+        offer = self._live.offer(shown.where) if self._live else None
+        self._extend.description = offer or ""
+        self._extend.layout.display = None if offer else "none"
 
     def close(self) -> None:
         """Free the widgets and the pinned variables. The ordinary output then shows again."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from nbtime import units
 from nbtime.render.views import kinds, passages
 from nbtime.render.views.blocks import (
+    MAX_ROWS,
     CodeLine,
     Entry,
     Histogram,
@@ -17,12 +18,12 @@ from nbtime.render.views.blocks import (
     Table,
     Tree,
     View,
+    more_text,
 )
 from nbtime.results.base import Result
 from nbtime.units import printable
 
 BAR_WIDTH = 10
-MAX_ROWS = 200
 CODE_WIDTH = 72
 LABEL_WIDTH = 48
 
@@ -80,7 +81,7 @@ def _table(table: Table) -> Iterator[str]:
     rows = [list(map(table.shortened, table.columns, row)) for row in table.rows[:MAX_ROWS]]
     yield from aligned([head, *rows], [c in table.words for c in table.columns])
     if more := table.more + len(table.rows[MAX_ROWS:]):
-        yield f"… and {more:,} more"
+        yield f"… {more_text(more, table.full_listing)}"
 
 
 def _outline(outline: Outline) -> Iterator[str]:
@@ -101,8 +102,8 @@ def _outline(outline: Outline) -> Iterator[str]:
         yield f"{outline.title}:"
     yield from aligned(rows, [True, *(column in outline.words for column in outline.columns)])
     if outline.more:
-        yield f"… and {outline.more:,} more; {outline.full_listing} has them all"
-    elif is_cut:
+        yield f"… {more_text(outline.more, outline.full_listing)}"
+    elif is_cut and outline.full_listing:
         yield f"{outline.full_listing} has them all"
 
 
@@ -114,7 +115,7 @@ def _bar(line: Line) -> str:
 
 def _tree(tree: Tree) -> Iterator[str]:
     def rows(lines: Sequence[Line], level: int) -> Iterator[list[str]]:
-        for line in lines[:MAX_ROWS]:
+        for line in lines:
             mark = "▾" if line.is_open else "▸" if line.children else " "
             name = (
                 f"{'  ' * level}{mark} {units.clip(line.name, 40)}  {units.clip(line.detail, 40)}"
@@ -122,11 +123,11 @@ def _tree(tree: Tree) -> Iterator[str]:
             yield [name, _bar(line), *(line.cells.get(column, ("",))[0] for column in tree.columns)]
             if line.is_open:
                 yield from rows(line.children, level + 1)
-        if more := len(lines[MAX_ROWS:]):
-            yield [f"{'  ' * level}  … and {more:,} more", "", *[""] * len(tree.columns)]
 
-    left = [True, True, *(column == "output" for column in tree.columns)]
-    return aligned([["", "", *tree.columns], *rows(tree.lines, 0)], left)
+    left = [True, True, *(column in tree.words for column in tree.columns)]
+    yield from aligned([["", "", *tree.columns], *rows(tree.lines, 0)], left)
+    if tree.left_out:
+        yield tree.left_out
 
 
 def _heat(line: CodeLine) -> str:
@@ -151,4 +152,4 @@ def _source(source: Source) -> Iterator[str]:
         if passage.is_open:
             yield from (next(rows) for _ in passage.lines)
     if source.left_out:
-        yield source.left_out
+        yield source.closing

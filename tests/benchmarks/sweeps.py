@@ -56,10 +56,10 @@ def redrawing():
     sweep = nbtime.sweep(variants, axes=axes, setup=lambda n, k: torch.ones(k, n), budget=0.1)
 
     def move(control, view):
-        shown = view.value
+        shown = view.outputs
         took = seconds(lambda: setattr(control, "index", (control.index + 1) % 3))
         # A panel catches errors, so a redraw that fails would count as a quick one.
-        assert view.value != shown, f"moving {control.description} drew nothing new"
+        assert view.outputs != shown, f"moving {control.description} drew nothing new"
         return took
 
     with capture_output():
@@ -68,8 +68,8 @@ def redrawing():
             statistics.median(move(control, view) for _ in range(30))
             for control in controls.children
         ]
-    yield at_most("the size slider", medians[0], 0.1, units.seconds)
-    yield at_most("another axis's slider, which draws a new plot", medians[1], 0.1, units.seconds)
+    yield at_most("the size slider", medians[0], 0.06, units.seconds)
+    yield at_most("another axis's slider, which draws a new plot", medians[1], 0.06, units.seconds)
 
 
 ALL = [verdicts, redrawing]

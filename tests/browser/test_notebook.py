@@ -25,6 +25,12 @@ def plots(page):
     return page.locator(".nbtime img:visible, .jp-RenderedImage img:visible")
 
 
+def shown_rows(page):
+    return page.locator(".nbtime tbody tr:visible").all_inner_texts(), plots(page).get_attribute(
+        "src"
+    )
+
+
 def run(lab, page, name, *cells):
     lab.write(name, START, *cells)
     lab.open(page, name)
@@ -47,6 +53,7 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
     expect(page.locator(".jp-OutputArea-output").last).to_have_text("(6, 6)")
     expect(plots(page)).to_have_count(1)
 
+    on_screen = shown_rows(page)
     lab.command(page, "docmanager:save")
     lab.copy_untrusted("live.ipynb", "untrusted.ipynb")
     lab.command(page, "notebook:shutdown-kernel")
@@ -54,6 +61,10 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
         lab.open(page, name)
         expect(plots(page)).to_have_count(1)
         assert page.locator(".nbtime style").count() == is_trusted
+        assert shown_rows(page) == on_screen and "k=2" in page.locator(".nbtime").inner_text()
+        if is_trusted:
+            expect(page.get_by_text("model not found")).to_have_count(1)
+        assert "Error" not in page.locator(".jp-Notebook").inner_text()
 
     command = [sys.executable, "-m", "nbconvert", "--to", "html", "live.ipynb"]
     subprocess.run(command, cwd=lab.folder, env=lab.env, check=True, capture_output=True)
@@ -84,6 +95,9 @@ def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, p
     assert len(names(page)) == len(everything)
     page.get_by_label("Filter modules").press_sequentially("tanh")
     assert names(page) == ["model", "1"]
+    page.get_by_label("Filter modules").fill("sequential")
+    assert names(page) == ["model", "2", "0", "1", "0", "1", "$a_b$"]
+    page.get_by_label("Filter modules").fill("")
 
     def colours():
         script = "e => [e, e.closest('.jp-OutputArea-output')].map(x => getComputedStyle(x).color)"
@@ -99,7 +113,7 @@ def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, p
     lab.open(page, "foreign.ipynb")
     expect(page.locator(".nbtime-row:visible")).to_have_count(len(everything))
     assert (names(page), page.locator(".nbtime-tools").count()) == (everything, 0)
-    boxes = [cells.bounding_box() for cells in page.locator(".nbtime-cells").all()]
+    boxes = [last.bounding_box() for last in page.locator(".nbtime-cells > :last-child").all()]
     assert len({round(box["x"] + box["width"]) for box in boxes}) == 1
     page.locator("summary.nbtime-row").first.click()
     assert names(page) == ["model", "outside"]
@@ -112,3 +126,89 @@ def test_an_error_stops_the_queued_cells(lab, page, cell):
     expect(page.locator(".jp-OutputArea-output")).to_have_count(1)
     expect(page.locator(".jp-OutputArea-output")).to_contain_text("Error")
     assert "went on" not in page.content()
+
+
+def test_jupyter_gets_the_keys_that_a_tree_has_no_use_for(lab, page):
+    run(lab, page, "keys.ipynb", TREE, "1")
+    expect(page.locator(".nbtime-tools")).to_have_count(1)
+    page.locator("summary.nbtime-row").first.click()
+    page.keyboard.press("Control+s")
+    page.wait_for_function("!window.jupyterapp.shell.currentWidget.context.model.dirty")
+    assert "nbtime-tree" in (lab.folder / "keys.ipynb").read_text()
+    prompt = page.locator(".jp-InputPrompt").nth(1)
+    page.keyboard.press("Shift+Enter")
+    expect(prompt).to_have_text("[4]:")
+    page.get_by_label("Filter modules").click()
+    page.keyboard.type("dd")
+    page.keyboard.press("Shift+Enter")
+    expect(prompt).to_have_text("[5]:")
+
+
+TREES = """%%modeltree n=8..32 -r2 --backward
+x = torch.ones(n, 8)
+# optime:
+model(x)"""
+
+
+def test_a_tree_under_sliders_keeps_its_folds_and_order_and_survives_a_reload(lab, page):
+    run(lab, page, "trees.ipynb", TREES)
+    panel = page.locator(".nbtime-panel")
+    panel.get_by_role("button", name="params").click()
+    panel.locator("summary.nbtime-row").nth(1).click()
+    before = names(page)
+    assert before == ["model", "2", "0", "1", "$a_b$", "outside"]
+    panel.locator(".noUi-handle").press("ArrowLeft")
+    expect(panel).to_contain_text("n=16")
+    assert names(page) == before
+    panel.get_by_label("Filter modules").fill("tanh")
+    panel.locator(".noUi-handle").press("ArrowLeft")
+    expect(panel).to_contain_text("n=8")
+    assert names(page) == ["model", "1"] and "reloaded" not in panel.inner_text()
+
+    lab.command(page, "docmanager:save")
+    lab.open(page, "trees.ipynb")
+    panel.get_by_role("button", name="Extend to n=64").click()
+    expect(panel).to_contain_text("n=64: model")
+    expect(panel).to_contain_text("This page was reloaded")
+
+
+def assert_fits(page):
+    """Name, share and total show, the plot fits, and names stay while the rest scrolls."""
+    for image in plots(page).all():
+        box, area = image.bounding_box(), page.locator(".jp-Notebook").bounding_box()
+        assert box["x"] + box["width"] <= area["x"] + area["width"]
+    for tree in page.locator(".nbtime-tree:visible").all():
+        scroller, row = tree.locator(".nbtime-scroller"), tree.locator(".nbtime-row").first
+        window, name = scroller.bounding_box(), row.locator(".nbtime-name").bounding_box()
+        total = row.locator(".nbtime-cells > span").nth(1).bounding_box()
+        assert name["width"] > 60 and name["x"] + name["width"] <= window["x"] + 1
+        assert total["x"] + total["width"] <= window["x"] + window["width"] + 1
+        scroller.evaluate("e => e.scrollLeft = 150")
+        assert row.locator(".nbtime-name").bounding_box() == name
+        scroller.evaluate("e => e.scrollLeft = 0")
+
+
+def test_outputs_fit_narrow_and_wide_windows_in_both_themes_live_and_reopened(lab, page):
+    """The screenshots are left in the test's folder, to be looked at."""
+
+    def look(state):
+        expect(page.locator(".nbtime-tree:visible")).to_have_count(2)
+        expect(plots(page)).to_have_count(2)
+        for theme in ("Dark", "Light"):
+            lab.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+            expect(page.locator("body")).to_have_attribute(
+                "data-jp-theme-name", f"JupyterLab {theme}"
+            )
+            expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+            for width in (800, 1400):
+                page.set_viewport_size({"width": width, "height": 2400})
+                page.wait_for_timeout(200)
+                assert_fits(page)
+                page.screenshot(path=lab.folder / f"{state}-{theme}-{width}.png")
+
+    run(lab, page, "widths.ipynb", TREE, LIVE, TREES)
+    look("live")
+    lab.command(page, "docmanager:save")
+    lab.copy_untrusted("widths.ipynb", "widths-untrusted.ipynb")
+    lab.open(page, "widths-untrusted.ipynb")
+    look("reopened")

@@ -22,7 +22,7 @@ def open_widgets():
 class Controls:
     def __init__(self, run):
         (view,) = [output[WIDGET] for output in run.outputs if WIDGET in output]
-        top, bottom, self.view = open_widgets()[view["model_id"]].children
+        top, bottom, self._view = open_widgets()[view["model_id"]].children
         self.all = [*top.children, *bottom.children]
         self.status = bottom.children[-1]
 
@@ -34,8 +34,12 @@ class Controls:
         )
 
     @property
+    def html(self):
+        return self._view.outputs[0]["data"]["text/html"]
+
+    @property
     def picture(self):
-        return self.view.value.split("base64,")[1].split('"')[0]
+        return self.html.split("base64,")[1].split('"')[0]
 
 
 @pytest.mark.parametrize(
@@ -126,11 +130,11 @@ def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
         controls[name].value = value
         pictures.add(controls.picture)
     assert len(pictures) == 6
-    assert "8.00 ms" in controls.view.value.split("All points")[0]
+    assert "8.00 ms" in controls.html.split("All points")[0]
     twin = next(iter(notebook.shell.outputs.values()))
     assert twin["image/png"] == controls.picture
-    hidden = controls.view.value.split("<style>.")[1].split()[0]
-    assert hidden in twin["text/html"] and controls.view.value.count(hidden) == 1
+    hidden = controls.html.split("<style>\n.")[1].split()[0]
+    assert f'class="{hidden}"' in twin["text/html"] and f'class="{hidden}"' not in controls.html
     controls.all[-3].value = str(tmp_path / "view.svg")
     controls["Save"].click()
     assert "calls per second" in (tmp_path / "view.svg").read_text()
@@ -157,7 +161,7 @@ def test_live_with_one_axis_measures_point_by_point_and_shows_errors(notebook):
     controls = Controls(notebook.run("%%optime n=[5, 6, 7] --live -v s\ncost(n / (7 - n))"))
     controls["n"].value = 7
     assert [record["n"] for record in notebook.names["s"].to_records()] == [5, 7]
-    assert "ZeroDivisionError" in controls.view.value
+    assert "ZeroDivisionError" in controls.html
 
 
 def test_extending_uses_the_cells_variables_and_modes_on_any_thread(notebook):
@@ -199,9 +203,9 @@ def test_the_tree_follows_its_slider(notebook):
         )
     )
     assert isinstance(nbtime.last(), nbtime.TreeSweep)
-    assert "32.0 ms traced" in controls.view.value and "exponent" in controls.view.value
+    assert "32.0 ms traced" in controls.html and "exponent" in controls.html
     controls["n"].value = 8
-    assert "8.00 ms traced" in controls.view.value
+    assert "8.00 ms traced" in controls.html
 
 
 def test_old_panels_are_closed(notebook, monkeypatch):
@@ -219,8 +223,54 @@ def test_extending_after_the_model_was_changed_says_so(notebook):
     controls, sweep = Controls(notebook.run(cell)), notebook.names["s"]
     notebook.run("model.weight.data += 1")
     controls["Extend"].click()
-    assert "cannot be compared" not in controls.view.value
+    assert "cannot be compared" not in controls.html
     notebook.run("model.forward_ms = 20")
     controls["Extend"].click()
-    assert "At n=128 · model changed after the earlier points" in controls.view.value
+    assert "At n=128 · model changed after the earlier points" in controls.html
     assert [(f.kind, round(f.value, 2)) for f in sweep.findings] == [("slope", 1)]
+
+
+@pytest.mark.parametrize("axes", ["n=[5, 6] k=[0, 1]", "k=[0, 1]"])
+@pytest.mark.parametrize("code", ["cost(5 / k)", "ms = 5 / k\n# optime:\ncost(ms)"])
+def test_live_goes_on_after_its_first_points_fail(notebook, axes, code):
+    controls = Controls(notebook.run(f"%%optime {axes} --live -v s -r1\n{code}"))
+    assert "ZeroDivisionError" in controls.html
+    controls["k"].value = 1
+    assert notebook.names["s"].to_records()[-1]["median_s"] == approx(5 * MS)
+
+
+@pytest.mark.parametrize("axes", ["n=8..16", "n=8..16 --live", "n=8..16 k=[1, 2]"])
+def test_an_interrupted_extend_is_offered_again(notebook, axes):
+    cell = f"%%optime {axes} -v s -r1\nif n == 32 and interrupt(): raise KeyboardInterrupt\ncost(n)"
+    stops = iter([True])
+    notebook.names["interrupt"] = lambda: next(stops, False)
+    controls = Controls(notebook.run(cell))
+    controls["Extend"].click()
+    assert "Interrupted" in controls.status.value
+    assert controls["Extend"].description == "Extend to n=32"
+    controls["Extend"].click()
+    assert notebook.names["s"].to_records()[-1]["median_s"] == approx(32 * MS)
+    assert controls["Extend"].description == "Extend to n=64"
+
+
+def test_saving_a_view_replaces_a_file_only_at_a_second_click(notebook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (Controls(notebook.run(f"%%optime n=8..16 -r1\ncost({k})")) for k in "12")
+    assert first.all[-3].value != second.all[-3].value
+    first.all[-3].value = second.all[-3].value = "view.csv"
+    first["Save"].click()
+    saved = (tmp_path / "view.csv").read_bytes()
+    second["Save"].click()
+    assert "exists" in second.status.value and (tmp_path / "view.csv").read_bytes() == saved
+    second["Save over"].click()
+    assert (tmp_path / "view.csv").read_bytes() != saved
+
+
+def test_the_panel_says_when_the_notebooks_file_cannot_follow_it(notebook):
+    notebook.shell.parent_header = {"header": {"session": "first page"}}
+    controls = Controls(notebook.run("%%optime n=8..16 -r1\ncost(n)"))
+    controls["n"].value = 8
+    assert "reloaded" not in controls.html
+    notebook.shell.parent_header = {"header": {"session": "second page"}}
+    controls["n"].value = 16
+    assert "reloaded" in controls.html

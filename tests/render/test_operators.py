@@ -99,7 +99,7 @@ def test_the_view_leads_with_totals_which_unfold_without_a_script():
     assert lines[3].split()[0] == "8×8" and lines[6].strip() == "… and 27 more"
     summary, folded = page.split("<details>")[1].split("</summary>")
     assert "91%" in summary and "9×9" in folded and "<script" not in page
-    assert "and 18 more; .to_dataframe() has" in page
+    assert "and 18 more" in page and ".to_dataframe() has" in page
 
 
 def test_a_part_names_its_own_call():

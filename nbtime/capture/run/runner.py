@@ -108,8 +108,10 @@ class Runner:
                 after_each()
 
     def raise_if_hopeless(self) -> None:
-        """Raise the first error of a variant that failed wherever it was tried."""
+        """Raise the first error of a variant that failed at every point of the grid."""
         errors, self._errors = self._errors, {}
+        if self.missing():  # Under `live`, the sliders may yet reach points that work.
+            return
         for variant, error in errors.items():
             if all(cell.error for cell in self.result.cells if cell.variant == variant):
                 raise error

@@ -149,4 +149,6 @@ def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool 
         _storages_table(log, alive_at_peak(log), "Made by the code, and alive at the peak")
     )
     shown.blocks += [dataclasses.replace(table, is_folded=True) for table in folded if table.rows]
+    if is_part:
+        blocks.listed_by(shown, ".allocations.to_dataframe()")
     return shown

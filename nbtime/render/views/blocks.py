@@ -14,6 +14,8 @@ PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8
 FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
 #: With less room than this, a detail is left out rather than cut.
 MIN_DETAIL_CHARACTERS = 8
+#: The most rows of a table that a screen shows.
+MAX_ROWS = 200
 VERDICT_COLOURS = {
     "faster": PALETTE[2],
     "slower": PALETTE[4],
@@ -53,6 +55,8 @@ class Table:
     is_folded: bool = False
     #: Rows that exist but are not listed.
     more: int = 0
+    #: The call that gives them, if one does.
+    full_listing: str | None = ".to_dataframe()"
     #: The most characters that a column shows on a screen; files hold the whole text.
     widths: dict[str, int] = field(default_factory=dict)
 
@@ -114,17 +118,9 @@ class Outline:
     entries: list[Entry]
     #: Entries that exist but are not listed, and the call that gives all that is left out.
     more: int
-    full_listing: str
+    full_listing: str | None
     #: With a title, it is folded under that.
     title: str | None = None
-
-    def widths(self) -> dict[str, int]:
-        """The characters that each column needs."""
-        rows = [row for entry in self.entries for row in (entry, *entry.parts)]
-        return {
-            column: max(len(column), *(len(row.cells.get(column, "")) for row in rows))
-            for column in self.columns
-        }
 
 
 @dataclass
@@ -147,6 +143,11 @@ class Line:
 class Tree:
     columns: list[str]
     lines: list[Line]
+    heading: str = "module"
+    #: The columns that hold words; the others hold numbers and are set flush right.
+    words: frozenset[str] = frozenset({"output"})
+    #: A sentence on the rows that are not listed.
+    left_out: str = ""
 
 
 @dataclass
@@ -180,6 +181,13 @@ class Source:
     passages: list[Passage]
     #: A sentence on the passages that are not listed.
     left_out: str = ""
+    full_listing: str | None = ".to_dataframe()"
+
+    @property
+    def closing(self) -> str:
+        if self.left_out and self.full_listing:
+            return f"{self.left_out}; {self.full_listing} has every line"
+        return self.left_out
 
     def widths(self) -> list[int]:
         """The characters that each column needs."""
@@ -213,7 +221,7 @@ class View:
     title: str
     #: Beside the title: conditions and totals.
     facts: list[str]
-    blocks: list[Table | Outline | Tree | Source | Histogram | Picture | Sentences | View]
+    blocks: list[Block]
     notes: list[str] = field(default_factory=list)
     #: The title is a figure, to be set large.
     is_figure: bool = False
@@ -225,6 +233,29 @@ class View:
     @property
     def closing_notes(self) -> list[str]:
         return [note for note in self.notes if not leads(note)]
+
+
+Block = Table | Outline | Tree | Source | Histogram | Picture | Sentences | View
+
+
+def more_text(count: int, full_listing: str | None) -> str:
+    return f"and {count:,} more" + (f"; {full_listing} has them all" if full_listing else "")
+
+
+def listed_by(block: Block, full_listing: str | None) -> None:
+    """Name the call that gives the rows which this block, and those in it, leave out."""
+    if isinstance(block, Table | Outline | Source):
+        block.full_listing = full_listing
+    elif isinstance(block, View):
+        for inner in block.blocks:
+            listed_by(inner, full_listing)
+
+
+def unlist_parts(view: View) -> None:
+    """For a point of a sweep that `.operators`, `.lines` and their like do not give."""
+    for block in view.blocks:
+        if isinstance(block, View | Outline):
+            listed_by(block, None)
 
 
 def conditions(result: Result) -> list[str]:

@@ -15,5 +15,6 @@ def breaks_fact(breaks: list[GraphBreak]) -> str:
 def breaks_table(breaks: list[GraphBreak]) -> Table:
     rows = [{"line": one.place, "code": one.code, "reason": one.reason} for one in breaks]
     table = blocks.table(rows, "line,code,reason", "Graph breaks", MAX_BREAKS)
+    table.full_listing = ".graph_breaks"
     table.widths = {"code": 36, "reason": 100}
     return table

@@ -39,6 +39,8 @@ def lines_view(table: LineTable, is_part: bool = False) -> View:
     shown = View("Lines", facts + _facts(table), [], table.notes)
     if table.rows:
         shown.blocks += [Sentences(_headline(table)), passages.source(table)]
+    if is_part:
+        blocks.listed_by(shown, ".lines.to_dataframe()")
     return shown
 
 
@@ -56,6 +58,8 @@ def sweep_lines(sweep: Sweep, selection: Selection) -> list[View]:
             part = lines_view(table, is_part=True)
             part.title += f" of {cell.variant}" if len(sweep.variants) > 1 else ""
             part.title += f" at {grid.describe(cell.point)}" if cell.point else ""
+            if table is not sweep.lines:
+                blocks.listed_by(part, None)
             parts.append(part)
     return parts
 

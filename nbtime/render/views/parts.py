@@ -1,6 +1,7 @@
 """The results of probes, as parts of the view of a timing or a tree."""
 
 from nbtime.analysis import utilization
+from nbtime.render.views import blocks
 from nbtime.render.views.activity import activity_view
 from nbtime.render.views.blocks import Sentences, View
 from nbtime.render.views.lines import lines_view
@@ -11,6 +12,8 @@ from nbtime.results.tree import ModuleTree
 
 def probe_parts(result: Timing | ModuleTree) -> list[View]:
     parts = [activity_view(result.activity)] if result.activity else []
+    for part in parts:
+        blocks.listed_by(part, None)
     if result.activity and isinstance(result, Timing):  # A tree has this in its headline.
         parts[0].blocks.insert(0, Sentences(utilization.sentences(result.activity, result.median)))
     if result.lines:

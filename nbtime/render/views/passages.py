@@ -142,5 +142,5 @@ def source(table: LineTable) -> Source:
     if rest := [rows for rows in ranked if rows not in listed]:
         spent = writer.spent([row for rows in rest for row in rows])
         more = units.plural(len(rest), "more function")
-        shown.left_out = f"… and {more}, {spent}; .to_dataframe() has every line"
+        shown.left_out = f"… and {more}, {spent}"
     return shown

@@ -131,8 +131,10 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
     description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
     picture = blocks.Picture(sweep, selection, description)
-    shown = View(title, blocks.conditions(sweep), [picture], sweep.notes)
-    if lines := findings(sweep, selection) + payoff_sentences(sweep, selection):
+    chosen = [grid.describe(selection.where)] if selection.where else []
+    shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
+    found = findings(sweep, selection) if selection.findings else []
+    if lines := found + payoff_sentences(sweep, selection):
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:
         shown.blocks.append(sweep_table(sweep, cells))

@@ -18,6 +18,8 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_RANKED = 20
 #: The lines a tree may fill before its branches stay closed.
 SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
+#: The cells of one output's trees, folded or not. One takes about 65 bytes of a notebook.
+MAX_CELLS = 9_000
 
 
 def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
@@ -69,7 +71,7 @@ def tree_view(
         list(tree.notes),
     )
     shown.blocks += [
-        lines.tree(height, unfolds=not as_text),
+        lines.tree(height, MAX_CELLS // among, unfolds=not as_text),
         *([breaks_table(tree.graph_breaks)] if tree.graph_breaks else []),
         *([] if as_text else _rankings(tree, lines)),
     ]

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import folding
+from nbtime.analysis import folding, trimming
 from nbtime.analysis.folding import Branch
 from nbtime.analysis.fusion import Sharing
 from nbtime.render.views.blocks import Line, Tree
@@ -18,6 +18,8 @@ from nbtime.stats import scaling
 Cells = dict[str, tuple[str, float | None]]
 #: How to read a column's value from a row, and how to write it.
 _Format = tuple[Callable[[Row], Any], Callable[[Any], str]]
+#: A line's name and bar take as much of a file as so many cells.
+_CELLS_IN_A_NAME = 9
 
 
 class Lines:
@@ -94,11 +96,11 @@ class Lines:
             return 0.0, 0.0, self.share(row.total_s) or 0.0
         return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
 
-    def _operator_lines(self, keys: list[RowKey]) -> list[Line]:
+    def _operator_branches(self, keys: list[RowKey]) -> list[Branch]:
         alike: dict[tuple[str, str, Phase], list[Operator]] = defaultdict(list)
         for operator in (operator for key in keys for operator in self._operators.get(key, ())):
             alike[operator_name(operator), operands(operator), operator.phase].append(operator)
-        lines = []
+        branches = []
         for (name, shapes, phase), operators in alike.items():
             spent = sum(operator.time_s for operator in operators)
             row = Row(kind="optimizer" if phase == "optimizer" else "module", total_s=spent)
@@ -107,20 +109,27 @@ class Lines:
             row.flops_partial = any(operator.flops_partial for operator in operators)
             row.forward_s = spent if phase == "forward" else None
             row.backward_s = spent if phase == "backward" else None
-            cells = self.cells(row)
-            lines.append(Line(name, shapes, cells, self._bar(row), full_name=f"{name} {shapes}"))
-        return sorted(lines, key=lambda line: -(line.cells["total"][1] or 0.0))
+            branches.append(Branch(name, row, detail=shapes))
+        return sorted(branches, key=lambda branch: -branch.time)
 
-    def _line(self, branch: Branch, unfolds: bool) -> Line:
-        row = branch.row
-        shown = branch.children if unfolds or branch.is_open else branch.children[:1]
-        children = [self._line(child, unfolds) for child in shown]
-        if branch.is_listing:
-            return Line(branch.name, children=children, is_muted=True)
-        if operators := self._operator_lines(branch.keys):
-            count = sum(line.name != NO_OPERATOR for line in operators)
-            fold = Line(units.plural(count, "operator"), children=operators, is_muted=True)
-            children += [fold] if children and count else operators
+    def _add_operators(self, branch: Branch) -> None:
+        for child in branch.children:
+            self._add_operators(child)
+        operators = self._operator_branches(branch.keys)
+        count = sum(operator.name != NO_OPERATOR for operator in operators)
+        if branch.children and count:
+            name = units.plural(count, "operator")
+            operators = [Branch(name, Row(kind="module"), operators, is_listing=True)]
+        branch.children = [*branch.children, *operators]
+
+    def _line(self, branch: Branch) -> Line:
+        row, name = branch.row, branch.name
+        children = list(map(self._line, branch.children))
+        if branch.is_listing or (branch.detail is not None and row.total_s is None):
+            return Line(name, branch.detail or "", children=children, is_muted=True)
+        if branch.detail is not None:
+            full_name = f"{name} · {branch.detail}"
+            return Line(name, branch.detail, self.cells(row), self._bar(row), full_name=full_name)
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
         if len(fitted) > 1:
@@ -132,7 +141,7 @@ class Lines:
                 for name, cell in cells.items()
                 if name in ("params", "trainable", "frozen")
             }
-        full_name = " + ".join(row.owners) or row.name
+        path = (" + ".join(row.owners) or row.name) if len(branch.keys) == 1 else branch.name
         shared = self._sharing.seconds(branch.keys)
         details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]
         return Line(
@@ -143,13 +152,25 @@ class Lines:
             children=children,
             is_open=branch.is_open,
             is_muted=row.total_s is None,
-            full_name=full_name if len(branch.keys) == 1 else branch.name,
+            full_name=" · ".join(filter(None, (path, row.type))),
         )
 
-    def tree(self, height: int, unfolds: bool) -> Tree:
-        """Where nothing `unfolds`, a closed branch keeps one child, to show that it has some."""
-        lines = [self._line(b, unfolds) for b in folding.fold(self._tree, height, unfolds)]
-        return Tree(list(self._columns), lines)
+    def tree(self, height: int, max_cells: int, unfolds: bool) -> Tree:
+        """Open as far as `height` lines allow, and with about so many cells in all."""
+        top = folding.fold(self._tree, height, unfolds)
+        for branch in top if self._operators else ():
+            self._add_operators(branch)
+        if not unfolds:
+            for branch, _ in folding.walk(top):
+                # One child stays, to show that a closed branch has some.
+                if not branch.is_open:
+                    branch.children = [Branch("", Row(kind="module"))] if branch.children else []
+        left_out = ""
+        if count := trimming.trim(top, max_cells // (len(self._columns) + _CELLS_IN_A_NAME)):
+            listing = ".operators.to_dataframe()" if self._operators else ""
+            calls = f".to_dataframe() and {listing} have" if listing else ".to_dataframe() has"
+            left_out = f"Not listed: the {units.plural(count, 'quickest row')}; {calls} them all."
+        return Tree(list(self._columns), list(map(self._line, top)), left_out=left_out)
 
 
 def _detail(branch: Branch) -> str:

@@ -32,9 +32,12 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> Vi
         part = tree_view(cell.tree, as_text, exponents(sweep, cell), len(cells))
         part.title = f"{label}: {part.title}" if label else part.title
         part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
+        if cell is not next(c for c in reversed(sweep.cells) if c.tree):
+            blocks.unlist_parts(part)
         shown.blocks.append(part)
     for cell in cells[1:]:
         if cell.tree and cells[0].tree:
             changes = comparison_table(compare(cells[0].tree, cell.tree), MAX_CHANGES // 2)
+            changes.full_listing = None
             shown.blocks.append(View(f"{cell.variant} against {cells[0].variant}", [], [changes]))
     return shown

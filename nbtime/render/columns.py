@@ -1,0 +1,145 @@
+"""The layout of rows that fold, such as a tree's: widths for styles, and spaces for none.
+
+A host that strips styles leaves the rows in their `<pre>`, where the spaces align them. With styles
+the spaces collapse.
+"""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from markupsafe import Markup
+
+from nbtime import units
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Entry, Line, Outline, Tree
+
+#: The width of an average character, of one level, and of a fold's marker, in em.
+CHARACTER_EM, INDENT_EM, MARKER_EM = 0.58, 0.9, 1.06
+#: A longer name ends in an ellipsis, and its row's title has the whole.
+NAME_CHARACTERS, MAX_NAME_EM = 52, 27.0
+BAR_PIXELS = 80
+#: The bar follows this column, so that it and those before it show in the narrowest window.
+_BAR_AFTER = "total"
+_BAR_COLOURS = (blocks.FORWARD, blocks.BACKWARD, blocks.OTHER)
+
+
+def swatch(colour: str, pixels: float) -> str:
+    style = f"display:inline-block;height:9px;width:{pixels:.1f}px;background-color:{colour}"
+    return f'<span style="{style}"></span>'
+
+
+def _all_lines(lines: Sequence[Line], level: int = 0) -> Iterator[tuple[Line, int]]:
+    for line in lines:
+        yield line, level
+        yield from _all_lines(line.children, level + 1)
+
+
+def _label(line: Line, level: int) -> tuple[str, str]:
+    room = max(NAME_CHARACTERS - 2 * level, 32)
+    name = units.clip(line.name, max(room - len(line.detail), room * 2 // 3))
+    return name, units.clip(line.detail, max(room - len(name), 8))
+
+
+class Columns:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        rows = list(_all_lines(tree.lines))
+        labels = [(sum(map(len, _label(line, level))) + 1, level) for line, level in rows]
+        labels.append((len(tree.heading), 0))
+        self._name_characters = max(length + 2 * level for length, level in labels)
+        widest = max(length * CHARACTER_EM + level * INDENT_EM for length, level in labels)
+        widest = min(widest, MAX_NAME_EM)
+        self.name_em = round(widest + MARKER_EM, 1)
+        self._characters = {
+            column: max([len(column), *(len(self._text(line, column)) for line, _ in rows)])
+            for column in tree.columns
+        }
+        self._has_bar = any(any(line.bar) for line, _ in rows) and _BAR_AFTER in tree.columns
+        self._keyed = {"forward": blocks.FORWARD, "backward": blocks.BACKWARD}
+        if not (self._has_bar and "backward" in tree.columns):
+            self._keyed = {}
+        self._ems = {column: self._em(column) for column in tree.columns}
+        self.figures_em = round(sum(self._ems.values()) + (8 if self._has_bar else 0) + 0.5, 1)
+        self._layout = "".join(map(self._slot, tree.columns))
+
+    @staticmethod
+    def _text(line: Line, column: str) -> str:
+        return line.cells[column][0] if column in line.cells else ""
+
+    def _em(self, column: str) -> float:
+        heading = 1.12 * len(column) + (2 if column in self._keyed else 0)
+        return round(max(self._characters[column], heading) * CHARACTER_EM + 0.9, 1)
+
+    def _slot(self, column: str) -> str:
+        width = self._ems[column]
+        if column in self._tree.words:
+            style = f"width:{width - 1:.1f}em;margin-left:1em;text-align:left"
+        else:
+            style = f"width:{width}em"
+        slot = f'<span style="display:inline-block;{style}">{{}}</span>'
+        if column == _BAR_AFTER and self._has_bar:
+            style = "display:inline-block;width:7em;margin-left:1em;text-align:left"
+            slot += f'<i style="{style}">{{bar}}</i>'
+        return slot
+
+    def _padded(self, column: str, text: str) -> str:
+        width = self._characters[column]
+        return "  " + escape(text.ljust(width) if column in self._tree.words else text.rjust(width))
+
+    def headings(self) -> Markup:
+        keys = {column: swatch(colour, 9) for column, colour in self._keyed.items()}
+        texts = (keys.get(column, "") + self._padded(column, column) for column in self._ems)
+        return Markup(self._layout.format(*texts, bar=""))
+
+    def cells(self, line: Line) -> Markup:
+        """In the template this takes twice as long."""
+        parts = zip(_BAR_COLOURS, line.bar, strict=True)
+        bar = "".join(
+            swatch(colour, share * BAR_PIXELS) for colour, share in parts if share >= 0.004
+        )
+        texts = (self._padded(column, self._text(line, column)) for column in self._ems)
+        return Markup(self._layout.format(*texts, bar=bar))
+
+    def name(self, line: Line | None, level: int) -> Markup:
+        """What stands in the names' column; for None, its heading."""
+        name, detail = _label(line, level) if line else (self._tree.heading, "")
+        # A fold's marker takes about two characters.
+        before = "  " * (level if line and line.children else level + 1)
+        after = " " * (self._name_characters - 2 * level - len(name) - len(detail))
+        lighter = f'<span style="opacity:0.7;margin-left:4px">{escape(detail)}</span>'
+        return Markup(f"{before}{escape(name)} {lighter if detail else ''}{after}")
+
+    def name_style(self, line: Line | None, level: int) -> str:
+        """Names are placed against the box round the scroller, and so stay as it scrolls."""
+        folds = bool(line and line.children)
+        inset = level * INDENT_EM + (0 if folds else MARKER_EM)
+        return (
+            f"position:absolute;left:0;width:54%;max-width:{self.name_em}em;box-sizing:border-box;"
+            f"padding-left:{inset:.3g}em;overflow:hidden;text-overflow:ellipsis;text-align:left"
+            # The marker's shape is inherited from the summary, so it turns with no style sheet.
+            + (";display:list-item" if folds else "")
+            + (";opacity:0.65" if line and line.is_muted else "")
+        )
+
+    def sort_keys(self, line: Line) -> str:
+        values = (line.cells[column][1] if column in line.cells else None for column in self._ems)
+        return ",".join("" if value is None else f"{value:.5g}" for value in values)
+
+
+def _entry_line(entry: Entry) -> Line:
+    name, detail = entry.label(NAME_CHARACTERS - 4)
+    parts = [_entry_line(part) for part in entry.parts]
+    if entry.more:
+        parts.append(Line(f"and {entry.more:,} more", is_muted=True))
+    cells = {column: (text, None) for column, text in entry.cells.items()}
+    return Line(name, detail, dict(cells), children=parts, full_name=entry.full_name)
+
+
+def outline_tree(outline: Outline) -> Tree:
+    lines = [_entry_line(entry) for entry in outline.entries]
+    left_out = ""
+    if outline.more:
+        left_out = blocks.more_text(outline.more, outline.full_listing)
+    elif outline.full_listing and any(entry.more for entry in outline.entries):
+        left_out = f"{outline.full_listing} has all the signatures"
+    return Tree(outline.columns, lines, outline.heading, outline.words, left_out)
