@@ -96,7 +96,7 @@ def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, p
     page.get_by_label("Filter modules").press_sequentially("tanh")
     assert names(page) == ["model", "1"]
     page.get_by_label("Filter modules").fill("sequential")
-    assert names(page) == ["model", "2", "0", "1", "0", "1", "$a_b$"]
+    assert names(page) == ["model", "2", "0", "1", "$a_b$"]
     page.get_by_label("Filter modules").fill("")
 
     def colours():
