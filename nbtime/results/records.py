@@ -12,6 +12,7 @@ from typing import Any
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
+from nbtime.results import csv_text
 from nbtime.results.base import Point, Value
 from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, YIELDING_COLUMNS
 
@@ -19,6 +20,7 @@ _DESCRIPTIVE = ("device", "dtype", "shape")
 _WORDS = (*_DESCRIPTIVE, "error", "verdict")
 _FIGURES = [name for name in (*COLUMNS, *OPTIONAL_COLUMNS) if name not in ("variant", *_WORDS)]
 _FIGURES += YIELDING_COLUMNS
+_TIMES = [name for name in _FIGURES if name.endswith("_s") and not name.endswith("_per_s")]
 _COUNTS = ("runs", "peak_bytes", "total_peak_bytes")
 _INTEGER = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)")
@@ -27,8 +29,6 @@ _WITH_SEPARATOR = re.compile(r"[-+]?\d+([.,'’_\s]\d+)+([eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 #: 2.10 or 007: as a number it would lose a digit, which a version or a code needs.
 _PADDED = re.compile(r"\d+\.\d*[1-9]0+|0\d+")
-#: How nbtime's CSV keeps a spreadsheet from running text as a formula.
-_ESCAPED = re.compile(r"' *[-=+@\t\r]")
 #: What pandas and R call the column of row numbers.
 _INDEX = re.compile(r"(Unnamed: \d+)?")
 _BOOLEANS = {"true": True, "false": False}
@@ -54,6 +54,7 @@ class Table:
 class _Row:
     number: int
     values: dict[str, Value | None]
+    seconds_per_unit: float = 1.0
 
     def refusal(self, column: str, problem: str) -> UsageError:
         return UsageError(f"Row {self.number}: {column} is {self.values[column]!r}, {problem}.")
@@ -71,17 +72,31 @@ def _plain(raw: object) -> Value | None:
         return int(raw)
     if isinstance(raw, numbers.Real):
         return None if math.isnan(raw) else float(raw)
+    if csv_text.is_escaped(str(raw)):
+        return str(raw)
     text = str(raw).strip()
     return None if text in ("", "<NA>") else text  # The second is pandas' missing value.
 
 
 def _text(value: Value) -> str:
     text = str(value)
-    return text[1:] if _ESCAPED.match(text) else text
+    return text[1:] if csv_text.is_escaped(text) else text
 
 
 def _column_name(name: object) -> str:
-    return _text(str(name).removeprefix("\ufeff").strip())
+    return _text(_plain(str(name).removeprefix("\ufeff")) or "")
+
+
+def _in_seconds(row: _Row) -> None:
+    """Convert the times of a file that was saved in another unit."""
+    if "median_s" in row.values:
+        return
+    for unit, size in units.TIME_UNITS.items():
+        if csv_text.time_column("median_s", unit) in row.values:
+            names = {csv_text.time_column(name, unit): name for name in _TIMES}
+            row.values = {names.get(name, name): value for name, value in row.values.items()}
+            row.seconds_per_unit = size
+            return
 
 
 def _check_header(names: Iterable[object]) -> None:
@@ -91,7 +106,7 @@ def _check_header(names: Iterable[object]) -> None:
             raise UsageError(f"The header has the column {name!r} twice.")
 
 
-def _row(raw: object, number: int, x: str) -> _Row | None:
+def _row(raw: object, number: int, x: str | None) -> _Row | None:
     """None for a blank row."""
     if not isinstance(raw, Mapping):
         raise UsageError(f"Row {number} is a {type(raw).__name__}, not a dict.")
@@ -100,7 +115,8 @@ def _row(raw: object, number: int, x: str) -> _Row | None:
     surplus = [cell for cell in raw.get(None) or () if _plain(cell) is not None]
     if not surplus and all(value is None for value in row.values.values()):
         return None
-    for column in (x, "variant", "median_s"):
+    _in_seconds(row)
+    for column in filter(None, (x, "variant", "median_s")):
         if column not in row.values:
             names = ", ".join(map(repr, row.values))
             is_unsplit = any(re.search(r"[;\t]", name) for name in row.values)
@@ -123,18 +139,19 @@ def _parsed(value: Value) -> Value:
     return _BOOLEANS.get(value.lower(), _text(value))
 
 
-def _figures(row: _Row) -> dict[str, float]:
+def _figures(row: _Row, axes: Sequence[str]) -> dict[str, float]:
     figures: dict[str, float] = {}
-    for column in _FIGURES:
+    for name in _FIGURES:
+        column = f"{name}_" if name in axes and name in YIELDING_COLUMNS else name
         value = row.values.get(column)
         if value is None or str(value).lower() == "nan":
             continue
         figure = _parsed(value)
         if not (units.is_number(figure) and figure >= 0):
             raise row.refusal(column, "not a number of 0 or more, such as 0.0012")
-        if column in _COUNTS and figure != int(figure):
+        if name in _COUNTS and figure != int(figure):
             raise row.refusal(column, "not a whole number")
-        figures[column] = figure
+        figures[name] = figure * row.seconds_per_unit if name in _TIMES else figure
     return figures
 
 
@@ -144,13 +161,13 @@ def _words(row: _Row) -> dict[str, str]:
     return {name: _text(int(v) if units.is_number(v) else v) for name, v in given.items()}
 
 
-def _refuse_ambiguous_numbers(texts: Mapping[str, _Row], column: str) -> None:
+def _refuse_ambiguous_numbers(texts: Mapping[str, _Row], column: str, is_own: bool) -> None:
     plain = [text for text in texts if _NUMBER.fullmatch(text)]
     separated = [text for text in texts if text not in plain and _WITH_SEPARATOR.fullmatch(text)]
     # Beside 2.9, 2.9.1 is a version; and where no cell is a plain number, all are labels.
     unclear = [text for text in separated if not text.replace(".", "").isdigit()] if plain else []
     dotted = [text for text in plain if not _INTEGER.fullmatch(text)]
-    if dotted and all(map(_MAYBE_THOUSANDS.fullmatch, dotted)):
+    if dotted and not is_own and all(map(_MAYBE_THOUSANDS.fullmatch, dotted)):
         as_written = [float(text) for text in plain]
         as_thousands = [int(text.replace(".", "")) for text in plain]
         if as_thousands == sorted(as_thousands) and as_written != sorted(as_written):
@@ -160,14 +177,14 @@ def _refuse_ambiguous_numbers(texts: Mapping[str, _Row], column: str) -> None:
         raise texts[unclear[0]].refusal(column, problem)
 
 
-def _labels(rows: Sequence[_Row], column: str, notes: list[str]) -> list[Value]:
-    """An axis's value in each row."""
+def _labels(rows: Sequence[_Row], column: str, notes: list[str], is_own: bool) -> list[Value]:
+    """An axis's value in each row. In nbtime's own records a point is a decimal point."""
     given = [row.required(column) for row in rows]
     texts: dict[str, _Row] = {}
     for value, row in zip(given, rows, strict=True):
-        if isinstance(value, str):
+        if isinstance(value, str) and not csv_text.is_escaped(value):
             texts.setdefault(value, row)
-    _refuse_ambiguous_numbers(texts, column)
+    _refuse_ambiguous_numbers(texts, column, is_own)
     labels: list[Value]
     if padded := next(filter(_PADDED.fullmatch, texts), None):
         labels = list(map(_text, given))
@@ -193,15 +210,15 @@ def _own_axes(header: Sequence[str]) -> list[str] | None:
     return list(header[:start]) if is_own else None
 
 
-def _axis_names(rows: Sequence[_Row], x: str) -> list[str]:
+def _axis_names(rows: Sequence[_Row], x: str | None) -> list[str]:
     def distinct(names: list[str]) -> int:
         return len({tuple(row.values.get(name) for name in ["variant", *names]) for row in rows})
 
     header = list(rows[0].values)
     own = _own_axes(header) or []
-    names = [x]
+    names = [x] if x else []
     for name in header:
-        is_measured = name in ("variant", "error", "verdict", *_FIGURES)
+        is_measured = name in ("variant", "error", "verdict", *_FIGURES) and name not in own
         if name == x or is_measured or _INDEX.fullmatch(name):
             continue
         is_complete = all(row.values.get(name) is not None for row in rows)
@@ -229,7 +246,7 @@ def _spelling_notes(entries: Sequence[Entry], rows: Sequence[_Row]) -> Iterator[
             )
 
 
-def read(records: Iterable[Mapping[str, Any]], x: str) -> Table:
+def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
     """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
     _check_header(getattr(records, "fieldnames", None) or ())
     if to_dict := getattr(records, "to_dict", None):
@@ -237,16 +254,21 @@ def read(records: Iterable[Mapping[str, Any]], x: str) -> Table:
     rows = [row for number, raw in enumerate(records, 1) if (row := _row(raw, number, x))]
     if not rows:
         raise UsageError("from_records needs at least one row.")
-    table = Table([Entry({}, _text(r.required("variant")), _figures(r), _words(r)) for r in rows])
-    for name in _axis_names(rows, x):
-        for entry, label in zip(table.entries, _labels(rows, name, table.notes), strict=True):
+    axes, is_own = _axis_names(rows, x), _own_axes(list(rows[0].values)) is not None
+    table = Table(
+        [Entry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows]
+    )
+    for name in axes:
+        labels = _labels(rows, name, table.notes, is_own)
+        for entry, label in zip(table.entries, labels, strict=True):
             entry.point[name] = label
     first_rows: dict[object, _Row] = {}
     for entry, row in zip(table.entries, rows, strict=True):
         first = first_rows.setdefault((entry.variant, *entry.point.values()), row)
         if first is not row:
+            alike = f"variant and {x}" if x else "variant"
             raise UsageError(
-                f"Rows {first.number} and {row.number} have the same variant and {x}, and no "
+                f"Rows {first.number} and {row.number} have the same {alike}, and no "
                 "column that is filled in every row tells them apart."
             )
     table.notes += _spelling_notes(table.entries, rows)

@@ -90,7 +90,7 @@ class Sweep(Grid):
         grid.check(self, self.cells)
 
     @classmethod
-    def from_records(cls, rows: Iterable[Mapping[str, Any]], x: str) -> Sweep:
+    def from_records(cls, rows: Iterable[Mapping[str, Any]], x: str | None) -> Sweep:
         """A sweep from rows that hold `x`, `variant` and `median_s`.
 
         Numbers may be text, as a CSV reader gives them. Other columns become further axes where
@@ -98,9 +98,9 @@ class Sweep(Grid):
 
         Args:
             rows: dicts, or a pandas DataFrame
-            x: the column of the first axis
+            x: the column of the first axis; None for variants with no axis
         """
-        return _from_table(records.read(rows, x), x)
+        return _from_table(records.read(rows, x))
 
     @property
     def findings(self) -> list[Finding]:
@@ -201,10 +201,11 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         yield dataclasses.replace(finding, where=dict(where))
 
 
-def _from_table(table: records.Table, x: str) -> Sweep:
+def _from_table(table: records.Table) -> Sweep:
     cells = list(map(_reported_cell, table.entries))
     axes = {name: list(dict.fromkeys(c.point[name] for c in cells)) for name in cells[0].point}
-    if grid.is_numeric(axes[x]):
+    x = next(iter(axes), None)
+    if x is not None and grid.is_numeric(axes[x]):
         axes[x].sort()
     variants = list(dict.fromkeys(cell.variant for cell in cells))
     _drop_stale_ratios(cells, variants[0])
@@ -229,6 +230,8 @@ def _reported_cell(entry: records.Entry) -> SweepCell:
         count = None if runs is None else int(runs)
         spread = scaling.centred(median, iqr)
         cell.reported = dataclasses.replace(spread, min=least, max=most, runs=count)
+        if iqr is not None and spread.iqr != iqr:  # The quartiles' difference was rounded.
+            cell.columns["iqr_s"] = iqr
     return cell
 
 

@@ -1,24 +1,47 @@
 """Saving one result, in the format that the suffix names."""
 
+from nbtime.errors import UsageError
 from nbtime.render.files import figure_files, pages, table_files, targets, trace
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in
-from nbtime.results import stored
+from nbtime.results import slices, stored
 from nbtime.results.base import PathLike, Result
+from nbtime.results.sweep import Sweep
+from nbtime.results.tree_sweep import TreeSweep
+
+
+def _refuse_layout(selection: Selection, suffix: str) -> None:
+    """Figures and tables take each other's arguments, so that one set serves both."""
+    given = {"size": selection.size, "columns": selection.columns, "unit": selection.unit}
+    for name, value in given.items():
+        if value is not None:
+            raise UsageError(
+                f"{name} is for figures and tables; it cannot apply to a {suffix} file."
+            )
+
+
+def _on_show(result: Result, selection: Selection) -> Result:
+    if isinstance(result, Sweep):
+        return slices.narrowed(result, selection.where)
+    return slices.narrowed(result, selection.where) if isinstance(result, TreeSweep) else result
 
 
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:
+    """Every format but .json holds only the slice that `selection` shows."""
     target = targets.check(path)
     suffix = target.suffix.lower()
+    if suffix in (".json", ".html"):
+        _refuse_layout(selection, suffix)
+    shown = _on_show(result, selection)
     content: str | bytes
     if suffix in targets.FIGURES:
-        content = figure_files.content(result, selection, caption, suffix)
-    elif target.name.lower().endswith(targets.TRACE_ENDING) and (timeline := timeline_in(result)):
+        content = figure_files.content(shown, selection, caption, suffix)
+    elif target.name.lower().endswith(targets.TRACE_ENDING) and (timeline := timeline_in(shown)):
         content = trace.dumps(timeline)
     elif suffix == ".json":
         content = stored.dumps(result)
     elif suffix == ".html":
-        content = pages.result_page(result, selection)
+        content = pages.result_page(shown, selection)
     else:
-        content = table_files.content(result, selection, caption, suffix)
+        content = table_files.content(shown, selection, caption, suffix)
     targets.write(target, content)

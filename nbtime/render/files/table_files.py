@@ -1,17 +1,44 @@
 """A table as a .csv, .md or .tex file."""
 
-from nbtime.render.files import tables
-from nbtime.render.views import blocks, kinds
-from nbtime.render.views import sweep as sweep_views
+from nbtime import units
+from nbtime.render.files import latex, listings, quantities, tables, tabulation
+from nbtime.render.files.fields import Field
 from nbtime.render.views.blocks import Selection
-from nbtime.results.base import Result
+from nbtime.render.views.choices import Choices
+from nbtime.results import csv_text
+from nbtime.results.base import Record, Result
 from nbtime.results.sweep import Sweep
+
+
+def _in_unit(record: Record, times: set[str], unit: str) -> Record:
+    converted = {}
+    for key, value in record.items():
+        if key in times:
+            key = csv_text.time_column(key, unit)
+            value = None if value is None else value / units.TIME_UNITS[unit]
+        converted[key] = value
+    return converted
+
+
+def _picked(row: listings.Row, named: list[Field]) -> Record:
+    return {field.key: row.record.get(field.key, row.shown.get(field.key)) for field in named}
+
+
+def _csv(result: Result, selection: Selection) -> str:
+    depth = selection.depth if isinstance(selection, Choices) else None
+    listing, named = listings.chosen(result, selection, depth, for_people=False)
+    records = [_picked(row, named) if named else row.record for row in listing.rows]
+    if selection.unit not in (None, "s"):
+        times = {field.key for field in listing.fields() if field.quantity in quantities.TIMES}
+        records = [_in_unit(record, times, selection.unit or "s") for record in records]
+    labels = [*result.axes, "variant"] if isinstance(result, Sweep) else []
+    return tables.for_spreadsheets(records, labels)
 
 
 def content(result: Result, selection: Selection, caption: bool, suffix: str) -> str:
     if suffix == ".csv":
-        return tables.to_csv(result.to_records())
-    remarks = sweep_views.findings(result, selection) if isinstance(result, Sweep) else []
-    conditions = list(filter(None, [blocks.caption(result)])) if caption else []
-    write = tables.to_markdown if suffix == ".md" else tables.to_latex
-    return write(kinds.full_table(result), [*remarks, *result.notes, *conditions])
+        return _csv(result, selection)
+    table = tabulation.table_of(result, selection, caption)
+    if suffix == ".md":
+        return tables.to_markdown(table)
+    return latex.to_latex(table, selection.size[0] if selection.size else None)

@@ -1,65 +1,59 @@
-"""Tables as CSV, Markdown and LaTeX, in which the user's names stay text."""
+"""Tables as CSV and Markdown, in which the user's names stay text."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from nbtime import units
 from nbtime.render import text
-from nbtime.render.views.blocks import Table
+from nbtime.render.files import printed
+from nbtime.render.files.printed import Printed
+from nbtime.results import csv_text
 from nbtime.results.base import Record
 
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
-    # After a row's end these would be read as its options.
-    **{"[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"µ": r"$\mu$", "×": r"$\times$", "–": "--", "−": "$-$", "…": r"\ldots{}", "·": r"$\cdot$"},
-}
 
+def to_csv(records: Sequence[Record], labels: Collection[str] = ()) -> str:
+    """In the columns that are `labels`, text is also kept from being read back as a number."""
 
-def _csv_cell(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    risky = isinstance(value, str) and value.lstrip(" ").startswith(
-        ("=", "+", "-", "@", "\t", "\r")
-    )
-    return f"'{value}" if risky else value
+    def cell(value: object, is_label: bool) -> object:
+        return csv_text.escaped(value, is_label) if isinstance(value, str) else value
 
-
-def to_csv(records: Sequence[Record]) -> str:
     columns = list(dict.fromkeys(name for record in records for name in record))
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(record.get(name)) for name in columns] for record in records)
+    writer.writerow(cell(name, False) for name in columns)
+    writer.writerows([cell(r.get(name), name in labels) for name in columns] for r in records)
     return file.getvalue()
 
 
+def for_spreadsheets(records: Sequence[Record], labels: Collection[str]) -> str:
+    """Excel takes a file for UTF-8 only if it starts with a byte order mark."""
+    content = to_csv(records, labels)
+    if content.isascii():
+        return content
+    if content.startswith('"'):  # After the mark, a reader of plain UTF-8 would miss the quote.
+        content = to_csv([{"": None, **record} for record in records], labels)
+    return "\ufeff" + content
+
+
 def _markdown_text(cell: str) -> str:
-    cell = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", units.printable(cell))
+    cell = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", units.printable(cell).strip())
     return cell.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def to_markdown(table: Table, remarks: Sequence[str]) -> str:
-    left = [column in table.words for column in table.columns]
-    rows = [[_markdown_text(cell.strip()) for cell in row] for row in [table.columns, *table.rows]]
+def _paragraph(line: str) -> str:
+    """A name at its start must not make it a heading or a list."""
+    return re.sub(r"^(\d+(?=[.)])|(?=[-+#]))", r"\1\\", _markdown_text(line))
+
+
+def to_markdown(table: Printed) -> str:
+    left = [column.is_words for column in table.columns]
+    headings = [f"{column.heading} {column.group}" for column in table.columns]
+    cells = zip(*(column.cells for column in table.columns), strict=True)
+    rows = [list(map(_markdown_text, row)) for row in [headings, *cells]]
     rows.insert(1, [":--" if is_left else "--:" for is_left in left])
     lines = [f"| {line} |" for line in text.aligned(rows, left, " | ")] if table.columns else []
-    return "\n\n".join(["\n".join(lines), *map(_markdown_text, remarks)]).strip() + "\n"
-
-
-def to_latex(table: Table, remarks: Sequence[str]) -> str:
-    """A `tabular` that needs no package; the remarks go above it as comments."""
-
-    def row(cells: Sequence[str]) -> str:
-        escaped = (
-            "".join(_LATEX.get(c, c) for c in units.printable(cell).strip()) for cell in cells
-        )
-        return " & ".join(escaped) + r" \\"
-
-    layout = "".join("l" if column in table.words else "r" for column in table.columns) or "l"
-    comments = ["% " + "".join(_LATEX.get(c, c) for c in units.printable(line)) for line in remarks]
-    body = [r"\hline", row(table.columns), r"\hline", *map(row, table.rows), r"\hline"]
-    return "\n".join([*comments, rf"\begin{{tabular}}{{{layout}}}", *body, r"\end{tabular}", ""])
+    remarks = [*printed.legend(table.columns), *table.findings, *table.notes, table.conditions]
+    parts = [_paragraph(table.title), "\n".join(lines), *map(_paragraph, remarks)]
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -17,6 +17,12 @@ from nbtime.results.tree_sweep import TreeSweep
 MIN_INCHES, MAX_INCHES = 1.5, 30
 
 
+@dataclasses.dataclass(frozen=True)
+class Choices(Selection):
+    #: The depth that was asked for here. Unlike a tree's own, it also cuts the records short.
+    depth: int | None = None
+
+
 def _size(size: object) -> tuple[float, float]:
     sides = list(size) if isinstance(size, tuple | list) else []
     if len(sides) == 2 and all(units.is_number(s) and MIN_INCHES <= s <= MAX_INCHES for s in sides):
@@ -88,7 +94,8 @@ def chosen(
         result = _within(result, where)
     if depth is not None:
         result = _to_depth(result, Options(depth=depth).depth)
-    return result, Selection(
+    return result, Choices(
+        depth=depth,
         kind=kind,
         findings=bool(findings),
         unit=None if unit is None else _unit(unit),

@@ -1,15 +1,15 @@
-"""The view and the full table of any result."""
+"""The view of any result."""
 
-from nbtime.render.views.allocations import allocations_view, lines_table
-from nbtime.render.views.blocks import Selection, Table, View
-from nbtime.render.views.comparison import comparison_table, comparison_view
-from nbtime.render.views.lines import lines_view, source_table, sweep_lines
-from nbtime.render.views.operators import operators_table, operators_view
+from nbtime.render.views.allocations import allocations_view
+from nbtime.render.views.blocks import Selection, View
+from nbtime.render.views.comparison import comparison_view
+from nbtime.render.views.lines import lines_view, sweep_lines
+from nbtime.render.views.operators import operators_view
 from nbtime.render.views.parts import probe_parts
-from nbtime.render.views.sweep import sweep_table, sweep_view
-from nbtime.render.views.timeline import sweep_timeline, timeline_table, timeline_view
-from nbtime.render.views.timing import timing_table, timing_view
-from nbtime.render.views.tree import flat_table, tree_view
+from nbtime.render.views.sweep import sweep_view
+from nbtime.render.views.timeline import sweep_timeline, timeline_view
+from nbtime.render.views.timing import timing_view
+from nbtime.render.views.tree import tree_view
 from nbtime.render.views.tree_sweep import tree_sweep_view
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Result
@@ -56,25 +56,3 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
         with_plot = isinstance(result, Timing)
         shown.blocks.append(allocations_view(result.allocations, True, with_plot))
     return shown
-
-
-def full_table(result: Result) -> Table:
-    """Every row of the result, in readable units."""
-    match result:
-        case Timing():
-            return timing_table(result)
-        case Sweep():
-            return sweep_table(result, result.cells)
-        case ModuleTree() | TreeSweep():
-            return flat_table(result)
-        case Comparison():
-            return comparison_table(result)
-        case OpTable():
-            return operators_table(result)
-        case AllocationLog():
-            return lines_table(result)
-        case LineTable():
-            return source_table(result)
-        case Timeline():
-            return timeline_table(result)
-    raise TypeError(f"{type(result).__name__} is not an nbtime result")

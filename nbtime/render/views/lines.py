@@ -2,7 +2,7 @@
 
 from nbtime import units
 from nbtime.render.views import blocks, passages
-from nbtime.render.views.blocks import Selection, Sentences, Table, View
+from nbtime.render.views.blocks import Selection, Sentences, View
 from nbtime.results import grid
 from nbtime.results.lines import LineTable
 from nbtime.results.sweep import Sweep
@@ -58,21 +58,3 @@ def sweep_lines(sweep: Sweep, selection: Selection) -> list[View]:
             part.title += f" at {grid.describe(cell.point)}" if cell.point else ""
             parts.append(part)
     return parts
-
-
-def source_table(table: LineTable) -> Table:
-    rows = [
-        {
-            "file": passages.short_file(row.file),
-            "line": str(row.line),
-            "code": row.code,
-            "function": passages.function_name(table, row),
-            "calls": units.count(row.calls),
-            "self": units.seconds(row.self_s),
-            "total": units.seconds(row.total_s),
-            "forward": "" if row.backward_s is None else units.seconds(row.forward_s),
-            "backward": units.seconds(row.backward_s),
-        }
-        for row in table.rows
-    ]
-    return blocks.table(rows, "file,code,function")

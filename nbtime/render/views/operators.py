@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nbtime import units
 from nbtime.analysis import kernel_names
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Entry, Outline, Selection, Table, View
+from nbtime.render.views.blocks import Entry, Outline, Selection, View
 from nbtime.results import grid
 from nbtime.results.operators import Operator, OpTable, Total, totals
 
@@ -60,13 +60,6 @@ def with_gaps(table: OpTable) -> list[Operator]:
 def at_least(figure: str) -> str:
     """A figure made from a partial count of FLOPs."""
     return "unknown" if figure == units.UNKNOWN else f"≥{figure}"
-
-
-def _key_cells(table: OpTable, row: Operator) -> dict[str, str]:
-    return {
-        name: units.UNKNOWN if value is None else units.label(value)
-        for name, value in table.key_of(row).items()
-    }
 
 
 def group_name(table: OpTable, row: Operator) -> str:
@@ -131,33 +124,6 @@ def _in_place(row: Operator) -> str:
 def _details(row: Operator) -> str:
     """A name that ends in an underscore says by itself that it works in place."""
     return operands(row) + ("" if row.op.endswith("_") else _in_place(row))
-
-
-def operators_table(table: OpTable) -> Table:
-    """Every record, with whole names."""
-    whole_s = sum(row.time_s for row in table.rows)
-    if table.by:
-        # The space keeps these apart from figures of the same name.
-        lines = [
-            {f"{name} ": text for name, text in _key_cells(table, total.rows[0]).items()}
-            | _figures(total, whole_s)
-            for total in table.groups()
-        ]
-        shown = blocks.table(lines, _WORDS)
-        shown.words |= {f"{name} " for name in table.by}
-        return shown
-    has_places = len({grid.key(row.where) for row in table.rows}) > 1
-    lines = [
-        {
-            "at": grid.describe(row.where) if has_places else "",
-            "operator": row.op.removeprefix("aten::") + _in_place(row),
-            **_figures(Total([row]), whole_s),
-            "operands": operands(row) if row.shapes else "",
-            **_description(row),
-        }
-        for row in table.rows
-    ]
-    return blocks.table(lines, _WORDS)
 
 
 def signature_of(row: Operator) -> object:

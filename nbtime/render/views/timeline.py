@@ -92,18 +92,3 @@ def _longest(timeline: Timeline) -> Table:
             first = {"spans": f"{len(rows):,}", "first at": units.seconds(rows[0].start_s)}
             lines.append({"name": units.clip(name, 60), "phase": phase or "", **first, **times})
     return blocks.table(lines, "name,phase", "The names with the most time", is_folded=True)
-
-
-def timeline_table(timeline: Timeline) -> Table:
-    rows = [
-        {
-            "track": row.track,
-            "name": row.name,
-            "kind": row.kind,
-            "phase": row.phase or "",
-            "start": f"{row.start_s * 1e3:,.3f} ms",
-            "duration": units.seconds(row.duration_s),
-        }
-        for row in timeline.rows
-    ]
-    return blocks.table(rows, "track,name,kind,phase")

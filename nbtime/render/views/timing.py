@@ -4,9 +4,7 @@ import numpy
 
 from nbtime import units
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Histogram, Sentences, Table, View
-from nbtime.render.views.sweep import figures
-from nbtime.results.sweep import SweepCell
+from nbtime.render.views.blocks import Histogram, Sentences, View
 from nbtime.results.timing import TensorInfo, Timing
 
 BINS = 24
@@ -59,11 +57,3 @@ def timing_view(timing: Timing) -> View:
         shown.blocks.append(_histogram(timing))
     shown.blocks.append(Sentences([" · ".join(how), *filter(None, [flow])]))
     return shown
-
-
-def timing_table(timing: Timing) -> Table:
-    row = figures(SweepCell(point={}, variant=timing.variant, timing=timing), None)
-    rest = {"samples": f"{len(timing.samples):,}", "first call": units.seconds(timing.first_call)}
-    return blocks.table(
-        [{"variant": timing.variant, **row, **rest, "device": timing.device}], "variant,device"
-    )

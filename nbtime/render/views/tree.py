@@ -13,7 +13,6 @@ from nbtime.render.views.parts import probe_parts
 from nbtime.render.views.steps import steps_view
 from nbtime.render.views.tree_lines import Lines
 from nbtime.results.tree import ModuleTree, Row, RowKey
-from nbtime.results.tree_sweep import TreeSweep
 
 MAX_RANKED = 20
 #: The lines a tree may fill before its branches stay closed.
@@ -86,27 +85,3 @@ def tree_view(
     if tree.allocations:
         shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))
     return shown
-
-
-def flat_table(result: ModuleTree | TreeSweep) -> Table:
-    trees: list[tuple[dict[str, str], ModuleTree | None]] = []
-    if isinstance(result, ModuleTree):
-        trees.append(({}, result))
-    else:
-        for cell in result.cells:
-            head = {f"{name} ": units.label(value) for name, value in cell.point.items()}
-            head["variant"] = cell.variant if len(result.variants) > 1 else ""
-            trees.append((head | {"problem": cell.error or ""}, cell.tree))
-    rows = []
-    for head, tree in trees:
-        if tree is None:
-            rows.append(head)
-            continue
-        lines = Lines(tree)
-        for row in tree.rows:
-            cells = {name: text for name, (text, _) in lines.cells(row).items()}
-            status = "" if row.status == "container" else row.status or ""
-            rows.append(
-                {**head, "module": row.name, "type": row.type or "", **cells, "status": status}
-            )
-    return blocks.table(rows, "variant,problem,module,type,output,status")

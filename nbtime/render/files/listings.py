@@ -1,0 +1,319 @@
+"""The rows of each kind of result, and which of their columns people are shown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nbtime import units
+from nbtime.analysis import payoff
+from nbtime.errors import UsageError
+from nbtime.render.files import fields
+from nbtime.render.files.fields import Field
+from nbtime.render.views import passages
+from nbtime.render.views.blocks import Selection
+from nbtime.render.views.comparison import change_name
+from nbtime.render.views.operators import module_name, operands, operator_name
+from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog, Site
+from nbtime.results.base import Record, Result
+from nbtime.results.comparison import Comparison
+from nbtime.results.lines import LineTable
+from nbtime.results.operators import OpTable, RowKey, row_key
+from nbtime.results.sweep import Sweep
+from nbtime.results.timeline import Timeline
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeSweep, exponents
+
+_RATES = ["items_per_s", "flops_per_s", "bytes_per_s"]
+_TREE_EXTRAS = [
+    *("forward_s", "backward_s", "calls", "status", "kernel_s", "idle_s", "flops_per_s"),
+    *("allocated_bytes", "saved_bytes", "kept_bytes", "per_sample_s", "parameters"),
+]
+
+
+@dataclass
+class Row:
+    record: Record
+    #: For people: further values, and better forms of the record's.
+    shown: Record = field(default_factory=dict)
+    #: For a figure that needs a label, a pattern such as `≥{}`.
+    marks: dict[str, str] = field(default_factory=dict)
+    #: Why it has no measurement.
+    error: str | None = None
+    skipped: bool = False
+    #: What tells it from the other rows of its point and variant.
+    identity: object = None
+
+    def value(self, key: str) -> object:
+        return self.shown.get(key, self.record.get(key))
+
+
+@dataclass
+class Listing:
+    rows: list[Row]
+    #: The default columns: those that say which row it is, then its main figures, then those
+    #: that a narrow page goes without, last first. None of these includes the axes.
+    names: list[str]
+    figures: list[str]
+    extras: list[str]
+    axes: list[str] = field(default_factory=list)
+    #: The variants, if they can stand side by side.
+    variants: list[str] = field(default_factory=list)
+
+    def key(self, column: str) -> str:
+        """A column with an axis's name gains an underscore."""
+        while column in self.axes:
+            column += "_"
+        return column
+
+    def fields(self) -> list[Field]:
+        keys = dict.fromkeys(key for row in self.rows for key in (*row.record, *row.shown))
+        defaults = map(self.key, [*self.names, *self.figures])
+        return [
+            Field(key, key, "label") if key in self.axes else fields.field_of(key)
+            for key in keys or [*self.axes, *defaults]
+        ]
+
+    def add(self, record: Record, shown: Record, identity: object = None) -> Row:
+        row = Row(record, {self.key(name): value for name, value in shown.items()})
+        row.identity = identity
+        if record.get(self.key("flops_partial")):
+            row.marks = dict.fromkeys(map(self.key, ("flops", "flops_per_s")), "≥{}")
+        self.rows.append(row)
+        return row
+
+
+def _timing(timing: Timing) -> Listing:
+    extras = [*_RATES, "total_peak_bytes", "peak_bytes", "device_s", "kernel_s", "runs"]
+    extras += ["first_call_s", "device"]
+    return Listing([Row(timing.to_records()[0])], ["variant"], ["median_s", "iqr_s"], extras)
+
+
+def _interval(record: Record) -> str | None:
+    low, high = record["ratio_low"], record["ratio_high"]
+    return None if low is None or high is None else f"{units.ratio(low)[:-1]}–{units.ratio(high)}"
+
+
+def _sweep(sweep: Sweep, kind: str | None) -> Listing:
+    plotted = {"ratio": ["ratio"], "throughput": _RATES, "memory": ["total_peak_bytes"]}
+    figures = ["median_s", *plotted.get(kind or "", [])]
+    extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
+    extras += [] if sweep.axes else ["interval", "verdict"]
+    listing = Listing([], [], figures, extras, list(sweep.axes), sweep.variants)
+    if not sweep.axes:
+        listing.names, listing.variants = ["variant"], []
+    pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
+    for cell, record in zip(sweep.cells, sweep.to_records(), strict=True):
+        row = listing.add(
+            record, {"interval": _interval(record), "pays_after": pays_after.get(id(cell))}
+        )
+        row.error, row.skipped = cell.error, cell.skipped
+        if record["verdict"] == "unclear":
+            row.marks["ratio"] = "({})"
+        if cell.logged_uncompiled:
+            peaks = map(listing.key, ("total_peak_bytes", "peak_bytes"))
+            row.marks |= dict.fromkeys(peaks, "{} (uncompiled)")
+    return listing
+
+
+def _levels(tree: ModuleTree) -> dict[RowKey | None, int]:
+    levels: dict[RowKey | None, int] = {None: -1}
+    for row in tree.rows:
+        levels[row.key] = levels[row.parent_key] + 1
+    return levels
+
+
+def _add_tree(
+    listing: Listing, tree: ModuleTree, records: Iterable[Record], depth: int | None
+) -> dict[RowKey, Row]:
+    levels, added = _levels(tree), {}
+    for row, record in zip(tree.rows, records, strict=True):
+        if depth is None or levels[row.key] <= depth:
+            status = None if row.status == "container" else row.status
+            shown = {"module": row.name, "status": status}
+            added[row.key] = listing.add(record, shown, (row.key, row.type))
+    return added
+
+
+def _tree(tree: ModuleTree, depth: int | None) -> Listing:
+    listing = Listing([], ["module", "type"], ["total_s", "share"], ["self_s", *_TREE_EXTRAS])
+    _add_tree(listing, tree, tree.to_records(), depth)
+    if all(row.backward_s is None for row in tree.rows):
+        listing.extras.remove("forward_s")
+    return listing
+
+
+def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Listing:
+    extras = ["share", "exponent"] if selection.findings else ["share"]
+    extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
+    listing = Listing([], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants)
+    records = iter(sweep.to_records())
+    for cell in sweep.cells:
+        own = [next(records) for _ in (cell.tree.rows if cell.tree else [cell])]
+        if sweep.x and selection.at is not None and cell.point[sweep.x] != selection.at:
+            continue
+        if cell.tree is None:
+            row = listing.add(own[0], {"module": None})
+            row.error, row.skipped = cell.error, cell.skipped
+            continue
+        fitted = exponents(sweep, cell)  # Unlike the records', these know their own error.
+        for key, row in _add_tree(listing, cell.tree, own, depth).items():
+            row.shown[listing.key("exponent")] = fitted.get(key)
+    return listing
+
+
+def _comparison(comparison: Comparison, depth: int | None) -> Listing:
+    before, after = comparison.before, comparison.after
+    figures = ["before_s", "after_s", "ratio", "verdict"]
+    pairs = zip(comparison.rows, comparison.to_records(), strict=True)
+    if not (isinstance(before, ModuleTree) and isinstance(after, ModuleTree)):
+        axes = list(after.axes) if isinstance(after, Sweep) else []
+        return Listing([Row(record) for _, record in pairs], ["variant"], figures, [], axes)
+    extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
+    listing = Listing([], ["module"], figures, extras)
+    levels = _levels(before) | _levels(after)
+    for change, record in pairs:
+        key = row_key(record["model"], record["path"], record["kind"] == "region")
+        if depth is None or levels.get(key, 0) <= depth:
+            was = f" (was {change.before_type})" if change.before_type else ""
+            shown = {
+                "module": change_name(change),
+                "type": f"{record['type'] or ''}{was}",
+                "shared_before_s": change.before_shared_s,
+                "shared_after_s": change.after_shared_s,
+            }
+            listing.add(record, shown)
+    return listing
+
+
+def _operators(table: OpTable) -> Listing:
+    axes = list(table.rows[0].where) if table.rows else []
+    extras = ["calls", "flops_per_s", "bound", "efficiency", "flops", "bytes"]
+    if table.by:
+        listing = Listing([], [], ["time_s", "share"], extras, [a for a in table.by if a in axes])
+        listing.names = [name for name in table.by if name not in axes]
+        whole_s = sum(row.time_s for row in table.rows)
+        for total, record in zip(table.groups(), table.to_records(), strict=True):
+            # A figure may have yielded its name to an axis, or to a column that is grouped by.
+            shown = {
+                name: record.get(f"{name}_") for name in ("time_s", *extras) if f"{name}_" in record
+            }
+            listing.add(record, {**shown, "share": total.time_s / whole_s if whole_s else None})
+        return listing
+    extras = ["module", "phase", *extras, "dtype", "axis"]
+    listing = Listing([], ["op", "operands"], ["time_s", "share"], extras, axes)
+    if all(row.phase == "forward" for row in table.rows):
+        extras.remove("phase")
+    wholes: dict[object, float] = defaultdict(float)
+    for row in table.rows:
+        wholes[grid.key(row.where)] += row.time_s
+    for row, record in zip(table.rows, table.to_records(), strict=True):
+        whole_s = wholes[grid.key(row.where)]
+        in_place = " (in place)" if row.inplace and not row.op.endswith("_") else ""
+        shown = {
+            "op": operator_name(row) + in_place,
+            "operands": operands(row),
+            "module": module_name(row.model, row.module),
+            "share": row.time_s / whole_s if whole_s else None,
+        }
+        listing.add(record, shown)
+    return listing
+
+
+def _place(site: Site) -> tuple[str, str | None]:
+    if site.line:
+        return site.line.place, site.line.code
+    return "the backward pass" if site.phase == "backward" else "no line of yours", None
+
+
+def _allocations_by_line(log: AllocationLog) -> Listing:
+    groups: dict[tuple[str, str | None], list[Site]] = defaultdict(list)
+    for site in log.sites:
+        groups[_place(site)].append(site)
+    records: list[Record] = [
+        {
+            "line": line,
+            "code": code,
+            "tensors": sum(site.count for site in sites),
+            "allocated_bytes": sum(site.nbytes for site in sites),
+            "alive_bytes": sum(site.kept_bytes for site in sites),
+        }
+        for (line, code), sites in groups.items()
+    ]
+    records.sort(key=lambda record: -record["allocated_bytes"])
+    figures = ["tensors", "allocated_bytes", "alive_bytes"]
+    return Listing(list(map(Row, records)), ["line", "code"], figures, [])
+
+
+def _lines(table: LineTable) -> Listing:
+    extras = ["calls", "backward_s", "function"]
+    listing = Listing([], ["file", "line", "code"], ["self_s", "total_s"], extras)
+    for row, record in zip(table.rows, table.to_records(), strict=True):
+        function = passages.function_name(table, row)
+        listing.add(record, {"file": passages.short_file(row.file), "function": function})
+    return listing
+
+
+def _plain(result: Result, names: list[str], figures: list[str], extras: list[str]) -> Listing:
+    return Listing(list(map(Row, result.to_records())), names, figures, extras)
+
+
+def _of_records(result: Result, selection: Selection, depth: int | None) -> Listing:
+    """A row for each record that is on show."""
+    match result:
+        case Timing():
+            return _timing(result)
+        case Sweep():
+            return _sweep(result, selection.kind)
+        case ModuleTree():
+            return _tree(result, depth)
+        case TreeSweep():
+            return _tree_sweep(result, selection, depth)
+        case Comparison():
+            return _comparison(result, depth)
+        case OpTable():
+            return _operators(result)
+        case AllocationLog():
+            return _plain(result, ["id", "status"], ["nbytes"], [])
+        case LineTable():
+            return _lines(result)
+        case Timeline():
+            return _plain(result, ["name"], ["start_s", "duration_s"], ["track", "phase", "kind"])
+    raise TypeError(f"{type(result).__name__} is not an nbtime result")
+
+
+def _has(listing: Listing, columns: Sequence[str]) -> bool:
+    known = listing.fields()
+    return all(fields.find(known, name) for name in columns)
+
+
+def chosen(
+    result: Result, selection: Selection, depth: int | None, for_people: bool
+) -> tuple[Listing, list[Field]]:
+    """The rows on show, and the columns that the user named, if any.
+
+    An allocation log is listed by line for people, unless they name columns of its records.
+    """
+    names, others = selection.columns or (), []
+    if isinstance(result, AllocationLog) and (for_people or names):
+        by_line = _allocations_by_line(result)
+        others = by_line.fields()
+        if _has(by_line, names):
+            return by_line, _named(others, names, [])
+    listing = _of_records(result, selection, depth)
+    return listing, _named(listing.fields(), names, others)
+
+
+def _named(known: list[Field], names: Sequence[str], others: list[Field]) -> list[Field]:
+    found = {name: fields.find(known, name) for name in names}
+    missing = [name for name, one in found.items() if one is None]
+    for name in missing:
+        if not fields.find(others, name):
+            raise fields.refusal([*others, *known], name)
+    if missing:
+        raise UsageError(
+            f"The column {missing[0]!r} is a total by line, and cannot stand beside the columns "
+            "of single allocations."
+        )
+    return list(dict.fromkeys(filter(None, found.values())))

@@ -1,0 +1,193 @@
+"""From a result's rows to a table for people: one unit to a column, variants side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from nbtime import units
+from nbtime.notes import Code, code_of
+from nbtime.render.files import listings, quantities, sections
+from nbtime.render.files.fields import Field
+from nbtime.render.files.listings import Listing, Row
+from nbtime.render.files.printed import Column, Printed
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import Selection
+from nbtime.results import grid
+from nbtime.results.base import Grid, Point, Result
+from nbtime.results.comparison import Comparison
+from nbtime.results.sweep import Sweep
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeSweep
+
+MAX_REASON_CHARACTERS = 400
+#: One line of the table: each variant's row, or a single row under None.
+_Line = dict[str | None, Row]
+_MARKS = {
+    "({})": "A ratio in brackets has the verdict unclear.",
+    "≥{}": "≥ marks a figure that leaves out arithmetic which cannot be counted.",
+}
+
+
+def _labelled_findings(sweep: Sweep) -> Iterator[str]:
+    for where in grid.slices(sweep):
+        for line in sections.findings(sweep, Selection(where=where)):
+            yield f"{grid.describe(where)}: {line}" if where else line
+
+
+def _depth(result: Result) -> int | None:
+    if isinstance(result, TreeSweep):
+        return next((cell.tree.depth for cell in result.cells if cell.tree), None)
+    tree = result.after if isinstance(result, Comparison) else result
+    return tree.depth if isinstance(tree, ModuleTree) else None
+
+
+def _held(result: Result, listing: Listing, selection: Selection) -> Point:
+    """The axes that have one value, which the title gives. A sweep's x stays a column."""
+    swept = result.after if isinstance(result, Comparison) else result
+    if not isinstance(swept, Grid):
+        seen = {axis: list({row.record[axis] for row in listing.rows}) for axis in listing.axes}
+        is_named = bool(listing.names)
+        return {axis: values[0] for axis, values in seen.items() if len(values) == 1 and is_named}
+    axes = dict(swept.axes)
+    if swept.x and isinstance(swept, TreeSweep) and selection.at is not None:
+        axes[swept.x] = [selection.at]
+    held = {name: values[0] for name, values in axes.items() if len(values) == 1}
+    return {n: value for n, value in held.items() if n != swept.x or isinstance(swept, TreeSweep)}
+
+
+def _in_grid_order(result: Grid, rows: list[Row]) -> list[Row]:
+    """Slice by slice, in whatever order the points were measured."""
+    names = [*list(result.axes)[1:], *list(result.axes)[:1]]
+    places = {name: {value: i for i, value in enumerate(result.axes[name])} for name in names}
+    return sorted(rows, key=lambda row: [places[name][row.record[name]] for name in names])
+
+
+def _side_by_side(listing: Listing) -> list[_Line]:
+    points: dict[object, list[Row]] = defaultdict(list)
+    for row in listing.rows:
+        points[tuple(row.record[axis] for axis in listing.axes)].append(row)
+    lines: list[_Line] = []
+    for rows in points.values():
+        failed: _Line = {row.record["variant"]: row for row in rows if row.error}
+        alike: dict[object, _Line] = defaultdict(dict)
+        for row in rows:
+            if not row.error:
+                alike[row.identity][row.record["variant"]] = row
+        lines += [line | failed for line in alike.values()] or [failed]
+    return lines
+
+
+class _Writer:
+    """Makes the columns of one table, which share a unit of time and a list of failures."""
+
+    def __init__(self, listing: Listing, lines: list[_Line], unit: str | None) -> None:
+        self._listing, self._lines, self._unit = listing, lines, unit
+        self._first_unit: str | None = None
+        reasons = dict.fromkeys(row.error for row in listing.rows if row.error)
+        self._reasons = {reason: number for number, reason in enumerate(reasons, 1)}
+
+    def columns(self, field: Field, variants: Sequence[str | None], fails: bool) -> list[Column]:
+        """A column for each variant, or one for None. With `fails`, they show what failed."""
+        values = [row.value(field.key) for row in self._listing.rows]
+        form = quantities.format_of(field.quantity, values, self._unit, self._first_unit)
+        if field.quantity in quantities.TIMES:
+            self._first_unit = self._first_unit or form.unit
+        heading = f"{field.name} ({form.unit})" if form.unit else field.name
+        heading = form.unit if field.quantity.endswith("/s") else heading
+        is_words = field.quantity in ("words", "label") and not all(
+            value is None or units.is_number(value) for value in values
+        )
+        made = []
+        for variant in variants:
+            column = Column(heading if variant is None else variant, [], is_words)
+            column.group = "" if variant is None else heading
+            for line in self._lines:
+                row = next(iter(line.values())) if variant is None else line.get(variant)
+                column.cells.append(self._cell(column, field, form, row, fails))
+            column.legend = list(dict.fromkeys(column.legend))
+            made.append(column)
+        return made
+
+    def _cell(
+        self, column: Column, field: Field, form: quantities.Format, row: Row | None, fails: bool
+    ) -> str:
+        value = row.value(field.key) if row else None
+        if row and row.error and fails and value is None:
+            return f"{'skipped' if row.skipped else 'failed'} ({self._reasons[row.error]})"
+        if row is None or value is None:
+            return "" if column.is_words else units.UNKNOWN
+        mark = row.marks.get(field.key, "{}")
+        if mark in _MARKS:
+            column.legend.append(_MARKS[mark])
+        return mark.format(units.printable(form.write(value)))
+
+    def reasons(self) -> list[str]:
+        return [
+            f"({number}) {units.clip(reason.removeprefix('skipped: '), MAX_REASON_CHARACTERS)}"
+            for reason, number in self._reasons.items()
+        ]
+
+
+def _says_something(listing: Listing, key: str, variant: str | None = None) -> bool:
+    rows = (row for row in listing.rows if variant is None or row.record["variant"] == variant)
+    return any(row.value(key) not in (None, "") for row in rows)
+
+
+def _ranked(listing: Listing, named: list[Field], axes: list[str]) -> dict[Field, int]:
+    """The columns in order, each with its rank. Those that tell rows apart are never missing."""
+    known = {field.key: field for field in listing.fields()}
+
+    def present(columns: list[str]) -> list[Field]:
+        keys = (key for key in map(listing.key, columns) if key in known)
+        return [known[key] for key in keys if _says_something(listing, key)]
+
+    leading = [known[axis] for axis in axes if axis in known]
+    if named:
+        if not any(f.quantity in ("words", "label") and f not in leading for f in named):
+            leading += present(listing.names)
+        return dict.fromkeys([*(field for field in leading if field not in named), *named], 0)
+    main = [known[key] for key in map(listing.key, listing.figures[:1]) if key in known]
+    ranked = dict.fromkeys([*leading, *present(listing.names), *main, *present(listing.figures)], 0)
+    for rank, field in enumerate(present(listing.extras), 1):
+        ranked.setdefault(field, rank)
+    return ranked
+
+
+def _columns(listing: Listing, named: list[Field], held: Point, unit: str | None) -> list[Column]:
+    ranked = _ranked(listing, named, [axis for axis in listing.axes if axis not in held])
+    keys = {*listing.axes, *map(listing.key, listing.names), "variant"}
+    figures = [field for field in ranked if field.key not in keys]
+    is_wide = len(listing.variants) > 1 and all(field.key != "variant" for field in ranked)
+    lines: list[_Line] = _side_by_side(listing) if is_wide else [{None: r} for r in listing.rows]
+    writer, columns = _Writer(listing, lines, unit), []
+    for field, rank in ranked.items():
+        variants: list[str | None] = [None]
+        fails = field in figures[:1]
+        if is_wide and field in figures:
+            filled = [v for v in listing.variants if _says_something(listing, field.key, v)]
+            shows_failures = fails and any(row.error for row in listing.rows)
+            variants = [*(listing.variants if shows_failures or not filled else filled)]
+        made = writer.columns(field, variants, fails)
+        for column in made:
+            column.rank, column.is_key = rank, field.key in keys
+        if field.key == "ratio" and listing.variants:
+            made[0].legend.insert(0, f"A ratio is the time over that of {listing.variants[0]}.")
+        if fails and field.key != "error":
+            made[0].legend[:0] = writer.reasons()
+        columns += made
+    return columns
+
+
+def table_of(result: Result, selection: Selection, caption: bool) -> Printed:
+    listing, named = listings.chosen(result, selection, _depth(result), for_people=True)
+    if isinstance(result, Grid):
+        listing.rows = _in_grid_order(result, listing.rows)
+    held = _held(result, listing, selection)
+    found = _labelled_findings(result) if isinstance(result, Sweep) and selection.findings else ()
+    told = (Code.FAILED, Code.SKIPPED) if any(row.error for row in listing.rows) else ()
+    return Printed(
+        _columns(listing, named, held, selection.unit),
+        title=grid.describe(held),
+        findings=list(found),
+        notes=[note for note in result.notes if code_of(note) not in told],
+        conditions=blocks.caption(result) if caption else "",
+    )
