@@ -39,9 +39,17 @@ def point_of(sweep: Sweep | TreeSweep, where: object) -> Point:
     return {name: _label_of(given, name, sweep.axes[name]) for name, given in where.items()}
 
 
+def _outside(sweep: Sweep | TreeSweep, where: Point) -> set[str]:
+    return {grid.describe(c.point) for c in sweep.cells if not grid.within(c.point, where)}
+
+
+def _names(notes: Sequence[str], points: set[str]) -> bool:
+    return any(f": {p}, " in note or note.endswith(f": {p}.") for note in notes for p in points)
+
+
 def _notes_on(sweep: Sweep | TreeSweep, where: Point) -> list[str]:
     """Without those that are only about points which are left out."""
-    outside = {grid.describe(c.point) for c in sweep.cells if not grid.within(c.point, where)}
+    outside = _outside(sweep, where)
     has_error = any(cell.error for cell in sweep.cells if grid.within(cell.point, where))
 
     def applies(note: str) -> bool:
@@ -65,6 +73,8 @@ def narrowed(sweep: _Swept, where: Point) -> _Swept:
             gaps = [row for row in part.operators.gaps if grid.within(row.where, where)]
             part.operators = dataclasses.replace(part.operators, rows=rows, gaps=gaps)
         peaks = [cell.total_peak_bytes for cell in cells]
-        if part.allocations and part.allocations.total_peak_bytes not in peaks:
-            part.allocations = None  # It is the log of a point that is left out.
+        log, outside = part.allocations, _outside(sweep, where)
+        # The log's note names its point, whose peak another point may share.
+        if log and (log.total_peak_bytes not in peaks or _names(log.notes, outside)):
+            part.allocations = None
     return part

@@ -1,5 +1,5 @@
 import nbtime
-from tests import samples
+from tests import samples, tables
 
 
 def test_the_report_opens_with_no_network_request(page, clock, tmp_path):
@@ -22,3 +22,12 @@ def test_the_report_opens_with_no_network_request(page, clock, tmp_path):
         )
         == []
     )
+
+
+def test_the_report_fits_a_phone(page, tmp_path):
+    path, name = tmp_path / "report.html", "a_long_name_" * 8
+    nbtime.report({name: tables.sweep([name, "b"]), "trees": tables.tree_sweep()}, path, name)
+    page.set_viewport_size({"width": 350, "height": 700})
+    page.goto(path.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 350

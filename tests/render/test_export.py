@@ -103,7 +103,7 @@ def test_a_name_stays_text(name, tmp_path):
         r"50\%",
     ]
     assert f"| {markdown[index]} " in (tmp_path / "r.md").read_text("utf-8")
-    assert f"& {latex[index]} &" in (tmp_path / "r.tex").read_text("utf-8")
+    assert f"n & {latex[index]} & b" in (tmp_path / "r.tex").read_text("utf-8")
 
 
 VIEWS = [(kind, None) for kind in samples.KINDS] + [("ModuleTree", "top")]

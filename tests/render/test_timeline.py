@@ -42,7 +42,7 @@ def test_it_saves_in_every_format_and_names_stay_text(tmp_path):
     markdown, latex, page = (
         (tmp_path / f"r.{suffix}").read_text("utf-8") for suffix in ("md", "tex", "html")
     )
-    assert re.search(r"model\.layers\.0 .*45\.000 ms \| +10\.0 ms", markdown)
+    assert re.search(r"model\.layers\.0 .*45\.000 \| +10\.0 ", markdown)
     assert r"\$a\_b\$ 50\%" in latex
     assert "<b>'x" not in markdown + page and page.count("</script>") == 1
     assert not re.search("https?://|currentScript", page)

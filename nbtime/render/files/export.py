@@ -1,13 +1,11 @@
 """Saving one result, in the format that the suffix names."""
 
 from nbtime.errors import UsageError
-from nbtime.render.files import figure_files, pages, table_files, targets, trace
+from nbtime.render.files import figure_files, pages, sections, table_files, targets, trace
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in
-from nbtime.results import slices, stored
+from nbtime.results import stored
 from nbtime.results.base import PathLike, Result
-from nbtime.results.sweep import Sweep
-from nbtime.results.tree_sweep import TreeSweep
 
 
 def _refuse_layout(selection: Selection, suffix: str) -> None:
@@ -20,19 +18,13 @@ def _refuse_layout(selection: Selection, suffix: str) -> None:
             )
 
 
-def _on_show(result: Result, selection: Selection) -> Result:
-    if isinstance(result, Sweep):
-        return slices.narrowed(result, selection.where)
-    return slices.narrowed(result, selection.where) if isinstance(result, TreeSweep) else result
-
-
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:
     """Every format but .json holds only the slice that `selection` shows."""
     target = targets.check(path)
     suffix = target.suffix.lower()
     if suffix in (".json", ".html"):
         _refuse_layout(selection, suffix)
-    shown = _on_show(result, selection)
+    shown = sections.on_show(result, selection)
     content: str | bytes
     if suffix in targets.FIGURES:
         content = figure_files.content(shown, selection, caption, suffix)

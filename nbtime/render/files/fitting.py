@@ -16,14 +16,14 @@ from nbtime.render.files.printed import Column
 
 #: Gives the width of a text.
 Measure = Callable[[str], float]
-GAP = 1.0
+GAP, ROUNDING = 1.0, 1e-6
 #: Extras make way until words have this much room; the table is split if they have less than this.
 ROOMY_WORDS, NARROW_WORDS = 13.0, 6.5
 #: The same for a heading's longest word.
-ROOMY_HEADING, NARROW_HEADING = 6.0, 4.0
+ROOMY_HEADING, NARROW_HEADING = 6.0, 4.4
 #: The share of the width that repeated columns may take.
 MAX_KEY_SHARE = 0.7
-_PIECES = re.compile(r"(?<=[._/:,=×(\-])(?=[^._/:,=])|(?<=[a-z])(?=[A-Z])")
+_PIECES = re.compile(r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=\W\d[.×])|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass
@@ -55,10 +55,10 @@ def advance(character: str, font: FontProperties) -> float:
 
 def pieces(word: str, width: float, measure: Measure) -> list[str]:
     """A word cut where it may break: after punctuation, and elsewhere only if it must."""
-    if measure(word) <= width:
+    if measure(word) <= width + ROUNDING:
         return [word]
     found = []
-    for piece in _PIECES.split(word):
+    for piece in filter(None, _PIECES.split(word)):
         found.append("")
         used = 0.0
         for character in piece:
@@ -71,7 +71,7 @@ def pieces(word: str, width: float, measure: Measure) -> list[str]:
 
 
 def wrap(text: str, width: float, measure: Measure) -> list[str]:
-    if measure(text) <= width + 1e-6:
+    if measure(text) <= width + ROUNDING:
         return [text]
     lines, used = [""], 0.0
     for number, word in enumerate(text.split(" ")):
@@ -96,13 +96,12 @@ class _Need:
     def of(cls, column: Column, measure: Measure, is_alone: bool) -> "_Need":
         cells = max(map(measure, set(column.cells)), default=0.0)
         headings = [column.heading, column.group] if is_alone else [column.heading]
-        words = [word for heading in headings for word in heading.split(" ")]
-        piece = max(measure(piece) for word in words for piece in _PIECES.split(word))
+        word = max(measure(word) for heading in headings for word in heading.split(" "))
         narrow, roomy = (NARROW_WORDS, ROOMY_WORDS) if column.is_words else (cells, cells)
         steps = (
-            max(min(cells, narrow), min(piece, NARROW_HEADING)),
-            max(min(cells, roomy), min(piece, ROOMY_HEADING)),
-            max(cells, min(piece, ROOMY_HEADING)),
+            max(min(cells, narrow), min(word, NARROW_HEADING)),
+            max(min(cells, roomy), min(word, ROOMY_HEADING)),
+            max(cells, min(word, ROOMY_HEADING)),
             max(cells, *map(measure, headings)),
         )
         return cls(column, steps)

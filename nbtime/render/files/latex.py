@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nbtime.notes import leads
 from nbtime.render.files import fitting, latex_text, printed
@@ -32,7 +32,7 @@ def _breakable(text: str, room: float) -> str:
 
 def _boxed(text: str, room: float, align: str, anchor: str) -> str:
     """The text as it is if it fits, or else wrapped."""
-    if width(text) <= room + 1e-6:
+    if width(text) <= room + fitting.ROUNDING:
         return escaped(text)
     return rf"\parbox[{anchor}]{{{room:.2f}em}}{{{align}\strut {_breakable(text, room)}\strut}}"
 
@@ -87,11 +87,11 @@ def _head(part: Part) -> list[str]:
     return [*lines, " & ".join(headings) + r" \\", r"\midrule"]
 
 
-def _row(cells: list[str] | tuple[str, ...], part: Part) -> str:
+def _row(cells: Sequence[str], part: Part) -> str:
     return " & ".join(map(_cell, cells, part.widths))
 
 
-def _height(cells: list[str] | tuple[str, ...], part: Part) -> int:
+def _height(cells: Sequence[str], part: Part) -> int:
     pairs = zip(cells, part.widths, strict=True)
     return max(len(fitting.wrap(cell, room, _measure)) for cell, room in pairs)
 
@@ -124,7 +124,7 @@ def _tabular(part: Part, pages: list[list[str]]) -> Iterator[str]:
     yield rf"\def\nbtimeend{{\bottomrule\end{{tabular}}{_CLOSE}}}%"
     yield r"\def\nbtimebreak{\nbtimeend\nbtimebegin}%"
     yield r"\ifdefined\longtable\ifdim\linewidth=\textwidth"
-    yield rf"\def\nbtimebegin{{\begin{{longtable}}{{{layout}}}{widest}\kill"
+    yield rf"\def\nbtimebegin{{\begin{{longtable}}[l]{{{layout}}}{widest}\kill"
     yield r"\nbtimehead\endhead\bottomrule\endfoot}%"
     yield r"\def\nbtimeend{\end{longtable}}\def\nbtimebreak{}%"
     yield r"\fi\fi"
@@ -161,7 +161,7 @@ def to_latex(table: Printed, inches: float | None = None) -> str:
     legend = printed.legend([column for part in parts for column in part.columns])
     remarks = [*map(_paragraph, [*filter(leads, table.notes), *legend])]
     remarks += [*map(_finding, table.findings), *map(_paragraph, filter(None, [table.conditions]))]
-    body += [r"\footnotesize\raggedright", *remarks] if remarks else []
+    body += [r"\footnotesize", *remarks] if remarks else []
     needs = r"Needs \usepackage{booktabs}. With graphicx it shrinks to fit a narrower line."
     if any(len(pages) > 1 for _, pages in paged):
         needs += " With longtable it fills each page."

@@ -51,6 +51,8 @@ _SPELLINGS = {
     **{sign: rf"$\{name}$" for sign, name in zip(_SYMBOLS[::2], _SYMBOLS[1::2], strict=True)},
     **{sign: rf"\{name}{{}}" for sign, name in zip(_LETTERS[::2], _LETTERS[1::2], strict=True)},
 }
+#: matplotlib ships TeX's own font.
+_FONT = FontProperties(family=["cmr10"], style="normal", weight="normal", stretch="normal")
 #: In em. The standard fonts hold no wider sign than a W or an arrow.
 _WIDEST_SIGN = 1.05
 _WIDTHS = {"×": 0.78, "µ": 0.61, "–": 0.5, "−": 0.78, "_": 0.5, " ": 0.36, "…": 1.35}
@@ -88,8 +90,8 @@ def _width(character: str) -> float:
     if character in _WIDTHS:
         return _WIDTHS[character]
     if character.isascii():
-        # matplotlib ships TeX's own font. Kerning can add a little.
-        return 1.02 * fitting.advance(character, FontProperties("cmr10", "normal", "normal", 400))
+        # Kerning can add a little.
+        return 1.02 * fitting.advance(character, _FONT)
     if _spelling(character).startswith(MISSING):
         return width(f"[U+{ord(character):04X}]")
     parts = unicodedata.normalize("NFKD", character)

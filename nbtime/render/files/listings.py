@@ -137,7 +137,7 @@ def _add_tree(
 
 
 def _tree(tree: ModuleTree, depth: int | None) -> Listing:
-    listing = Listing([], ["module", "type"], ["total_s", "share"], ["self_s", *_TREE_EXTRAS])
+    listing = Listing([], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS])
     _add_tree(listing, tree, tree.to_records(), depth)
     if all(row.backward_s is None for row in tree.rows):
         listing.extras.remove("forward_s")
@@ -201,8 +201,8 @@ def _operators(table: OpTable) -> Listing:
             }
             listing.add(record, {**shown, "share": total.time_s / whole_s if whole_s else None})
         return listing
-    extras = ["module", "phase", *extras, "dtype", "axis"]
-    listing = Listing([], ["op", "operands"], ["time_s", "share"], extras, axes)
+    extras = ["phase", *extras, "dtype", "axis"]
+    listing = Listing([], ["op", "module", "operands"], ["time_s", "share"], extras, axes)
     if all(row.phase == "forward" for row in table.rows):
         extras.remove("phase")
     wholes: dict[object, float] = defaultdict(float)

@@ -26,7 +26,7 @@ INK, FAINT_INK, RULE, STRIPE = 0.1, 0.4, 0.55, 0.955
 
 @functools.cache
 def _font(family: tuple[str, ...], weight: str, points: float) -> FontProperties:
-    return FontProperties(list(family), "normal", "normal", weight, "normal", points)
+    return FontProperties(family=list(family), weight=weight, size=points)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -27,15 +27,17 @@ from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
 
 TEXT_POINTS, TABLE_POINTS = 8.5, 7.0
-MAX_FIGURE_INCHES = 8.0
+MAX_FIGURE_INCHES = 7.0
 #: A heading stays with so many points of what follows it.
 KEPT_TOGETHER = 80
 #: Spaces at which a line does not break.
 INDENT = "\u00a0" * 3
 
 
-def _figure(result: Result, selection: Selection) -> Figure:
+def _next_figure(page: Paper, result: Result, selection: Selection) -> Figure:
+    """The figure, with room on the page for it and for its headings."""
     inches = min(figures.height_inches(result, selection), MAX_FIGURE_INCHES)
+    page.make_room(inches * paper.POINTS_PER_INCH + KEPT_TOGETHER, for_figure=True)
     figure = Figure((figures.WIDTH_INCHES, inches), layout="constrained")
     figures.fill(figure, result, selection)
     return figure
@@ -74,8 +76,7 @@ def _outline_columns(outline: Outline) -> list[Column]:
     for entry in outline.entries:
         shown = entry.parts[: entry.parts_in_text]
         for indent, one in [("", entry), *((INDENT, part) for part in shown)]:
-            label = " ".join(filter(None, (one.name, one.detail if indent else "")))
-            label += f" · {one.detail}" if one.detail and not indent else ""
+            label = " · ".join(filter(None, (one.name, one.detail)))
             rows.append([indent + label, *(one.cells.get(name, "") for name in outline.columns)])
         if shown and (hidden := entry.more + len(entry.parts) - len(shown)):
             rows.append([f"{INDENT}and {hidden:,} more", *("" for _ in outline.columns)])
@@ -146,9 +147,9 @@ def _view(page: Paper, view: View, figure: Figure | None) -> None:
     for part in view.blocks:
         if isinstance(part, View):
             drawn = next((b for b in part.blocks if isinstance(b, ZoomablePicture)), None)
-            page.make_room(0, for_figure=drawn is not None)
             page.skip(6)
-            _view(page, part, _figure(drawn.result, drawn.selection) if drawn else None)
+            figure = _next_figure(page, drawn.result, drawn.selection) if drawn else None
+            _view(page, part, figure)
 
 
 def _section(page: Paper, section: Section) -> None:
@@ -156,10 +157,10 @@ def _section(page: Paper, section: Section) -> None:
     _aside(page, blocks.caption(section.result))
     _notes(page, section.notes)
     for part in section.slices:
-        figure = _figure(section.result, part.selection)
-        tall = figure.get_figheight() * paper.POINTS_PER_INCH
-        page.make_room(min(tall + KEPT_TOGETHER, paper.HEIGHT / 2), for_figure=True)
+        figure = _next_figure(page, section.result, part.selection)
         _heading(page, part.name, 12)
+        said = blocks.conditions(section.result)
+        part.view.facts = [fact for fact in part.view.facts if fact not in said]
         _view(page, part.view, figure)
     if section.result.source:
         _heading(page, "Code", TEXT_POINTS)

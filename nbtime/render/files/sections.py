@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from nbtime import units
 from nbtime.render.views import kinds
 from nbtime.render.views import sweep as sweep_views
-from nbtime.render.views.blocks import Selection, Sentences, View
-from nbtime.results import grid
+from nbtime.render.views.blocks import Selection, Sentences, Tree, View
+from nbtime.results import grid, slices
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep, findings_at
 from nbtime.results.tree_sweep import TreeSweep
@@ -43,6 +43,12 @@ def kind_name(result: Result) -> str:
     return _KIND_NAMES.get(type(result).__name__, type(result).__name__)
 
 
+def on_show(result: Result, selection: Selection) -> Result:
+    if isinstance(result, Sweep):
+        return slices.narrowed(result, selection.where)
+    return slices.narrowed(result, selection.where) if isinstance(result, TreeSweep) else result
+
+
 def findings(sweep: Sweep, selection: Selection) -> list[str]:
     """All the findings of one slice, where a notebook lists only the first few."""
     found = findings_at(sweep, selection.where)
@@ -52,8 +58,18 @@ def findings(sweep: Sweep, selection: Selection) -> list[str]:
     return list(dict.fromkeys([*lines, *sweep_views.payoff_sentences(sweep, selection)]))
 
 
+def _drop_exponents(view: View) -> None:
+    for block in view.blocks:
+        if isinstance(block, View):
+            _drop_exponents(block)
+        elif isinstance(block, Tree):
+            block.columns = [column for column in block.columns if column != "exponent"]
+
+
 def _view(result: Result, selection: Selection, on_paper: bool) -> View:
     view = kinds.view(result, selection, as_text=on_paper)
+    if not selection.findings:
+        _drop_exponents(view)
     if isinstance(result, Sweep):
         brief = sweep_views.findings(result, selection)
         for block in view.blocks:
@@ -72,7 +88,8 @@ def section(
     for where in places:
         if len(places) == 1 or any(grid.within(cell.point, where) for cell in result.cells):
             here = dataclasses.replace(selection, where=where)
-            made.slices.append(Slice(grid.describe(where), here, _view(result, here, on_paper)))
+            view = _view(on_show(result, here), here, on_paper)
+            made.slices.append(Slice(grid.describe(where), here, view))
         else:
             unmeasured.append(f"({grid.describe(where)})")
     if len(places) > 1:

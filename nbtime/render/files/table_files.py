@@ -31,7 +31,7 @@ def _csv(result: Result, selection: Selection) -> str:
     if selection.unit not in (None, "s"):
         times = {field.key for field in listing.fields() if field.quantity in quantities.TIMES}
         records = [_in_unit(record, times, selection.unit or "s") for record in records]
-    labels = [*result.axes, "variant"] if isinstance(result, Sweep) else []
+    labels = [*result.axes, "variant", "error"] if isinstance(result, Sweep) else []
     return tables.for_spreadsheets(records, labels)
 
 
