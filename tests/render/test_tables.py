@@ -154,6 +154,7 @@ def test_every_table_fits_an_article_with_booktabs_alone(results, typeset, tmp_p
     body += saved(
         tables.sweep(LONG_NAMES), tmp_path / "t.tex", columns=["median", "iqr_s", "ratio"]
     )
+    body += saved(tables.sweep([f"🚀{digit}" for digit in "1234567"], [4]), tmp_path / "t.tex")
     text = "".join(typeset(body, options="12pt"))  # Its line holds the fewest letters.
     assert body.startswith(r"% Needs \usepackage{booktabs}.")
     assert "α" in text and "[U+4E2D]" in text and "out of memory" in text
@@ -215,7 +216,7 @@ def sweeps(draw):
 
 
 @settings(
-    max_examples=int(os.environ.get("EX", 40)),
+    max_examples=40,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(sweep=sweeps())

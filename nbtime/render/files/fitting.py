@@ -97,9 +97,11 @@ class _Need:
         cells = max(map(measure, set(column.cells)), default=0.0)
         headings = [column.heading, column.group] if is_alone else [column.heading]
         word = max(measure(word) for heading in headings for word in heading.split(" "))
+        # A character may be spelled out, and even then it cannot be cut.
+        letter = max(map(measure, set("".join(headings))), default=0.0)
         narrow, roomy = (NARROW_WORDS, ROOMY_WORDS) if column.is_words else (cells, cells)
         steps = (
-            max(min(cells, narrow), min(word, NARROW_HEADING)),
+            max(min(cells, narrow), min(word, NARROW_HEADING), letter),
             max(min(cells, roomy), min(word, ROOMY_HEADING)),
             max(cells, min(word, ROOMY_HEADING)),
             max(cells, *map(measure, headings)),

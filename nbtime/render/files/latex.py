@@ -17,6 +17,8 @@ EM_PER_INCH = 7.8
 PAGE_LINES = 34
 #: A remark's words may break if they are longer than this, in em.
 LONGEST_WORD = 12.0
+#: By this many em a wrapped cell's later lines differ from a new row.
+HANG = 0.7
 _FIGURE = re.compile(r"[≥<+−]?[\d,]+(\.\d+)?")
 _OPEN = r"\setbox0\hbox\bgroup"
 _CLOSE = (
@@ -30,11 +32,13 @@ def _breakable(text: str, room: float) -> str:
     return " ".join(r"\allowbreak{}".join(map(escaped, pieces)) for pieces in words)
 
 
-def _boxed(text: str, room: float, align: str, anchor: str) -> str:
-    """The text as it is if it fits, or else wrapped."""
+def _boxed(text: str, room: float, align: str, anchor: str, hang: float = 0) -> str:
+    """The text as it is if it fits, or else wrapped, with its later lines set in by `hang`."""
     if width(text) <= room + fitting.ROUNDING:
         return escaped(text)
-    return rf"\parbox[{anchor}]{{{room:.2f}em}}{{{align}\strut {_breakable(text, room)}\strut}}"
+    return (
+        rf"\parbox[{anchor}]{{{room:.2f}em}}{{{align}\strut {_breakable(text, room - hang)}\strut}}"
+    )
 
 
 def _decimals(cell: str) -> str | None:
@@ -65,7 +69,9 @@ def _measure(cell: str) -> float:
 
 def _cell(cell: str, room: float) -> str:
     text, _, pad = cell.partition("\t")
-    return _boxed(text, room, r"\raggedright", "t") + (rf"\phantom{{{pad}}}" if pad else "")
+    return _boxed(text, room, rf"\raggedright\hangindent{HANG}em", "t", HANG) + (
+        rf"\phantom{{{pad}}}" if pad else ""
+    )
 
 
 def _head(part: Part) -> list[str]:
@@ -93,7 +99,10 @@ def _row(cells: Sequence[str], part: Part) -> str:
 
 def _height(cells: Sequence[str], part: Part) -> int:
     pairs = zip(cells, part.widths, strict=True)
-    return max(len(fitting.wrap(cell, room, _measure)) for cell, room in pairs)
+    wrapped = (
+        (cell, room - HANG) for cell, room in pairs if _measure(cell) > room + fitting.ROUNDING
+    )
+    return max((len(fitting.wrap(cell, room, _measure)) for cell, room in wrapped), default=1)
 
 
 def _pages(part: Part) -> list[list[str]]:

@@ -11,6 +11,7 @@ from nbtime.render.files import fields
 from nbtime.render.files.fields import Field
 from nbtime.render.views import passages
 from nbtime.render.views.blocks import Selection
+from nbtime.render.views.choices import levels_of
 from nbtime.render.views.comparison import change_name
 from nbtime.render.views.operators import module_name, operands, operator_name
 from nbtime.results import grid
@@ -18,7 +19,7 @@ from nbtime.results.allocations import AllocationLog, Site
 from nbtime.results.base import Record, Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.lines import LineTable
-from nbtime.results.operators import OpTable, RowKey, row_key
+from nbtime.results.operators import OpTable, RowKey
 from nbtime.results.sweep import Sweep
 from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
@@ -60,6 +61,8 @@ class Listing:
     axes: list[str] = field(default_factory=list)
     #: The variants, if they can stand side by side.
     variants: list[str] = field(default_factory=list)
+    #: The variant that ratios are to.
+    baseline: str | None = None
 
     def key(self, column: str) -> str:
         """A column with an axis's name gains an underscore."""
@@ -100,7 +103,7 @@ def _sweep(sweep: Sweep, kind: str | None) -> Listing:
     figures = ["median_s", *plotted.get(kind or "", [])]
     extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
     extras += [] if sweep.axes else ["interval", "verdict"]
-    listing = Listing([], [], figures, extras, list(sweep.axes), sweep.variants)
+    listing = Listing([], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0])
     if not sweep.axes:
         listing.names, listing.variants = ["variant"], []
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
@@ -117,17 +120,10 @@ def _sweep(sweep: Sweep, kind: str | None) -> Listing:
     return listing
 
 
-def _levels(tree: ModuleTree) -> dict[RowKey | None, int]:
-    levels: dict[RowKey | None, int] = {None: -1}
-    for row in tree.rows:
-        levels[row.key] = levels[row.parent_key] + 1
-    return levels
-
-
 def _add_tree(
     listing: Listing, tree: ModuleTree, records: Iterable[Record], depth: int | None
 ) -> dict[RowKey, Row]:
-    levels, added = _levels(tree), {}
+    levels, added = levels_of(tree), {}
     for row, record in zip(tree.rows, records, strict=True):
         if depth is None or levels[row.key] <= depth:
             status = None if row.status == "container" else row.status
@@ -163,27 +159,24 @@ def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Li
     return listing
 
 
-def _comparison(comparison: Comparison, depth: int | None) -> Listing:
-    before, after = comparison.before, comparison.after
+def _comparison(comparison: Comparison) -> Listing:
+    after = comparison.after
     figures = ["before_s", "after_s", "ratio", "verdict"]
     pairs = zip(comparison.rows, comparison.to_records(), strict=True)
-    if not (isinstance(before, ModuleTree) and isinstance(after, ModuleTree)):
+    if not isinstance(after, ModuleTree):
         axes = list(after.axes) if isinstance(after, Sweep) else []
         return Listing([Row(record) for _, record in pairs], ["variant"], figures, [], axes)
     extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
     listing = Listing([], ["module"], figures, extras)
-    levels = _levels(before) | _levels(after)
     for change, record in pairs:
-        key = row_key(record["model"], record["path"], record["kind"] == "region")
-        if depth is None or levels.get(key, 0) <= depth:
-            was = f" (was {change.before_type})" if change.before_type else ""
-            shown = {
-                "module": change_name(change),
-                "type": f"{record['type'] or ''}{was}",
-                "shared_before_s": change.before_shared_s,
-                "shared_after_s": change.after_shared_s,
-            }
-            listing.add(record, shown)
+        was = f" (was {change.before_type})" if change.before_type else ""
+        shown = {
+            "module": change_name(change),
+            "type": f"{record['type'] or ''}{was}",
+            "shared_before_s": change.before_shared_s,
+            "shared_after_s": change.after_shared_s,
+        }
+        listing.add(record, shown)
     return listing
 
 
@@ -271,7 +264,7 @@ def _of_records(result: Result, selection: Selection, depth: int | None) -> List
         case TreeSweep():
             return _tree_sweep(result, selection, depth)
         case Comparison():
-            return _comparison(result, depth)
+            return _comparison(result)
         case OpTable():
             return _operators(result)
         case AllocationLog():

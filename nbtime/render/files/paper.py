@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from matplotlib import font_manager
+from matplotlib import colors, font_manager, rcParams
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
@@ -38,6 +38,13 @@ def _drawable(character: str, font: FontProperties) -> str:
         if font_manager.get_font(font_manager.findfont(one)).get_char_index(ord(character)):
             return character
     return f"[U+{ord(character):04X}]"
+
+
+def _shade(lightness: float) -> tuple[float, ...]:
+    """Between the ink and the ground of the user's style, in which the figures are drawn too."""
+    ink, ground = colors.to_rgb(rcParams["text.color"]), rcParams["figure.facecolor"]
+    ends = zip(ink, colors.to_rgb("white" if ground == "none" else ground), strict=True)
+    return tuple(start + lightness * (end - start) for start, end in ends)
 
 
 class Style:
@@ -77,9 +84,9 @@ class _Ink(Artist):
         pen.set_linewidth(0)
         for box, grey in self.boxes:
             corners = [box.p0, (box.x1, box.y0), box.p1, (box.x0, box.y1), box.p0]
-            renderer.draw_path(pen, Path(corners, closed=True), IdentityTransform(), (grey,) * 3)
+            renderer.draw_path(pen, Path(corners, closed=True), IdentityTransform(), _shade(grey))
         for x, y, text, style in self.texts:
-            pen.set_foreground((style.ink,) * 3)
+            pen.set_foreground(_shade(style.ink))
             renderer.draw_text(pen, x, y, text, style.font, 0)
         pen.restore()
 
@@ -115,7 +122,7 @@ class Paper:
         left = (WIDTH - figure.get_figwidth() * POINTS_PER_INCH) / 2
         page = (-left, lower_edge - HEIGHT, WIDTH, HEIGHT)
         inches = Bbox.from_bounds(*(length / POINTS_PER_INCH for length in page))
-        self._pdf.savefig(figure, bbox_inches=inches, facecolor="white")
+        self._pdf.savefig(figure, bbox_inches=inches)
         self._ink, self._down, self._figure = _Ink(), TOP, None
 
     def make_room(self, height: float, for_figure: bool = False) -> None:

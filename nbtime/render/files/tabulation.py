@@ -36,8 +36,7 @@ def _labelled_findings(sweep: Sweep) -> Iterator[str]:
 def _depth(result: Result) -> int | None:
     if isinstance(result, TreeSweep):
         return next((cell.tree.depth for cell in result.cells if cell.tree), None)
-    tree = result.after if isinstance(result, Comparison) else result
-    return tree.depth if isinstance(tree, ModuleTree) else None
+    return result.depth if isinstance(result, ModuleTree) else None
 
 
 def _held(result: Result, listing: Listing, selection: Selection) -> Point:
@@ -169,8 +168,8 @@ def _columns(listing: Listing, named: list[Field], held: Point, unit: str | None
         made = writer.columns(field, variants, fails)
         for column in made:
             column.rank, column.is_key = rank, field.key in keys
-        if field.key == "ratio" and listing.variants:
-            made[0].legend.insert(0, f"A ratio is the time over that of {listing.variants[0]}.")
+        if field.key == "ratio" and listing.baseline is not None:
+            made[0].legend.insert(0, f"A ratio is the time over that of {listing.baseline}.")
         if fails and field.key != "error":
             made[0].legend[:0] = writer.reasons()
         columns += made

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from nbtime import units
 from nbtime.errors import UsageError
@@ -11,7 +12,7 @@ from nbtime.results import slices
 from nbtime.results.base import Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
-from nbtime.results.tree import ModuleTree
+from nbtime.results.tree import ModuleTree, RowKey
 from nbtime.results.tree_sweep import TreeSweep
 
 MIN_INCHES, MAX_INCHES = 1.5, 30
@@ -48,7 +49,14 @@ def _columns(columns: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def _to_depth(result: Result, depth: int | None) -> Result:
+def levels_of(tree: ModuleTree) -> dict[RowKey | None, int]:
+    levels: dict[RowKey | None, int] = {None: -1}
+    for row in tree.rows:
+        levels[row.key] = levels[row.parent_key] + 1
+    return levels
+
+
+def _to_depth(result: Result, depth: int) -> Result:
     match result:
         case ModuleTree():
             return dataclasses.replace(result, depth=depth)
@@ -58,8 +66,13 @@ def _to_depth(result: Result, depth: int | None) -> Result:
                 for c in result.cells
             ]
             return dataclasses.replace(result, cells=cells)
-        case Comparison(after=ModuleTree() as after):
-            return dataclasses.replace(result, after=dataclasses.replace(after, depth=depth))
+        case Comparison(before=ModuleTree() as before, after=ModuleTree() as after):
+            levels: dict[Any, int] = levels_of(before) | levels_of(after)
+            rows = [
+                r for r in result.rows if levels.get((r.key["model"], r.key["path"]), 0) <= depth
+            ]
+            after = dataclasses.replace(after, depth=depth)
+            return dataclasses.replace(result, rows=rows, after=after)
     raise UsageError(f"depth is for module trees; this is a {type(result).__name__}.")
 
 
@@ -93,7 +106,8 @@ def chosen(
     if where is not None and where != {}:
         result = _within(result, where)
     if depth is not None:
-        result = _to_depth(result, Options(depth=depth).depth)
+        depth = Options(depth=depth).depth or 0
+        result = _to_depth(result, depth)
     return result, Choices(
         depth=depth,
         kind=kind,
