@@ -49,7 +49,7 @@ class Columns:
         self._name_characters = max(length + 2 * level for length, level in labels)
         widest = max(length * CHARACTER_EM + level * INDENT_EM for length, level in labels)
         widest = min(widest, MAX_NAME_EM)
-        self.name_em = round(widest + MARKER_EM, 1)
+        self.name_em = round(widest + MARKER_EM + 1, 1)
         self._characters = {
             column: max([len(column), *(len(self._text(line, column)) for line, _ in rows)])
             for column in tree.columns
