@@ -60,8 +60,13 @@ def add(values: Iterable[float | None]) -> float | None:
     return sum(known) if known else None
 
 
+def _add_column(values: tuple[float | None, ...]) -> float | None:
+    """As `add`, and quicker for the many columns that are wholly unknown."""
+    return None if values[0] is None and values.count(None) == len(values) else add(values)
+
+
 def _add_runs(runs: Iterable[Sequence[float]]) -> list[float]:
-    return [sum(run) for run in zip(*filter(None, runs), strict=True)]
+    return list(map(sum, zip(*filter(None, runs), strict=True)))
 
 
 def total_samples(rows: Sequence[Row]) -> dict[RowKey, list[float]]:
@@ -69,15 +74,17 @@ def total_samples(rows: Sequence[Row]) -> dict[RowKey, list[float]]:
     parts: dict[RowKey | None, list[list[float]]] = defaultdict(list)
     totals = {}
     for row in reversed(rows):
-        totals[row.key] = _add_runs([row.self_samples, *parts.pop(row.key, [])])
-        parts[row.parent_key].append(totals[row.key])
+        key = row.key
+        inner = parts.pop(key, None)
+        totals[key] = total = _add_runs([row.self_samples, *inner]) if inner else row.self_samples
+        parts[row.parent_key].append(total)
     return totals
 
 
 def merge(rows: Sequence[Row]) -> Row:
     """Several rows as one."""
-    columns = zip(*map(attrgetter(*_SUMMED), rows), strict=True)
-    sums: dict[str, Any] = dict(zip(_SUMMED, map(add, columns), strict=True))
+    columns = zip(_SUMMED, zip(*map(attrgetter(*_SUMMED), rows), strict=True), strict=True)
+    sums: dict[str, Any] = {name: _add_column(column) for name, column in columns}
     if any(row.parameters is None for row in rows):
         sums["parameters"] = None
     sums["flops_partial"] = any(row.flops_partial for row in rows)
@@ -203,6 +210,8 @@ class _Grouper:
 
     def group(self, branch: Branch, list_members: bool) -> Branch:
         """The branch with each run of like children replaced by their sum."""
+        if not branch.children:
+            return branch
         children = []
         for run in self.runs(branch.children):
             if len(run) < MIN_GROUP:

@@ -124,8 +124,9 @@ def many_modules():
             tree = nbtime.profile(lambda: model(x))
             pages += [tree._repr_html_(), repr(tree)]
 
-        sizes[count] = seconds(trace), len(pages[0])
-    yield at_most("10,000 modules", sizes[10_000][0], 5, units.seconds)
+        sizes[count] = seconds(trace), len(pages[0].encode())
+    yield at_most("10,000 modules", sizes[10_000][0], 3, units.seconds)
+    yield at_most("their output", sizes[10_000][1], 10**6, "{:,} bytes".format)
     for index, name in enumerate(("time", "size of the HTML")):
         yield at_most(
             f"{name}, 10,000 modules over 1,000",

@@ -19,6 +19,10 @@ _lock = threading.RLock()
 _thread = threading.local()
 
 
+#: So many new objects take a noticeable time to scan for garbage.
+MANY_OBJECTS = 50_000
+
+
 class Undo:
     """A stack of steps that put things back.
 
@@ -113,6 +117,11 @@ class Session:
                 self.undo.push(gc.enable)
                 gc.disable()
             yield
+            if gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
+                # They join the oldest generation at once. Otherwise they would be scanned three
+                # times on the way, in the middle of the user's code.
+                self.undo.push(gc.unfreeze)
+                gc.freeze()
 
     def now(self) -> float:
         """The time, less what nbtime has spent on pauses."""

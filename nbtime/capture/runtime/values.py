@@ -37,6 +37,8 @@ def _shape_label(tensor: torch.Tensor) -> str:
 
 def output_label(value: object) -> str:
     """The shapes of the first tensors that a module returned."""
+    if type(value) is torch.Tensor:
+        return _shape_label(value)
     # Tensors that lie deeper, as in a key-value cache, are shown only if there are no others.
     near, far = (itertools.islice(objects.tensors_in(value, depth), 3) for depth in (1, 4))
     shapes = [_shape_label(tensor) for _, tensor in list(near) or far]

@@ -138,6 +138,8 @@ class Reach:
 
     def _visit(self, found: Found) -> None:
         value, name = found.value, found.name
+        if type(value) is torch.nn.Parameter and id(value) not in self._known:
+            return self._visit_parameter(found)
         if is_a(value, _DEVICE_NAMES):
             return self._hear_devices([value])
         if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
@@ -166,6 +168,13 @@ class Reach:
             self._visit_class(value)
         elif not (is_a(value, (numpy.ndarray, *records.GENERATORS)) or records.is_table(value)):
             self._visit_object(found)
+
+    def _visit_parameter(self, found: Found) -> None:
+        """Most of what a large model holds, and none of the other questions applies to it."""
+        if id(found.value) not in self.found:
+            found.is_in_model = True
+            self.found[id(found.value)] = found
+            self._visit_tensor(found)
 
     def _has_room_for(self, found: Found) -> bool:
         cost = 1 + objects.length(found.value) // ITEMS_PER_OBJECT
@@ -218,7 +227,8 @@ class Reach:
             # Its empty registries and hooks have one record between them.
             unused = ownership.empty_registries(module)
             self._hold_attributes(found, {n: own[n] for n in own if n not in unused})
-        self._hold(found, objects.items_of(module))
+        if items := objects.items_of(module):
+            self._hold(found, items)
         self._follow_class(type(module))
 
     def _visit_object(self, found: Found) -> None:

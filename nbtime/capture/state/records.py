@@ -190,6 +190,11 @@ class Attributes(Record):
             return (cls, *(_slot_value(slot, self.value) for slot in slots), *entries)
         return (cls, *entries)
 
+    def has_changed(self) -> bool:
+        if len(self.saved) == 1 and type(self.value) is torch.nn.Parameter:  # By far the commonest.
+            return self.saved[0] is not torch.nn.Parameter or bool(vars(self.value))
+        return super().has_changed()
+
     def write(self, state: State) -> None:
         value, cls = self.value, state[0]
         if type(value) is not cls:

@@ -55,6 +55,9 @@ class Version(Record):
     def read(self) -> State:
         return (private.version(self.value),)
 
+    def has_changed(self) -> bool:
+        return bool(private.version(self.value) != self.saved[0])
+
     def write(self, state: State) -> None:
         if state[0] is not None:
             private.set_version(self.value, state[0])

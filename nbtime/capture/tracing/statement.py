@@ -206,7 +206,7 @@ class StatementTracer:
     def places_of(self, module: torch.nn.Module, caller: Node | None) -> Routes | None:
         """A module that has no rows yet gets them."""
         if self.roots.places(module) is None:
-            with self._session.pause():
+            with self._session.pause(), self._session.without_collection():
                 for member in self.roots.add_model(module, caller):
                     self._calls.pop(id(member), None)
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
