@@ -5,26 +5,32 @@ import itertools
 import numpy
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
 from nbtime import units
-from nbtime.render.plots import chart
-from nbtime.render.views.blocks import OTHER
+from nbtime.render.plots import chart, labels, ticks
+from nbtime.render.plots.chart import Frame
+from nbtime.render.plots.lettering import Lettering
+from nbtime.render.views.blocks import OTHER, Selection
 from nbtime.results.allocations import ROLES, AllocationLog, changes
 
 MAX_STEPS = 1500
-#: From the bottom up, the steady roles first; each with its place in the palette.
-_COLOURS = {
-    "parameters": 0,
-    "buffers": 7,
-    "optimizer": 2,
-    "inputs": 5,
-    "gradients": 1,
-    "activations": 3,
+#: From the bottom up, the steady roles first; each with its colour and its hatch.
+_STYLES = {
+    "parameters": (0, 3),
+    "buffers": (7, 5),
+    "optimizer": (2, 2),
+    "inputs": (5, 6),
+    "gradients": (1, 1),
+    "activations": (3, 4),
 }
 _PASS_NAMES = {"forward": "forward", "backward": "backward", "optimizer": "step"}
-#: The share of the width that a character of a pass's name takes, and the shortest pass drawn.
-_CHARACTER, _SHORTEST_PASS = 0.013, 0.003
+#: The shortest pass that is drawn, as a share of the width.
+_SHORTEST_PASS = 0.003
+HEIGHT_LINES, LEAST_LINES = 12, 6
+#: With passes, y goes to the first of these times the peak, and their brackets are at the others.
+_TOP, _BRACKET, _BRACKET_ENDS = 1.25, 1.07, 1.04
 #: A role with less than this share of the peak cannot be seen, and stays out of the legend.
 _VISIBLE = 0.003
 _Numbers = NDArray[numpy.float64]
@@ -46,45 +52,51 @@ def _levels(log: AllocationLog, device: str) -> tuple[_Numbers, _Numbers]:
     return times, levels
 
 
-def _mark_passes(ax: Axes, log: AllocationLog, end_s: float) -> None:
+def _mark_passes(ax: Axes, log: AllocationLog, end_s: float, peak: float) -> None:
     """As brackets along the top, but for a step that holds others in its closure."""
     reached_s = 0.0
     for one in log.passes:
         share = (one.end_s - one.start_s) / end_s
         if share >= _SHORTEST_PASS and one.start_s >= reached_s:
             reached_s, name = one.end_s, _PASS_NAMES[one.phase]
-            top, ink = ax.get_xaxis_transform(), chart.ink(ax)
             ends = [one.start_s, one.start_s, one.end_s, one.end_s]
-            ax.plot(ends, [0.88, 0.905, 0.905, 0.88], color=ink, linewidth=0.7, transform=top)
-            if share >= _CHARACTER * len(name):
-                middle = (one.start_s + one.end_s) / 2
-                ax.text(middle, 0.925, name, ha="center", size="small", color=ink, transform=top)
+            heights = [peak * h for h in (_BRACKET_ENDS, _BRACKET, _BRACKET, _BRACKET_ENDS)]
+            ax.plot(ends, heights, color=chart.ink(ax), linewidth=0.7, linestyle="-", marker="")
+            room = Bbox([(one.start_s, _BRACKET * peak), (one.end_s, _TOP * peak)])
+            ax.add_artist(labels.Boxed(ax, room, [name], Lettering.inside(ax), ha="center"))
 
 
-def draw_allocations(ax: Axes, log: AllocationLog) -> None:
+def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> Frame:
     if not (log.storages or log.residents):
         return chart.nothing(ax, "no tensor was allocated")
     device = log.devices[0].device if log.devices else log.storages[0].device
     times, levels = _levels(log, device)
     end_s = 1.02 * max([*times[-1:], *(one.end_s for one in log.passes)], default=0.0) or 1e-6
     times, levels = numpy.append(times, end_s), numpy.vstack([levels, levels[-1:]])
-    palette = list(chart.colours()) * len(ROLES) * 2
-    colours = {role: palette[number] for role, number in _COLOURS.items()} | {"temporaries": OTHER}
+    styles = {
+        role: chart.filled(ax, chart.colour(number), pattern)
+        for role, (number, pattern) in _STYLES.items()
+    } | {"temporaries": chart.filled(ax, OTHER, 0)}
     entries: list[chart.Entry] = []
     below = numpy.zeros(len(times))
-    for role, colour in colours.items():
+    for role, style in styles.items():
         if (heights := levels[:, ROLES.index(role)]).any():
-            ax.fill_between(times, below, below + heights, step="post", color=colour, linewidth=0)
+            ax.fill_between(times, below, below + heights, step="post", **style)
             below = below + heights
             if heights.max() >= _VISIBLE * levels.sum(axis=1).max():
-                entries.append((Patch(color=colour), role if log.devices else "made by the code"))
+                entries.append((Patch(**style), role if log.devices else "made by the code"))
     peak = log.devices[0] if log.devices else log
     (dot,) = ax.plot(peak.peak_s, peak.peak_bytes, "o", color=chart.ink(ax), markersize=4)
-    title = "alive" if device == "cpu" else f"alive on {chart.short(device)}"
-    headroom = 1.22 if log.passes else 1.08
-    ax.set(xlabel="time while logging", xlim=(0, end_s), ylim=(0, headroom * peak.peak_bytes or 1))
-    ax.set_ylabel(title, **chart.PLAIN)
-    _mark_passes(ax, log, end_s)
-    chart.unit_ticks(ax.xaxis, units.seconds)
-    chart.unit_ticks(ax.yaxis, units.size, is_binary=True)
-    chart.legend(ax, [*entries, (dot, f"peak {units.size(peak.peak_bytes)}")], is_one_row=True)
+    highest = peak.peak_bytes or 1
+    ax.set(xlim=(0, end_s), ylim=(0, (_TOP if log.passes else 1.08) * highest))
+    _mark_passes(ax, log, end_s, highest)
+    ticks.with_units(ax.xaxis, ticks.seconds(selection.unit))
+    ticks.with_units(ax.yaxis, units.size, is_binary=True)
+    line = Lettering.inside(ax).line
+    return Frame(
+        "time while logging",
+        "alive" if device == "cpu" else f"alive on {device}",
+        [*entries, (dot, f"peak {units.size(peak.peak_bytes)}")],
+        HEIGHT_LINES * line,
+        LEAST_LINES * line,
+    )

@@ -3,36 +3,24 @@
 import dataclasses
 import io
 import math
+from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.transforms import Bbox
 
 from nbtime.errors import UsageError
-from nbtime.render.plots import chart, lines, steps, timeline
-from nbtime.render.plots.allocations import draw_allocations
-from nbtime.render.plots.comparison import draw_comparison
-from nbtime.render.plots.operators import draw_operators
-from nbtime.render.plots.roofline import draw_roofline
-from nbtime.render.plots.sweep import MAX_LINES, draw_sweep
-from nbtime.render.plots.timing import draw_timing
-from nbtime.render.plots.tree import draw_icicle, draw_top
-from nbtime.render.plots.tree_sweep import draw_shares
+from nbtime.render.plots import kinds, layout
+from nbtime.render.plots.chart import Plot
+from nbtime.render.plots.curves import Curves
+from nbtime.render.plots.layout import Sheet
 from nbtime.render.views.blocks import Selection
-from nbtime.results import grid
-from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Result
-from nbtime.results.comparison import Comparison
-from nbtime.results.lines import LineTable
-from nbtime.results.operators import OpTable
-from nbtime.results.sweep import Sweep
-from nbtime.results.timeline import Timeline
-from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeSweep
 
 WIDTH_INCHES = 6.8
-ROOFLINE_HEIGHT_INCHES = 4.2
-MAX_PANELS = 8
+MAX_PANELS = 48
+#: Up to so many lines of several slices share the user's Axes. More get panels inside them.
+MAX_OVERLAID = 8
 
 
 class NotebookFigure(Figure):
@@ -44,114 +32,112 @@ class NotebookFigure(Figure):
         return file.getvalue()
 
 
-def _part(result: Result, selection: Selection) -> tuple[Result, Selection]:
-    """The kinds `lines`, `timeline`, `memory` and `roofline` are the plots of a result's parts."""
-    kind = selection.kind
-    if kind == "roofline" and not isinstance(result, OpTable):
-        if (operators := getattr(result, "operators", None)) is None:
-            raise UsageError(
-                f"This {type(result).__name__} has no operators for a roofline: measure with --ops."
-            )
-        return operators, selection
-    if kind == "memory" and isinstance(result, Timing | ModuleTree | AllocationLog):
-        log = result if isinstance(result, AllocationLog) else result.allocations
-        if log is None:
-            raise UsageError(f"This {type(result).__name__} has no log: measure with --memory.")
-        return log, Selection()
-    if kind not in ("lines", "timeline") or not hasattr(result, kind):
-        return result, selection
-    if (part := getattr(result, kind)) is None:
-        raise UsageError(f"This {type(result).__name__} has no {kind}: measure with --{kind}.")
-    return part, Selection()
+def blank(width: float, height: float, **settings: Any) -> Figure:
+    """Without the layout engine that the user's style may ask for."""
+    figure = NotebookFigure((width, height), **settings)
+    figure.set_layout_engine("none")
+    return figure
 
 
-def draw(ax: Axes, result: Result, selection: Selection) -> None:
-    result, selection = _part(result, selection)
-    kind = selection.kind
-    match result:
-        case Sweep():
-            draw_sweep(ax, result, selection)
-        case ModuleTree() if kind in (None, "icicle"):
-            draw_icicle(ax, result)
-        case ModuleTree() if kind == "top":
-            draw_top(ax, result)
-        case ModuleTree() if kind == "steps":
-            steps.draw_steps(ax, result)
-        case OpTable() if kind == "roofline":
-            draw_roofline(ax, result, selection)
-        case OpTable() if kind is not None:
-            raise UsageError(f"An OpTable plots its times, or roofline; not {kind!r}.")
-        case _ if kind is not None:
-            choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
-            raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
-        case Timing():
-            draw_timing(ax, result)
-        case TreeSweep():
-            draw_shares(ax, result, selection)
-        case Comparison():
-            draw_comparison(ax, result)
-        case OpTable():
-            draw_operators(ax, result)
-        case AllocationLog():
-            draw_allocations(ax, result)
-        case LineTable():
-            lines.draw_lines(ax, result)
-        case Timeline():
-            timeline.draw_timeline(ax, result)
+def first_panels(drawing: Plot | Curves, most: int) -> Plot:
+    """For where a refusal would help nobody."""
+    if isinstance(drawing, Plot):
+        return drawing
+    if len(drawing.panels) <= most:
+        return drawing.plot()
+    plot = dataclasses.replace(drawing, panels=drawing.panels[:most]).plot()
+    plot.heading = f"The first {most} of {len(drawing.panels):,} panels; where= chooses others."
+    return plot
 
 
-def _panels(result: Result, selection: Selection) -> list[Selection]:
-    """One selection for each panel: several where a sweep has too many lines for one."""
-    if not isinstance(result, Sweep):
-        return [selection]
-    places = grid.slices(result, selection.where)
-    if len(places) * len(result.variants) <= MAX_LINES or len(places) > MAX_PANELS:
-        return [selection]
-    return [dataclasses.replace(selection, where=where) for where in places]
+def _whole(result: Result, selection: Selection) -> Plot:
+    if (count := kinds.panel_count(result, selection)) > MAX_PANELS:
+        raise UsageError(
+            f"This figure would have {count:,} panels, and holds at most {MAX_PANELS}. "
+            f"Choose some with {kinds.where_example(result)}."
+        )
+    drawing = kinds.drawing(result, selection)
+    return drawing if isinstance(drawing, Plot) else drawing.plot()
+
+
+def _grown(plot: Plot, width: float, caption: str = "") -> tuple[Figure, Sheet]:
+    figure = blank(width, width)
+    look = layout.looks(72 * width)[0]
+    return figure, Sheet(figure, Bbox.unit(), plot, look, is_height_fixed=False, caption=caption)
+
+
+def _fitted(host: layout.Host, area: Bbox, plot: Plot, least: float, caption: str = "") -> Sheet:
+    """In the largest type that fits the area, or else in the smallest."""
+    width, height = (
+        72 * a * b / host.figure.dpi for a, b in zip(area.size, host.bbox.size, strict=True)
+    )
+    *larger, smallest = layout.looks(width, least)
+    for look in (*larger, smallest):
+        sheet = Sheet(host, area, plot, look, is_height_fixed=True, caption=caption)
+        sheet.place()
+        if sheet.least_height <= height or look is smallest:
+            break
+        sheet.remove()
+    return sheet
+
+
+def _too_small(result: Result, selection: Selection, plot: Plot, caption: str) -> UsageError:
+    width, height = selection.size or (0, 0)
+    needed = _grown(plot, width, caption)[1].usual_height / 72
+    ways = [f"size=({width:g}, {math.ceil(10 * max(needed, height + 0.1)) / 10:g})"]
+    ways += [kinds.where_example(result)] if len(plot.titles) > 1 else []
+    return UsageError(
+        f"This figure's names and labels do not fit {width:g} by {height:g} inches in "
+        f"{layout.MIN_POINTS} pt type. Try {', or fewer panels with '.join(ways)}."
+    )
+
+
+def make(result: Result, selection: Selection, caption: str = "") -> Figure:
+    """A figure of the size chosen, or else as tall as what it shows needs."""
+    plot = _whole(result, selection)
+    if selection.size is None:
+        figure, sheet = _grown(plot, WIDTH_INCHES, caption)
+        figure.set_figheight(math.ceil(10 * sheet.usual_height / 72) / 10)
+        sheet.place()
+        return figure
+    figure = blank(*selection.size)
+    sheet = _fitted(figure, Bbox.unit(), plot, layout.MIN_POINTS, caption)
+    if sheet.least_height > 72 * selection.size[1]:
+        raise _too_small(result, selection, plot, caption)
+    return figure
 
 
 def height_inches(result: Result, selection: Selection) -> float:
-    result, selection = _part(result, selection)
-    if selection.kind == "steps":
-        return steps.HEIGHT_INCHES
-    if selection.kind == "roofline":
-        return ROOFLINE_HEIGHT_INCHES
-    if (panels := len(_panels(result, selection))) > 1:
-        return 2.8 * math.ceil(panels / 2)
-    if isinstance(result, Sweep) and result.x is None:
-        return 0.9 + 0.32 * min(len(result.cells), 30)
-    if isinstance(result, LineTable):
-        return lines.height_inches(result)
-    if isinstance(result, Timeline):
-        return timeline.height_inches(result)
-    if isinstance(result, Comparison):
-        return 1.0 + 0.24 * min(len(result.rows), chart.MAX_BARS)
-    if isinstance(result, AllocationLog):
-        return 2.9
-    return 2.4 if isinstance(result, Timing) else 3.6
+    """The height that suits `fill` at `WIDTH_INCHES`."""
+    plot = first_panels(kinds.drawing(result, selection), MAX_PANELS)
+    return _grown(plot, WIDTH_INCHES)[1].usual_height / 72
 
 
-def fill(figure: Figure, result: Result, selection: Selection) -> None:
-    """Draw a result on a figure of nbtime's own."""
-    result, selection = _part(result, selection)
-    panels = _panels(result, selection)
-    columns = min(len(panels), 2)
-    for number, panel in enumerate(panels, 1):
-        ax = figure.add_subplot(math.ceil(len(panels) / columns), columns, number)
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.set_axisbelow(True)
-        ax.grid(color="#888888", alpha=0.2, linewidth=0.6)
-        draw(ax, result, panel)
+def fill(figure: Figure | SubFigure, result: Result, selection: Selection) -> None:
+    """Draw a result on a subfigure, or on the `rect` of a figure's layout engine, which it ends.
+
+    Where the area is too small, the type shrinks.
+    """
+    area, engine = Bbox.unit(), figure.figure.get_layout_engine()
+    if engine and isinstance(figure, Figure):
+        area = Bbox.from_bounds(*engine.get().get("rect", area.bounds))
+        figure.set_layout_engine("none")
+    _fitted(figure, area, first_panels(kinds.drawing(result, selection), MAX_PANELS), least=0)
 
 
 def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
     if ax is None:
-        figure = NotebookFigure(
-            (WIDTH_INCHES, height_inches(result, selection)), layout="constrained"
-        )
-        fill(figure, result, selection)
-        return figure
+        return make(result, selection)
     if not isinstance(ax, Axes):
         raise UsageError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
-    draw(ax, result, selection)
+    if selection.size:
+        raise UsageError("size is for a new figure; with ax, give it to the figure that holds ax.")
+    drawing = kinds.drawing(result, selection)
+    if isinstance(drawing, Curves) and len(drawing.panels) > 1:
+        if len(drawing.panels) * len(drawing.series) > MAX_OVERLAID:
+            ax.set_axis_off()
+            _fitted(ax, Bbox.unit(), first_panels(drawing, MAX_PANELS), least=0)
+            return ax.figure.figure
+        drawing = drawing.overlaid()
+    layout.in_axes(ax, first_panels(drawing, 1))
     return ax.figure.figure

@@ -1,20 +1,28 @@
 """The plot of an operator table."""
 
+import dataclasses
+
 from matplotlib.axes import Axes
 
-from nbtime import units
-from nbtime.render.plots import chart
+from nbtime.render.plots import bars, chart, ticks
+from nbtime.render.plots.chart import Frame
+from nbtime.render.views.blocks import Selection
 from nbtime.render.views.operators import group_name, operator_name
 from nbtime.results.operators import OpTable, totals
 
 
-def draw_operators(ax: Axes, table: OpTable) -> None:
+def draw_operators(ax: Axes, table: OpTable, selection: Selection) -> Frame:
     if not table.rows:
         return chart.nothing(ax, "no operator seen")
-    groups = (table.groups() if table.by else totals(table.rows, operator_name))[: chart.MAX_BARS]
+    every, spell = (
+        table.groups() if table.by else totals(table.rows, operator_name),
+        ticks.seconds(selection.unit),
+    )
+    groups = every[: bars.MAX_BARS]
     names = [group_name(table, group.rows[0]) for group in groups]
     ends = [group.time_s for group in groups]
-    ax.barh(range(len(names)), ends, 0.65, color=chart.colours()[0])
-    chart.bars(ax, names, ends, [units.seconds(end) for end in ends])
-    ax.set_xlabel(("kernel time" if table.kernel_times else "time") + ", all signatures together")
-    chart.unit_ticks(ax.xaxis, units.seconds)
+    rows, frame = bars.lay_out(ax, names, ends, list(map(spell, ends)))
+    ax.barh(rows, ends, bars.THICKNESS, color=chart.colour(0))
+    ticks.with_units(ax.xaxis, spell)
+    title = ("kernel time" if table.kernel_times else "time") + ", all signatures together"
+    return dataclasses.replace(frame, x_title=title + bars.of_all(len(groups), len(every)))

@@ -1,6 +1,5 @@
 """The roofline of an operator table: each signature's rate, beneath its ceiling."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from nbtime import units
-from nbtime.render.plots import chart, labels
+from nbtime.render.plots import chart, labels, ticks
+from nbtime.render.plots.chart import Frame
+from nbtime.render.plots.lettering import Lettering
 from nbtime.render.views import operators
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
@@ -19,7 +20,10 @@ MAX_POINTS, MAX_LABELS, MAX_ROOFS = 200, 12, 6
 #: Up to this many points each get a label. Of more, the slowest of each colour does.
 FEW_POINTS = 8
 #: The areas of the markers of no time and of the most, in square points.
-SMALLEST_AREA, LARGEST_AREA = 10, 110
+SMALLEST_AREA, LARGEST_AREA = 10, 80
+LEAST_LINES = 7
+#: An operator's colour and marker.
+_Style = tuple[Any, str]
 
 
 def _is_drawable(row: Operator) -> bool:
@@ -43,7 +47,7 @@ def _roof_name(ceiling: Ceiling) -> str:
     return f"{work}, {place}: {', '.join(rates)}"
 
 
-def _labels(table: OpTable, points: list[Total], colours: dict[str, Any]) -> list[labels.Label]:
+def _labels(table: OpTable, points: list[Total], styles: dict[str, _Style]) -> list[labels.Label]:
     axes = operators.varying_axes([point.rows[0] for point in points])
     found: dict[object, labels.Label] = {}
     for point in points:
@@ -52,20 +56,19 @@ def _labels(table: OpTable, points: list[Total], colours: dict[str, Any]) -> lis
         shapes = ", ".join([units.shape(shape) for shape in row.shapes if len(shape) > 1][:2])
         detail = operators.place_name(row, axes) or shapes
         is_each_named = len(points) <= FEW_POINTS
-        text = chart.short(name, 28) + (f" {chart.short(detail, 24)}" if is_each_named else "")
-        label = labels.Label(text, _spot(point), colours[name])
+        text = units.printable(f"{name} {detail}" if is_each_named else name)
+        label = labels.Label(text, _spot(point), styles[name][0], briefly=units.printable(name))
         found.setdefault(point if is_each_named else name, label)
     return list(found.values())[:MAX_LABELS]
 
 
-def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> None:
+def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> Frame:
     rows = [row for row in table.rows if grid.within(row.where, selection.where)]
     drawable = filter(_is_drawable, rows)
     points = totals(
         drawable, lambda r: (operators.signature_of(r), r.ceiling, operators.group_name(table, r))
     )[:MAX_POINTS]
     if not points:
-        ax.set_xticks([])
         return chart.nothing(ax, "no operator whose FLOPs and bytes are both known")
     ceilings = dict.fromkeys(point.rows[0].ceiling for point in points)
     roofs = {c: rates for c in ceilings if c and (rates := _rates(c))}
@@ -74,18 +77,25 @@ def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> None:
     _lay_out(ax, [*spots, *((peak / bandwidth, peak) for peak, bandwidth in roofs.values())])
     lines = [_draw_roof(ax, *rates, number) for number, rates in enumerate(roofs.values())]
     names = dict.fromkeys(operators.group_name(table, point.rows[0]) for point in points)
-    colours = dict(zip(names, itertools.cycle(chart.colours())))
-    _draw_points(ax, table, points, list(roofs), colours)
-    labels.add(ax, _labels(table, points, colours), spots, lines)
-    keys = [_key(line, marker) for line, marker in zip(lines, chart.MARKERS, strict=False)]
-    chart.legend(ax, list(zip(keys, map(_roof_name, roofs), strict=True)))
+    styles = {
+        name: (chart.colour(i), chart.MARKERS[i % len(chart.MARKERS)])
+        for i, name in enumerate(names)
+    }
+    _draw_points(ax, table, points, list(roofs), styles)
+    labels.add(ax, _labels(table, points, styles), spots, lines, may_drop=True)
+    markers = chart.MARKERS if len(roofs) > 1 else [""]
+    keys = [_key(line, marker) for line, marker in zip(lines, markers, strict=False)]
     share = sum(point.time_s for point in points) / sum(row.time_s for row in rows)
     remarks = [f"drawn: {units.percent(share)} of the operators' time"]
     if not roofs:
         remarks.append("no ceiling was measured")
     elif any((point.efficiency or 0.0) > 1 for point in points):
         remarks.append("above a roof: cached or skipped")
-    ax.set_xlabel(f"FLOPs per byte\n{'; '.join(remarks)}")
+    return Frame(
+        f"FLOPs per byte ({'; '.join(remarks)})",
+        entries=list(zip(keys, map(_roof_name, roofs), strict=True)),
+        least_height=LEAST_LINES * Lettering.inside(ax).line,
+    )
 
 
 def _lay_out(ax: Axes, spots: Sequence[labels.Spot]) -> None:
@@ -93,8 +103,8 @@ def _lay_out(ax: Axes, spots: Sequence[labels.Spot]) -> None:
     ax.set(xscale="log", yscale="log")
     ax.set_xlim(min(intensities) / 4, max(intensities) * 4)
     ax.set_ylim(min(rates) / 3, max(rates) * 2.5)
-    chart.unit_ticks(ax.xaxis, lambda value: f"{value:g}")
-    chart.unit_ticks(ax.yaxis, lambda value: units.rate(value, "flops"))
+    ticks.with_units(ax.xaxis, lambda value: f"{value:g}")
+    ticks.with_units(ax.yaxis, lambda value: units.rate(value, "flops"))
 
 
 def _draw_roof(ax: Axes, peak: float, bandwidth: float, number: int) -> Line2D:
@@ -113,12 +123,16 @@ def _key(roof: Line2D, marker: str) -> Line2D:
 
 
 def _draw_points(
-    ax: Axes, table: OpTable, points: list[Total], roofs: list[Ceiling], colours: dict[str, Any]
+    ax: Axes, table: OpTable, points: list[Total], roofs: list[Ceiling], styles: dict[str, _Style]
 ) -> None:
-    """The colour says which operator or group, the shape which roof, and the area how long."""
+    """The colour says which operator or group, the area how long, and the shape which roof.
+
+    Under one roof, the shape goes with the colour.
+    """
     for point in points:
         row = point.rows[0]
-        marker = chart.MARKERS[roofs.index(row.ceiling) if row.ceiling in roofs else len(roofs)]
+        colour, marker = styles[operators.group_name(table, row)]
+        if len(roofs) > 1:
+            marker = chart.MARKERS[roofs.index(row.ceiling) if row.ceiling in roofs else len(roofs)]
         area = SMALLEST_AREA + (LARGEST_AREA - SMALLEST_AREA) * point.time_s / points[0].time_s
-        colour = colours[operators.group_name(table, row)]
         ax.scatter(*_spot(point), area, color=colour, marker=marker, alpha=0.8, linewidths=0)

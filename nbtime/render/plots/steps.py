@@ -1,20 +1,20 @@
 """The plot of a tree's steps."""
 
 import numpy
-from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from nbtime import units
-from nbtime.render.plots import chart
+from nbtime.render.plots import chart, ticks
+from nbtime.render.plots.chart import Frame
+from nbtime.render.plots.lettering import Lettering
 from nbtime.render.views import steps as views
-from nbtime.render.views.blocks import OTHER
+from nbtime.render.views.blocks import OTHER, Selection
 from nbtime.results.steps import PARTS
 from nbtime.results.tree import ModuleTree
 
-HEIGHT_INCHES = 1.7
+HEIGHT_LINES = 6.5
 #: Beyond this many steps, a bar is the slowest of several.
 MAX_BARS = 300
 #: Up to this many bars have gaps between them.
@@ -34,27 +34,29 @@ def _bars(tree: ModuleTree) -> tuple[_Numbers, _Numbers, int]:
     return first - 0.5 + width * numpy.arange(count + 1.0), parts, width
 
 
-def _label_cut_bar(ax: Axes, edges: _Numbers, totals: _Numbers, top: float) -> None:
+def _label_cut_bar(
+    ax: Axes, edges: _Numbers, totals: _Numbers, top: float, spell: ticks.Spell
+) -> None:
     tallest = int(totals.argmax())
     if totals[tallest] > top:
         is_left = tallest < len(totals) / 2
         ax.annotate(
-            f"↑ {units.seconds(totals[tallest])}",
+            f"↑ {spell(totals[tallest])}",
             (edges[tallest + is_left], top),
             (3 if is_left else -3, -1),
             textcoords="offset points",
             ha="left" if is_left else "right",
             va="top",
-            fontsize="small",
-            color=chart.ink(ax),
+            **Lettering.inside(ax).style,
         )
 
 
-def draw_steps(ax: Axes, tree: ModuleTree) -> None:
+def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     if not tree.steps:
         return chart.nothing(ax, "the run has no more than one step")
     edges, parts, width = _bars(tree)
-    colours = [*(list(chart.colours()) * 4)[:4], OTHER]
+    styles = [*(chart.filled(ax, chart.colour(i), i) for i in range(4)), chart.filled(ax, OTHER, 4)]
+    spell = ticks.seconds(selection.unit)
     names = [part.removesuffix("_s") for part in PARTS]
     if views.are_tokens(tree):
         names[-1] = "sampling and other"
@@ -62,13 +64,13 @@ def draw_steps(ax: Axes, tree: ModuleTree) -> None:
         names[-1] = "between calls"
     entries: list[chart.Entry] = []
     below = numpy.zeros(len(parts))
-    for name, colour, heights in zip(names, colours, parts.T, strict=True):
+    for name, style, heights in zip(names, styles, parts.T, strict=True):
         if heights.any():
             if len(parts) <= SEPARATE_BARS:
-                ax.bar(edges[:-1] + 0.5, heights, 0.85, below, color=colour, linewidth=0)
+                ax.bar(edges[:-1] + 0.5, heights, 0.85, below, **style)
             else:
-                ax.stairs(below + heights, edges, baseline=below, fill=True, color=colour, lw=0)
-            entries.append((Patch(color=colour), name))
+                ax.stairs(below + heights, edges, baseline=below, fill=True, **style)
+            entries.append((Patch(**style), name))
             below = below + heights
     levels = views.percentiles(views.later_totals(tree))
     for (name, seconds), dashes in zip(levels.items(), chart.DASHES, strict=False):
@@ -77,11 +79,10 @@ def draw_steps(ax: Axes, tree: ModuleTree) -> None:
     # A slow first step would flatten all the others.
     top = min(1.08 * below.max(), 2 * max(levels.values(), default=0.0)) or 1.0
     ax.set(xlim=(edges[0], edges[-1]), ylim=(0, top))
-    _label_cut_bar(ax, edges, below, top)
+    _label_cut_bar(ax, edges, below, top, spell)
     noun = "token" if views.are_tokens(tree) else "step"
-    ax.set_xlabel(noun + (f" (each bar is the slowest of {width:,})" if width > 1 else ""))
-    ax.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
     ax.xaxis.grid(False)
-    chart.unit_ticks(ax.yaxis, units.seconds)
-    ax.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    chart.legend(ax, entries, is_one_row=True)
+    ticks.with_units(ax.xaxis, lambda index: f"{index:,.0f}", is_whole=True)
+    ticks.with_units(ax.yaxis, spell)
+    title = noun + (f" (each bar is the slowest of {width:,})" if width > 1 else "")
+    return Frame(title, entries=entries, height=HEIGHT_LINES * Lettering.inside(ax).line)

@@ -1,34 +1,40 @@
 """The plots of a module tree."""
 
+import dataclasses
+from collections import Counter
+
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
+from matplotlib.transforms import Bbox
 
 from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
-from nbtime.render.plots import chart
-from nbtime.render.plots.chart import PLAIN
-from nbtime.render.views.blocks import OTHER
-from nbtime.results.tree import ModuleTree
+from nbtime.render.plots import bars, chart, labels, ticks
+from nbtime.render.plots.chart import Frame
+from nbtime.render.plots.lettering import Lettering
+from nbtime.render.views.blocks import OTHER, Selection
+from nbtime.results.tree import ModuleTree, Row, RowKey
 
 MAX_LEVELS = 8
 #: Narrower boxes would be thinner than their own outline.
 MIN_BOX_SHARE = 0.003
 #: Trees with more rows than this have their like siblings added together.
 ICICLE_ROWS = 30
+#: A level's height in lines of text, by choice and at the least.
+LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
+#: Of a level's height: the box, and the strip at its foot that divides forward from backward.
+_BOX, _STRIP = 0.94, 0.24
 
 
-def _phase_legend(ax: Axes, tree: ModuleTree) -> None:
-    if any(row.backward_s for row in tree.rows):
-        phases = zip(chart.colours(), ("forward", "backward"), strict=False)
-        chart.legend(ax, [(Patch(color=colour), phase) for colour, phase in phases])
+def _entries(ax: Axes, tree: ModuleTree) -> list[chart.Entry]:
+    return chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
 
 
-def draw_icicle(ax: Axes, tree: ModuleTree) -> None:
-    total, palette = tree.total_s, list(chart.colours()) * 2
+def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
+    total, spell, lettering = tree.total_s, ticks.seconds(selection.unit), Lettering.inside(ax)
     if not total:
         return chart.nothing(ax, "nothing recorded")
-    characters = ax.get_window_extent().width / ax.figure.dpi * 13
     deepest = 0
 
     def box(branch: Branch, left: float, level: int) -> None:
@@ -37,20 +43,18 @@ def draw_icicle(ax: Axes, tree: ModuleTree) -> None:
         is_module = row.kind in ("module", "shared")
         inner = width - min(0.003 * total, width / 3)
         forward = inner * (row.forward_s or 0.0) / width if is_module else inner
-        colour = palette[0] if is_module else OTHER
-        ax.add_patch(Rectangle((left, level), inner, 0.92, color=colour, alpha=0.2, linewidth=0))
-        for start, part, shade in (
-            (left, forward, colour),
-            (left + forward, inner - forward, palette[1]),
-        ):
-            ax.add_patch(Rectangle((start, level + 0.78), part, 0.14, color=shade, linewidth=0))
-        room = int(characters * width / total) - 1
-        name = chart.short(branch.name, 200)
-        fits = [text for text in (f"{name}  {units.seconds(width)}", name) if len(text) <= room]
-        if fits or room >= 6:
-            label = fits[0] if fits else chart.short(name, room)
-            style = {"ha": "center", "va": "center", "fontsize": "small", "color": chart.ink(ax)}
-            ax.text(left + inner / 2, level + 0.41, label, **style, **PLAIN)
+        style = chart.phase(ax, "forward") if is_module else chart.filled(ax, OTHER, 0)
+        foot = level + _BOX - _STRIP
+        ax.add_patch(Rectangle((left, level), inner, _BOX, alpha=0.2, **style))
+        ax.add_patch(Rectangle((left, foot), forward, _STRIP, **style))
+        backward = chart.phase(ax, "backward")
+        ax.add_patch(Rectangle((left + forward, foot), inner - forward, _STRIP, **backward))
+        name, room = (
+            units.printable(branch.name),
+            Bbox.from_bounds(left, level, inner, _BOX - _STRIP),
+        )
+        choices = [f"{name}  {spell(width)}", name]
+        ax.add_artist(labels.Boxed(ax, room, choices, lettering, ha="center"))
         boxes(branch.children, left, level + 1)
 
     def boxes(branches: list[Branch], left: float, level: int) -> None:
@@ -62,21 +66,45 @@ def draw_icicle(ax: Axes, tree: ModuleTree) -> None:
 
     boxes(folding.fold(tree, ICICLE_ROWS, list_members=False), 0.0, 0)
     ax.set(xlim=(0, total), ylim=(deepest + 1, 0), yticks=[])
-    ax.set_xlabel("total time" if tree.accumulated else "time per run")
     ax.grid(False)
     ax.spines["left"].set_visible(False)
-    chart.unit_ticks(ax.xaxis, units.seconds)
-    _phase_legend(ax, tree)
+    ticks.with_units(ax.xaxis, spell)
+    lines = (deepest + 1) * lettering.line
+    return Frame(
+        "total time" if tree.accumulated else "time per run",
+        entries=_entries(ax, tree),
+        height=LEVEL_LINES * lines,
+        least_height=LEAST_LEVEL_LINES * lines,
+    )
 
 
-def draw_top(ax: Axes, tree: ModuleTree) -> None:
-    rows, palette = folding.by_self_time(tree)[: chart.MAX_BARS], list(chart.colours()) * 2
-    ends = [row.self_s or 0.0 for row in rows]
-    for number, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        backward = (row.backward_self_s or 0.0) if row.path is not None else 0.0
-        ax.barh(number, end - backward, 0.65, color=OTHER if row.path is None else palette[0])
-        ax.barh(number, backward, 0.65, end - backward, color=palette[1])
-    chart.bars(ax, [row.name for row in rows], ends, [units.seconds(end) for end in ends])
-    ax.set_xlabel("self time")
-    chart.unit_ticks(ax.xaxis, units.seconds)
-    _phase_legend(ax, tree)
+def _own_times(tree: ModuleTree) -> list[tuple[Row, float, float]]:
+    """Rows with their self time and its backward part. Those at `depth` take what is below."""
+    owners: dict[RowKey | None, tuple[Row, int]] = {}
+    times: Counter[RowKey] = Counter()
+    backward: Counter[RowKey] = Counter()
+    for row in tree.rows:
+        above, level = owners.get(row.parent_key, (row, -1))
+        is_cut = tree.depth is not None and level >= tree.depth
+        owner, _ = owners[row.key] = (above, level) if is_cut else (row, level + 1)
+        if row.self_s is not None:
+            times.update({owner.key: row.self_s})
+            backward.update({owner.key: row.backward_self_s or 0.0})
+    return [(owners[key][0], seconds, backward[key]) for key, seconds in times.most_common()]
+
+
+def draw_top(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
+    every, spell = _own_times(tree), ticks.seconds(selection.unit)
+    shown = every[: bars.MAX_BARS]
+    ends = [seconds for _, seconds, _ in shown]
+    places, frame = bars.lay_out(ax, [row.name for row, *_ in shown], ends, list(map(spell, ends)))
+    for place, (row, end, backward) in zip(places, shown, strict=True):
+        if row.path is None:
+            ax.barh(place, end, bars.THICKNESS, color=OTHER)
+        else:
+            ax.barh(place, end - backward, bars.THICKNESS, **chart.phase(ax, "forward"))
+            ax.barh(place, backward, bars.THICKNESS, end - backward, **chart.phase(ax, "backward"))
+    ticks.with_units(ax.xaxis, spell)
+    title = "self time" + ("" if tree.depth is None else f", down to depth {tree.depth}")
+    title += bars.of_all(len(shown), len(every))
+    return dataclasses.replace(frame, x_title=title, entries=_entries(ax, tree))

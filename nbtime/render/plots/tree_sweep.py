@@ -1,57 +1,107 @@
-"""The plot of a sweep of module trees."""
+"""The plot of a sweep of module trees: each type's share of the time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-
+from nbtime import units
 from nbtime.analysis import folding
-from nbtime.render.plots import chart
+from nbtime.render.plots.curves import Curve, Curves, Panel
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from nbtime.results.base import Value
-from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeSweep, trees_along
+from nbtime.results.tree_sweep import TreeCell, TreeSweep
+from nbtime.stats import scaling
+from nbtime.stats.scaling import Finding
 
-MAX_TYPES = 6
-
-
-def _type_shares(tree: ModuleTree) -> dict[str, float]:
-    total = tree.total_s or 1.0
-    return {folding.type_name(row): (row.self_s or 0.0) / total for row, _ in folding.by_type(tree)}
+#: So many of the largest types are drawn, besides those that grow fastest; the rest are summed.
+LARGEST_TYPES = 5
 
 
-def draw_shares(ax: Axes, sweep: TreeSweep, selection: Selection) -> None:
-    where = grid.slices(sweep, selection.where)[0]
-    lines: dict[str, dict[Value, dict[str, float]]] = {}
-    for variant in sweep.variants:
-        for point, tree in trees_along(sweep, variant, where):
-            line, x = (variant, point[sweep.x]) if sweep.x else ("", variant)
-            lines.setdefault(line, {})[x] = _type_shares(tree)
-    values: list[Value] = sweep.axes[sweep.x] if sweep.x else [*sweep.variants]
-    title = (sweep.x or "variant") + (f"   ({grid.describe(where)})" if where else "")
-    chart.size_axis(ax, values, title, selection.log)
-    ax.set_ylabel("share of the time (self)")
+class _Line:
+    """The trees along x, for one variant in one slice."""
+
+    def __init__(self, cells: dict[Value, TreeCell]) -> None:
+        self.gaps = {
+            x: "skipped" if c.skipped else "failed" for x, c in cells.items() if not c.tree
+        }
+        self.shares: dict[Value, dict[str, float]] = {}
+        self._readings: dict[str, list[scaling.Reading]] = defaultdict(list)
+        for x, cell in cells.items():
+            if cell.tree is None:
+                continue
+            times: dict[str, float] = defaultdict(float)
+            for row, _ in folding.by_type(cell.tree):
+                times[folding.type_name(row)] += row.self_s or 0.0
+            self.shares[x] = {name: s / (cell.tree.total_s or 1.0) for name, s in times.items()}
+            for name, seconds in times.items():
+                if units.is_number(x):
+                    time = scaling.centred(seconds, None)
+                    self._readings[name].append(scaling.Reading(x, time, grid.regime(cell.tree)))
+        fits = {name: scaling.exponent(curve) for name, curve in self._readings.items()}
+        slopes = [Finding("slope", name, fit[1], fit[0]) for name, fit in fits.items() if fit]
+        self.steepest = max(slopes, key=lambda slope: slope.value, default=None)
+
+    def growing(self) -> set[str]:
+        """The types that grow fastest: by exponent, by share gained, and by its last factor."""
+        found = {self.steepest.variant} if self.steepest else set()
+        sizes = sorted(x for x in self.shares if units.is_number(x))
+        if len(sizes) > 1 and (last := self.shares[sizes[-1]]):
+            first, before = self.shares[sizes[0]], self.shares[sizes[-2]]
+            found.add(max(last, key=lambda name: last[name] - first.get(name, 0.0)))
+            if not self.steepest:
+                found.add(max(last, key=lambda name: last[name] / (before.get(name) or 1e-12)))
+        return found
+
+    def curves(self, series: Sequence[Sequence[str]], with_findings: bool) -> list[Curve]:
+        """One for each group of types."""
+        curves = []
+        for number, names in enumerate(series):
+            curve = Curve(number, gaps={} if number else self.gaps)
+            for x, shares in self.shares.items():
+                if known := [shares[name] for name in names if name in shares]:
+                    curve.bands[x] = (sum(known),) * 3
+            if with_findings and self.steepest and [self.steepest.variant] == names:
+                curve.findings.append(self.steepest)
+            curves.append(curve)
+        return curves
+
+
+def _series(lines: Sequence[_Line]) -> list[list[str]]:
     largest: Counter[str] = Counter()
-    for shares in (shares for line in lines.values() for shares in line.values()):
+    for shares in (shares for line in lines for shares in line.shares.values()):
         largest |= Counter(shares)
-    places, palette = chart.positions(values), chart.colours()
-    entries: list[chart.Entry] = []
-    for number, (kind, _) in enumerate(largest.most_common(MAX_TYPES)):
-        for index, points in enumerate(lines.values()):
-            xs = sorted(points, key=places.__getitem__)
-            (drawn,) = ax.plot(
-                [places[x] for x in xs],
-                [points[x].get(kind, float("nan")) for x in xs],
-                color=palette[number % len(palette)],
-                marker=chart.MARKERS[number],
-                markersize=4,
-                linestyle=chart.DASHES[index % len(chart.DASHES)],
-            )
-            entries += [] if index else [(drawn, kind)]
-    for index, variant in enumerate(lines if len(lines) > 1 else ()):
-        dashes = chart.DASHES[index % len(chart.DASHES)]
-        entries.append((Line2D([], [], color=chart.ink(ax), linestyle=dashes), variant))
-    ax.set_ylim(0, min(1.08 * max(largest.values(), default=1.0), 1.04))
-    chart.unit_ticks(ax.yaxis, lambda share: f"{100 * share:.3g}%")
-    chart.legend(ax, entries)
+    ranked = [name for name, _ in largest.most_common()]
+    named = set(ranked[:LARGEST_TYPES]).union(*(line.growing() for line in lines))
+    rest = [name for name in ranked if name not in named]
+    return [[name] for name in ranked if name in named] + ([rest] if rest else [])
+
+
+def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
+    """A panel for each variant in each slice. Without axes, the variants are x."""
+    variants = sweep.variants if sweep.x else [""]
+    cells: dict[object, dict[Value, TreeCell]] = defaultdict(dict)
+    for cell in sweep.cells:
+        further = grid.key({name: v for name, v in cell.point.items() if name != sweep.x})
+        variant, x = (cell.variant, cell.point[sweep.x]) if sweep.x else ("", cell.variant)
+        cells[variant, further][x] = cell
+    places = [(v, where) for where in grid.slices(sweep, selection.where) for v in variants]
+    lines = [_Line(cells[variant, grid.key(where)]) for variant, where in places]
+    series = _series(lines) or [[""]]
+    panels = []
+    for (variant, where), line in zip(places, lines, strict=True):
+        title = ", ".join(
+            filter(None, (variant if len(variants) > 1 else "", grid.describe(where)))
+        )
+        panels.append(Panel(title, where, line.curves(series, selection.findings)))
+    return Curves(
+        x=sweep.x or "variant",
+        values=sweep.axes[sweep.x] if sweep.x else sweep.variants,
+        y_title="share of the time (self)",
+        spell=lambda share: f"{100 * share:.3g}%",
+        series=[names[0] if len(names) == 1 else f"{len(names):,} other types" for names in series],
+        panels=panels,
+        log=selection.log,
+        is_y_linear=True,
+        fitted="fastest-growing time",
+        run=len(variants),
+    )

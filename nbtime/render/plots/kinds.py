@@ -1,0 +1,148 @@
+"""Which drawing a result gets, and the words that say what part of it is drawn."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from nbtime import units
+from nbtime.errors import UsageError
+from nbtime.render.plots import bars
+from nbtime.render.plots.allocations import draw_allocations
+from nbtime.render.plots.chart import Frame, Plot
+from nbtime.render.plots.comparison import draw_comparison, ratio_curves
+from nbtime.render.plots.curves import Curves
+from nbtime.render.plots.lines import draw_lines
+from nbtime.render.plots.operators import draw_operators
+from nbtime.render.plots.roofline import draw_roofline
+from nbtime.render.plots.steps import draw_steps
+from nbtime.render.plots.sweep import draw_variants, sweep_curves
+from nbtime.render.plots.timeline import draw_timeline
+from nbtime.render.plots.timing import draw_timing
+from nbtime.render.plots.tree import draw_icicle, draw_top
+from nbtime.render.plots.tree_sweep import share_curves
+from nbtime.render.views.blocks import Selection
+from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog
+from nbtime.results.base import Grid, Result
+from nbtime.results.comparison import Comparison
+from nbtime.results.lines import LineTable
+from nbtime.results.operators import OpTable
+from nbtime.results.sweep import Sweep, SweepCell
+from nbtime.results.timeline import Timeline
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeCell, TreeSweep
+
+_Draw = Callable[[Axes, Any, Selection], Frame]
+#: For each type of result, its kinds of plot.
+_DRAWN: dict[type, dict[str | None, _Draw]] = {
+    Timing: {None: draw_timing},
+    ModuleTree: {None: draw_icicle, "icicle": draw_icicle, "top": draw_top, "steps": draw_steps},
+    Comparison: {None: draw_comparison},
+    OpTable: {None: draw_operators, "roofline": draw_roofline},
+    AllocationLog: {None: draw_allocations, "memory": draw_allocations},
+    LineTable: {None: draw_lines},
+    Timeline: {None: draw_timeline},
+}
+#: The kinds that plot a part of a result: its attribute, its name and the flag that measures it.
+_PARTS = {
+    "roofline": ("operators", "operators for a roofline", "ops"),
+    "memory": ("allocations", "log", "memory"),
+    "lines": ("lines", "lines", "lines"),
+    "timeline": ("timeline", "timeline", "timeline"),
+}
+
+
+def _last_cell(sweep: Sweep | TreeSweep, selection: Selection) -> tuple[Result, str]:
+    """The result measured last among those on show, and its name."""
+    where = selection.where | (
+        {sweep.x: selection.at} if sweep.x and selection.at is not None else {}
+    )
+    cells: Sequence[SweepCell | TreeCell] = sweep.cells
+    for cell in reversed(cells):
+        if cell.result and grid.within(cell.point, where):
+            variant = cell.variant if len(sweep.variants) > 1 else ""
+            return cell.result, ", ".join(filter(None, (variant, grid.describe(cell.point))))
+    return sweep, ""
+
+
+def _pooled(table: OpTable, selection: Selection) -> str:
+    """Says which points of a sweep an operator table holds."""
+    rows = [row for row in table.rows if grid.within(row.where, selection.where)]
+    parts = []
+    for axis in dict.fromkeys(axis for row in rows for axis in row.where):
+        values = list(dict.fromkeys(units.label(row.where.get(axis)) for row in rows))
+        parts.append(f"{axis}={values[0]}" if len(values) == 1 else f"every {axis}")
+    return ", ".join(parts)
+
+
+def _part(result: Result, selection: Selection) -> tuple[Result, Selection, str]:
+    """The part that the kind names, how to draw it, and which point it is from."""
+    kind, holder, title = selection.kind, result, ""
+    is_part = (
+        (kind == "roofline" and not isinstance(result, OpTable))
+        or (kind == "memory" and isinstance(result, Timing | ModuleTree))
+        or (kind in ("lines", "timeline") and hasattr(result, kind))
+    )
+    if kind is None or not is_part:
+        return result, selection, title
+    if isinstance(result, TreeSweep) or (isinstance(result, Sweep) and kind != "roofline"):
+        holder, title = _last_cell(result, selection)
+        selection = dataclasses.replace(selection, where={})
+    attribute, name, flag = _PARTS[kind]
+    if (part := getattr(holder, attribute, None)) is None:
+        raise UsageError(f"This {type(result).__name__} has no {name}: measure with --{flag}.")
+    return part, dataclasses.replace(selection, kind=kind if kind == "roofline" else None), title
+
+
+def _swept(result: Result) -> Sweep | TreeSweep | None:
+    """The sweep over whose slices the result's lines are drawn, if it is drawn as lines."""
+    if isinstance(result, Comparison) and len(result.rows) > bars.MAX_BARS:
+        result = result.after
+    if isinstance(result, TreeSweep) or (isinstance(result, Sweep) and result.x):
+        return result
+    return None
+
+
+def panel_count(result: Result, selection: Selection) -> int:
+    sweep = _swept(_part(result, selection)[0])
+    if sweep is None or sweep.x is None:
+        return 1
+    free = [
+        values for name, values in sweep.axes.items() if name not in (sweep.x, *selection.where)
+    ]
+    return math.prod(map(len, free)) * (len(sweep.variants) if isinstance(sweep, TreeSweep) else 1)
+
+
+def where_example(result: Result) -> str:
+    sweep = result.after if isinstance(result, Comparison) else result
+    further = list(sweep.axes.items())[1:] if isinstance(sweep, Grid) else []
+    if not further:
+        return "where="
+    name, values = max(further, key=lambda axis: len(axis[1]))
+    return f"where={ ({name: values[0]})!r}"
+
+
+def drawing(result: Result, selection: Selection) -> Plot | Curves:
+    result, selection, title = _part(result, selection)
+    kind, sweep = selection.kind, _swept(result)
+    if isinstance(result, Sweep) and sweep:
+        return sweep_curves(result, selection)
+    if isinstance(result, TreeSweep) and kind is None:
+        return share_curves(result, selection)
+    if isinstance(result, Comparison) and isinstance(sweep, Sweep) and kind is None:
+        return ratio_curves(result, sweep, selection)
+    if isinstance(result, Sweep):
+        return Plot(lambda axes: draw_variants(axes[0], result, selection))
+    draw = _DRAWN.get(type(result), {}).get(kind)
+    if draw is None and isinstance(result, OpTable):
+        raise UsageError(f"An OpTable plots its times, or roofline; not {kind!r}.")
+    if draw is None:
+        choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
+        raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
+    if isinstance(result, OpTable):
+        title = title or _pooled(result, selection)
+    return Plot(lambda axes: draw(axes[0], result, selection), [title])
