@@ -20,10 +20,10 @@ MAX_STEPS = 1500
 _STYLES = {
     "parameters": (0, 3),
     "buffers": (7, 5),
-    "optimizer": (2, 2),
+    "optimizer": (2, 4),
     "inputs": (5, 6),
     "gradients": (1, 1),
-    "activations": (3, 4),
+    "activations": (3, 2),
 }
 _PASS_NAMES = {"forward": "forward", "backward": "backward", "optimizer": "step"}
 #: The shortest pass that is drawn, as a share of the width.

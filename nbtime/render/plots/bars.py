@@ -12,8 +12,9 @@ from nbtime.render.plots.lettering import PLAIN, Lettering, extent
 MAX_BARS = 12
 #: Names wrap at this share of the width.
 NAME_SHARE = 0.42
-#: In lines of text: a bar's thickness, and the room between rows by choice and at the least.
-THICKNESS, GAP, LEAST_GAP = 0.95, 0.55, 0.05
+#: In the units of y: a bar's thickness, and the gap between two bars with one line each.
+THICKNESS, GAP = 0.95, 0.55
+_PITCH = THICKNESS + GAP
 _LABEL_PAD_POINTS = 3
 
 
@@ -24,15 +25,15 @@ def lay_out(
     labels: Sequence[str],
     above: float = 0.0,
 ) -> tuple[list[float], Frame]:
-    """Gives each bar's place on y, whose unit is a line of text. `above` keeps lines free."""
+    """Gives each bar's place on y. `above` keeps so many lines of text free over each."""
     naming, lettering, room = ticks.lettering_of(ax.yaxis), Lettering.inside(ax), extent(ax)[0]
     wrapped = [naming.wrap(name, NAME_SHARE * room) for name in names]
     labels = [lettering.wrap(label, 0.3 * room) for label in labels]
     lines = [max(a.count("\n"), b.count("\n")) + 1 for a, b in zip(wrapped, labels, strict=True)]
-    heights = [count + above for count in lines]
-    bottoms = list(itertools.accumulate(height + GAP for height in heights))
-    rows = [bottom - (count + GAP) / 2 for bottom, count in zip(bottoms, lines, strict=True)]
-    total = max(bottoms, default=1.0)
+    heights = [(count + above) * _PITCH for count in lines]
+    bottoms = list(itertools.accumulate(heights))
+    rows = [bottom - count * _PITCH / 2 for bottom, count in zip(bottoms, lines, strict=True)]
+    total = max(bottoms, default=_PITCH)
     ax.set_yticks(rows, wrapped, **PLAIN)
     ax.set_ylim(total + GAP / 2, -GAP / 2)
     ax.tick_params(axis="y", length=0)
@@ -53,10 +54,9 @@ def lay_out(
         ax.set_xlim(low, low + (max(spans, default=0.0) or 1.0))
         return 0.0
 
-    tallest = max(heights, default=1)
-    squeeze = 1.0 if above else (tallest + LEAST_GAP) / (tallest + GAP)
-    height = (total + GAP) * naming.line
-    return rows, Frame(height=height, least_height=squeeze * height, fit=fit)
+    least = (total + GAP) / _PITCH * naming.line
+    height = least + (0.2 if above else GAP) * naming.line * len(rows)
+    return rows, Frame(height=height, least_height=least, fit=fit)
 
 
 def of_all(shown: int, count: int) -> str:

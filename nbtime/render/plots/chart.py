@@ -21,7 +21,7 @@ DASHES: tuple[Any, ...] = (
     *((0, (2, 1.2)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1))),
 )
 #: These tell filled areas apart in greyscale.
-HATCHES = ("", "/////", "....", "\\\\\\\\\\", "xxxx", "||||", "----")
+HATCHES = ("", "/////", "...", "\\\\\\\\\\", "xxxx", "||||", "----")
 _PHASES = ("forward", "backward")
 Entry = tuple[Artist, str]
 
@@ -50,6 +50,8 @@ class Plot:
     heading: str = ""
     #: So many panels in a row belong together.
     run: int = 1
+    #: The same with ever fewer of its rows, for where there is no room for all.
+    briefer: Sequence["Plot"] = ()
 
 
 def colours() -> Sequence[Any]:
@@ -68,10 +70,15 @@ def ink(ax: Axes) -> Any:
     return ax.xaxis.label.get_color()
 
 
+def is_on_paper(ax: Axes) -> bool:
+    """A notebook's plot is transparent instead."""
+    return to_rgba(ax.get_facecolor())[3] > 0
+
+
 def filled(ax: Axes, face: Any, pattern: int) -> dict[str, Any]:
-    """The style of an area. Hatches are cut in the paper's colour; a notebook's plot has none."""
-    paper = to_rgba(ax.get_facecolor())
-    hatch = HATCHES[pattern % len(HATCHES)] if paper[3] else ""
+    """The style of an area. Hatches are cut in the paper's colour, so only on paper."""
+    hatch = HATCHES[pattern % len(HATCHES)] if is_on_paper(ax) else ""
+    paper = to_rgba(ax.get_facecolor(), 0.65)
     return {"facecolor": face, "edgecolor": paper, "hatch": hatch or None, "linewidth": 0}
 
 

@@ -46,12 +46,14 @@ def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> 
     )
 
 
-def draw_comparison(ax: Axes, comparison: Comparison, selection: Selection) -> Frame:
+def draw_comparison(
+    ax: Axes, comparison: Comparison, selection: Selection, most: int = bars.MAX_BARS
+) -> Frame:
     after, changes, seconds = comparison.after, comparison.rows, ticks.seconds(selection.unit)
     is_tree = isinstance(after, ModuleTree)
-    if not is_tree and len(changes) > bars.MAX_BARS:
+    if not is_tree and len(changes) > most:
         changes = sorted(changes, key=lambda c: -max(c.ratio or 1, 1 / (c.ratio or 1)))
-    changes = changes[: bars.MAX_BARS]
+    changes = changes[:most]
 
     def spell(value: float) -> str:
         if not is_tree:

@@ -10,6 +10,7 @@ import matplotlib
 import numpy
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.path import Path
 
 from nbtime import units
 from nbtime.render.plots import chart, labels, ticks
@@ -24,12 +25,15 @@ from nbtime.stats.scaling import Finding, exponent_text
 LOG_SPAN = 8
 #: Where x's name takes more of a panel's width than this, exponents are put on an x instead.
 _SYMBOL_SHARE = 0.1
+#: In a narrower panel, an arrow stands for the word cliff.
+_NARROW_EM = 24
 #: Lines with more points than this have markers on only some.
 _MAX_MARKERS = 24
 _HALO: dict[str, Any] = {"alpha": 0.25, "linestyle": "-", "marker": "", "solid_capstyle": "round"}
-_RING: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "mew": 0.8}
+_RING: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "mew": 0.6}
 _FORECAST: dict[str, Any] = {"linestyle": (0, (1, 2)), "markerfacecolor": "none", "linewidth": 1}
 _LEVEL: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 0.8, "marker": ""}
+_ARROW = Path([(0, -1), (0, 1), (-0.5, 0.4), (0, 1), (0.5, 0.4)], [1, 2, 1, 2, 2])
 _GAPS = {"failed": "x", "skipped": "|"}
 #: A value with the two ends of its band.
 Band = tuple[float, float, float]
@@ -87,7 +91,7 @@ class Curves:
         }
         self._curves = [curve for panel in self.panels for curve in panel.curves]
         self._findings = [finding for curve in self._curves for finding in curve.findings]
-        self._symbol = units.printable(self.x)
+        self._symbol, self._is_narrow = units.printable(self.x), False
 
     def plot(self) -> Plot:
         def draw(axes: Sequence[Axes]) -> Frame:
@@ -99,7 +103,7 @@ class Curves:
         return Plot(draw, [panel.title for panel in self.panels], run=self.run)
 
     def _style(self, ax: Axes, series: int) -> dict[str, Any]:
-        scale = Lettering.inside(ax).points / 10
+        scale = Lettering.inside(ax).points / (12 if self._is_narrow else 10)
         width = matplotlib.rcParams["lines.linewidth"]
         is_default = width == matplotlib.rcParamsDefault["lines.linewidth"]
         return {
@@ -116,6 +120,7 @@ class Curves:
         first = axes[0]
         if Lettering.inside(first).width(self._symbol) > _SYMBOL_SHARE * extent(first)[0]:
             self._symbol = "x" if len(self._symbol) > 1 else self._symbol
+        self._is_narrow = extent(first)[0] < _NARROW_EM * Lettering.inside(first).points
         self._scale_y(first)
         spots = sorted({*self.places.values(), *self._answers()})
         is_log = _calls_for_log(spots) and not _is_even(spots) if self.log is None else self.log
@@ -181,8 +186,10 @@ class Curves:
         keys: dict[str, dict[str, Any]] = {}
         if "slope" in kinds:
             keys[self.fitted] = _HALO | {"linewidth": 0.6 * em}
+        if "cliff" in kinds and self._is_narrow:
+            keys["cliff"] = {"marker": _ARROW, "linestyle": "", "fillstyle": "none", "mew": 0.6}
         if "crossover" in kinds:
-            keys["crossover"] = _RING | {"markersize": em}
+            keys["crossover"] = _RING | {"markersize": 0.8 * em}
         if self.level and self.level[1]:
             keys[self.level[1]] = _LEVEL
         if any(finding.is_prediction and finding.value for finding in self._findings):
@@ -200,7 +207,7 @@ class Curves:
             for found in curve.findings:
                 label = Label("", (0.0, 0.0), chart.colour(curve.series), marker)
                 if found.kind == "slope":
-                    last = max(curve.bands, key=self.places.__getitem__)
+                    last = found.between[1]
                     spot, power = (
                         (self.places[last], curve.bands[last][0]),
                         exponent_text(found.value),
@@ -209,7 +216,7 @@ class Curves:
                     at_ends.append(label._replace(text=self._symbol, spot=spot, exponent=power))
                 elif found.kind == "cliff" and all(x in curve.bands for x in found.between):
                     ends = [(x, curve.bands[x][0]) for x in found.between]
-                    text = f"cliff {units.ratio(found.value)}"
+                    text = ("↑" if self._is_narrow else "cliff ") + units.ratio(found.value)
                     free.append(label._replace(text=text, spot=ends[0], until=ends[1]))
                 elif found.kind == "fit" and self.level:
                     sign = "≈" if found.is_prediction else "="
@@ -260,10 +267,16 @@ class Curves:
                 along = to_scale(numpy.column_stack([xs[span], ys[span]]))
                 at = to_scale([(found.value, 1.0)])[0, 0]
                 ring = ax.transScale.inverted().transform([(at, numpy.interp(at, *along.T))])
-                lines += ax.plot(*ring.T, color=chart.ink(ax), markersize=em, zorder=3, **_RING)
+                lines += ax.plot(
+                    *ring.T, color=chart.ink(ax), markersize=0.8 * em, zorder=3, **_RING
+                )
             elif found.kind == "fit" and found.value and self.level and span.any():
                 ends = [xs[span][-1], found.value], [ys[span][-1], self.level[0]]
-                answer = style | {"markersize": 0.7 * em, "markeredgewidth": 1, "markevery": [1]}
+                answer: dict[str, Any] = style | {
+                    "markersize": 0.7 * em,
+                    "markeredgewidth": 1,
+                    "markevery": [1],
+                }
                 answer |= _FORECAST if found.is_prediction else {"linestyle": "none"}
                 lines += ax.plot(*ends, **answer)
         return lines

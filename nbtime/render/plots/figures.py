@@ -67,15 +67,16 @@ def _grown(plot: Plot, width: float, caption: str = "") -> tuple[Figure, Sheet]:
 
 
 def _fitted(host: layout.Host, area: Bbox, plot: Plot, least: float, caption: str = "") -> Sheet:
-    """In the largest type that fits the area, or else in the smallest."""
-    width, height = (
-        72 * a * b / host.figure.dpi for a, b in zip(area.size, host.bbox.size, strict=True)
-    )
-    *larger, smallest = layout.looks(width, least)
-    for look in (*larger, smallest):
-        sheet = Sheet(host, area, plot, look, is_height_fixed=True, caption=caption)
+    """In the largest type and with the most rows that fit the area, or else the least of both."""
+    scale = 72 / host.figure.dpi
+    looks = layout.looks(scale * area.width * host.bbox.width, least)
+    legible = [look for look in looks if look.points >= layout.MIN_POINTS] or looks[:1]
+    ways = [(plot, look) for look in legible] + [(brief, legible[-1]) for brief in plot.briefer]
+    ways += [(ways[-1][0], look) for look in looks[len(legible) :]]
+    for number, (shown, look) in enumerate(ways, 1):
+        sheet = Sheet(host, area, shown, look, is_height_fixed=True, caption=caption)
         sheet.place()
-        if sheet.least_height <= height or look is smallest:
+        if sheet.least_height <= scale * area.height * host.bbox.height or number == len(ways):
             break
         sheet.remove()
     return sheet

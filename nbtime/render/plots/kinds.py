@@ -3,9 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
-
-from matplotlib.axes import Axes
 
 from nbtime import units
 from nbtime.errors import UsageError
@@ -36,7 +33,7 @@ from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
-_Draw = Callable[[Axes, Any, Selection], Frame]
+_Draw = Callable[..., Frame]
 #: For each type of result, its kinds of plot.
 _DRAWN: dict[type, dict[str | None, _Draw]] = {
     Timing: {None: draw_timing},
@@ -47,6 +44,9 @@ _DRAWN: dict[type, dict[str | None, _Draw]] = {
     LineTable: {None: draw_lines},
     Timeline: {None: draw_timeline},
 }
+#: These take the most rows to draw, and say what they leave out.
+_CAN_BE_BRIEF = (draw_top, draw_comparison, draw_operators, draw_lines, draw_timeline)
+_FEWER_ROWS = (10, 8, 6, 4, 3)
 #: The kinds that plot a part of a result: its attribute, its name and the flag that measures it.
 _PARTS = {
     "roofline": ("operators", "operators for a roofline", "ops"),
@@ -145,4 +145,9 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
         raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
     if isinstance(result, OpTable):
         title = title or _pooled(result, selection)
-    return Plot(lambda axes: draw(axes[0], result, selection), [title])
+
+    def plot(*most: int) -> Plot:
+        return Plot(lambda axes: draw(axes[0], result, selection, *most), [title])
+
+    briefer = list(map(plot, _FEWER_ROWS)) if draw in _CAN_BE_BRIEF else []
+    return dataclasses.replace(plot(), briefer=briefer)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, TransformedBbox
 from numpy.typing import NDArray
 
+from nbtime.render.plots import chart
 from nbtime.render.plots.layout import MIN_POINTS
 from nbtime.render.plots.lettering import Lettering, extent
 
@@ -48,6 +50,13 @@ def _raised(ax: Axes, lettering: Lettering) -> Lettering:
     return Lettering(points, ax.figure.dpi, lettering.ink)
 
 
+def _readable(ax: Axes, colour: Any) -> Any:
+    """On paper, halfway to the ink, since a line's colour is too pale for small type in grey."""
+    if not chart.is_on_paper(ax):
+        return colour
+    return tuple(numpy.mean([to_rgb(colour), to_rgb(chart.ink(ax))], axis=0))
+
+
 def size(ax: Axes, label: Label) -> tuple[float, float]:
     lettering = Lettering.inside(ax)
     width, height = lettering.width(label.text), lettering.height(label.text)
@@ -67,8 +76,9 @@ class _Tag:
         self.label = label
         self.width, self.height = size(ax, label)
         common: dict[str, Any] = {"transform": ax.transAxes, "color": label.colour, "zorder": 4}
-        self._text = Text(0, 0, label.text, **(self._type.style | common))
-        self._exponent = Text(0, 0, label.exponent, **(_raised(ax, self._type).style | common))
+        words: dict[str, Any] = common | {"color": _readable(ax, label.colour), "zorder": 5}
+        self._text = Text(0, 0, label.text, **(self._type.style | words))
+        self._exponent = Text(0, 0, label.exponent, **(_raised(ax, self._type).style | words))
         dot = 0.5 * self._type.points
         self._marker = Line2D([], [], marker=label.marker, markersize=dot, mew=0, ls="", **common)
         self._leader = Line2D([], [], linewidth=0.5, marker="", linestyle="-", **common)
@@ -114,10 +124,10 @@ def _spread(wanted: Sequence[float], pitch: float, high: float) -> list[float]:
 
 
 def _holding(points: _Numbers, lefts: _Numbers, bottoms: _Numbers, tag: _Tag, pad: float) -> Any:
-    """For each left and each bottom, whether the label there would hold any of the points."""
+    """For each left and each bottom, how many of the points the label there would hold."""
     across = abs(points[:, 0] - (lefts[:, None] + tag.width / 2)) < tag.width / 2 + pad
     up = abs(points[:, 1] - (bottoms[:, None] + tag.height / 2)) < tag.height / 2 + pad
-    return numpy.einsum("ip,jp->ij", across, up)
+    return numpy.einsum("ip,jp->ij", across.astype(numpy.float32), up.astype(numpy.float32))
 
 
 class _Placer(Artist):
@@ -182,8 +192,8 @@ class _Placer(Artist):
             gaps = numpy.maximum(abs(across) - tag.width / 2, 0)[:, None]
             cost = numpy.hypot(gaps, numpy.maximum(abs(up) - tag.height / 2, 0)) + 0.1 * abs(up)
             covers = _holding(lines, lefts, bottoms, tag, 1.5)
-            covers |= _holding(spots, lefts, bottoms, tag, CLEARANCE)
-            cost = numpy.where(covers, cost + (numpy.inf if self._may_drop else _COVERING), cost)
+            covers += 4 * _holding(spots, lefts, bottoms, tag, CLEARANCE)
+            cost += _COVERING * numpy.sqrt(covers)
             for left, bottom, other in taken:
                 beside = (lefts < left + other.width + 3) & (lefts + tag.width + 3 > left)
                 level = (bottoms < bottom + other.height) & (bottoms + tag.height > bottom)
@@ -193,6 +203,8 @@ class _Placer(Artist):
                 left, bottom = float(lefts[column]), float(bottoms[row])
                 taken.append((left, bottom, tag))
                 tag.put(left, bottom, named)
+                middle = left + tag.width / 2, bottom + tag.height / 2
+                lines = numpy.concatenate([lines, numpy.linspace(middle, named, 20)])
             elif self._may_drop:
                 tag.hide()
             else:

@@ -1,6 +1,5 @@
 """One legend above a plot, in even rows that read from left to right."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from nbtime import units
 from nbtime.render.plots.chart import Entry
 from nbtime.render.plots.lettering import Lettering
 
@@ -20,22 +18,28 @@ def _has_line(entry: Entry) -> bool:
     return isinstance(entry[0], Line2D) and entry[0].get_linestyle() != "None"
 
 
-def _columns(widths: Sequence[float], room: float, gap: float) -> int:
-    """As few as give the least number of rows that fits."""
-    for rows in range(1, len(widths)):
-        count = math.ceil(len(widths) / rows)
-        if sum(max(widths[i::count]) + gap for i in range(count)) - gap <= room:
-            return count
-    return 1
+def _arranged(
+    names: Sequence[str], lettering: Lettering, width: float, sample: float
+) -> tuple[int, list[str]]:
+    """The number of columns, and the names wrapped for them, that take the least height."""
+    gap, ways = _COLUMN_EM * lettering.points, []
+    for share in (1.0, 0.66, 0.5):
+        labels = [lettering.wrap(name, share * width - sample) for name in names]
+        wrapped = sum("\n" in label for label in labels)
+        for count in range(1, len(names) + 1):
+            columns = [labels[i::count] for i in range(count)]
+            needed = sum(sample + max(map(lettering.width, column)) + gap for column in columns)
+            if needed - gap <= width or (count == 1 and share == 1):
+                height = max(sum(map(lettering.height, column)) for column in columns)
+                ways.append((round(height / lettering.line) + wrapped / 2, count, labels))
+    return min(ways, key=lambda way: way[:2])[1:]
 
 
 def add(ax: Axes, entries: Sequence[Entry], width: float, **place: Any) -> Legend:
     lettering = Lettering.inside(ax)
     sample_em = _LINE_EM if any(map(_has_line, entries)) else _AREA_EM
     sample = (sample_em + _PAD_EM) * lettering.points
-    labels = [lettering.wrap(units.printable(label), width - sample) for _, label in entries]
-    widths = [sample + lettering.width(label) for label in labels]
-    count = _columns(widths, width, _COLUMN_EM * lettering.points)
+    count, labels = _arranged([name for _, name in entries], lettering, width, sample)
     order = [i for column in range(count) for i in range(column, len(entries), count)]
     # Placeholders first, since matplotlib drops a label that starts with an underscore.
     legend = ax.legend(

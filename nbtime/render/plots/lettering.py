@@ -73,6 +73,11 @@ class Lettering:
     def height(self, text: str) -> float:
         return self.line * (text.count("\n") + 1) if text else 0.0
 
+    def longest_word(self, text: str) -> float:
+        """The least width to which the text wraps with no break inside a word."""
+        words = (w for part in units.printable(text).split() for w in _BREAKS[-2].split(part))
+        return max(map(self.width, words), default=0.0)
+
     def wrap(self, text: str, width: float) -> str:
         """The whole text, in lines no wider than this."""
         lines = [""]

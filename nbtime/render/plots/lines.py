@@ -15,28 +15,28 @@ from nbtime.results.lines import LineTable, SourceLine
 MAX_LINES = 10
 #: Shorter bars than this share of the longest could not be seen.
 MIN_SHARE = 0.002
-_BAR_HEIGHT, _INDENT_POINTS = 0.7, 3
+_BAR_HEIGHT, _INDENT_POINTS = 1.0, 3
 
 
-def _shown(table: LineTable) -> list[SourceLine]:
-    ranked = passages.by_self_time(table.rows)[:MAX_LINES]
+def _shown(table: LineTable, most: int) -> list[SourceLine]:
+    ranked = passages.by_self_time(table.rows)[: min(most, MAX_LINES)]
     return [row for row in ranked if row.self_s >= MIN_SHARE * ranked[0].self_s]
 
 
-def draw_lines(ax: Axes, table: LineTable, selection: Selection) -> Frame:
-    if not (lines := _shown(table)):
+def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX_LINES) -> Frame:
+    if not (lines := _shown(table, most)):
         return chart.nothing(ax, "no line of yours ran")
     ends, spell = [line.self_s for line in lines], ticks.seconds(selection.unit)
     places = [passages.place(line) for line in lines]
-    rows, frame = bars.lay_out(ax, places, ends, list(map(spell, ends)), above=0.8)
+    rows, frame = bars.lay_out(ax, places, ends, list(map(spell, ends)), above=1.0)
     forward = [line.forward_self_s for line in lines]
     backward = [line.backward_self_s or 0.0 for line in lines]
     ax.barh(rows, forward, _BAR_HEIGHT, **chart.phase(ax, "forward"))
     ax.barh(rows, backward, _BAR_HEIGHT, forward, **chart.phase(ax, "backward"))
     ax.grid(False)
     lettering = Lettering.inside(ax, "monospace")
-    style = {"textcoords": "offset points", "va": "center", "in_layout": False, **lettering.style}
-    texts = [ax.annotate("", (0, row - 1.05), (_INDENT_POINTS, 0), **style) for row in rows]
+    style = {"textcoords": "offset points", "va": "bottom", "in_layout": False, **lettering.style}
+    texts = [ax.annotate("", (0, row - 0.72), (_INDENT_POINTS, 0), **style) for row in rows]
 
     def fit(ax: Axes) -> float:
         room = int((extent(ax)[0] - _INDENT_POINTS) / lettering.width("m"))
@@ -46,5 +46,6 @@ def draw_lines(ax: Axes, table: LineTable, selection: Selection) -> Frame:
 
     ticks.with_units(ax.xaxis, spell)
     title = "self time" + (" on the device" if table.device_times else "")
+    title += bars.of_all(len(lines), sum(line.self_s > 0 for line in table.rows))
     entries = chart.phase_entries(ax) if any(backward) else []
     return dataclasses.replace(frame, x_title=title, entries=entries, fit=fit)

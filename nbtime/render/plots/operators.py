@@ -11,14 +11,16 @@ from nbtime.render.views.operators import group_name, operator_name
 from nbtime.results.operators import OpTable, totals
 
 
-def draw_operators(ax: Axes, table: OpTable, selection: Selection) -> Frame:
+def draw_operators(
+    ax: Axes, table: OpTable, selection: Selection, most: int = bars.MAX_BARS
+) -> Frame:
     if not table.rows:
         return chart.nothing(ax, "no operator seen")
     every, spell = (
         table.groups() if table.by else totals(table.rows, operator_name),
         ticks.seconds(selection.unit),
     )
-    groups = every[: bars.MAX_BARS]
+    groups = every[:most]
     names = [group_name(table, group.rows[0]) for group in groups]
     ends = [group.time_s for group in groups]
     rows, frame = bars.lay_out(ax, names, ends, list(map(spell, ends)))

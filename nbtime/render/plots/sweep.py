@@ -37,7 +37,7 @@ def kinds(sweep: Sweep) -> list[str]:
     found = ["time", "throughput"]
     if len(sweep.variants) > 1:
         found.append("ratio")
-    if any(cell.peak_bytes is not None for cell in sweep.cells):
+    if any((cell.peak_bytes, cell.total_peak_bytes) != (None, None) for cell in sweep.cells):
         found.append("memory")
     return found
 

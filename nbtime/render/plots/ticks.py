@@ -139,7 +139,7 @@ def at_names(ax: Axes, names: Sequence[str]) -> None:
     low, high = ax.get_xlim()
     room = extent(ax)[0] / (high - low) - 0.7 * lettering.points
     widest = max(lettering.width(units.printable(name)) for name in names)
-    is_turned = widest > room and room < max(5 * lettering.points, widest / 4)
+    is_turned = room < max(widest / 4, *map(lettering.longest_word, names))
     if is_turned:
         room = max(7 * lettering.points, 1.2 * widest / max(room // lettering.line, 1))
     wrapped = {float(i): lettering.wrap(name, room) for i, name in enumerate(names)}

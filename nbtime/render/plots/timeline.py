@@ -50,9 +50,9 @@ def _label(ax: Axes, row: Interval, top: float, lettering: Lettering, spell: tic
     ax.add_artist(labels.Boxed(ax, box, choices, lettering))
 
 
-def _bands(timeline: Timeline) -> list[layout.Band]:
+def _bands(timeline: Timeline, most: int) -> list[layout.Band]:
     tracks = len({row.track for row in timeline.rows})
-    return layout.bands(timeline, max(MAX_LEVELS // max(tracks, 1), MIN_LEVELS))
+    return layout.bands(timeline, max(most // max(tracks, 1), MIN_LEVELS))
 
 
 def _styles(ax: Axes) -> dict[str, dict[str, Any]]:
@@ -112,8 +112,10 @@ def _name_crowd(
     ax.add_artist(labels.Boxed(ax, box, choices, lettering, ha="center", bbox=paper))
 
 
-def draw_timeline(ax: Axes, timeline: Timeline, selection: Selection) -> Frame:
-    total_s, bands, styles = timeline.total_s, _bands(timeline), _styles(ax)
+def draw_timeline(
+    ax: Axes, timeline: Timeline, selection: Selection, most: int = MAX_LEVELS
+) -> Frame:
+    total_s, bands, styles = timeline.total_s, _bands(timeline, most), _styles(ax)
     if not total_s:
         return chart.nothing(ax, "nothing recorded")
     spell, titling = ticks.seconds(selection.unit), Lettering.inside(ax)

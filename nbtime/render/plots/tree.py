@@ -93,9 +93,9 @@ def _own_times(tree: ModuleTree) -> list[tuple[Row, float, float]]:
     return [(owners[key][0], seconds, backward[key]) for key, seconds in times.most_common()]
 
 
-def draw_top(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
+def draw_top(ax: Axes, tree: ModuleTree, selection: Selection, most: int = bars.MAX_BARS) -> Frame:
     every, spell = _own_times(tree), ticks.seconds(selection.unit)
-    shown = every[: bars.MAX_BARS]
+    shown = every[:most]
     ends = [seconds for _, seconds, _ in shown]
     places, frame = bars.lay_out(ax, [row.name for row, *_ in shown], ends, list(map(spell, ends)))
     for place, (row, end, backward) in zip(places, shown, strict=True):

@@ -42,14 +42,13 @@ class _Line:
         self.steepest = max(slopes, key=lambda slope: slope.value, default=None)
 
     def growing(self) -> set[str]:
-        """The types that grow fastest: by exponent, by share gained, and by its last factor."""
+        """The types that grow fastest: by exponent, by share gained, and by that share's factor."""
         found = {self.steepest.variant} if self.steepest else set()
         sizes = sorted(x for x in self.shares if units.is_number(x))
         if len(sizes) > 1 and (last := self.shares[sizes[-1]]):
-            first, before = self.shares[sizes[0]], self.shares[sizes[-2]]
+            first, before = self.shares[sizes[0]], self.shares[sizes[(len(sizes) - 1) // 2]]
             found.add(max(last, key=lambda name: last[name] - first.get(name, 0.0)))
-            if not self.steepest:
-                found.add(max(last, key=lambda name: last[name] / (before.get(name) or 1e-12)))
+            found.add(max(last, key=lambda name: last[name] / (before.get(name) or 1e-12)))
         return found
 
     def curves(self, series: Sequence[Sequence[str]], with_findings: bool) -> list[Curve]:
@@ -102,6 +101,6 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
         panels=panels,
         log=selection.log,
         is_y_linear=True,
-        fitted="fastest-growing time",
+        fitted="steepest fit of a time",
         run=len(variants),
     )
