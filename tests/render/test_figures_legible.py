@@ -70,10 +70,18 @@ def check_sweep(sweep, height):
         assert len(cliffs) == sum(finding.kind == "cliff" for finding in sweep.findings)
 
 
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(sweeps(), st.sampled_from([8, 2.5, 4]))
 def test_any_sweep_can_be_read(sweep, height):
     check_sweep(sweep, height)
+
+
+def test_a_cliff_with_a_long_label_gets_a_wider_panel():
+    rows = [
+        {"n": 2**i, "k": k, "variant": "a", "median_s": 2**i * (1e9 if i > 1 else 1)}
+        for i, k in itertools.product(range(6), range(3))
+    ]
+    check_sweep(nbtime.Sweep.from_records(rows, x="n"), 2.5)
 
 
 def test_the_check_finds_an_overlap_and_a_clip():

@@ -36,6 +36,7 @@ class Frame:
     #: The height that suits it. None lets its width decide.
     height: float | None = None
     least_height: float = 0.0
+    least_width: float = 0.0
     #: Adapts the Axes to the width that they end up with, and gives the height that then takes.
     fit: Callable[[Axes], float] = field(default=lambda ax: 0.0)
 

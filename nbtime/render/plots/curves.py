@@ -25,6 +25,8 @@ from nbtime.stats.scaling import Finding, exponent_text
 LOG_SPAN = 8
 #: Where x's name takes more of a panel's width than this, exponents are put on an x instead.
 _SYMBOL_SHARE = 0.1
+#: The least width that the lines themselves take.
+_LEAST_EM = 6
 #: In a narrower panel, an arrow stands for the word cliff.
 _NARROW_EM = 24
 #: Lines with more points than this have markers on only some.
@@ -85,7 +87,8 @@ class Curves:
     run: int = 1
 
     def __post_init__(self) -> None:
-        self._is_numeric = grid.is_numeric(self.values)
+        # At a single size, as at names, the points stand side by side and have no line.
+        self._is_numeric = grid.is_numeric(self.values) and len(self.values) > 1
         self.places = {
             value: float(value if self._is_numeric else i) for i, value in enumerate(self.values)
         }
@@ -142,7 +145,9 @@ class Curves:
             finding.kind in ("slope", "fit") for finding in self._findings
         )
         title = f"{self.x} ({self._symbol})" if is_renamed else self.x
-        return Frame(title, self.y_title, self._entries(first), fit=fit)
+        widths = [labels.least_width(first, free) for free, _ in marks]
+        least = gutter + max(_LEAST_EM * Lettering.inside(first).points, *widths)
+        return Frame(title, self.y_title, self._entries(first), least_width=least, fit=fit)
 
     def _answers(self) -> list[float]:
         return [float(f.value) for f in self._findings if f.kind == "fit" and f.value]
@@ -193,9 +198,14 @@ class Curves:
         if self.level and self.level[1]:
             keys[self.level[1]] = _LEVEL
         if any(finding.is_prediction and finding.value for finding in self._findings):
-            keys["prediction"] = _FORECAST | {"marker": "o", "markersize": 0.6 * em}
+            keys["prediction"] = _FORECAST | {"marker": "o", "markersize": 0.6 * em, "mew": 1}
         for what in sorted(gaps):
-            keys[what] = {"marker": _GAPS[what], "linestyle": "", "markersize": 0.55 * em}
+            keys[what] = {
+                "marker": _GAPS[what],
+                "linestyle": "",
+                "markersize": 0.55 * em,
+                "mew": 1.2,
+            }
         ink = chart.ink(ax)
         return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
 
@@ -299,6 +309,13 @@ class Curves:
             )
             marked.update({x: marked[x] + 1 for x in values})
         return lines
+
+    def without_findings(self) -> "Curves":
+        def bare(panel: Panel) -> Panel:
+            curves = [dataclasses.replace(curve, findings=[]) for curve in panel.curves]
+            return dataclasses.replace(panel, curves=curves)
+
+        return dataclasses.replace(self, panels=list(map(bare, self.panels)))
 
     def overlaid(self) -> "Curves":
         """All panels in one, each line with its own place in the legend."""

@@ -16,11 +16,12 @@ from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.layout import Sheet
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
+from nbtime.results.sweep import Sweep
 
 WIDTH_INCHES = 6.8
 MAX_PANELS = 48
 #: Up to so many lines of several slices share the user's Axes. More get panels inside them.
-MAX_OVERLAID = 8
+MAX_OVERLAID = 4
 
 
 class NotebookFigure(Figure):
@@ -40,13 +41,16 @@ def blank(width: float, height: float, **settings: Any) -> Figure:
 
 
 def first_panels(drawing: Plot | Curves, most: int) -> Plot:
-    """For where a refusal would help nobody."""
+    """For where a refusal would help nobody: it leaves things out instead, and says so."""
     if isinstance(drawing, Plot):
         return drawing
-    if len(drawing.panels) <= most:
-        return drawing.plot()
-    plot = dataclasses.replace(drawing, panels=drawing.panels[:most]).plot()
-    plot.heading = f"The first {most} of {len(drawing.panels):,} panels; where= chooses others."
+    shown = dataclasses.replace(drawing, panels=drawing.panels[:most])
+    plot, bare = shown.plot(), shown.without_findings().plot()
+    if len(drawing.panels) > most:
+        plot.heading = f"The first {most} of {len(drawing.panels):,} panels; where= chooses others."
+    if any(curve.findings for panel in shown.panels for curve in panel.curves):
+        bare.heading = f"{plot.heading} There is no room to mark the findings.".strip()
+        plot.briefer = [bare]
     return plot
 
 
@@ -54,7 +58,7 @@ def _whole(result: Result, selection: Selection) -> Plot:
     if (count := kinds.panel_count(result, selection)) > MAX_PANELS:
         raise UsageError(
             f"This figure would have {count:,} panels, and holds at most {MAX_PANELS}. "
-            f"Choose some with {kinds.where_example(result)}."
+            f"Choose some with {kinds.where_example(result) or 'where='}."
         )
     drawing = kinds.drawing(result, selection)
     return drawing if isinstance(drawing, Plot) else drawing.plot()
@@ -86,10 +90,13 @@ def _too_small(result: Result, selection: Selection, plot: Plot, caption: str) -
     width, height = selection.size or (0, 0)
     needed = _grown(plot, width, caption)[1].usual_height / 72
     ways = [f"size=({width:g}, {math.ceil(10 * max(needed, height + 0.1)) / 10:g})"]
-    ways += [kinds.where_example(result)] if len(plot.titles) > 1 else []
+    if len(plot.titles) > 1 and (where := kinds.where_example(result)):
+        ways.append(f"fewer panels with {where}")
+    if isinstance(result, Sweep) and selection.findings and result.findings:
+        ways.append("findings=False")
     return UsageError(
         f"This figure's names and labels do not fit {width:g} by {height:g} inches in "
-        f"{layout.MIN_POINTS} pt type. Try {', or fewer panels with '.join(ways)}."
+        f"{layout.MIN_POINTS} pt type. Try {', or '.join(ways)}."
     )
 
 

@@ -121,7 +121,7 @@ def where_example(result: Result) -> str:
     sweep = result.after if isinstance(result, Comparison) else result
     further = list(sweep.axes.items())[1:] if isinstance(sweep, Grid) else []
     if not further:
-        return "where="
+        return ""
     name, values = max(further, key=lambda axis: len(axis[1]))
     return f"where={ ({name: values[0]})!r}"
 

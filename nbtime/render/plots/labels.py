@@ -62,7 +62,7 @@ def size(ax: Axes, label: Label) -> tuple[float, float]:
     width, height = lettering.width(label.text), lettering.height(label.text)
     width += _MARKER_EM * lettering.points if label.marker else 0.0
     if label.exponent:
-        return width + _raised(ax, lettering).width(label.exponent) + 1, 1.45 * lettering.points
+        return width + _raised(ax, lettering).width(label.exponent) + 0.3, 1.45 * lettering.points
     return width, height
 
 
@@ -79,6 +79,8 @@ class _Tag:
         words: dict[str, Any] = common | {"color": _readable(ax, label.colour), "zorder": 5}
         self._text = Text(0, 0, label.text, **(self._type.style | words))
         self._exponent = Text(0, 0, label.exponent, **(_raised(ax, self._type).style | words))
+        if chart.is_on_paper(ax) and not label.exponent:  # Another label's leader may pass behind.
+            self._text.set_bbox({"fc": ax.get_facecolor(), "alpha": 0.7, "lw": 0, "pad": 0})
         dot = 0.5 * self._type.points
         self._marker = Line2D([], [], marker=label.marker, markersize=dot, mew=0, ls="", **common)
         self._leader = Line2D([], [], linewidth=0.5, marker="", linestyle="-", **common)
@@ -101,8 +103,10 @@ class _Tag:
         start = left + (_MARKER_EM * em if self.label.marker else 0.0)
         base = bottom + 0.25 * em
         self._marker.set_data([(left + 0.35 * em) / room[0]], [(base + 0.35 * em) / room[1]])
-        self._text.set(text=self.label.text, position=(start, base) / room)
-        after = start + self._type.width(self.label.text) + 0.6
+        end = start + self._type.width(self.label.text)
+        x, side = (end, "right") if self.label.exponent else (start, "left")
+        self._text.set(text=self.label.text, position=(x, base) / room, ha=side)
+        after = end + 0.3
         self._exponent.set(position=(after, base + _RAISE_EM * em) / room)
         self._leader.set_visible(False)
         if named is not None:
@@ -226,6 +230,11 @@ class _Placer(Artist):
 def gutter(ax: Axes, at_ends: Sequence[Label]) -> float:
     """The width to keep free for labels at the ends of lines."""
     return max((size(ax, label)[0] + _EDGE for label in at_ends), default=0.0)
+
+
+def least_width(ax: Axes, labels: Sequence[Label]) -> float:
+    """Besides the gutter."""
+    return max((size(ax, label)[0] + 2 * _EDGE + _STEP for label in labels), default=0.0)
 
 
 def least_height(ax: Axes, labels: Sequence[Label], at_ends: Sequence[Label]) -> float:

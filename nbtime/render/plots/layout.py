@@ -106,7 +106,6 @@ class Sheet:
         self._width = self._size()[0]
         given = self._size()[1] if is_height_fixed else None
         self._columns = _columns(plot, self._width, given, look.points)
-        self._rows = math.ceil(len(plot.titles) / self._columns)
         self.axes: list[Axes] = []
         for _ in plot.titles:
             self.axes.append(self._new_axes(look))
@@ -126,8 +125,17 @@ class Sheet:
             self._legend_height = 1.04 * pixels * 72 / self._figure.dpi + PAD
         y_room = 0.6 * given if given else (self._frame.height or 12 * self._type.line) * self._rows
         self._y_title = self._type.wrap(self._frame.y_title, max(y_room, 7 * self._type.line))
-        self._margins = _Margins()
-        self._measure(self._usual_height(self._width / self._columns))
+        while True:
+            self._margins = _Margins()
+            self._measure(self._usual_height(self._width / self._columns))
+            if self._wide >= self._frame.least_width or self._columns == 1:
+                break
+            self._columns -= 1
+            self._columns = math.ceil(len(plot.titles) / self._rows)
+
+    @property
+    def _rows(self) -> int:
+        return math.ceil(len(self._plot.titles) / self._columns)
 
     def _size(self) -> tuple[float, float]:
         scale = 72 / self._figure.dpi

@@ -101,6 +101,6 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
         panels=panels,
         log=selection.log,
         is_y_linear=True,
-        fitted="steepest fit of a time",
+        fitted="steepest fitted growth in time",
         run=len(variants),
     )
