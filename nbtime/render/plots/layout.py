@@ -54,6 +54,11 @@ def _style(ax: Axes, look: Look) -> None:
             axis.label.set_color(look.ink)
 
 
+def _balanced(count: int, most: int) -> int:
+    """The fewest columns that take no more rows than `most` do."""
+    return math.ceil(count / math.ceil(count / most))
+
+
 def _columns(plot: Plot, width: float, height: float | None, em: float) -> int:
     """Rows that are full and keep like panels together, or the largest panels in a given height."""
     count, room = len(plot.titles), width - _TICKS_EM * em
@@ -72,9 +77,9 @@ def _columns(plot: Plot, width: float, height: float | None, em: float) -> int:
     if count == 4:
         most = min(most, 2)
     tidy = [columns for columns in range(2, most + 1) if is_tidy(columns)]
-    return (
-        max(tidy) if tidy and 2 * max(tidy) > most else math.ceil(count / math.ceil(count / most))
-    )
+    if tidy and 2 * max(tidy) > most:
+        return max(tidy)
+    return _balanced(count, most)
 
 
 def _shown_ticks(ax: Axes, name: str) -> list[tuple[float, str]]:
@@ -130,8 +135,7 @@ class Sheet:
             self._measure(self._usual_height(self._width / self._columns))
             if self._wide >= self._frame.least_width or self._columns == 1:
                 break
-            self._columns -= 1
-            self._columns = math.ceil(len(plot.titles) / self._rows)
+            self._columns = _balanced(len(plot.titles), self._columns - 1)
 
     @property
     def _rows(self) -> int:
