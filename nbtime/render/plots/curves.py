@@ -62,6 +62,11 @@ def _calls_for_log(numbers: Sequence[float]) -> bool:
     return bool(numbers) and min(numbers) > 0 and max(numbers) >= LOG_SPAN * min(numbers)
 
 
+def _factor(value: float) -> str:
+    """Short enough for a small panel, however large."""
+    return units.ratio(value) if value < 10_000 else f"{units.count(value)}×"
+
+
 def _is_even(spots: Sequence[float]) -> bool:
     """The last step may differ, as that of an extended sweep does."""
     steps = numpy.diff(spots[:-1]) / (spots[-1] - spots[0])
@@ -226,7 +231,7 @@ class Curves:
                     at_ends.append(label._replace(text=self._symbol, spot=spot, exponent=power))
                 elif found.kind == "cliff" and all(x in curve.bands for x in found.between):
                     ends = [(x, curve.bands[x][0]) for x in found.between]
-                    text = ("↑" if self._is_narrow else "cliff ") + units.ratio(found.value)
+                    text = ("↑" if self._is_narrow else "cliff ") + _factor(found.value)
                     free.append(label._replace(text=text, spot=ends[0], until=ends[1]))
                 elif found.kind == "fit" and self.level:
                     sign = "≈" if found.is_prediction else "="

@@ -130,7 +130,15 @@ def fill(figure: Figure | SubFigure, result: Result, selection: Selection) -> No
     if engine and isinstance(figure, Figure):
         area = Bbox.from_bounds(*engine.get().get("rect", area.bounds))
         figure.set_layout_engine("none")
-    _fitted(figure, area, first_panels(kinds.drawing(result, selection), MAX_PANELS), least=0)
+    plot = first_panels(kinds.drawing(result, selection), MAX_PANELS)
+    scale = 72 / figure.dpi
+    look = layout.looks(scale * area.width * figure.bbox.width)[0]
+    sheet = Sheet(figure, area, plot, look, is_height_fixed=False)
+    if round(sheet.usual_height) <= round(scale * area.height * figure.bbox.height) + 1:
+        sheet.place()
+    else:
+        sheet.remove()
+        _fitted(figure, area, plot, least=0)
 
 
 def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
