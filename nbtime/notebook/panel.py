@@ -1,7 +1,6 @@
 """The controls of a sweep, and the view that follows them."""
 
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,7 +51,7 @@ class Panel:
         self._result, self._output, self._live = result, output, live
         self._lock = threading.RLock()
         self._is_quiet = False
-        self._drawing: tuple[object, screen.Drawing] | None = None
+        self._screen = screen.Screen(result)
         start = first_selection(result)
         self._x, *further = result.axes
         self._size = self._axis_control(self._x, start.at, as_slider=True)
@@ -162,15 +161,7 @@ class Panel:
         export.save(self._result, target, self._selection())
 
     def _png(self, picture: Picture) -> bytes:
-        selection = picture.selection
-        key = (
-            dataclasses.replace(selection, at=None),
-            len(self._result.cells),
-            len(self._size.options),
-        )
-        if self._drawing is None or self._drawing[0] != key:
-            self._drawing = key, screen.Drawing(self._result, selection)
-        return self._drawing[1].png(selection.at)
+        return self._screen.png(picture.selection)
 
     def _redraw(self) -> None:
         shown = self._selection()
@@ -191,4 +182,4 @@ class Panel:
             parts = (getattr(widget, name, None) for name in ("layout", "style"))
             todo += [*getattr(widget, "children", ()), *filter(None, parts)]
             widget.close()
-        self._live = self._drawing = None
+        self._live = None

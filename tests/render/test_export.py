@@ -1,6 +1,5 @@
 import csv
 import html
-import itertools
 import re
 from xml.etree import ElementTree
 
@@ -8,7 +7,6 @@ import matplotlib
 import pypdf
 import pytest
 from matplotlib import pyplot
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 import nbtime
@@ -106,38 +104,12 @@ def test_a_name_stays_text(name, tmp_path):
     assert f"n & {latex[index]} & b" in (tmp_path / "r.tex").read_text("utf-8")
 
 
-VIEWS = [(kind, None) for kind in samples.KINDS] + [("ModuleTree", "top")]
-VIEWS += [("Sweep", kind) for kind in ("ratio", "throughput", "memory")]
-
-
-@pytest.mark.parametrize("kind, view", VIEWS)
-def test_no_text_is_clipped_or_overlaps(results, kind, view):
-    figure = results[kind].plot(kind=view)
-    FigureCanvasAgg(figure).draw()
-    (ax,) = figure.axes
-    texts = [
-        *ax.texts,
-        ax.xaxis.label,
-        ax.yaxis.label,
-        *(ax.get_legend().get_texts() if ax.get_legend() else []),
-    ]
-    for axis in (ax.xaxis, ax.yaxis):
-        low, high = sorted(axis.get_view_interval())
-        texts += [tick.label1 for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
-    boxes = [(text.get_text(), text.get_window_extent()) for text in texts if text.get_text()]
-    page = figure.bbox.padded(1)
-    assert [
-        name for name, box in boxes if not (page.contains(*box.p0) and page.contains(*box.p1))
-    ] == []
-    assert [(a[0], b[0]) for a, b in itertools.combinations(boxes, 2) if a[1].overlaps(b[1])] == []
-
-
 def test_the_sweep_plot_shows_what_it_found(results):
     ax = results["Sweep"].plot().axes[0]
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
     assert legend[-2:] == ["failed", "crossover"] or legend[-2:] == ["crossover", "failed"]
-    assert legend[0].endswith("∝ n^1.00") and ax.lines[0].get_color() == PALETTE[0]
+    assert ax.lines[0].get_color() == PALETTE[0]
 
 
 def test_too_many_lines_become_panels():

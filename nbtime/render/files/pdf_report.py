@@ -126,6 +126,7 @@ def _block(page: Paper, block: object) -> None:
             _aside(page, f"and {block.more:,} more" if block.more else "")
         case Tree() if block.lines:
             page.table(_tree_columns(block), TABLE_POINTS)
+            _aside(page, block.left_out)
         case Source():
             for passage in block.passages:
                 _heading(page, f"{passage.name}  {passage.detail}", TEXT_POINTS - 1)

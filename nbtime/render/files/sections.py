@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from nbtime import units
 from nbtime.render.views import kinds
-from nbtime.render.views import sweep as sweep_views
-from nbtime.render.views.blocks import Selection, Sentences, Tree, View
+from nbtime.render.views.blocks import Selection, View
 from nbtime.results import grid, slices
 from nbtime.results.base import Result
-from nbtime.results.sweep import Sweep, findings_at
+from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
 MAX_UNMEASURED = 12
@@ -49,46 +48,20 @@ def on_show(result: Result, selection: Selection) -> Result:
     return slices.narrowed(result, selection.where) if isinstance(result, TreeSweep) else result
 
 
-def findings(sweep: Sweep, selection: Selection) -> list[str]:
-    """All the findings of one slice, where a notebook lists only the first few."""
-    found = findings_at(sweep, selection.where)
-    lines = [sweep_views.finding_text(sweep, finding, False) for finding in found]
-    if sweep.fit_bytes:  # The view also says why no size is known to fit.
-        lines += [line for line in sweep_views.findings(sweep, selection) if " fit" in line]
-    return list(dict.fromkeys([*lines, *sweep_views.payoff_sentences(sweep, selection)]))
-
-
-def _drop_exponents(view: View) -> None:
-    for block in view.blocks:
-        if isinstance(block, View):
-            _drop_exponents(block)
-        elif isinstance(block, Tree):
-            block.columns = [column for column in block.columns if column != "exponent"]
-
-
-def _view(result: Result, selection: Selection, on_paper: bool) -> View:
-    view = kinds.view(result, selection, as_text=on_paper)
-    if not selection.findings:
-        _drop_exponents(view)
-    if isinstance(result, Sweep):
-        brief = sweep_views.findings(result, selection)
-        for block in view.blocks:
-            if isinstance(block, Sentences) and brief and block.lines[: len(brief)] == brief:
-                block.lines = findings(result, selection) if selection.findings else []
-    return view
-
-
 def section(
     heading: str | None, result: Result, selection: Selection, on_paper: bool = False
 ) -> Section:
+    selection = dataclasses.replace(selection, lists_all_findings=True)
     if not isinstance(result, Sweep | TreeSweep):
-        return Section(heading, result, [Slice("", selection, _view(result, selection, on_paper))])
+        return Section(
+            heading, result, [Slice("", selection, kinds.view(result, selection, on_paper))]
+        )
     places = grid.slices(result, selection.where)
     made, unmeasured = Section(heading, result, []), []
     for where in places:
         if len(places) == 1 or any(grid.within(cell.point, where) for cell in result.cells):
             here = dataclasses.replace(selection, where=where)
-            view = _view(on_show(result, here), here, on_paper)
+            view = kinds.view(on_show(result, here), here, on_paper)
             made.slices.append(Slice(grid.describe(where), here, view))
         else:
             unmeasured.append(f"({grid.describe(where)})")

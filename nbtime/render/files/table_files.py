@@ -4,7 +4,6 @@ from nbtime import units
 from nbtime.render.files import latex, listings, quantities, tables, tabulation
 from nbtime.render.files.fields import Field
 from nbtime.render.views.blocks import Selection
-from nbtime.render.views.choices import Choices
 from nbtime.results import csv_text
 from nbtime.results.base import Record, Result
 from nbtime.results.sweep import Sweep
@@ -25,7 +24,7 @@ def _picked(row: listings.Row, named: list[Field]) -> Record:
 
 
 def _csv(result: Result, selection: Selection) -> str:
-    depth = selection.depth if isinstance(selection, Choices) else None
+    depth = selection.depth
     listing, named = listings.chosen(result, selection, depth, for_people=False)
     records = [_picked(row, named) if named else row.record for row in listing.rows]
     if selection.unit not in (None, "s"):

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from nbtime import units
 from nbtime.notes import Code, code_of
-from nbtime.render.files import listings, quantities, sections
+from nbtime.render.files import listings, quantities
 from nbtime.render.files.fields import Field
 from nbtime.render.files.listings import Listing, Row
 from nbtime.render.files.printed import Column, Printed
 from nbtime.render.views import blocks
+from nbtime.render.views import sweep as sweep_views
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from nbtime.results.base import Grid, Point, Result
@@ -29,7 +30,8 @@ _MARKS = {
 
 def _labelled_findings(sweep: Sweep) -> Iterator[str]:
     for where in grid.slices(sweep):
-        for line in sections.findings(sweep, Selection(where=where)):
+        here = Selection(where=where, lists_all_findings=True)
+        for line in sweep_views.findings(sweep, here) + sweep_views.payoff_sentences(sweep, here):
             yield f"{grid.describe(where)}: {line}" if where else line
 
 

@@ -149,14 +149,8 @@ class Screen:
         return cells, [list(values) for values in self._result.axes.values()]
 
 
-class Drawing:
-    """One view, on which the marker of a size slider can be moved without redrawing."""
-
-    def __init__(self, result: Result, selection: Selection) -> None:
-        self._screen, self._selection = Screen(result), selection
-
-    def png(self, at: Any = None) -> bytes:
-        return self._screen.png(dataclasses.replace(self._selection, at=at))
+def png(self, at: Any = None) -> bytes:
+    return self._screen.png(dataclasses.replace(self._selection, at=at))
 
 
 def png(result: Result, selection: Selection) -> bytes:

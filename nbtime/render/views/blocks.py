@@ -37,10 +37,14 @@ class Selection:
     log: bool | None = None
     #: Whether fitted exponents, cliffs and crossovers are marked and listed.
     findings: bool = True
+    #: A notebook lists only the first few.
+    lists_all_findings: bool = False
     #: One of `units.TIME_UNITS`, for all times. None lets the values decide.
     unit: str | None = None
     #: A table's columns, as the user named them.
     columns: tuple[str, ...] | None = None
+    #: The levels that a file was asked to hold. A tree's own depth only limits what is shown.
+    depth: int | None = None
     #: A figure's width and height in inches.
     size: tuple[float, float] | None = None
 

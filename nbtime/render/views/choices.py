@@ -18,12 +18,6 @@ from nbtime.results.tree_sweep import TreeSweep
 MIN_INCHES, MAX_INCHES = 1.5, 30
 
 
-@dataclasses.dataclass(frozen=True)
-class Choices(Selection):
-    #: The depth that was asked for here. Unlike a tree's own, it also cuts the records short.
-    depth: int | None = None
-
-
 def _size(size: object) -> tuple[float, float]:
     sides = list(size) if isinstance(size, tuple | list) else []
     if len(sides) == 2 and all(units.is_number(s) and MIN_INCHES <= s <= MAX_INCHES for s in sides):
@@ -108,7 +102,7 @@ def chosen(
     if depth is not None:
         depth = Options(depth=depth).depth or 0
         result = _to_depth(result, depth)
-    return result, Choices(
+    return result, Selection(
         depth=depth,
         kind=kind,
         findings=bool(findings),

@@ -106,7 +106,8 @@ def findings(sweep: Sweep, selection: Selection) -> list[str]:
     places = grid.slices(sweep, selection.where)
     found = [finding for where in places for finding in findings_at(sweep, where)]
     found.sort(key=lambda finding: finding.kind != "fit")
-    lines = [finding_text(sweep, finding, len(places) > 1) for finding in found[:MAX_FINDINGS]]
+    listed = found if selection.lists_all_findings else found[:MAX_FINDINGS]
+    lines = [finding_text(sweep, finding, len(places) > 1) for finding in listed]
     more = len(found) - len(lines)
     if sweep.fit_bytes:
         answered = {(f.variant, grid.key(f.where)) for f in found if f.kind == "fit"}
@@ -131,7 +132,7 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
     description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
     picture = blocks.Picture(sweep, selection, description)
-    chosen = [grid.describe(selection.where)] if selection.where else []
+    chosen = [grid.describe(selection.where)] if len(cells) < len(sweep.cells) else []
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     found = findings(sweep, selection) if selection.findings else []
     if lines := found + payoff_sentences(sweep, selection):

@@ -29,7 +29,8 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, as_text: bool) -> Vi
         if cell.tree is None:
             shown.blocks.append(Sentences([f"{label}: {cell.error}"]))
             continue
-        part = tree_view(cell.tree, as_text, exponents(sweep, cell), len(cells))
+        fitted = exponents(sweep, cell) if selection.findings else {}
+        part = tree_view(cell.tree, as_text, fitted, len(cells))
         part.title = f"{label}: {part.title}" if label else part.title
         part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
         if cell is not next(c for c in reversed(sweep.cells) if c.tree):
