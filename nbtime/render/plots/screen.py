@@ -5,7 +5,6 @@ import io
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -147,10 +146,6 @@ class Screen:
             return None
         cells = [(cell, cell.result, cell.error) for cell in self._result.cells]
         return cells, [list(values) for values in self._result.axes.values()]
-
-
-def png(self, at: Any = None) -> bytes:
-    return self._screen.png(dataclasses.replace(self._selection, at=at))
 
 
 def png(result: Result, selection: Selection) -> bytes:
