@@ -11,10 +11,11 @@ from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.runner import Runner
-from nbtime.errors import UsageError
-from nbtime.notes import Code, Note
+from nbtime.capture.run.status import Listener
+from nbtime.errors import UsageError, add_hint
+from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
-from nbtime.render.files import targets
+from nbtime.render.files import partial, targets
 from nbtime.results import latest
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
@@ -25,6 +26,9 @@ from nbtime.results.tree import ModuleTree
 class Audience:
     """Whoever waits for a result. This one is a function's caller, and is shown nothing."""
 
+    #: Told between timed spans what comes next.
+    listener: Listener | None = None
+
     def sweep_starts(self, runner: Runner) -> list[Point]:
         """Returns the points to measure now."""
         return runner.missing()
@@ -32,8 +36,8 @@ class Audience:
     def point_is_done(self) -> None:
         pass
 
-    def sweep_stops(self, partial: Result | None) -> None:
-        """An error or an interrupt ends the sweep. `partial` holds the points so far, if any."""
+    def sweep_stops(self, so_far: Result | None) -> None:
+        """An error or an interrupt ends the measuring. `so_far` is what it gave, if anything."""
 
     def receive(self, result: Result) -> None:
         """Comes before any file is written."""
@@ -60,32 +64,51 @@ class Measurement:
         collector: type[Collector],
         axes: Sequence[Axis] = (),
         as_sweep: bool = False,
+        remarks: Sequence[Note] = (),
     ) -> Result:
-        """Gives a sweep where there are axes or several variants, or where `as_sweep` asks."""
+        """Gives a sweep where there are axes or several variants, or where `as_sweep` asks.
+
+        Any other result gets the `remarks` among its notes.
+        """
         runner = Runner(program, axes, self._options, collector)
         if not (as_sweep or runner.axes or len(program.variants) > 1):
-            runner.measure(runner.missing())
-            return self.deliver(runner.only_result())
+            self._measure(runner, runner.missing(), is_sweep=False)
+            result = runner.only_result()
+            result.notes += remarks
+            return self.deliver(result)
         if self._options.vs is not None:
             raise UsageError("vs compares one tree with another: leave out the axes and variants.")
-        self._sweep(runner)
+        self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
         return self.deliver(runner.result)
 
-    def _sweep(self, runner: Runner) -> None:
-        sweep, points = runner.result, self._audience.sweep_starts(runner)
+    def _measure(self, runner: Runner, points: list[Point], is_sweep: bool) -> None:
+        audience = self._audience
         try:
-            runner.measure(points, self._audience.point_is_done)
+            runner.measure(points, audience.point_is_done, audience.listener, keeps_partial=True)
             runner.raise_if_hopeless()
-        except BaseException:
-            if all(cell.error for cell in sweep.cells):
-                self._audience.sweep_stops(None)
+        except BaseException as error:
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            if all(cell.error for cell in runner.result.cells):
+                if is_interrupt:
+                    add_hint(error, "Interrupted before a sample was finished: there is no result.")
+                audience.sweep_stops(None)
                 raise
-            if left := sum(not runner.has_measured(point) for point in points):
-                text = f"Stopped early: {left:,} of {len(points):,} points are not measured."
-                sweep.notes.append(Note(Code.STOPPED_EARLY, text))
-            latest.remember(sweep)
-            self._audience.sweep_stops(sweep)
+            result = _stopped_sweep(runner, points) if is_sweep else self._stopped_point(runner)
+            latest.remember(result)
+            if is_interrupt:
+                add_hint(error, "What was measured so far is in nbtime.last().")
+            audience.sweep_stops(result)
+            for path in self._paths:
+                add_hint(error, partial.save(result, path, self._figure_kind(result)))
             raise
+
+    def _stopped_point(self, runner: Runner) -> Result:
+        result = runner.only_result()
+        if self._options.vs is None or self._options.once:  # Part of a run compares with nothing.
+            return result
+        comparison = compare(self._options.vs, result)
+        comparison.notes[:0] = [note for note in result.notes if code_of(note) is Code.INTERRUPTED]
+        return comparison
 
     def deliver(self, result: Result) -> Result:
         if self._options.vs is not None:
@@ -105,3 +128,15 @@ class Measurement:
         """Whoever asks for the memory, and saves a figure, wants that of the memory."""
         has_log = isinstance(result, Timing | ModuleTree | Sweep) and result.allocations is not None
         return "memory" if self._options.memory and has_log else None
+
+
+def _stopped_sweep(runner: Runner, points: list[Point]) -> Result:
+    lacks = []
+    if left := sum(not runner.has_measured(point) for point in points):
+        lacks.append(f"{left:,} of {len(points):,} points are not measured")
+    if runner.awaits_profiles:
+        lacks.append(f"{runner.awaits_profiles:,} of {len(points):,} points are not profiled")
+    if lacks:
+        text = f"Stopped early: {', and '.join(lacks)}."
+        runner.result.notes.insert(0, Note(Code.STOPPED_EARLY, text))
+    return runner.result

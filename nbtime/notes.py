@@ -23,6 +23,8 @@ class Code(enum.Enum):
     NOISY = "noisy"
     DRIFTING = "drifting"
     HEAVY_TAIL = "heavy-tail"
+    INTERRUPTED = "interrupted"
+    RAN_TWICE = "ran-twice"
 
     # Calls that do not all do the same work.
     FIRST_CALL_ONLY = "first-call-only"
@@ -88,6 +90,7 @@ class Code(enum.Enum):
     FAILED = "failed"
     SKIPPED = "skipped"
     STOPPED_EARLY = "stopped-early"
+    TUPLE_AXIS = "tuple-axis"
     UNREAD_AXIS = "unread-axis"
     HIGHEST_PEAK = "highest-peak"
     CHANGED_SINCE = "changed-since"
@@ -106,10 +109,12 @@ class Code(enum.Enum):
 #: These come before the figures, which mislead without them.
 LEADING = frozenset(
     {Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.COUNTER_RESET, Code.LOST}
+    | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS}
 )
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(
     {Code.WRITTEN_IN_PLACE, Code.NOT_PUT_BACK, Code.LOST, Code.UNEXAMINED, Code.LAZY_MODULES}
+    | {Code.INTERRUPTED}
 )
 
 

@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from nbtime.capture.run.runner import Runner
+from nbtime.capture.run.status import Status
+from nbtime.capture.runtime import session
 from nbtime.errors import UsageError, one_line
 from nbtime.measurement import Audience
 from nbtime.notebook import display, host, live
+from nbtime.notebook.activity import Activity
 from nbtime.notebook.output import Output
-from nbtime.notebook.progress import Progress
+from nbtime.notebook.progress import Board, Progress
 from nbtime.options import Options
 from nbtime.results import grid, latest
 from nbtime.results.base import Point, Result
@@ -22,28 +25,34 @@ class CellAudience(Audience):
         self._is_lazy = options.live and self._output is not None
         self._progress: Progress | None = None
         self._runner: Runner | None = None
+        self._board = Board(shell, self._output)
+        self._activity = Activity(self._show_status, session.clock)
+        self.listener = None if options.quiet else self._activity
+
+    def _show_status(self, status: Status, delay_s: float) -> None:
+        (self._progress or self._board).show_status(status, delay_s)
 
     def sweep_starts(self, runner: Runner) -> list[Point]:
         sweep, points = runner.result, runner.missing()
         if self._is_lazy:
             points = live.shown_points(runner, grid.slices(sweep)[0], points[0][sweep.x or ""])
         if not self._options.quiet:
-            self._runner, self._progress = runner, Progress(sweep, len(points), self._output)
+            self._runner = runner
+            self._progress = Progress(sweep, len(points), self._board) if runner.axes else None
         return points
 
     def point_is_done(self) -> None:
         if self._progress:
             self._progress()
+        self._activity.restart()
 
-    def sweep_stops(self, partial: Result | None) -> None:
-        if self._progress:
-            self._progress.clear()
-        if partial:
-            self._keep_and_show(partial, None)
+    def sweep_stops(self, so_far: Result | None) -> None:
+        if so_far:
+            self._keep_and_show(so_far, None)
+        else:
+            self._board.clear()
 
     def receive(self, result: Result) -> None:
-        if self._progress and not self._output:
-            self._progress.clear()
         runner, sweep = self._runner, None
         if runner and runner.axes and self._output and not self._options.static:
             sweep = live.LiveSweep(runner, self._is_lazy)
@@ -54,7 +63,16 @@ class CellAudience(Audience):
         if self._options.store:
             self._shell.user_ns[self._options.store] = result
         if not self._options.quiet:
+            self._make_way()
             display.show(result, self._output, sweep)
+
+    def _make_way(self) -> None:
+        """The result takes the place of the progress, if it can be shown there and comes last."""
+        if self._output is None:
+            self._board.clear()
+        elif not self._progress and (self._board.is_overtaken or host.may_be_console(self._shell)):
+            self._board.clear()
+            self._output = Output()
 
     def cannot_write(self, path: Path, error: OSError) -> None:
         problem = f"Could not write {path.name} ({one_line(error)})."

@@ -1,7 +1,6 @@
 """One use of a magic: from its line and cell to a measurement."""
 
 import ast
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,25 +10,32 @@ from nbtime import api
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
-from nbtime.errors import UsageError
+from nbtime.errors import UsageError, add_hint
 from nbtime.measurement import Measurement, check_earlier_tree
-from nbtime.notebook import host, ranges, sections
+from nbtime.notebook import host, placing, ranges, sections, slips
 from nbtime.notebook import line as magic_line
 from nbtime.notebook.audience import CellAudience
 from nbtime.notebook.cell import CellProgram
+from nbtime.notes import Code, Note
 from nbtime.options import TABLE, Magic, Options
 from nbtime.results.base import Result
 
 
-def _join_continued(line: str, cell: str) -> tuple[str, str]:
-    """Move continued lines to the magic's line. Blank lines keep the editor's line numbers."""
-    blanks = "\n"
+def _join_continued(line: str, cell: str) -> tuple[list[str], str, str]:
+    """The lines of a cell magic as typed, those joined, and the rest of the cell."""
+    typed = [line]
     while line.rstrip().endswith("\\"):
         more, _, cell = cell.partition("\n")
-        line, blanks = f"{line.rstrip()[:-1]} {more}", blanks + "\n"
-    return line, blanks + cell
+        line = f"{line.rstrip()[:-1]} {more}"
+        typed.append(more.rstrip())
+    return typed, line, cell
 
 
+_RAN_TWICE = Note(
+    Code.RAN_TWICE,
+    "The code ran twice, since its first call is no sample. --once runs it a single time and "
+    "keeps its effects, as %time does.",
+)
 _COLLECTORS: dict[Magic, type[Collector]] = {"optime": TimingCollector, "modeltree": TreeCollector}
 
 
@@ -46,28 +52,49 @@ class Command:
         self._globals: dict[str, Any] = shell.user_global_ns
         self._locals = {} if local_ns is None or local_ns is self._globals else dict(local_ns)
         self._variables = {**self._globals, **self._locals}
-        if cell is not None:
-            line, cell = _join_continued(line, cell)
-        self._line = magic_line.parse(line, magic, cell is not None, self._variables)
-        if cell is None:  # Blank lines keep the editor's line numbers.
-            cell = "\n" * (host.running_line(shell) - 1) + self._line.code
-        self._sections = self._split(cell)
+        self._is_cell = cell is not None
+        self._header: list[str] = []
+        if cell is None:
+            self._place = placing.of_line_magic(shell, magic, line)
+        else:
+            self._place = placing.of_cell_magic(shell, magic, line)
+            self._header, line, cell = _join_continued(line, cell)
+            self._header[0] = f"%%{magic} {self._header[0]}".rstrip()
+        has_body = bool(cell and cell.strip())
+        self._line = magic_line.parse(line, magic, self._is_cell, self._variables, has_body)
+        # Blank lines keep the editor's line numbers.
+        blanks = "\n" * (len(self._place.above) + len(self._header))
+        self._code = blanks + (self._line.code if cell is None else cell)
+
+    @property
+    def asks_for_help(self) -> bool:
+        return self._line.asks_for_help
+
+    def _read(self) -> None:
+        self._sections = self._split()
         keywords = self._line.keywords()
         if "vs" in keywords:
             keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
             check_earlier_tree(keywords["vs"])
         self._options = Options(**keywords)
-        self._measurement = Measurement(self._options, CellAudience(shell, self._options))
+        self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
 
-    def _split(self, code: str) -> sections.Sections:
+    def _split(self) -> sections.Sections:
+        code, magic, is_cell, place = self._code, self._magic, self._is_cell, self._place
+        variables = {**self._variables, **{name: 0 for name, _ in self._line.axes}}
+        if not is_cell and place.heads_the_cell and "--once" not in self._line.flags:
+            slips.check_line_above_a_body(self._line.code, place.below, magic, variables)
         try:
-            return sections.split(code, self._shell.transform_cell)
-        except UsageError:
-            if word := re.match(r"--?[a-z][-a-z]*(?=[\s=]|$)", self._line.code):
-                raise magic_line.unknown_option(word[0], self._magic) from None
+            found = sections.split(code, self._shell.transform_cell)
+        except sections.BadSyntax as bad:
+            slips.check_axes(code, bad, magic, is_cell)
+            slips.check_flags(code, bad, magic, is_cell, variables)
             raise
+        slips.check_flags(code, ast.Module(found.statements, []), magic, is_cell, variables)
+        return found
 
     def run(self) -> Result | None:
+        self._read()
         bare = self._bare_model() if self._magic == "modeltree" else None
         if bare is None and self._options.reset:
             raise UsageError("--reset zeroes a decorated model: write `%modeltree --reset model`.")
@@ -79,10 +106,7 @@ class Command:
 
     def _bare_model(self) -> tuple[str, torch.nn.Module] | None:
         """The model, if the code only names one."""
-        found = self._sections
-        statements = [
-            s for part in (found.setup, found.each, *found.variants.values()) for s in part
-        ]
+        statements = self._sections.statements
         if len(statements) > 1 or self._line.axes or not isinstance(statements[0], ast.Expr):
             return None
         if not isinstance(node := statements[0].value, ast.Name | ast.Attribute | ast.Subscript):
@@ -105,9 +129,11 @@ class Command:
 
     def _measure(self) -> Result:
         shell, options = self._shell, self._options
-        filename = shell.compile.cache(self._sections.text, host.cell_number(shell))
+        listing = self._place.listing(self._sections.text, self._header)
+        filename = shell.compile.cache(listing, self._place.cell)
+        found = self._sections.transformed(shell.transform_ast)
         program = CellProgram(
-            self._sections, filename, self._globals, self._locals, options.amounts,
+            found, filename, self._globals, self._locals, options.amounts,
             lambda undo: host.mute_displays(shell, undo),
         )  # fmt: skip
         axes = [ranges.parse(name, text, self._variables) for name, text in self._line.axes]
@@ -116,4 +142,11 @@ class Command:
             raise UsageError(
                 "--live needs an axis and its sliders; it cannot go with --static, --once or -q."
             )
-        return self._measurement.run(program, _COLLECTORS[self._magic], axes)
+        is_like_time = options.number == options.repeat == 1 and not options.once
+        remarks = [_RAN_TWICE] if is_like_time else []
+        try:
+            return self._measurement.run(program, _COLLECTORS[self._magic], axes, remarks=remarks)
+        except Exception as error:
+            for doubt in filter(None, (axis.doubt for axis in axes)):
+                add_hint(error, doubt)
+            raise

@@ -71,15 +71,6 @@ def cell_number(shell: Any) -> int:
     return len(shell.history_manager.input_hist_raw) - 1 if shell.history_manager else 0
 
 
-def running_line(shell: Any) -> int:
-    """The line that the running cell has reached, where a line magic stands; 1 if unknown."""
-    label = f"In[{cell_number(shell)}]"
-    frame: types.FrameType | None = sys._getframe()
-    while frame and _cell_label(shell, frame.f_code.co_filename) != label:
-        frame = frame.f_back
-    return frame.f_lineno if frame else 1
-
-
 def cell_id(shell: Any) -> str | None:
     """What the front end calls the running cell; it stays the same when the cell is run again."""
     message = getattr(shell, "parent_header", None) or {}
@@ -91,8 +82,43 @@ def shows_html(shell: Any) -> bool:
     return shell is not None and "text/html" in shell.display_formatter.active_types
 
 
+def is_notebook(shell: Any) -> bool:
+    """Whether outputs go straight to a notebook's page, as they do not under `%%capture`."""
+    return hasattr(shell.display_pub, "session") and cell_id(shell) is not None
+
+
+def may_be_console(shell: Any) -> bool:
+    """A console such as Qt's asks for input and names no cell. It cannot rewrite an output."""
+    message = getattr(shell, "parent_header", None) or {}
+    return bool(message.get("content", {}).get("allow_stdin")) and cell_id(shell) is None
+
+
+def messages_sent(shell: Any) -> int:
+    """A count that rises with each output of a kernel; 0 without one."""
+    return int(getattr(getattr(shell.display_pub, "session", None), "message_count", 0))
+
+
+class _Muted:
+    """Stands in for `publish`."""
+
+    def __init__(self, publish: Any) -> None:
+        self.publish = publish
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
 def mute_displays(shell: Any, undo: Undo) -> None:
-    undo.set_item(vars(shell.display_pub), "publish", lambda *args, **kwargs: None)
+    undo.set_item(vars(shell.display_pub), "publish", _Muted(shell.display_pub.publish))
+
+
+@contextlib.contextmanager
+def displays_unmuted(shell: Any) -> Iterator[None]:
+    undo = Undo()
+    with undo.scope():
+        if isinstance(muted := shell.display_pub.publish, _Muted):
+            undo.set_item(vars(shell.display_pub), "publish", muted.publish)
+        yield
 
 
 def skip_echo(shell: Any, result: object) -> None:
@@ -127,7 +153,7 @@ def show_users_frames_only(shell: Any, error: BaseException) -> None:
 
     def render() -> list[str]:
         if trace is None:
-            return [type(error).__name__]
+            return [type(error).__name__, *getattr(error, "__notes__", [])]
         lines: list[str] = shell.InteractiveTB.structured_traceback(
             type(error), error, trace, tb_offset=0
         )

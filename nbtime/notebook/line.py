@@ -1,19 +1,19 @@
 """The line of a magic: options, and then axes or code."""
 
-import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from IPython.utils.text import DollarFormatter
 
 from nbtime.errors import UsageError, one_line
-from nbtime.options import MAGICS, TABLE, Magic, Option, Syntax, is_name, of_magic
+from nbtime.notebook import slips, words
+from nbtime.notebook.words import HELP, OPTIONS, SYNTAX
+from nbtime.options import TABLE, Magic, Option, Syntax, is_name
 
-OPTIONS = {magic: frozenset(o.flag for o in of_magic(magic).values()) for magic in MAGICS}
-_SYNTAX = {option.flag: option.syntax for option in TABLE.values()}
-_CLUSTER = re.compile(r"-([oq]*)(?:([nr])([0-9]+)|([nrv]))?")
+#: What can follow a variable, and cannot start code or an option's value.
+_OPERATOR = re.compile(r"(\*\*?|//?|[@%&|^<>]|[<>=!]=|<<|>>)\s")
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Line:
     axes: list[tuple[str, str]] = field(default_factory=list)
     #: In the line form, all that follows the options, untouched.
     code: str = ""
+    asks_for_help: bool = False
 
     def keywords(self) -> dict[str, Any]:
         """The options that were given, by name. An expression stays text."""
@@ -54,47 +55,10 @@ def _number(option: str, text: str) -> int | float:
     return int(value) if value.is_integer() else value
 
 
-def outside_brackets(text: str) -> Iterator[int]:
-    """The positions of the characters that are in no bracket or quotes."""
-    depth, quote, escaped = 0, "", False
-    for position, character in enumerate(text):
-        if quote:
-            quote = "" if character == quote and not escaped else quote
-            escaped = character == "\\" and not escaped
-        elif character in "'\"":
-            quote = character
-        elif character in "([{":
-            depth += 1
-        elif character in ")]}":
-            depth = max(depth - 1, 0)
-        elif not depth:
-            yield position
-    if quote or depth:
-        raise UsageError(f"A {'quote' if quote else 'bracket'} is not closed in {text.strip()!r}.")
-
-
-def _take(text: str) -> tuple[str, str]:
-    """The first token and the rest."""
-    end = next((i for i in outside_brackets(text) if text[i].isspace()), len(text))
-    return text[:end], text[end:].lstrip()
-
-
-def _spelled_out(word: str, known: frozenset[str]) -> list[tuple[str, str | None]]:
-    """The options in one word, each with a value attached to it. Empty if it is not options."""
-    name, equals, value = word.partition("=")
-    if name in known and name.startswith("--"):
-        return [(name, value if equals else None)]
-    if not (cluster := _CLUSTER.fullmatch(word)):
-        return []
-    found: list[tuple[str, str | None]] = [(f"-{letter}", None) for letter in cluster[1]]
-    found += [(f"-{cluster[2] or cluster[4]}", cluster[3])] if cluster[2] or cluster[4] else []
-    return found if all(option in known for option, _ in found) else []
-
-
 def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    if _SYNTAX[option] is Syntax.EXPRESSION or not re.search(r"[${]", text):
+    if SYNTAX[option] is Syntax.EXPRESSION or not re.search(r"[${]", text):
         return text
     try:
         return str(DollarFormatter().vformat(text, [], dict(variables)))
@@ -102,51 +66,55 @@ def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
         raise UsageError(f"Cannot expand {text!r} for {option}: {one_line(error)}") from None
 
 
-def unknown_option(word: str, magic: Magic) -> UsageError:
-    name = word.partition("=")[0]
-    other = next(
-        (other for other, known in OPTIONS.items() if name in known - OPTIONS[magic]), None
-    )
-    close = difflib.get_close_matches(name, sorted(OPTIONS[magic]), 1, 0.7)
-    hint = f"it belongs to %{other}" if other else f"did you mean {close[0]}?" if close else ""
-    hint = hint or f"%%{magic}? lists them all"
-    return UsageError(f"Unknown option {name!r}; {hint}" + ("" if hint.endswith("?") else "."))
+def _starts_code(rest: str, magic: Magic, variables: Mapping[str, Any]) -> bool:
+    """In the line form. A variable may have an option's name, as in `-h` and `-q @ k`."""
+    word, after = [*rest.split(None, 1), ""][:2]
+    is_variable = words.can_be_negated(variables.get(word.lstrip("-")))
+    if word in HELP:
+        return is_variable
+    if not words.spelled_out(word, OPTIONS[magic]):
+        return True
+    needs_value = SYNTAX.get(word, Syntax.NOTHING) is not Syntax.NOTHING
+    is_added_to = needs_value and after.startswith(("+ ", "- "))
+    return is_variable and (is_added_to or bool(_OPERATOR.match(after)))
 
 
-def parse(text: str, magic: Magic, is_cell: bool, variables: Mapping[str, Any]) -> Line:
+def parse(
+    text: str, magic: Magic, is_cell: bool, variables: Mapping[str, Any], has_body: bool = True
+) -> Line:
     line, rest = Line(), text.strip()
     while rest:
         word = rest.split(None, 1)[0]
-        if not is_cell and (word == "--" or not _spelled_out(word, OPTIONS[magic])):
+        if not is_cell and _starts_code(rest, magic, variables):
             line.code = rest[2:].lstrip() if word == "--" else rest
             break
+        if word in HELP:
+            return Line(asks_for_help=True)
         if word.startswith("#"):
             break
-        token, rest = _take(rest)
-        options = _spelled_out(token, OPTIONS[magic])
+        token, rest = words.take(rest)
+        options = words.spelled_out(token, OPTIONS[magic])
         if not options:
-            line.axes.append(_axis(token, magic))
+            line.axes.append(_axis(token, magic, has_body))
         for option, value in options:
-            if _SYNTAX[option] is Syntax.NOTHING:
+            if SYNTAX[option] is Syntax.NOTHING:
                 if value is not None:
                     raise UsageError(f"{option} takes no value.")
                 line.flags.add(option)
                 continue
             if value is None:
-                value, rest = _take(rest)
-            if not value or _spelled_out(value, OPTIONS[magic]):
+                value, rest = words.take(rest)
+            if value in HELP and SYNTAX[option] is not Syntax.EXPRESSION:
+                return Line(asks_for_help=True)
+            if not value or words.spelled_out(value, OPTIONS[magic]):
                 raise UsageError(f"{option} needs a value.")
             line.values.setdefault(option, []).append(_value(option, value, variables))
     return line
 
 
-def _axis(token: str, magic: Magic) -> tuple[str, str]:
-    if token.startswith("-"):
-        raise unknown_option(token, magic)
+def _axis(token: str, magic: Magic, has_body: bool) -> tuple[str, str]:
     name, _, values = token.partition("=")
-    if not (is_name(name) and values):
-        raise UsageError(
-            f"{token!r} is neither an option nor an axis such as n=128..4096 (without spaces). "
-            "Code goes on the lines below."
-        )
+    is_statements = any(token[i] == ";" for i in words.outside_brackets(token))
+    if not (is_name(name) and values) or is_statements:
+        raise slips.neither_option_nor_axis(token, magic, has_body)
     return name, values

@@ -1,5 +1,8 @@
 """The two magics and their help."""
 
+import functools
+import inspect
+import re
 from typing import Any
 
 from IPython.core import error as ipython_errors
@@ -13,7 +16,7 @@ from IPython.core.magic import (
 
 from nbtime.errors import UsageError
 from nbtime.notebook import host
-from nbtime.options import Magic, with_flag_help
+from nbtime.options import MAGICS, Magic, with_flag_help
 from nbtime.results.base import Result
 
 _Variables = dict[str, Any] | None
@@ -51,6 +54,12 @@ class TimingMagics(Magics):
             n=128..4096      doubles, and ends on 4096
             n=10..50:10      goes in steps of 10
             dtype=[torch.float32, torch.bfloat16]     a list, range, generator or dict
+
+        Coming from %timeit and %time::
+
+            -n -r -q -o -v   work as in %timeit; the first call is extra, and is no sample
+            set-up           goes above a line '# optime:', not on the first line
+            --once           runs the code a single time and keeps what it assigns, as %time does
         """
         return self._run("optime", line, cell, local_ns)
 
@@ -88,16 +97,40 @@ class TimingMagics(Magics):
         from nbtime.notebook.command import Command
 
         try:
-            return Command(self.shell, magic, line, cell, local_ns).run()
+            command = Command(self.shell, magic, line, cell, local_ns)
+            if not command.asks_for_help:
+                return command.run()
         except UsageError as error:
-            raise ipython_errors.UsageError(str(error)) from None
+            message = " ".join([str(error), *getattr(error, "__notes__", [])])
+            raise ipython_errors.UsageError(message) from None
         except (Exception, KeyboardInterrupt) as error:
             host.show_users_frames_only(self.shell, error)
             raise
+        print((inspect.getdoc(getattr(self, magic)) or "").replace("::\n\n", ":\n"))
+        return None
+
+
+def _help_needs_no_body(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with no body before the magic hears of it."""
+    asks = re.fullmatch(rf"%%({'|'.join(MAGICS)}) +(-h|--help)\s*", "".join(lines))
+    return [f"%{asks[1]} --help\n"] if asks else lines
+
+
+def _not_on_the_first_line(magic: Magic, line: str) -> None:
+    raise ipython_errors.UsageError(
+        f"%%{magic} must be the first line of its cell, even before comments. To time one line "
+        f"within a cell, write %{magic} with one %."
+    )
 
 
 def load(shell: Any) -> None:
     shell.register_magics(TimingMagics)
+    for magic in MAGICS:
+        # Further down a cell, IPython takes `%%optime` for a line magic named `%optime`.
+        refuse = no_var_expand(functools.partial(_not_on_the_first_line, magic))
+        shell.magics_manager.magics["line"][f"%{magic}"] = refuse
+    if _help_needs_no_body not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(_help_needs_no_body)
     host.attach(shell)
 
 
@@ -105,7 +138,9 @@ def unload(shell: Any) -> None:
     from nbtime.notebook import display
 
     for kind in ("line", "cell"):
-        for name in ("optime", "modeltree"):
+        for name in (*MAGICS, *(f"%{magic}" for magic in MAGICS)):
             shell.magics_manager.magics[kind].pop(name, None)
+    if _help_needs_no_body in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.remove(_help_needs_no_body)
     display.close_panels()
     host.detach(shell)

@@ -7,7 +7,8 @@ from typing import Any
 
 from nbtime.capture.run import axes
 from nbtime.errors import UsageError, one_line
-from nbtime.notebook.line import outside_brackets
+from nbtime.notebook.words import outside_brackets
+from nbtime.notes import Code, Note
 
 
 def evaluate(text: str, variables: dict[str, Any], what: str) -> Any:
@@ -55,6 +56,14 @@ def _linear(name: str, start: float, stop: float, step: float) -> list[int | flo
     return [_tidy(start + i * step) for i in range(math.floor(steps + 1e-9) + 1)]
 
 
+def _one_tuple(name: str, text: str) -> Note:
+    return Note(
+        Code.TUPLE_AXIS,
+        f"{name}={text} is a single value, a tuple. To sweep over its items write {name}=[{text}]; "
+        f"for the tuple, {name}=({text}).",
+    )
+
+
 def parse(name: str, text: str, variables: dict[str, Any]) -> axes.Axis:
     name = unicodedata.normalize("NFKC", name)  # as Python does with the names in code
     bare = list(outside_brackets(text))
@@ -62,11 +71,14 @@ def parse(name: str, text: str, variables: dict[str, Any]) -> axes.Axis:
     if dots is None:
         value = evaluate(text, variables, f"the axis {name}")
         try:
-            return axes.make(name, value if axes.is_many(value) else [value])
+            axis = axes.make(name, value if axes.is_many(value) else [value])
         except UsageError:
             raise
         except Exception as error:  # from inside a generator
             raise UsageError(f"Cannot list the axis {name}: {one_line(error)}") from None
+        if isinstance(value, tuple) and any(text[i] == "," for i in bare):
+            axis.doubt = _one_tuple(name, text)
+        return axis
     colon = next((i for i in bare if i > dots and text[i] == ":"), len(text))
     parts = [text[:dots], text[dots + 2 : colon], *([text[colon + 1 :]] if text[colon:] else [])]
     if not all(parts) or parts[1].startswith("."):

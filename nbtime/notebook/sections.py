@@ -3,6 +3,7 @@
 import ast
 import inspect
 import io
+import itertools
 import re
 import tokenize
 import warnings
@@ -19,6 +20,14 @@ _NEAR_MISS = re.compile(
 Statements = list[ast.stmt]
 
 
+class BadSyntax(UsageError):
+    """Code that does not parse."""
+
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
+
+
 @dataclass
 class Sections:
     #: The Python text that the statements' line numbers refer to.
@@ -26,6 +35,27 @@ class Sections:
     setup: Statements = field(default_factory=list)
     each: Statements = field(default_factory=list)
     variants: dict[str, Statements] = field(default_factory=dict)
+
+    @property
+    def statements(self) -> Statements:
+        return [s for part in (self.setup, self.each, *self.variants.values()) for s in part]
+
+    def transformed(self, transform: Callable[[ast.Module], ast.Module]) -> "Sections":
+        """With each section put through the shell's AST transformers, as a cell of its own."""
+
+        def through(statements: Statements) -> Statements:
+            if not statements:
+                return []
+            nothing = ast.copy_location(ast.Pass(), statements[0])
+            return transform(ast.Module(statements, [])).body or [nothing]
+
+        setup, each = through(self.setup), through(self.each)
+        variants = {name: through(statements) for name, statements in self.variants.items()}
+        return Sections(self.text, setup, each, variants)
+
+
+def is_marker(line: str) -> bool:
+    return bool(_VARIANT.fullmatch(line.strip()) or _EACH.fullmatch(line.strip()))
 
 
 def _parse(text: str) -> ast.Module:
@@ -38,20 +68,35 @@ def _parse(text: str) -> ast.Module:
     return tree
 
 
+def _translated(text: str, translate: Callable[[str], str]) -> str:
+    """IPython drops blank lines at the top and joins a magic's lines. This keeps their numbers."""
+    typed = text.split("\n")
+    lines = [""] * len(list(itertools.takewhile(lambda line: not line.strip(), typed)))
+    for line in translate("\n".join(typed[len(lines) :])).split("\n"):
+        was_magic = "get_ipython()" in line and "get_ipython()" not in _at(typed, len(lines))
+        lines.append(line)
+        while was_magic and _at(typed, len(lines) - 1).endswith("\\"):
+            lines.append("")
+    return "\n".join(lines)
+
+
+def _at(lines: list[str], position: int) -> str:
+    return lines[position] if 0 <= position < len(lines) else ""
+
+
 def _python(text: str, translate: Callable[[str], str]) -> tuple[str, ast.Module]:
     """The text as plain Python, translated from IPython's syntax only if it has to be."""
     try:
         try:
             return text, _parse(text)
         except SyntaxError:
-            body = text.lstrip("\n")
-            text = text[: len(text) - len(body)] + translate(body)
+            text = _translated(text, translate)
             return text, _parse(text)
     except SyntaxError as error:
         number = error.lineno or 0
-        line = "".join(text.split("\n")[number - 1 : number]).strip()
-        raise UsageError(
-            f"{type(error).__name__} on line {number} ({error.msg}): {line!r}"
+        line = _at(text.split("\n"), number - 1).strip()
+        raise BadSyntax(
+            f"{type(error).__name__} on line {number} ({error.msg}): {line!r}", number
         ) from None
     except UsageError:
         raise
@@ -74,7 +119,8 @@ def _markers(text: str, body: Statements) -> Iterator[tuple[int, str | None]]:
             if column or any(first <= number <= last for first, last in spans):
                 raise UsageError(
                     f"The marker on line {number} must stand on its own line, unindented, "
-                    "between top-level statements."
+                    "between top-level statements of a cell that starts with %%optime or "
+                    "%%modeltree."
                 )
             yield number, variant[1].strip() if variant else None
         elif _NEAR_MISS.fullmatch(comment):

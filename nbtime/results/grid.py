@@ -9,6 +9,8 @@ from nbtime.notes import Code, code_of
 from nbtime.results.base import Grid, Point, Record, Result, Value
 from nbtime.units import is_number
 
+#: The error of a cell whose turn never came.
+NOT_REACHED = "skipped: stopped early"
 #: Notes which say that a point timed other work than the points without them.
 _REGIME_CODES = (Code.FELL_BACK, Code.CHANGED_SINCE)
 

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from nbtime import units
 from nbtime.results.activity import Activity
@@ -21,6 +22,17 @@ COLUMNS = (
 OPTIONAL_COLUMNS = ("peak_bytes", *(f"{work}_per_s" for work in WORK))
 #: Optional too, but an axis may take their names.
 YIELDING_COLUMNS = ("total_peak_bytes", "kernel_s")
+#: The attributes of what `%timeit -o` returns, and what to read here instead.
+_TIMEIT_ATTRIBUTES = {
+    "average": ".mean, or .median for the headline",
+    "best": ".min",
+    "worst": ".max",
+    "timings": ".samples",
+    "all_runs": ".samples, each of which is per call; times .number gives the totals",
+    "loops": ".number",
+    "repeat": "len(timing.samples)",
+    "compile_time": ".first_call, or .compile_s for torch.compile's part of it",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,13 @@ class Timing(Result):
             raise ValueError("a timing needs samples, none of them negative")
         if unknown := set(self.work) - set(WORK):
             raise ValueError(f"unknown kind of work {min(unknown)!r}")
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+        def __getattr__(self, name: str) -> object:
+            instead = _TIMEIT_ATTRIBUTES.get(name)
+            advice = f", which is %timeit's: use {instead}." if instead else ""
+            raise AttributeError(f"'Timing' object has no attribute {name!r}{advice}")
 
     @property
     def summary(self) -> Summary:

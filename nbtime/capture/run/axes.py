@@ -13,6 +13,7 @@ import torch
 from nbtime import units
 from nbtime.capture.runtime.values import dtype_name
 from nbtime.errors import UsageError
+from nbtime.notes import Note
 from nbtime.results.base import Point, Value
 
 MAX_POINTS = 10_000
@@ -25,6 +26,8 @@ class Axis:
     name: str
     #: The values by label, in order.
     values: dict[Value, Any]
+    #: What to tell the user, if the way it was written suggests that they meant other values.
+    doubt: Note | None = None
 
     def size(self, label: Value) -> float | None:
         """How large a value is, where that has a meaning."""

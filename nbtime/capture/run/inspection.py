@@ -20,6 +20,7 @@ from nbtime.capture.probes.operators import OperatorProbe
 from nbtime.capture.probes.recording import Recording
 from nbtime.capture.probes.timeline import TimelineProbe
 from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.status import Status
 from nbtime.capture.runtime import devices, environment, objects, private
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
@@ -74,6 +75,9 @@ class Inspector:
     def _titles(self) -> str:
         return " and ".join(probe.title.lower() for probe in self._probes)
 
+    def _lacking(self) -> str:
+        return " and ".join(p.title.lower() for p in self._probes if p.field not in self.results)
+
     def _holders(self) -> list[tuple[str, Any]]:
         reach = self._variant.reach
         return [*_variables(self._point.program.namespace), *reach.modules, *reach.training_state]
@@ -92,6 +96,9 @@ class Inspector:
                 f"Left out, since it takes another run: {self._titles}. Raise max-call to get it."
             )
             variant.notes.append(Note(Code.PROBES_SKIPPED, text))
+        elif point.interrupt and (lacking := self._lacking()):
+            text = f"Left out, since the interrupt came first: {lacking}."
+            variant.notes.append(Note(Code.PROBES_SKIPPED, text))
         if not (self._probes and point.is_active(variant)):
             return
         is_too_early = point.postpones_profiles and kineto.recorded_devices(variant.used)
@@ -102,6 +109,7 @@ class Inspector:
                 if probe.profiles and is_too_early:
                     variant.awaits_profile = True
                     continue
+                point.tell(Status(f"recording {probe.title.lower()}{point.of(variant)}"))
                 with self._watched([probe], call_s) as call:
                     for _ in range(max(1, min(probe.max_runs, affordable))):
                         code.reset()

@@ -3,14 +3,15 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from nbtime import units
 from nbtime.capture.run.program import BoundVariant, Program
+from nbtime.capture.run.status import Listener, Status
 from nbtime.capture.run.work import WorkLog
 from nbtime.capture.runtime import agreement, devices, objects, patches, private, values
 from nbtime.capture.runtime.ranks import Ranks
@@ -23,6 +24,8 @@ from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.timing import TensorInfo
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(eq=False)
 class VariantRun:
@@ -32,6 +35,9 @@ class VariantRun:
     reach: Reach
     used: devices.Devices
     first_call: float | None = None
+    has_made_first_call: bool = False
+    #: Whether an interrupt ended its only run, whose profile so far is kept.
+    is_cut_short: bool = False
     #: Whether a call took longer than `max_call`, so that it is not run again.
     is_slow: bool = False
     compiled: bool = False
@@ -72,9 +78,16 @@ class PointRun:
     """
 
     def __init__(
-        self, session: Session, program: Program, point: Mapping[str, Any], options: Options
+        self,
+        session: Session,
+        program: Program,
+        point: Mapping[str, Any],
+        options: Options,
+        listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
+        self._listener = listener
+        self.tell(Status("setting up"))
         self.reads: set[str] = set()
         self.used = devices.Devices(options.device)
         self._guard: Guard | None = None
@@ -93,6 +106,65 @@ class PointRun:
         self.budget = options.budget
         #: Set while other points are still to be timed.
         self.postpones_profiles = False
+        #: Whether an interrupt is held in `interrupt`, so that the samples so far give results.
+        self.holds_interrupt = False
+        self.interrupt: KeyboardInterrupt | None = None
+        #: Whether the sampling came to its own end.
+        self.has_sampled = False
+
+    @property
+    def has_listener(self) -> bool:
+        return self._listener is not None
+
+    def tell(self, status: Status) -> None:
+        """Call it only between timed spans. What the listener takes is not part of the budget."""
+        if self._listener:
+            with self.session.pause():
+                self._listener(status)
+
+    @contextlib.contextmanager
+    def until_interrupted(self) -> Iterator[None]:
+        """Hold the first interrupt, after which no code runs. A second one gives up."""
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            if self.interrupt or not self.holds_interrupt:
+                raise
+            self.interrupt = interrupt
+
+    def keeping_profile(self, variant: VariantRun, call: Callable[[], Any]) -> Callable[[], Any]:
+        """With `once`, an interrupted `call` returns, so that all that watches it ends as usual.
+
+        Not in a sweep, where part of a run would be compared with whole ones.
+        """
+        if not self.options.once or self._others_follow:
+            return call
+
+        def interruptible() -> Any:
+            with self.until_interrupted():
+                return call()
+            variant.is_cut_short = True
+            if self.options.memory and self.interrupt:  # Its frames' tensors would count as kept.
+                traceback.clear_frames(self.interrupt.__traceback__)
+            return None
+
+        return interruptible
+
+    def results(
+        self, build: Callable[[VariantRun], _Result], sampled: Container[VariantRun]
+    ) -> dict[VariantRun, _Result]:
+        """Build one for each variant that is among the `sampled`, or is not to be repeated."""
+        self.has_sampled = not self.interrupt
+        found: dict[VariantRun, _Result] = {}
+        for variant in self.variants:
+            needs_no_more = variant.has_made_first_call and (self.options.once or variant.is_slow)
+            if variant.error or (self.interrupt and not (variant in sampled or needs_no_more)):
+                continue
+            with self.until_interrupted():
+                found[variant] = build(variant)
+            if variant not in found:  # This time no probe runs.
+                found[variant] = build(variant)
+        return {variant: result for variant, result in found.items() if not variant.error}
 
     def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
         undo, program, guard = self.session.undo, self.program, self._guard
@@ -135,7 +207,7 @@ class PointRun:
         return [variant for variant in self.variants if self.is_active(variant)]
 
     def is_active(self, variant: VariantRun) -> bool:
-        return not (self.options.once or variant.error or variant.is_slow)
+        return not (self.options.once or variant.error or variant.is_slow or self.interrupt)
 
     def meet(self, module: torch.nn.Module) -> None:
         """Take note of a module that is about to be called."""
@@ -177,6 +249,8 @@ class PointRun:
         except UsageError:
             raise
         except Exception as error:
+            if self.interrupt:  # None of the user's code has run since.
+                raise
             if variant.first_call is not None:
                 add_hint(
                     error,
@@ -191,19 +265,29 @@ class PointRun:
     def first_calls(self, run: Callable[[VariantRun], None]) -> None:
         """Call `run` for each variant from the same state, then silence the repeats to come."""
         for variant in self.variants:
+            doing = "running the code" if self.options.once else "running the first call"
+            self.tell(Status(doing + self.of(variant)))
             self.switch_to(variant)
             with self.attempt(variant):
                 run(variant)
+                variant.has_made_first_call = True
+            slow = not variant.compiled and (variant.first_call or 0.0) > self.options.max_call
+            # A first call may load something. Whoever names a count of samples wants them.
+            variant.is_slow = slow and self.options.repeat is None
+        if self.interrupt:  # The other ranks may not be listening.
+            return
         self.ranks.look(list(self._called.values()))
         self.budget = self.ranks.largest(self.budget)[0]
         self._called.clear()
         self._baseline = None
         for variant in self.variants:
-            slow = not variant.compiled and (variant.first_call or 0.0) > self.options.max_call
-            # A first call may load something. Whoever names a count of samples wants them.
-            variant.is_slow = bool(self.ranks.largest(slow)[0]) and self.options.repeat is None
+            variant.is_slow = bool(self.ranks.largest(variant.is_slow)[0])
         if self._guard:
             self.program.mute(self.session.undo)
+
+    def of(self, variant: VariantRun) -> str:
+        """Words that name a variant in a status, if there are several."""
+        return f" of {variant.code.name}" if len(self.variants) > 1 else ""
 
     def first_call(
         self,
@@ -307,7 +391,7 @@ def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
 
 def call_notes(variant: VariantRun, options: Options) -> list[str]:
     """The variant's notes, with those on compilation and slowness."""
-    notes = list(variant.notes)
+    notes = list(dict.fromkeys(variant.notes))  # An interrupt has a result built twice.
     if variant.code.counters and not options.once:
         text = (
             f"Every call starts from the same {units.listing(variant.code.counters)}, so a branch "

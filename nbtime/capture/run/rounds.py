@@ -1,10 +1,12 @@
 """The sampling loop: meters take turns, each round in a new random order."""
 
+import contextlib
 import random
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.status import Status
 
 MAX_ROUNDS = 20_000
 #: Samples from this long after the first call may belong to a warm-up.
@@ -35,9 +37,31 @@ class Meter:
     def may_show_more(self) -> bool:
         return self.variant.work is not None and self.variant.work.may_show_more(self.samples)
 
+    @property
+    def columns(self) -> list[list[Any]]:
+        """The lists that gain an item with each sample."""
+        return [self.samples]
+
     def drop(self, count: int) -> None:
         """Forget the first samples."""
-        del self.samples[:count]
+        for column in self.columns:
+            del column[:count]
+
+    def keep(self, count: int) -> None:
+        """Forget all but the first samples."""
+        for column in self.columns:
+            del column[count:]
+
+    @contextlib.contextmanager
+    def whole_or_not_at_all(self) -> Iterator[None]:
+        """Round one sample, of which an interrupt must leave nothing."""
+        finished = len(self.samples)
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.keep(finished)
+            self.variant.code.reset()
+            raise
 
 
 _Meter = TypeVar("_Meter", bound=Meter)
@@ -51,6 +75,27 @@ class Rounds(Generic[_Meter]):
         self._order = random.Random(0)
         self._start = point.session.now()
         self.elapsed = 0.0
+        #: How long each meter's latest turn took.
+        self._took: dict[Meter, float] = {}
+
+    @contextlib.contextmanager
+    def kept_whole(self) -> Iterator[None]:
+        """After an interrupt, forget the round under way, so that the variants stay paired."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            live = self.live
+            for meter in live:
+                meter.keep(min(len(other.samples) for other in live if type(other) is type(meter)))
+            raise
+
+    def _status(self) -> Status:
+        count, wanted = self.count, self._point.options.repeat
+        if wanted is None:
+            left_s = self._point.budget - self.elapsed
+        else:
+            left_s = (wanted - count) * sum(self._took.get(meter, 0.0) for meter in self.live)
+        return Status("sampling", count, wanted, left_s if left_s > 0 else None)
 
     @property
     def live(self) -> list[_Meter]:
@@ -71,10 +116,13 @@ class Rounds(Generic[_Meter]):
     def take(self, meter: _Meter) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
         point, took, call = self._point, 0.0, 0.0
-        with point.later_calls(meter.variant, meter.number):
+        if point.has_listener:
+            point.tell(self._status())
+        with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):
             began = point.session.now()
             meter.sample()
             took, call = point.session.now() - began, meter.samples[-1]
+        self._took[meter] = took
         elapsed = point.session.now() - self._start
         took, call, self.elapsed = point.ranks.largest(took, call, elapsed)
         # One slow call among many, such as a pause of the whole process, does not end sampling.

@@ -5,18 +5,19 @@ import dataclasses
 import functools
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from nbtime import units
 from nbtime.analysis.remarks import Remarks
 from nbtime.capture.run import axes as axes_module
-from nbtime.capture.run import failures, inspection
+from nbtime.capture.run import failures, inspection, interrupts
 from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
-from nbtime.capture.run.point import PointRun
+from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.run.program import Program
+from nbtime.capture.run.status import Listener
 from nbtime.capture.runtime import devices, environment, needs, session
 from nbtime.errors import UsageError, add_hint, one_line
 from nbtime.notes import Code, Note, code_of, leading_first
@@ -75,6 +76,10 @@ class Runner:
         #: Timed points, each with its variants that are yet to be profiled on a device.
         self._unprofiled: list[tuple[Point, list[str]]] = []
         self._has_profiled = False
+        self._listener: Listener | None = None
+        self._keeps_partial = False
+        #: Raised once the point that it cut short has joined the result.
+        self._interrupt: KeyboardInterrupt | None = None
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
@@ -94,12 +99,20 @@ class Runner:
             self.result.axes[self.axes[0].name].append(size)
 
     def measure(
-        self, points: Iterable[Point], after_each: Callable[[], None] | None = None
+        self,
+        points: Iterable[Point],
+        after_each: Callable[[], None] | None = None,
+        listener: Listener | None = None,
+        keeps_partial: bool = False,
     ) -> None:
+        """An interrupted point stays unmeasured, unless `keeps_partial` keeps its samples."""
         points = list(points)
+        self._listener, self._keeps_partial, self._interrupt = listener, keeps_partial, None
         self._postpones_profiles = len(points) > 1
         for point in points:
             session.run(functools.partial(self._measure, point=point))
+            if self._interrupt:
+                raise self._interrupt
             if after_each:
                 after_each()
         while self._unprofiled:
@@ -113,6 +126,11 @@ class Runner:
         for variant, error in errors.items():
             if all(cell.error for cell in self.result.cells if cell.variant == variant):
                 raise error
+
+    @property
+    def awaits_profiles(self) -> int:
+        """How many timed points are yet to be profiled."""
+        return len(self._unprofiled)
 
     def note_change(self, names: Sequence[str]) -> None:
         """These have changed since the last point, so the points to come time other code."""
@@ -152,7 +170,10 @@ class Runner:
         if len(skipped) < len(self.result.variants):
             outcomes = self._run_point(current, point, skipped)
         for name in self.result.variants:
-            self._add(dict(point), name, outcomes.get(name))
+            if name in outcomes or name in skipped:
+                self._add(dict(point), name, outcomes.get(name))
+            else:
+                self._collector.add(dict(point), name, None, error=grid.NOT_REACHED, skipped=True)
         self._done.add(grid.key(point))
         self._write_notes()
         if self.axes and any(isinstance(outcome, Exception) for outcome in outcomes.values()):
@@ -171,7 +192,7 @@ class Runner:
                 count = point["threads"] if options.sweeps_threads else options.threads[0]
                 torch.set_num_threads(int(count))
             values = axes_module.values_at(self._user_axes, point)
-            run = PointRun(current, self.program, values, options)
+            run = PointRun(current, self.program, values, options, self._listener)
             run.variants = [variant for variant in run.variants if variant.code.name in variants]
             yield run
 
@@ -200,15 +221,39 @@ class Runner:
         del self._unprofiled[0]
         self._write_notes()
 
+    def _collect(
+        self, current: session.Session, point: Point, variants: list[str]
+    ) -> tuple[PointRun, Mapping[VariantRun, Result]]:
+        """Raises an interrupt that left no result, and holds one that did."""
+        run = None
+        results: Mapping[VariantRun, Result] = {}
+        try:
+            with self._point_run(current, point, variants, self._options) as run:
+                run.postpones_profiles = self._postpones_profiles
+                run.holds_interrupt = self._keeps_partial
+                results = self._collector.measure(run)
+        except KeyboardInterrupt as interrupt:
+            if not (run and self._keeps_partial):
+                raise
+            run.interrupt = run.interrupt or interrupt  # Results outlive one in the restoring.
+        except Exception:
+            # An interrupt inside nbtime's own accounting may leave too little for a result.
+            if not (run and run.interrupt):
+                raise
+        if run.interrupt and not results:
+            if not self.axes and (known := interrupts.first_calls(run.variants)):
+                add_hint(run.interrupt, known)
+            raise run.interrupt
+        self._interrupt = run.interrupt
+        return run, results
+
     def _run_point(
         self, current: session.Session, point: Point, skipped: list[str]
     ) -> dict[str, Result | Exception]:
         options = self._options
         wanted = [name for name in self.result.variants if name not in skipped]
         try:
-            with self._point_run(current, point, wanted, options) as run:
-                run.postpones_profiles = self._postpones_profiles
-                results = self._collector.measure(run)
+            run, results = self._collect(current, point, wanted)
         except (UsageError, KeyboardInterrupt) as error:
             _add_notes(error, current)
             raise
@@ -227,8 +272,11 @@ class Runner:
                     _add_notes(variant.error, current)
                 outcomes[name] = variant.error
                 continue
+            if variant not in results:
+                continue
             outcomes[name] = result = results[variant]
-            result.notes = leading_first([*result.notes, *current.notes, *self._changes])
+            cut = [interrupts.note(run, variant)] if run.interrupt else []
+            result.notes = leading_first([*cut, *result.notes, *current.notes, *self._changes])
             if self._has_profiled:
                 result.notes.append(_AFTER_PROFILING)
             if variant.hit_recompile_limit:
@@ -266,7 +314,8 @@ class Runner:
     def _write_notes(self) -> None:
         names = [axis.name for axis in self._user_axes]
         has_run = any(not cell.error for cell in self.result.cells)
-        self.result.notes = self._remarks.notes() + [
+        doubts = [axis.doubt for axis in self._user_axes if axis.doubt]
+        self.result.notes = [*doubts, *self._remarks.notes()] + [
             Note(
                 Code.UNREAD_AXIS,
                 f"Nothing reads the axis {name}, so its points time the same code.",

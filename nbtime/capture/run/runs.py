@@ -38,15 +38,18 @@ class _RunMeter(Meter):
         #: For each sample, its position in the variant's `WorkLog`.
         self.turns: list[int] = []
 
-    def drop(self, count: int) -> None:
-        del self.samples[:count], self.turns[:count]
+    @property
+    def columns(self) -> list[list[Any]]:
+        return [self.samples, self.turns]
 
     def rehearse(self) -> None:
         """A run before all samples, which is not one of them."""
         if self._point.is_active(self.variant):
-            with self._point.later_calls(self.variant, 1):
-                self.sample()
-            self.drop(len(self.samples))
+            try:
+                with self._point.later_calls(self.variant, 1):
+                    self.sample()
+            finally:
+                self.keep(0)
 
     def _run(self) -> float:
         code, used = self.variant.code, self.variant.used
@@ -90,13 +93,21 @@ class TracedMeter(_RunMeter):
         self.runs.append(run := self.read())
         self.samples.append(float(rows.self_times(run.reading).sum()))
 
-    def drop(self, count: int) -> None:
-        super().drop(count)
-        del self.runs[:count]
+    @property
+    def columns(self) -> list[list[Any]]:
+        return [*super().columns, self.runs]
 
 
 def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMeter]]) -> None:
     rounds: Rounds[Meter] = Rounds(point, [meter for pair in pairs for meter in pair])
+    if not point.interrupt:
+        with point.until_interrupted(), rounds.kept_whole():
+            _sample(point, rounds, pairs)
+
+
+def _sample(
+    point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
+) -> None:
     if repeat := point.options.repeat:
         rounds.run_while(lambda: rounds.count < repeat)
     else:

@@ -2,6 +2,7 @@
 
 import math
 from statistics import median
+from typing import Any
 
 from nbtime import units
 from nbtime.capture.run.cold import Flusher
@@ -66,8 +67,9 @@ class BlockMeter(Meter):
         if self._device:
             self.device_samples.append(device)
 
-    def drop(self, count: int) -> None:
-        del self.samples[:count], self.host_samples[:count], self.device_samples[:count]
+    @property
+    def columns(self) -> list[list[Any]]:
+        return [self.samples, self.host_samples, self.device_samples]
 
     def _prepare(self) -> None:
         self.variant.prepare()
@@ -107,11 +109,18 @@ class BlockMeter(Meter):
 
 def sample_calls(point: PointRun) -> dict[VariantRun, BlockMeter]:
     """Sample the variants that may run again. Gives those that got a sample."""
-    options = point.options
     meters = [BlockMeter(point, variant) for variant in point.active()]
-    rounds, warm_up = Rounds(point, meters), min(WARM_UP_S, point.budget / 2)
+    rounds = Rounds(point, meters)
+    if not point.interrupt:
+        with point.until_interrupted(), rounds.kept_whole():
+            _sample(point, rounds)
+    return {meter.variant: meter for meter in meters if meter.samples}
+
+
+def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
+    options, warm_up = point.options, min(WARM_UP_S, point.budget / 2)
     if options.number is None:
-        for meter in meters:
+        for meter in rounds.live:
             _calibrate(point, rounds, meter)
     if (repeat := options.repeat) is None:
         _warm_up(point, rounds, warm_up)
@@ -121,7 +130,6 @@ def sample_calls(point: PointRun) -> dict[VariantRun, BlockMeter]:
             rounds.run_until(warm_up)
             rounds.drop(rounds.count)
         rounds.run_while(lambda: rounds.count < repeat)
-    return {meter.variant: meter for meter in meters if meter.samples}
 
 
 def _calibrate(point: PointRun, rounds: Rounds[BlockMeter], meter: BlockMeter) -> None:
@@ -132,8 +140,8 @@ def _calibrate(point: PointRun, rounds: Rounds[BlockMeter], meter: BlockMeter) -
         if took >= target or meter.number >= MAX_NUMBER or meter not in rounds.live:
             return
         growth = min(1.2 * target / took, 10) if took > 0 else 10
-        meter.number = min(math.ceil(meter.number * growth), MAX_NUMBER)
         meter.drop(1)
+        meter.number = min(math.ceil(meter.number * growth), MAX_NUMBER)
 
 
 def _warm_up(point: PointRun, rounds: Rounds[BlockMeter], seconds: float) -> None:

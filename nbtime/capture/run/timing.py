@@ -34,14 +34,12 @@ class TimingCollector(Collector):
     def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
         work = _checked_work(point.work)
         inspectors = {variant: _inspector(point, variant) for variant in point.variants}
-        point.first_calls(lambda variant: _first_call(point, variant, inspectors[variant]))
+        with point.until_interrupted():
+            point.first_calls(lambda variant: _first_call(point, variant, inspectors[variant]))
         meters = sample_calls(point)
-        timings = {
-            variant: _timing(point, variant, meters.get(variant), inspectors[variant], work)
-            for variant in point.variants
-            if not variant.error
-        }
-        return {variant: timing for variant, timing in timings.items() if not variant.error}
+        return point.results(
+            lambda v: _timing(point, v, meters.get(v), inspectors[v], work), sampled=meters
+        )
 
     def add(self, point: Point, variant: str, result: Timing | None, **failure: Any) -> None:
         sweep, cell = self.sweep, SweepCell(point=point, variant=variant, timing=result, **failure)
@@ -58,7 +56,7 @@ class TimingCollector(Collector):
 
 def _inspector(point: PointRun, variant: VariantRun) -> Inspector:
     tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
-    return Inspector(point, variant, tracer, variant.code.call)
+    return Inspector(point, variant, tracer, point.keeping_profile(variant, variant.code.call))
 
 
 def _first_call(point: PointRun, variant: VariantRun, inspector: Inspector) -> None:

@@ -15,6 +15,7 @@ from nbtime.capture.run.collector import Collector, take_profile
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes, devices_of
 from nbtime.capture.run.runs import Run, TracedMeter, UntracedMeter, sample_runs
+from nbtime.capture.run.status import Status
 from nbtime.capture.runtime import detours, environment, objects, private
 from nbtime.capture.tracing import phase_calls, rows
 from nbtime.capture.tracing.roots import MAX_REGIONS
@@ -38,12 +39,13 @@ class TreeCollector(Collector):
     def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
         detours.prepare_methods(point.session.undo, phase_calls.methods())
         subjects = {variant: _Subject(point, variant) for variant in point.variants}
-        point.first_calls(lambda variant: subjects[variant].first_call())
-        for variant in point.active():
-            subjects[variant].look_into_compiled_code()
+        with point.until_interrupted():
+            point.first_calls(lambda variant: subjects[variant].first_call())
+            for variant in point.active():
+                subjects[variant].look_into_compiled_code()
         sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
-        trees = {v: subject.tree() for v, subject in subjects.items() if not v.error}
-        return {variant: tree for variant, tree in trees.items() if not variant.error}
+        sampled = [variant for variant, subject in subjects.items() if subject.traced.samples]
+        return point.results(lambda variant: subjects[variant].tree(), sampled)
 
     def add(self, point: Point, variant: str, result: ModuleTree | None, **failure: Any) -> None:
         self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
@@ -78,13 +80,14 @@ class _Subject:
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
         self._tracer.sees_phases = True
         self._insides = Insides(point.session, self._tracer) if point.options.compiled else None
+        self._call = point.keeping_profile(variant, self._whole_call)
         self._inspector = Inspector(point, variant, self._tracer, self._call)
         self._found_device_late = False
         self._timed_device = variant.used.name
         self.traced = TracedMeter(point, variant, self._call, self._tracer)
         self.untraced = UntracedMeter(point, variant, self._call)
 
-    def _call(self) -> Any:
+    def _whole_call(self) -> Any:
         value = self._variant.code.call()
         if self._point.options.backward:
             back_propagate(value)
@@ -108,6 +111,7 @@ class _Subject:
 
     def look_into_compiled_code(self) -> None:
         if self._insides:
+            self._point.tell(Status(f"compiling the graphs{self._point.of(self._variant)} again"))
             self._insides.prepare(self.untraced.rehearse, self.traced.rehearse)
 
     def _require_a_module(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbtime import units
-from nbtime.notes import leads
+from nbtime.notes import Code, code_of, leads
 from nbtime.results.base import Point, Result, Value
 
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
@@ -243,7 +243,8 @@ def conditions(result: Result) -> list[str]:
 def caption(result: Result) -> str:
     """The hardware and versions, for a figure that travels without its notebook."""
     known = result.environment
-    parts = conditions(result)
+    is_partial = {Code.INTERRUPTED, Code.STOPPED_EARLY} & set(map(code_of, result.notes))
+    parts = ["stopped early", *conditions(result)] if is_partial else conditions(result)
     parts += (
         [str(known["device_name"])]
         if known.get("device") == "cpu" and known.get("device_name")

@@ -1,0 +1,19 @@
+"""What a measurement is about to do, for whoever shows its progress."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Status:
+    #: Such as "running the first call".
+    doing: str
+    #: While sampling: the finished rounds, and how many were asked for.
+    samples: int | None = None
+    wanted: int | None = None
+    #: An estimate if a count was asked for, and otherwise what remains of the budget.
+    left_s: float | None = None
+
+
+#: Called only outside timed spans, and with the session's clock stopped.
+Listener = Callable[[Status], None]
