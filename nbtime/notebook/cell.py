@@ -18,6 +18,8 @@ from nbtime.notebook import endings, ranges
 from nbtime.notebook.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
+#: Python 3.10 has only the first.
+_CODE_NAMES = ("co_name", "co_qualname")
 
 
 class _ForFunction(ast.NodeTransformer):
@@ -100,12 +102,14 @@ class _Variant:
         header += f"global {shared}" if shared else "pass"
         function: Any = _placed(header, body[0])[0]
         function.body += body
+        function.lineno = 1  # IPython 9 numbers a listing of a cell's code from its first line.
         module = _module_code([function], self._filename)
         code = next(
             constant for constant in module.co_consts if isinstance(constant, types.CodeType)
         )
         # Named like a cell's own code, so that tracebacks show it as a cell.
-        return code.replace(co_name="<module>")
+        names: dict[str, Any] = {n: "<module>" for n in _CODE_NAMES if hasattr(code, n)}
+        return code.replace(**names)
 
 
 class CellProgram(Program):

@@ -17,6 +17,7 @@ class Place:
     #: The cell's lines before the magic's, and for a line magic those after it.
     above: list[str] = field(default_factory=list)
     below: list[str] = field(default_factory=list)
+    indent: str = ""
 
     @property
     def heads_the_cell(self) -> bool:
@@ -24,10 +25,9 @@ class Place:
 
     def listing(self, code: str, header: list[str]) -> str:
         """The cell with `code`, which has blank lines in place of all above it and its header."""
-        # As comments they leave the listing valid Python, in which IPython marks what failed.
-        top = [f"# {line}" if line.strip() else line for line in [*self.above, *header]]
-        top = top if header else self.above
-        lines = [*top, *code.removesuffix("\n").split("\n")[len(top) :], *self.below]
+        top = [*self.above, *header]
+        own = code.removesuffix("\n").split("\n")[len(top) :]
+        lines = [*top, *(self.indent + line for line in own), *self.below]
         # The highlighter drops blank lines at the top, and would shift all others under the arrow.
         lines[0] = lines[0] if lines[0].strip() else "#"
         return "\n".join(lines) + "\n"
@@ -68,7 +68,8 @@ def of_line_magic(shell: Any, magic: str, line: str) -> Place:
     first = last = positions[0]
     while lines[last].endswith("\\") and last + 1 < len(lines):
         last += 1
-    return Place(number, lines[:first], [""] * (last - first) + lines[last + 1 :])
+    indent = lines[first].removesuffix(lines[first].lstrip())
+    return Place(number, lines[:first], [""] * (last - first) + lines[last + 1 :], indent)
 
 
 def _caller() -> types.FrameType | None:

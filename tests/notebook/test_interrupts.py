@@ -117,7 +117,7 @@ def test_an_interrupted_probe_leaves_the_timing_and_the_probes_before_it():
     call = stopping(at=1 + 3 + 1 + 1, ms=300)
     kept, _ = interrupted(nbtime.measure, call, number=1, repeat=3, lines=True, memory=True)
     assert len(kept.samples) == 3 and kept.lines.rows and kept.allocations is None
-    assert "complete" in kept.notes[0] and kept.notes[-1].endswith("the allocation log.")
+    assert "complete" in kept.notes[0] and "came first: the allocation log." in kept.notes[1]
 
 
 def test_a_second_interrupt_gives_up(monkeypatch):

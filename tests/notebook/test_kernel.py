@@ -21,6 +21,8 @@ FAILING = [
     "a = 1\nb = 2\n!%optime a / 0\nc = 3",
     "\n\na = 1\nhere = %pwd \\\n  \n%optime -q --once 1 / a\na = 0\n!%optime -q --once 1 / a",
     "for a in [0]:\n    b = 1\n!    t = %optime -o b / a",
+    "%%optime -r1 -n1\nwith open(__import__('os').devnull):\n    a = 1\n!    a / 0",
+    "%%optime\nturns = iter([1, 0])\n# optime:\na = next(turns)\n!1 / a",
     "%%time\na = 1\n!%optime a / 0",
 ]
 
@@ -70,7 +72,7 @@ def assert_lists(traceback, marked):
     """The last frame's arrow is on the marked line, and its lines are the editor's."""
     typed = marked.replace("!", "").split("\n")
     failing = marked[: marked.index("!")].count("\n") + 1
-    frame = re.split(r"\n(?=\S.*(?:line \d+| in \S+))", traceback.split("\nZeroDivision")[0])[-1]
+    frame = re.split(r"\n(?=\S.*(?:line \d+| in \S+))", traceback)[-1]
     listed = re.findall(r"^(-*>)? *(\d+) ?(.*)$", frame, re.MULTILINE)
     assert [int(number) for arrow, number, _ in listed if arrow] == [failing], traceback
     for _, number, text in listed:

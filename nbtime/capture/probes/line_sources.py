@@ -1,5 +1,6 @@
 """Which code is the user's own, and its text."""
 
+import dis
 import linecache
 import types
 from collections.abc import Sequence
@@ -49,7 +50,17 @@ def is_anonymous(code: types.CodeType) -> bool:
 
 def span(code: types.CodeType) -> range:
     last = max((number for _, _, number in code.co_lines() if number), default=0)
-    return range(code.co_firstlineno, max(last, code.co_firstlineno) + 1)
+    first = _first_statement(code) if code.co_name == TOP_LEVEL else code.co_firstlineno
+    return range(first, max(last, first) + 1)
+
+
+def _first_statement(code: types.CodeType) -> int:
+    """A section of a cell claims to start on the cell's first line, wherever it stands."""
+    entries = {step.offset for step in dis.get_instructions(code) if step.opname == "RESUME"}
+    lines = (
+        n for start, end, n in code.co_lines() if n and not (start in entries and end == start + 2)
+    )
+    return min(lines, default=code.co_firstlineno)
 
 
 def may_poll_clock(code: types.CodeType) -> bool:
@@ -78,6 +89,6 @@ def listing(code: types.CodeType) -> Listing:
     name = getattr(code, "co_qualname", code.co_name)  # Python 3.10 does not keep the class.
     return Listing(
         name="" if code.co_name == TOP_LEVEL else name.rpartition("<locals>.")[2],
-        first_line=code.co_firstlineno,
+        first_line=span(code).start,
         code=tuple(text(code.co_filename, number) for number in span(code)),
     )
