@@ -5,8 +5,9 @@ from collections.abc import Callable
 from nbtime import units
 from nbtime.capture.run.status import Status
 
-#: A point that is done in this time shows nothing, and a count is redrawn no more often.
-QUIET_S = 1.0
+#: A point that is done in this time shows nothing. It is more than the default budget.
+QUIET_S = 1.5
+RECOUNT_S = 1.0
 
 
 def duration(seconds: float) -> str:
@@ -35,7 +36,7 @@ class Activity:
 
     def restart(self) -> None:
         self._start = self._clock()
-        self._doing, self._shown = "", self._start - QUIET_S
+        self._doing, self._shown = "", self._start - RECOUNT_S
 
     def __call__(self, status: Status) -> None:
         now = self._clock()
@@ -44,7 +45,7 @@ class Activity:
             # After a quick first call, the samples themselves will soon give a chance to draw.
             is_due = status.samples is None or delay_s < 0.75 * QUIET_S
         else:
-            is_due = not delay_s and now - self._shown >= QUIET_S
+            is_due = not delay_s and now - self._shown >= RECOUNT_S
         if is_due:
             self._draw(status, delay_s)
             self._doing = status.doing

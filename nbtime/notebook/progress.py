@@ -100,16 +100,19 @@ class Progress:
         elif self._is_stale:
             self._report()
 
-    def sentence(self) -> str:
+    def sentence(self, status: Status | None = None) -> str:
         words = f"{self._done:,} of {self._total:,} points"
-        if self._done in (0, self._total):
-            return words
-        left_s = self._per_point_s * (self._total - self._done)
-        return f"{words}, about {activity.duration(left_s)} left"
+        points_left = self._total - self._done
+        left_s = self._per_point_s * points_left
+        # The point under way may show that the earlier ones are no guide.
+        is_outdated = status and (points_left == 1 or left_s < (status.left_s or 0.0))
+        if self._done and points_left and not is_outdated:
+            words += f", about {activity.duration(left_s)} left"
+        return f"{words} · this point: {activity.sentence(status)}" if status else words
 
     def show_status(self, status: Status, delay_s: float) -> None:
         if not delay_s:
-            self._report(f" · this point: {activity.sentence(status)}")
+            self._report(status)
 
     def _draw_plot(self) -> None:
         if self._board and self._board.shows_plots:
@@ -117,7 +120,7 @@ class Progress:
             view.blocks, view.notes = [b for b in view.blocks if isinstance(b, Picture)], []
             self._plot = html.render_view(view)
 
-    def _report(self, status: str = "") -> None:
-        self._is_stale = bool(status)
+    def _report(self, status: Status | None = None) -> None:
+        self._is_stale = status is not None
         if self._board:
-            self._board.put(self.sentence() + status, self._done / self._total, plot=self._plot)
+            self._board.put(self.sentence(status), self._done / self._total, plot=self._plot)

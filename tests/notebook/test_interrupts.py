@@ -1,12 +1,14 @@
 """An interrupt keeps the samples so far."""
 
 import csv
+import signal
 
 import pytest
 import torch
 from pytest import approx
 
 import nbtime
+from nbtime.capture.probes import kineto, recording
 from nbtime.capture.run import timing as timing_module
 from nbtime.capture.run.axes import make
 from nbtime.capture.run.program import Functions
@@ -101,6 +103,23 @@ def test_once_keeps_the_profile_of_the_run_so_far_and_its_effects():
     assert tree.notes[0].startswith("Interrupted after 55.0 ms: all figures are of the run up to")
     assert tree.operators.rows and tree.lines.rows and tree.timeline.rows and tree.allocations
     assert model.weight.item() == 1 - 2 - 4 - 6
+
+
+def test_a_signal_while_the_profiler_is_restarted_waits_for_that(monkeypatch):
+    stop, stops, handler = kineto.Profile.stop, [], signal.getsignal(signal.SIGINT)
+
+    def stop_and_signal(profile):
+        stops.append(stop(profile))
+        if len(stops) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return stops[-1]
+
+    monkeypatch.setattr(recording, "FIRST_CHUNK_S", 0.0)
+    monkeypatch.setattr(kineto.Profile, "stop", stop_and_signal)
+    model = Layer()
+    tree, _ = interrupted(nbtime.profile, lambda: [model(-X) for _ in "abc"], once=True, ops=True)
+    assert "aten::neg" in [record["op"] for record in tree.operators.to_records()]
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_part_of_an_only_run_is_a_time_only_beside_a_profile():

@@ -1,6 +1,7 @@
 """What only a real kernel shows: its own cache of cells, its messages, and a signal."""
 
 import os
+import queue
 import re
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Kernel:
         self.client.shell_channel.send(request)
         drawn = []
         while True:
-            message = self.client.get_iopub_msg(timeout=50)
+            message = self._next_message()
             kind, content = message["msg_type"], message["content"]
             if message["parent_header"].get("msg_id") != request["msg_id"]:
                 continue
@@ -51,6 +52,14 @@ class Kernel:
                 drawn.append((kind, content))
             if kind == "stream" and content["text"].strip() == interrupt_on:
                 self.manager.interrupt_kernel()
+
+    def _next_message(self):
+        for _ in range(100):
+            try:
+                return self.client.get_iopub_msg(timeout=0.5)
+            except queue.Empty:  # ipykernel 7.3 can leave a request unread until another comes.
+                self.client.kernel_info()
+        raise TimeoutError("the kernel is silent")
 
     def traceback(self, cell):
         (error,) = [content for kind, content in self.run(cell) if kind == "error"]

@@ -27,9 +27,8 @@ def test_a_quick_or_quiet_measurement_shows_none(notebook):
 
 def test_a_long_one_counts_its_samples_each_second(notebook):
     assert progress(notebook, "%optime -n1 -r6 cost(600)") == [
-        "1 of 6 samples, about 3 s left",
-        "3 of 6 samples, about 2 s left",
-        "5 of 6 samples, about 1 s left",
+        "2 of 6 samples, about 2 s left",
+        "4 of 6 samples, about 1 s left",
     ]
 
 
@@ -43,7 +42,7 @@ def test_trees_and_probes_say_what_they_do(notebook):
 def test_a_sweep_tells_of_a_long_point_only(notebook):
     shown = progress(notebook, "%%optime -n1 -r3 n=[5, 600] --static\ncost(n)")
     (inside,) = [sentence for sentence in shown if "this point" in sentence]
-    assert inside.startswith("1 of 2 points") and "this point: 1 of 3 samples" in inside
+    assert inside == "1 of 2 points · this point: 2 of 3 samples, about 1 s left"
 
 
 def test_drawing_is_in_no_sample_and_no_budget_and_the_codes_displays_stay_muted(
@@ -76,11 +75,11 @@ def test_a_terminal_gets_one_line_that_is_wiped(notebook, monkeypatch):
     terminal.isatty = lambda: True
     notebook.shell.display_formatter.active_types = ["text/plain"]
     monkeypatch.setattr(sys, "stderr", terminal)
-    notebook.shell.run_line_magic("optime", "-n1 -r2 cost(600)")
+    notebook.shell.run_line_magic("optime", "-n1 -r2 cost(800)")
     assert terminal.getvalue() == "\r\x1b[K1 of 2 samples, about 1 s left\r\x1b[K"
 
 
-def test_a_call_is_announced_with_what_remains_of_the_quiet_second(clock):
+def test_a_call_is_announced_with_what_remains_of_the_quiet_time(clock):
     drawn = []
     activity = Activity(lambda status, delay: drawn.append((status.doing, round(delay, 3))), clock)
     activity(Status("first call"))
@@ -88,4 +87,4 @@ def test_a_call_is_announced_with_what_remains_of_the_quiet_second(clock):
     activity(Status("sampling", 0))
     clock.advance(0.1)
     activity(Status("probe"))
-    assert drawn == [("first call", 1), ("probe", 0.8)]
+    assert drawn == [("first call", 1.5), ("probe", 1.3)]

@@ -12,7 +12,7 @@ import torch
 from nbtime.capture.probes import breaks, kineto
 from nbtime.capture.probes.chunk import MARKER, OWN_WORK, Chunk, Mark
 from nbtime.capture.probes.places import place_of
-from nbtime.capture.runtime import devices, private
+from nbtime.capture.runtime import devices, private, signals
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.tracing.accounts import Account, Part
 from nbtime.capture.tracing.lane import Lane
@@ -96,7 +96,8 @@ class Recording:
         if not is_capturing and breaks.is_safe(frame, self._run_frame):
             self._mark(OWN_WORK)
             self._wait()
-            with self._session.pause():
+            # An interrupted `once` run keeps its profile, which needs the profiler running.
+            with signals.interrupt_deferred(self._session.undo), self._session.pause():
                 self._finish()
                 self._start()
 

@@ -236,10 +236,11 @@ class Runner:
             if not (run and self._keeps_partial):
                 raise
             run.interrupt = run.interrupt or interrupt  # Results outlive one in the restoring.
-        except Exception:
+        except Exception as error:
             # An interrupt inside nbtime's own accounting may leave too little for a result.
             if not (run and run.interrupt):
                 raise
+            add_hint(run.interrupt, f"After the interrupt, nbtime met {one_line(error)}")
         if run.interrupt and not results:
             if not self.axes and (known := interrupts.first_calls(run.variants)):
                 add_hint(run.interrupt, known)
