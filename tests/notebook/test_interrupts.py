@@ -105,8 +105,10 @@ def test_once_keeps_the_profile_of_the_run_so_far_and_its_effects():
     assert model.weight.item() == 1 - 2 - 4 - 6
 
 
-def test_a_signal_while_the_profiler_is_restarted_waits_for_that(monkeypatch):
-    stop, stops, handler = kineto.Profile.stop, [], signal.getsignal(signal.SIGINT)
+def test_a_signal_while_the_profiler_is_restarted_waits_for_that(monkeypatch, request):
+    stop, stops, handler = kineto.Profile.stop, [], signal.default_int_handler
+    before = signal.signal(signal.SIGINT, handler)  # A background job ignores the signal.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def stop_and_signal(profile):
         stops.append(stop(profile))
