@@ -48,7 +48,7 @@ class CellAudience(Audience):
 
     def sweep_stops(self, so_far: Result | None) -> None:
         if so_far:
-            self._keep_and_show(so_far, None)
+            self.receive(so_far)  # Its panel offers the points that are missing.
         else:
             self._board.clear()
 
@@ -56,9 +56,6 @@ class CellAudience(Audience):
         runner, sweep = self._runner, None
         if runner and runner.axes and self._output and not self._options.static:
             sweep = live.LiveSweep(runner, self._is_lazy)
-        self._keep_and_show(result, sweep)
-
-    def _keep_and_show(self, result: Result, sweep: live.LiveSweep | None) -> None:
         latest.remember(result)
         if self._options.store:
             self._shell.user_ns[self._options.store] = result

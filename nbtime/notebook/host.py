@@ -74,7 +74,8 @@ def cell_number(shell: Any) -> int:
 def cell_id(shell: Any) -> str | None:
     """What the front end calls the running cell; it stays the same when the cell is run again."""
     message = getattr(shell, "parent_header", None) or {}
-    cell: str | None = message.get("metadata", {}).get("cellId")
+    metadata = message.get("metadata", {})
+    cell: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     return cell
 
 

@@ -274,3 +274,14 @@ def test_the_panel_says_when_the_notebooks_file_cannot_follow_it(notebook):
     notebook.shell.parent_header = {"header": {"session": "second page"}}
     controls["n"].value = 16
     assert "reloaded" in controls.html
+
+
+def test_an_interrupted_sweep_offers_its_missing_points(notebook):
+    stops = iter([True])
+    notebook.names["interrupt"] = lambda: next(stops, False)
+    cell = "%%optime n=1..4:1 -v s -r1\nif n == 3 and interrupt(): raise KeyboardInterrupt\ncost(9)"
+    controls = Controls(notebook.attempt(cell))
+    assert "Stopped early" in controls.html
+    controls["Measure 2 missing points"].click()
+    assert [record["n"] for record in notebook.names["s"].to_records()] == [1, 2, 3, 4]
+    assert "Stopped early" not in controls.html
