@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
         undecorate,
     )
     from nbtime.errors import UsageError
+    from nbtime.gathering import gather
     from nbtime.results.allocations import AllocationLog
     from nbtime.results.comparison import Comparison
     from nbtime.results.latest import last
@@ -48,6 +49,7 @@ __all__ = [
     "allocations",
     "compare",
     "decorate",
+    "gather",
     "last",
     "load",
     "measure",
@@ -75,6 +77,7 @@ _HOMES = {
     "TreeSweep": "results.tree_sweep",
     "UsageError": "errors",
     "compare": "analysis.compare",
+    "gather": "gathering",
     "last": "results.latest",
     "load": "analysis.loading",
 }

@@ -95,6 +95,10 @@ class Code(enum.Enum):
     HIGHEST_PEAK = "highest-peak"
     CHANGED_SINCE = "changed-since"
 
+    # Gathered results.
+    STRAGGLER = "straggler"
+    WAITING_UNKNOWN = "waiting-unknown"
+
     # Comparisons.
     CONDITIONS_DIFFER = "conditions-differ"
     NOT_INTERLEAVED = "not-interleaved"

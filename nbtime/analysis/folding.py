@@ -30,7 +30,7 @@ _SUMMED = (
     *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
     *("allocated_bytes", "kept_bytes", "recomputed_calls", "enclosed_s"),
     *("kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"),
-    *("saved_bytes", "trainable_parameters"),
+    *("saved_bytes", "trainable_parameters", "wait_s"),
 )
 
 

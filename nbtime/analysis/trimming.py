@@ -3,6 +3,7 @@
 import heapq
 import itertools
 
+from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
 from nbtime.results.tree import Row
@@ -54,3 +55,7 @@ def trim(top: list[Branch], limit: int) -> int:
             siblings[:] = [*(branch for branch in siblings if branch in kept), _rest(dropped)]
             left_out += sum(map(_size, dropped))
     return left_out
+
+
+def left_out(count: int, who_has: str) -> str:
+    return f"Not listed: the {units.plural(count, 'quickest row')}; {who_has} them all."

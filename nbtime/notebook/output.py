@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from nbtime.render import html, text
 from nbtime.render.views import kinds
-from nbtime.render.views.blocks import Picture, Selection
-from nbtime.results.base import Result
+from nbtime.render.views.blocks import Picture, Selection, Sentences
+from nbtime.results.base import Grid, Result
 
 PICTURE_WIDTH = 680
 
@@ -52,7 +52,8 @@ class Output:
         """
         view = kinds.view(result, selection)
         bundle = {"text/plain": text.render(result, selection)}
-        plot, png = view.blocks[0] if view.blocks else None, b""
+        leading = (block for block in view.blocks if not isinstance(block, Sentences))
+        plot, png = next(leading, None) if isinstance(result, Grid) else None, b""
         if isinstance(plot, Picture):
             png = (draw_plot or html.draw_picture)(plot)
             bundle["image/png"] = base64.b64encode(png).decode()

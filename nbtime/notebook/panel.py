@@ -21,7 +21,7 @@ from nbtime.render.plots import sweep as sweep_plots
 from nbtime.render.views.blocks import Picture, Selection
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
-from nbtime.results.sweep import Sweep
+from nbtime.results.sweep import Sweep, stragglers_in
 from nbtime.results.tree_sweep import TreeSweep
 
 _OUT_OF_REACH = (
@@ -36,7 +36,14 @@ def _options(values: list[Value]) -> list[tuple[str, Value]]:
 
 
 def first_selection(result: Sweep | TreeSweep) -> Selection:
-    """The first combination of the further axes, at the largest size that was measured there."""
+    """The first combination of the further axes, at the largest size that was measured there.
+
+    A gathered result opens at its worst straggler.
+    """
+    stragglers = result.findings if isinstance(result, TreeSweep) else stragglers_in(result)
+    if worst := max(stragglers, key=lambda finding: finding.value, default=None):
+        (_, at), *further = worst.where.items()
+        return Selection(dict(further), at)
     where = grid.slices(result)[0]
     if result.x is None:
         return Selection()
@@ -70,7 +77,8 @@ class Panel:
         sliders = [self._size, *self._further.values()]
         if live and (live.next_size() or live.unfinished(start.where)):
             sliders.append(self._extend)
-        switches = [self._kind, self._scale] if isinstance(result, Sweep) else [self._scale]
+        switches = [self._kind] if isinstance(result, Sweep) else []
+        switches += [] if result.is_by_rank else [self._scale]
         rows = [
             sliders,
             [*switches, self._saver.path, self._saver.button, self._status],
@@ -176,7 +184,7 @@ class Panel:
 
     def close(self) -> None:
         """Free the widgets and the pinned variables. The ordinary output then shows again."""
-        todo = [self.widget, self._kind, self._extend]
+        todo = [self.widget, self._kind, self._scale, self._extend]
         while todo:
             widget = todo.pop()
             parts = (getattr(widget, name, None) for name in ("layout", "style"))

@@ -126,10 +126,17 @@ class Grid(Result):
     variants: list[str]
     #: Whether a notebook shows it without widgets.
     static: bool = False
+    #: In a result that was gathered from the ranks of a job, the axis that holds the rank.
+    rank_axis: str | None = None
 
     @property
     def x(self) -> str | None:
         return next(iter(self.axes), None)
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Whether x is the rank, which is no size."""
+        return self.rank_axis is not None and self.rank_axis == self.x
 
     def _ipython_display_(self) -> None:
         from nbtime.notebook import display

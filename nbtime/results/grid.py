@@ -77,6 +77,8 @@ def check(grid: Grid, cells: Sequence[Cell]) -> None:
     values = {name: set(axis) for name, axis in grid.axes.items()}
     if not grid.variants or not all(values.values()):
         raise ValueError("a sweep needs a variant, and a value on each axis")
+    if grid.rank_axis is not None and grid.rank_axis not in values:
+        raise ValueError("its axis of ranks is not among its axes")
     if any(len(values[name]) < len(axis) for name, axis in grid.axes.items()):
         raise ValueError("an axis holds the same value twice")
     for cell in cells:

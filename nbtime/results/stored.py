@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import operator
 import types
 import typing
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep
 from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
+from nbtime.results.tree import ModuleTree, Row
 from nbtime.results.tree_sweep import TreeSweep
 from nbtime.units import is_number
 
@@ -38,6 +39,9 @@ _AnyResult = (
     | Comparison
 )
 _Reader = Callable[[Any], Any]
+_ROW_FIELDS = [field.name for field in dataclasses.fields(Row)]
+_read_row = operator.attrgetter(*_ROW_FIELDS)
+_UNSET_ROW = Row(kind=typing.cast(Any, None))
 _CODES = {code.value: code for code in Code}
 #: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.
 _FIRST_RELEASES_WORDS = {
@@ -119,6 +123,9 @@ def _plain(value: Any) -> Any:
         return [[name, _plain(item)] for name, item in value.items()]
     if not dataclasses.is_dataclass(value):
         return value
+    if isinstance(value, Row):  # Most of a large result, and most of their fields are unset.
+        pairs = zip(_ROW_FIELDS, _read_row(value), _read_row(_UNSET_ROW), strict=True)
+        return {name: _plain(item) for name, item, unset in pairs if item != unset}
     fields = {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if not isinstance(value, Result):
         return fields

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from nbtime import units
-from nbtime.results import grid, records
+from nbtime.results import grid, ranks, records
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record, Value
 from nbtime.results.lines import LineTable
@@ -104,8 +104,9 @@ class Sweep(Grid):
 
     @property
     def findings(self) -> list[Finding]:
-        """Exponents, cliffs, crossovers and fits, for each combination of the further axes."""
-        return [finding for where in grid.slices(self) for finding in findings_at(self, where)]
+        """Stragglers, and for each slice its exponents, cliffs, crossovers and fits."""
+        along_x = (finding for where in grid.slices(self) for finding in findings_at(self, where))
+        return [*stragglers_in(self), *along_x]
 
     @property
     def lines(self) -> LineTable | None:
@@ -144,6 +145,11 @@ class Sweep(Grid):
         return f"{column}_" if column in YIELDING_COLUMNS and column in self.axes else column
 
 
+def stragglers_in(sweep: Sweep) -> Iterator[Finding]:
+    for cells in ranks.peers(sweep, sweep.cells):
+        yield from ranks.slow_timings(sweep, [(c, c.timing) for c in cells if c.timing])
+
+
 def ratios_to_first(sweep: Sweep, cells: list[SweepCell]) -> list[verdicts.Ratio | None]:
     """Each cell against the first variant at its point; None for that variant itself."""
     first = {grid.key(c.point): c for c in cells if c.variant == sweep.variants[0]}
@@ -177,7 +183,7 @@ def _fit(variant: str, measured: list[capacity.Measured], limit: int) -> Iterato
 
 def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
     """The findings along x with the further axes held at `where`."""
-    if sweep.x is None or not grid.is_numeric(sweep.axes[sweep.x]):
+    if sweep.x is None or sweep.is_by_rank or not grid.is_numeric(sweep.axes[sweep.x]):
         return
     lines: dict[str, dict[float, SweepCell]] = defaultdict(dict)
     for cell in sweep.cells:

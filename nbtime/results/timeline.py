@@ -50,6 +50,8 @@ class Timeline(Result):
     """A row for each span of one run: track by track, in order of time, outer spans first."""
 
     rows: list[Interval]
+    #: When the run began by its machine's calendar clock, in seconds since 1970.
+    started_s: float | None = None
 
     def __post_init__(self) -> None:
         if any(row.start_s < 0 or row.duration_s < 0 or row.depth < 0 for row in self.rows):

@@ -70,6 +70,8 @@ class Row:
     idle_s: float | None = None
     backward_kernel_s: float | None = None
     backward_idle_s: float | None = None
+    #: The part of `total_s` spent in collectives, where the code makes any.
+    wait_s: float | None = None
     #: For a module with several places, the name of its first row, on each of its rows.
     shared_as: str | None = None
     #: Calls during backward, as checkpointing makes. They are not among `calls`.
@@ -83,6 +85,8 @@ class Row:
     owners: list[str] = field(default_factory=list)
     #: Self time in each run.
     self_samples: list[float] = field(default_factory=list)
+    #: The part of each that was spent in collectives. Empty if none was.
+    wait_samples: list[float] = field(default_factory=list)
 
     @property
     def key(self) -> RowKey:
@@ -160,6 +164,8 @@ class ModuleTree(Result):
             columns += ["trainable_parameters", "frozen_parameters"]
         if self.activity:
             columns += ["kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"]
+        if any(row.wait_s is not None for row in self.rows):
+            columns.append("wait_s")
         records = []
         for row in self.rows:
             record = {column: getattr(row, column) for column in columns}

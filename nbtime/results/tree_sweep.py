@@ -1,11 +1,12 @@
 """Module trees over sizes and variants."""
 
+import functools
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from nbtime import units
-from nbtime.results import grid
+from nbtime.results import grid, ranks
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record
 from nbtime.results.lines import LineTable
@@ -32,6 +33,21 @@ class TreeSweep(Grid):
 
     def __post_init__(self) -> None:
         grid.check(self, self.cells)
+
+    @functools.cached_property
+    def forests(self) -> list[ranks.Forest]:
+        """For a gathered sweep, which never changes: the ranks' trees at each point."""
+        groups = ([cell for cell in cells if cell.tree] for cells in ranks.peers(self, self.cells))
+        return [
+            ranks.Forest.of(cells, [cell.tree for cell in cells if cell.tree])
+            for cells in groups
+            if cells
+        ]
+
+    @property
+    def findings(self) -> list[scaling.Finding]:
+        """The stragglers of a gathered sweep."""
+        return [finding for forest in self.forests for finding in forest.slow_ranks(self)]
 
     @property
     def operators(self) -> OpTable | None:
@@ -81,6 +97,8 @@ def trees_along(sweep: TreeSweep, variant: str, where: Point) -> list[tuple[Poin
 
 def exponents(sweep: TreeSweep, cell: TreeCell) -> dict[RowKey, scaling.Exponent]:
     """How each row's total time grows with x at large sizes, on this cell's line and regime."""
+    if sweep.is_by_rank:
+        return {}
     where = {name: value for name, value in cell.point.items() if name != sweep.x}
     trees = {
         size: tree

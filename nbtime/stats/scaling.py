@@ -82,14 +82,18 @@ class Finding:
     `value` is the exponent of a slope, the growth in time over a cliff, or the estimated x of a
     crossover, after which `variant` is faster than `other`. That of a fit is the largest x whose
     memory fits, and `between` is what was measured. `where` holds the further axes.
+
+    A straggler's `value` is its excess in seconds, and `where` is its whole point, with the rank.
     """
 
-    kind: Literal["slope", "cliff", "crossover", "fit"]
+    kind: Literal["slope", "cliff", "crossover", "fit", "straggler"]
     variant: str
     between: tuple[float, float]
     value: float
     other: str | None = None
     where: dict[str, bool | int | float | str] = field(default_factory=dict)
+    #: The row of a tree that holds most of a straggler's excess, if one does.
+    module: str | None = None
 
     @property
     def is_prediction(self) -> bool:

@@ -1,6 +1,7 @@
 """The timeline: one run's switches between accounts, as spans on the host and on each device."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,7 @@ class TimelineProbe(Probe):
         kernels = self._kernels.rows(self._log.host_times[0])
         timeline = timeline_of(self._log, MAX_SPANS - len(kernels))
         timeline.rows += kernels
+        timeline.started_s = time.time() - (self.target.session.clock() - self._log.host_times[0])
         timeline.notes += [*self._notes(), *self._kernels.notes()]
         timeline.notes += self._recording.notes() if self._recording else []
         return timeline

@@ -29,6 +29,8 @@ class Run:
     #: Each region's time with all that it calls, and each phase's time in regions.
     enclosed: dict[Node, float]
     steps: list[Step]
+    #: The time in collectives, of the nodes that made any.
+    waits: dict[Node, float]
 
 
 class _RunMeter(Meter):
@@ -86,7 +88,8 @@ class TracedMeter(_RunMeter):
             stopwatch.read(wait=True)
         nodes = list(self._tracer.roots.nodes())
         enclosed = {node: node.inclusive.seconds for node in nodes if node.inclusive.host_s}
-        return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps())
+        waits = {node: node.waiting.seconds for node in nodes if node.waiting.calls}
+        return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps(), waits)
 
     def sample(self) -> None:
         self._run()

@@ -197,7 +197,12 @@ class _Subject:
             if node.kind == "region" or any(node in run.enclosed for run in runs)
         }
         on_device = self._tracer.lane.stopwatch is not None
-        return rows.build(nodes, numpy.average(table, 0, shares), samples, on_device, enclosed)
+        waits = {}
+        for node in {node for run in runs for node in run.waits}:
+            each = [run.waits.get(node, 0.0) for run in runs]
+            waits[node] = rows.Wait(float(numpy.average(each, 0, shares)), each)
+        reading = numpy.average(table, 0, shares)
+        return rows.build(nodes, reading, samples, on_device, enclosed, waits)
 
     def _notes(self, tree: ModuleTree) -> Iterator[Note]:
         """What was seen while tracing, and leaves no sign in the tree."""

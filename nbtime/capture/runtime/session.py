@@ -86,6 +86,26 @@ class Undo:
             raise failure
 
 
+def is_measuring() -> bool:
+    """On this thread."""
+    return bool(getattr(_thread, "measuring", False))
+
+
+@contextlib.contextmanager
+def without_collection(undo: Undo) -> Iterator[None]:
+    """For making many objects that all stay, when collecting garbage would only waste time."""
+    with undo.scope():
+        if gc.isenabled():
+            undo.push(gc.enable)
+            gc.disable()
+        yield
+        if gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
+            # They join the oldest generation at once. Otherwise they would be scanned three times
+            # on the way, in the middle of the user's code.
+            undo.push(gc.unfreeze)
+            gc.freeze()
+
+
 class Session:
     """The measuring of one point: the only one in the process, with a clock it can pause."""
 
@@ -101,7 +121,7 @@ class Session:
         self.on_pause = contextlib.nullcontext
 
     def open(self) -> None:
-        if getattr(_thread, "measuring", False):
+        if is_measuring():
             raise UsageError(
                 "nbtime is already measuring: one measurement cannot run inside another."
             )
@@ -109,19 +129,8 @@ class Session:
         _lock.acquire()
         _thread.measuring = True
 
-    @contextlib.contextmanager
-    def without_collection(self) -> Iterator[None]:
-        """For making many objects that all stay, when collecting garbage would only waste time."""
-        with self.undo.scope():
-            if gc.isenabled():
-                self.undo.push(gc.enable)
-                gc.disable()
-            yield
-            if gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
-                # They join the oldest generation at once. Otherwise they would be scanned three
-                # times on the way, in the middle of the user's code.
-                self.undo.push(gc.unfreeze)
-                gc.freeze()
+    def without_collection(self) -> contextlib.AbstractContextManager[None]:
+        return without_collection(self.undo)
 
     def now(self) -> float:
         """The time, less what nbtime has spent on pauses."""

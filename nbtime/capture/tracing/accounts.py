@@ -76,6 +76,8 @@ class Node:
         self.accounts = tuple(Account(self, phase) for phase in range(4))
         #: A method's or region's time with the modules it calls; a phase's time in regions.
         self.inclusive = Account(self, OUTSIDE)
+        #: The part of its own time that was spent in collectives.
+        self.waiting = Account(self, OUTSIDE)
         self.parameters: int | None = None
         self.trainable: int | None = None
         self.output: str | None = None

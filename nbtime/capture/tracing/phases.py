@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from nbtime import units
-from nbtime.capture.runtime import detours, devices, private
+from nbtime.capture.runtime import detours, devices, private, private_parallel
 from nbtime.capture.runtime.detours import Call, Route
 from nbtime.capture.runtime.session import Undo
-from nbtime.capture.tracing import phase_calls
+from nbtime.capture.tracing import phase_calls, waiting
 from nbtime.capture.tracing.accounts import OUTSIDE, Account, Node
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.roots import Roots
@@ -27,7 +27,15 @@ class Phases:
     `sampling` is the exception: it is what `generate` does besides, so anything may be inside it.
     """
 
-    def __init__(self, lane: Lane, roots: Roots, is_tracing_thread: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        lane: Lane,
+        roots: Roots,
+        is_tracing_thread: Callable[[], bool],
+        may_switch: Callable[[], bool],
+    ) -> None:
+        """`may_switch` is also true on the threads that run its backward pass."""
+        self._may_switch = may_switch
         self._lane, self._roots, self._is_tracing_thread = lane, roots, is_tracing_thread
         #: Whether a phase is running, so that the modules it calls are part of it.
         self.is_inside = False
@@ -43,6 +51,8 @@ class Phases:
         yield from ((function, self._next_batch) for function in phase_calls.batches())
         yield from ((function, self._upkeep) for function in phase_calls.loader_upkeep())
         yield from ((function, self._wait) for function in phase_calls.waits())
+        for cls, name in private_parallel.waiting_methods():
+            yield getattr(cls, name), self._collective
 
     def start_run(self, undo: Undo) -> None:
         self.is_inside = False
@@ -65,6 +75,8 @@ class Phases:
         self, phase: str, label: str | None, call: Call, args: _Args, kwargs: _Keywords
     ) -> Any:
         if not self._may_start():
+            if phase == "communication":
+                return self._collective(call, args, kwargs)
             return call(*args, **kwargs)
         lane, outer = self._lane, self._lane.account
         account = self.account(phase, type(args[0]).__name__ if label is None else label)
@@ -81,6 +93,12 @@ class Phases:
         if phase == "sampling":
             self._roots.phase(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
         return value
+
+    def _collective(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
+        """One that is no phase, since it is made inside another row."""
+        if self._may_switch():
+            return waiting.timed(self._lane, call, args, kwargs)
+        return call(*args, **kwargs)
 
     def _next_batch(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         if not self._may_start():

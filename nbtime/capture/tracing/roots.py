@@ -55,7 +55,7 @@ class Roots:
     def start_run(self) -> None:
         self._from_earlier_runs = set(self._owners)
         for node in self.nodes():
-            for account in (*node.accounts, node.inclusive):
+            for account in (*node.accounts, node.inclusive, node.waiting):
                 account.clear()
 
     def phase(self, name: str) -> Node:

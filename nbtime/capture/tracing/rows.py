@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -17,6 +18,13 @@ Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
 _PASSING_KINDS = ("phase", "region", "shared")
 _COUNTERS = ("calls", "uncounted", "host_s", "lag_s")
+
+
+class Wait(NamedTuple):
+    """The part of a node's self time that it spent in collectives: in all, and in each run."""
+
+    seconds: float
+    samples: Sequence[float]
 
 
 def read(nodes: Iterable[Node]) -> Reading:
@@ -43,6 +51,7 @@ def build(
     samples: Sequence[Sequence[float]],
     on_device: bool,
     enclosed: Mapping[Node, float] | None = None,
+    waits: Mapping[Node, Wait] | None = None,
 ) -> list[Row]:
     """A row for each node. `samples` holds each node's self time in each run."""
     position = {node: i for i, node in enumerate(nodes)}
@@ -75,6 +84,7 @@ def build(
     _mark_fused(nodes, rows, position)
     kept = _without_idle_extras(nodes, rows)
     _mark_shared(kept)
+    _add_waits(kept, waits or {})
     rows = list(kept.values())
     totals = folding.total_samples(rows)
     for row in rows:
@@ -93,6 +103,23 @@ def _without_idle_extras(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, R
     tops = [node for node, row in extras if row.total_s is None]
     idle = {node for top in tops for node in top.walk()}
     return {node: row for node, row in pairs if node not in idle}
+
+
+def _add_waits(rows: dict[Node, Row], waits: Mapping[Node, Wait]) -> None:
+    """Where nothing communicates, the rows say nothing of it."""
+    own: dict[Node, float] = defaultdict(float)
+    for node, row in rows.items():
+        if row.self_s is None:
+            continue
+        if node.kind == "phase" and node.name == "communication":
+            own[node], row.wait_samples = row.self_s, list(row.self_samples)
+        elif node in waits:
+            own[node] = min(waits[node].seconds, row.self_s)
+            row.wait_samples = list(map(min, waits[node].samples, row.self_samples))
+    for node, row in reversed(rows.items()) if own else ():
+        if node.parent:
+            own[node.parent] += own[node]
+        row.wait_s = None if row.total_s is None else own[node]
 
 
 def _mark_shared(rows: dict[Node, Row]) -> None:

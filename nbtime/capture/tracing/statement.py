@@ -78,7 +78,7 @@ class StatementTracer:
         #: For each optimizer that is stepping, the account that it interrupted.
         self._stepping: list[Account] = []
         self._process = os.getpid()
-        self._phases = Phases(self.lane, self.roots, self._is_tracing_thread)
+        self._phases = Phases(self.lane, self.roots, self._is_tracing_thread, self._may_switch)
         self._regions = Regions(session, self.lane, self.roots, self._may_switch)
         self._models = [model for _, model in reach.modules]
         self._detours: detours.Functions | None = None

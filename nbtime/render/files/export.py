@@ -1,7 +1,15 @@
 """Saving one result, in the format that the suffix names."""
 
 from nbtime.errors import UsageError
-from nbtime.render.files import figure_files, pages, sections, table_files, targets, trace
+from nbtime.render.files import (
+    figure_files,
+    pages,
+    rank_traces,
+    sections,
+    table_files,
+    targets,
+    trace,
+)
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in
 from nbtime.results import stored
@@ -20,6 +28,8 @@ def _refuse_layout(selection: Selection, suffix: str) -> None:
 
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:
     """Every format but .json holds only the slice that `selection` shows."""
+    if rank_traces.is_folder(result, path):
+        return rank_traces.write_folder(sections.on_show(result, selection), path)
     target = targets.check(path)
     suffix = target.suffix.lower()
     if suffix in (".json", ".html"):
@@ -29,7 +39,9 @@ def save(result: Result, path: PathLike, selection: Selection, caption: bool = T
     if suffix in targets.FIGURES:
         content = figure_files.content(shown, selection, caption, suffix)
     elif target.name.lower().endswith(targets.TRACE_ENDING) and (timeline := timeline_in(shown)):
-        content = trace.dumps(timeline)
+        content = (
+            rank_traces.dumps(shown) if rank_traces.timelines(shown) else trace.dumps(timeline)
+        )
     elif suffix == ".json":
         content = stored.dumps(result)
     elif suffix == ".html":

@@ -21,6 +21,7 @@ _KNOWN: dict[str, tuple[str, Quantity]] = {
     "iqr_s": ("spread", "time"),
     "device_s": ("on device", "time"),
     "kernel_s": ("kernels", "time"),
+    "wait_s": ("waiting", "time"),
     "start_s": ("start", "instant"),
     "timestamp": ("timestamp", "instant"),
     "self_change_s": ("self change", "change"),

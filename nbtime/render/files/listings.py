@@ -28,7 +28,7 @@ from nbtime.results.tree_sweep import TreeSweep, exponents
 
 _RATES = ["items_per_s", "flops_per_s", "bytes_per_s"]
 _TREE_EXTRAS = [
-    *("forward_s", "backward_s", "calls", "status", "kernel_s", "idle_s", "flops_per_s"),
+    *("forward_s", "backward_s", "wait_s", "calls", "status", "kernel_s", "idle_s", "flops_per_s"),
     *("allocated_bytes", "saved_bytes", "kept_bytes", "per_sample_s", "parameters"),
 ]
 
@@ -142,6 +142,7 @@ def _tree(tree: ModuleTree, depth: int | None) -> Listing:
 
 def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Listing:
     extras = ["share", "exponent"] if selection.findings else ["share"]
+    extras += ["wait_s"]
     extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
     listing = Listing([], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants)
     records = iter(sweep.to_records())

@@ -14,32 +14,40 @@ _PROCESS = 1
 
 def dumps(timeline: Timeline) -> str:
     about = {**timeline.environment, "source": timeline.source, "notes": timeline.notes}
-    document = {"traceEvents": list(_events(timeline)), "displayTimeUnit": "ms", "otherData": about}
-    return json.dumps(document, separators=(",", ":")) + "\n"
+    return document(list(events(timeline, _PROCESS, "nbtime")), about)
 
 
-def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
-    yield _metadata("process_name", 0, name="nbtime")
-    # From 2, since readers take the thread with its process's number for the main one.
-    for thread, (track, rows) in enumerate(by_track(timeline).items(), _PROCESS + 1):
-        yield _metadata("thread_name", thread, name=track)
-        yield _metadata("thread_sort_index", thread, sort_index=thread)
+def document(every_event: list[dict[str, Any]], about: dict[str, Any]) -> str:
+    whole = {"traceEvents": every_event, "displayTimeUnit": "ms", "otherData": about}
+    return json.dumps(whole, separators=(",", ":")) + "\n"
+
+
+def events(
+    timeline: Timeline, process: int, name: str, after_s: float = 0.0
+) -> Iterator[dict[str, Any]]:
+    """One process, with a thread for each track. Its run starts `after_s` into the trace."""
+    yield metadata("process_name", process, 0, name=name)
+    offset = _ticks(after_s)
+    # Readers take the thread with its process's number for the main one.
+    for thread, (track, rows) in enumerate(by_track(timeline).items(), process + 1):
+        yield metadata("thread_name", process, thread, name=track)
+        yield metadata("thread_sort_index", process, thread, sort_index=thread)
         for row, start, end in _slices(rows):
             known = {"type": row.type, "model": row.model, "module": row.module, "phase": row.phase}
             yield {
                 "ph": "X",
                 "name": row.name,
                 "cat": row.kind,
-                "pid": _PROCESS,
+                "pid": process,
                 "tid": thread,
-                "ts": start / TICKS_PER_MICROSECOND,
+                "ts": (offset + start) / TICKS_PER_MICROSECOND,
                 "dur": (end - start) / TICKS_PER_MICROSECOND,
                 "args": {name: value for name, value in known.items() if value is not None},
             }
 
 
-def _metadata(about: str, thread: int, **values: object) -> dict[str, Any]:
-    return {"ph": "M", "name": about, "pid": _PROCESS, "tid": thread, "args": values}
+def metadata(about: str, process: int, thread: int, **values: object) -> dict[str, Any]:
+    return {"ph": "M", "name": about, "pid": process, "tid": thread, "args": values}
 
 
 def _slices(rows: Sequence[Interval]) -> Iterator[tuple[Interval, int, int]]:

@@ -13,6 +13,7 @@ from nbtime.render.plots.comparison import draw_comparison, ratio_curves
 from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.lines import draw_lines
 from nbtime.render.plots.operators import draw_operators
+from nbtime.render.plots.ranks import rank_plot
 from nbtime.render.plots.roofline import draw_roofline
 from nbtime.render.plots.steps import draw_steps
 from nbtime.render.plots.sweep import draw_variants, sweep_curves
@@ -129,6 +130,8 @@ def where_example(result: Result) -> str:
 def drawing(result: Result, selection: Selection) -> Plot | Curves:
     result, selection, title = _part(result, selection)
     kind, sweep = selection.kind, _swept(result)
+    if isinstance(result, Sweep | TreeSweep) and result.is_by_rank and kind in (None, "time"):
+        return rank_plot(result, selection)
     if isinstance(result, Sweep) and sweep:
         return sweep_curves(result, selection)
     if isinstance(result, TreeSweep) and kind is None:

@@ -110,13 +110,19 @@ class _Slices:
         return canvas, canvas.pixels_with(curves, shown)
 
     def image(self, selection: Selection) -> Image.Image:
-        shown = selection.where, None if self._curves else selection.at
+        is_same_at_any_x = self._curves or (
+            isinstance(self._result, Grid) and self._result.is_by_rank
+        )
+        shown = selection.where, None if is_same_at_any_x else selection.at
         if self._last is None or self._last[0] != shown:
             self._last = (dict(shown[0]), shown[1]), *self._draw(selection)
         _, canvas, image = self._last
         if self._curves and selection.at is not None and selection.at in self._curves.places:
             image = image.copy()
             canvas.mark(image, self._curves.places[selection.at])
+        elif is_same_at_any_x and not self._curves and selection.at is not None:
+            image = image.copy()
+            canvas.mark(image, float(selection.at))
         return image
 
 

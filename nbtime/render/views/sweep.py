@@ -6,6 +6,7 @@ from nbtime import units
 from nbtime.analysis import payoff
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection, Sentences, Table, View
+from nbtime.render.views.ranks import lead_with_stragglers
 from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, logged_sizes, ratios_to_first
@@ -134,6 +135,7 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     picture = blocks.Picture(sweep, selection, description)
     chosen = [grid.describe(selection.where)] if len(cells) < len(sweep.cells) else []
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
+    lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []
     if lines := found + payoff_sentences(sweep, selection):
         shown.blocks.append(Sentences(lines))

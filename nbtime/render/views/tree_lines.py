@@ -53,6 +53,7 @@ class Lines:
             "forward": (lambda row: row.forward_s if has_backward else None, units.seconds),
             "backward": (attrgetter("backward_s"), units.seconds),
             "self": (attrgetter("self_s"), units.seconds),
+            "waiting": (attrgetter("wait_s"), units.seconds),
             "spread": (attrgetter("iqr_s"), units.seconds),
             "host": (attrgetter("host_s"), units.seconds),
             "kernels": (attrgetter("kernel_s"), units.seconds),
@@ -169,7 +170,7 @@ class Lines:
         if count := trimming.trim(top, max_cells // (len(self._columns) + _CELLS_IN_A_NAME)):
             listing = ".operators.to_dataframe()" if self._operators else ""
             calls = f".to_dataframe() and {listing} have" if listing else ".to_dataframe() has"
-            left_out = f"Not listed: the {units.plural(count, 'quickest row')}; {calls} them all."
+            left_out = trimming.left_out(count, calls)
         return Tree(list(self._columns), list(map(self._line, top)), left_out=left_out)
 
 

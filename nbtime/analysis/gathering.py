@@ -1,0 +1,203 @@
+"""Joining the results of a job's ranks into one sweep."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nbtime import units
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note, code_of, leading_first
+from nbtime.results import grid, ranks
+from nbtime.results.base import Point, Value
+from nbtime.results.operators import OpTable
+from nbtime.results.sweep import Sweep, SweepCell, stragglers_in
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeCell, TreeSweep
+from nbtime.stats.scaling import Finding
+
+Gatherable = Timing | Sweep | ModuleTree | TreeSweep
+MAX_NAMED = 8
+#: A gathered result keeps about so many of its rows' single runs, and at least so many runs.
+MAX_SAMPLES, MIN_RUNS = 1_500_000, 5
+
+
+def _thinned_tree(tree: ModuleTree, runs: int) -> ModuleTree:
+    """Evenly spaced runs. The rows' times and spreads are those of all the runs."""
+    count = max((len(row.self_samples) for row in tree.rows), default=0)
+    if count <= runs:
+        return tree
+    kept = [(2 * number + 1) * count // (2 * runs) for number in range(runs)]
+    rows = [
+        dataclasses.replace(
+            row,
+            self_samples=[row.self_samples[i] for i in kept if row.self_samples],
+            wait_samples=[row.wait_samples[i] for i in kept if row.wait_samples],
+        )
+        for row in tree.rows
+    ]
+    return dataclasses.replace(tree, rows=rows)
+
+
+def as_sweep(result: Gatherable, rank_count: int) -> Sweep | TreeSweep:
+    """One rank's result, as it is sent to the others."""
+    if isinstance(result, Sweep):
+        return result
+    about: dict[str, Any] = {
+        "notes": result.notes,
+        "environment": result.environment,
+        "source": result.source,
+    }
+    if isinstance(result, Timing):
+        log, bare = (
+            result.allocations,
+            dataclasses.replace(result, operators=None, allocations=None),
+        )
+        cell = SweepCell(point={}, variant=result.variant, timing=bare)
+        if log:
+            cell.peak_bytes, cell.total_peak_bytes = log.peak_bytes, log.total_peak_bytes
+        parts: dict[str, Any] = {"operators": result.operators, "allocations": log}
+        return Sweep(axes={}, variants=[result.variant], cells=[cell], **about, **parts)
+    if isinstance(result, ModuleTree):
+        only = TreeCell(point={}, variant="main", tree=result)
+        result = TreeSweep(axes={}, variants=["main"], cells=[only], **about)
+    row_count = rank_count * sum(len(cell.tree.rows) for cell in result.cells if cell.tree)
+    runs = max(MAX_SAMPLES // max(row_count, 1), MIN_RUNS)
+    cells = [
+        dataclasses.replace(c, tree=c.tree and _thinned_tree(c.tree, runs)) for c in result.cells
+    ]
+    return dataclasses.replace(result, cells=cells)
+
+
+def _check_alike(by_rank: Mapping[int, Sweep | TreeSweep]) -> None:
+    def outline(sweep: Sweep | TreeSweep) -> str:
+        what = "timings" if isinstance(sweep, Sweep) else "module trees"
+        return f"{what} by {', '.join(sweep.axes)}" if sweep.axes else f"{what} with no axis"
+
+    (first, ours), *others = by_rank.items()
+    for rank, theirs in others:
+        if outline(theirs) != outline(ours):
+            raise UsageError(
+                f"gather needs results of one kind: rank {first} gave {outline(ours)}, and rank "
+                f"{rank} {outline(theirs)}."
+            )
+
+
+def _ranks_text(numbers: Sequence[int]) -> str:
+    noun = "Rank" if len(numbers) == 1 else "Ranks"
+    return f"{noun} {units.listing(list(map(str, numbers)))}"
+
+
+def _shared_notes(by_rank: Mapping[int, Sweep | TreeSweep]) -> Iterator[Note]:
+    """One for each code and topic, in the words of the first rank that has it."""
+    groups: dict[tuple[Code, str, int], dict[int, str]] = defaultdict(dict)
+    for rank, sweep in by_rank.items():
+        seen: list[tuple[Code, str]] = []
+        for note in sweep.notes:
+            kind = code_of(note), getattr(note, "topic", note)
+            groups[(*kind, seen.count(kind))][rank] = note
+            seen.append(kind)
+    for (code, topic, _), texts in groups.items():
+        (first, text), *others = texts.items()
+        if len(set(texts.values())) > 1:
+            text = f"Rank {first}, and {len(others):,} more likewise · {text}"
+        elif len(texts) < len(by_rank):
+            text = f"{_ranks_text(list(texts))} · {text}"
+        yield Note(code, text, topic)
+
+
+def _environment(sweeps: Sequence[Sweep | TreeSweep]) -> dict[str, Value | None]:
+    """What all ranks have in common. Each has a device of its own, but they may share its type."""
+    first = sweeps[0].environment
+    common = {
+        name: value if all(sweep.environment.get(name) == value for sweep in sweeps) else None
+        for name, value in first.items()
+    }
+    kinds = {str(sweep.environment.get("device")).partition(":")[0] for sweep in sweeps}
+    if first.get("device") and common["device"] is None and len(kinds) == 1:
+        common["device"] = kinds.pop()
+    return common
+
+
+def _operators(by_rank: Mapping[int, Sweep], axis: str) -> OpTable | None:
+    tables = {rank: sweep.operators for rank, sweep in by_rank.items() if sweep.operators}
+
+    def placed(attribute: str) -> list[Any]:
+        return [
+            dataclasses.replace(row, where={**row.where, axis: rank})
+            for rank, table in tables.items()
+            for row in getattr(table, attribute)
+        ]
+
+    first = next(iter(tables.values()), None)
+    return first and dataclasses.replace(first, rows=placed("rows"), gaps=placed("gaps"))
+
+
+def _cell_of(sweep: Sweep | TreeSweep, finding: Finding) -> SweepCell | TreeCell:
+    cells: Sequence[SweepCell | TreeCell] = sweep.cells
+    return next(c for c in cells if (c.variant, c.point) == (finding.variant, finding.where))
+
+
+def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
+    result = _cell_of(sweep, finding).result
+    excess = f"{units.seconds(finding.value)} more"
+    if isinstance(result, ModuleTree):
+        share = units.percent(finding.value / result.total_s)
+        if result.accumulated:
+            excess += f" ({units.seconds(finding.value / ranks.calls_in(result))} a call)"
+        what = f"{finding.module} takes" if finding.module else "its work, over many rows, takes"
+        what = f"{what} {excess} than on the others, {share} of its time"
+    else:
+        what = f"a call takes {excess} than on the others"
+    point: Point = ranks.without_rank(sweep, finding.where)
+    variant = finding.variant if len(sweep.variants) > 1 else ""
+    place = " at ".join(filter(None, (variant, grid.describe(point))))
+    return f"Rank {finding.between[0]} is a straggler{f' ({place})' if place else ''}: {what}."
+
+
+def _verdicts(sweep: Sweep | TreeSweep) -> Iterator[Note]:
+    found = list(stragglers_in(sweep)) if isinstance(sweep, Sweep) else sweep.findings
+    found.sort(key=lambda finding: -finding.value)
+    for finding in found[:MAX_NAMED]:
+        text = straggler_text(sweep, finding)
+        yield Note(Code.STRAGGLER, text, topic=text)
+    if more := len(found[MAX_NAMED:]):
+        yield Note(Code.STRAGGLER, f"{more:,} more stragglers are in .findings.")
+    timings = (cell.timing for cell in sweep.cells) if isinstance(sweep, Sweep) else ()
+    if any(ranks.communicates(timing) for timing in timings if timing):
+        yield Note(
+            Code.WAITING_UNKNOWN,
+            "This code communicates, so a rank's time includes its waiting for the others. To find "
+            "a straggler, gather the result of nbtime.profile.",
+        )
+
+
+def join(by_rank: Mapping[int, Sweep | TreeSweep]) -> Sweep | TreeSweep:
+    """The rank is the last axis, so a sweep keeps its x."""
+    _check_alike(by_rank)
+    sweeps = list(by_rank.values())
+    first = sweeps[0]
+    axis = list(grid.beside(dict.fromkeys(first.axes), {ranks.RANK_AXIS: None}))[-1]
+    axes: dict[str, list[Value]] = {
+        name: list(dict.fromkeys(value for sweep in sweeps for value in sweep.axes[name]))
+        for name in first.axes
+    }
+    fields: dict[str, Any] = {
+        "axes": axes | {axis: list(by_rank)},
+        "rank_axis": axis,
+        "variants": list(dict.fromkeys(name for sweep in sweeps for name in sweep.variants)),
+        "environment": _environment(sweeps),
+        "cells": [
+            dataclasses.replace(cell, point={**cell.point, axis: rank})
+            for rank, sweep in by_rank.items()
+            for cell in sweep.cells
+        ],
+    }
+    if timed := {rank: sweep for rank, sweep in by_rank.items() if isinstance(sweep, Sweep)}:
+        logs = [sweep.allocations for sweep in timed.values() if sweep.allocations]
+        fields["allocations"] = max(logs, key=lambda log: log.total_peak_bytes or 0, default=None)
+        fields["operators"] = _operators(timed, axis)
+    joined = dataclasses.replace(first, **fields)
+    joined.notes = leading_first([*_verdicts(joined), *_shared_notes(by_rank)])
+    return joined

@@ -1,0 +1,93 @@
+"""Time spent in collectives, where a rank may be waiting for the others.
+
+It stays with the row that it was spent in. A second account of that row says how much it was.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import distributed
+from torch.compiler import is_dynamo_compiling
+
+from nbtime.capture.runtime import private, private_parallel, ranks, session
+from nbtime.capture.tracing.lane import Call, Lane
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: The lanes whose wait is being timed. One collective may call another.
+        self.waiting: set[Lane] = set()
+
+
+_thread = _Thread()
+
+
+def timed(lane: Lane, call: Call, args: Any, kwargs: Any) -> Any:
+    """Count the call as waiting, in the row that the lane is in."""
+    node, stopwatch = lane.account.node, lane.stopwatch
+    if node is None or lane in _thread.waiting:
+        return call(*args, **kwargs)
+    start, event = lane.clock(), stopwatch.event() if stopwatch else None
+    try:
+        _thread.waiting.add(lane)
+        return call(*args, **kwargs)
+    finally:
+        _thread.waiting.discard(lane)
+        spent, account = lane.clock() - start, node.waiting
+        account.calls += 1
+        account.host_s += spent
+        if stopwatch and event is not None:
+            stopwatch.lap(account, spent, event, is_last=True)
+
+
+class _HasLanes(Protocol):
+    @property
+    def local(self) -> Any: ...
+
+
+class _Listeners:
+    """The tracers of decorated models, for which a few methods of torch's classes are wrapped.
+
+    That happens only in a distributed job, and ends when the last of them is undecorated.
+    """
+
+    def __init__(self) -> None:
+        self._tracers: weakref.WeakSet[_HasLanes] = weakref.WeakSet()
+        #: For each class and name, the method and its wrapper.
+        self._wrapped: dict[tuple[type, str], tuple[Any, Call]] = {}
+
+    def add(self, tracer: _HasLanes) -> None:
+        """At each timed call of the model, since it may have been sharded after the last."""
+        if not ranks.is_distributed() or session.is_measuring():
+            return
+        self._tracers.add(tracer)
+        for cls, name in [(distributed.Work, "wait"), *private_parallel.waiting_methods()]:
+            if (cls, name) not in self._wrapped:
+                method = vars(cls)[name]
+                self._wrapped[cls, name] = method, self._wrapper(getattr(cls, name))
+                setattr(cls, name, self._wrapped[cls, name][1])
+
+    def remove(self, tracer: _HasLanes) -> None:
+        self._tracers.discard(tracer)
+        if self._tracers or session.is_measuring():
+            return
+        for (cls, name), (method, wrapper) in list(self._wrapped.items()):
+            if vars(cls)[name] is wrapper:  # Otherwise someone else's wrapper calls it.
+                setattr(cls, name, method)
+                del self._wrapped[cls, name]
+
+    def _wrapper(self, method: Call) -> Call:
+        @private.never_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            call: Callable[[], Any] = functools.partial(method, *args, **kwargs)
+            for tracer in () if is_dynamo_compiling() else list(self._tracers):
+                call = functools.partial(timed, tracer.local.lane, call, (), {})
+            return call()
+
+        return functools.update_wrapper(wrapper, method)
+
+
+listeners = _Listeners()

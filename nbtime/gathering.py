@@ -1,0 +1,57 @@
+"""Sending each rank's result to all the others."""
+
+from typing import Any
+
+import torch
+from torch import distributed
+
+from nbtime.analysis import gathering
+from nbtime.capture.runtime import ranks, session
+from nbtime.errors import UsageError
+from nbtime.results.sweep import Sweep
+from nbtime.results.tree_sweep import TreeSweep
+
+
+def _parcel(result: object, rank_count: int) -> Sweep | TreeSweep | str:
+    """What a rank sends. A complaint travels too, so that all ranks raise it and none waits."""
+    if isinstance(result, torch.nn.Module):
+        return "gave a model; for a decorated one, write gather(nbtime.tree(model))"
+    if not isinstance(result, gathering.Gatherable):
+        return f"gave a {type(result).__name__}; gather takes timings, trees and their sweeps"
+    if isinstance(result, Sweep | TreeSweep) and result.rank_axis:
+        return "gave a result that has been gathered already"
+    return gathering.as_sweep(result, rank_count)
+
+
+def _members(group: Any) -> list[int]:
+    if not ranks.is_distributed():
+        if group is not None:
+            raise UsageError("group needs a distributed job: call init_process_group first.")
+        return [0]
+    if group is distributed.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError(f"Rank {distributed.get_rank()} is not in this group.")
+    if group is not None and not isinstance(group, distributed.ProcessGroup):
+        raise UsageError(f"group must be a ProcessGroup, not {type(group).__name__}.")
+    return distributed.get_process_group_ranks(group or distributed.group.WORLD)
+
+
+def gather(result: gathering.Gatherable, group: Any = None) -> Sweep | TreeSweep:
+    """One result with every rank's, on each of them. All ranks of the group must call it.
+
+    Its axis `dist_rank` holds the rank, and `.findings` the stragglers. Outside a distributed job
+    there is one rank.
+
+    Args:
+        result: this rank's timing, module tree, or sweep of either
+        group: the process group; by default the whole job
+    """
+    members = _members(group)
+    parcels: list[Any] = [_parcel(result, len(members))] * len(members)
+    with session.without_collection(session.Undo()):
+        if len(members) > 1:
+            distributed.all_gather_object(parcels, parcels[0], group)
+        by_rank = dict(sorted(zip(members, parcels, strict=True)))
+        for rank, parcel in by_rank.items():
+            if isinstance(parcel, str):
+                raise UsageError(f"Cannot gather: rank {rank} {parcel}.")
+        return gathering.join(by_rank)

@@ -1,0 +1,91 @@
+"""What a gathered result says of its ranks together."""
+
+import numpy
+
+from nbtime import units
+from nbtime.analysis import folding, trimming
+from nbtime.analysis.folding import Branch
+from nbtime.notes import Code, code_of
+from nbtime.render.views.blocks import Line, Sentences, Tree, View
+from nbtime.results import ranks
+from nbtime.results.base import Grid
+from nbtime.results.tree import Row, RowKey
+from nbtime.results.tree_sweep import TreeSweep
+
+MAX_LINES = 330
+_COLUMNS = ["median", "slowest", "on rank", "fastest", "waiting"]
+
+
+def lead_with_stragglers(sweep: Grid, view: View) -> None:
+    """For a view that starts with its plot. The notes that name stragglers become its headline."""
+    if sweep.rank_axis is None:
+        return
+    count = len(sweep.axes[sweep.rank_axis])
+    view.facts.insert(0, units.plural(count, "rank"))
+    named = [note for note in view.notes if code_of(note) is Code.STRAGGLER]
+    view.notes = [note for note in view.notes if code_of(note) is not Code.STRAGGLER]
+    is_unknown = Code.WAITING_UNKNOWN in map(code_of, view.notes)
+    if named or (count > 1 and not is_unknown):
+        view.blocks.insert(0, Sentences(named or ["No rank is clearly slower than the others."]))
+
+
+class _Summary:
+    def __init__(self, sweep: TreeSweep, forest: ranks.Forest) -> None:
+        self._forest = forest
+        self._ranks = [int(cell.point[sweep.rank_axis or ""]) for cell in forest.cells]
+        self._columns: dict[RowKey, int] = {row.key: i for i, row in enumerate(forest.rows)}
+        self._named = {finding.module for finding in forest.slow_ranks(sweep)}
+
+    def _cells(self, column: int) -> dict[str, tuple[str, float | None]]:
+        work, waiting = self._forest.work[:, column], self._forest.waiting[:, column]
+        if numpy.isnan(work).all():
+            return {}
+        times = {
+            "median": numpy.nanmedian(work),
+            "slowest": numpy.nanmax(work),
+            "fastest": numpy.nanmin(work),
+            "waiting": numpy.nanmedian(waiting),
+        }
+        rank = self._ranks[int(numpy.nanargmax(work))]
+        cells = {name: (units.seconds(time), float(time)) for name, time in times.items()}
+        return {**cells, "on rank": (str(rank), rank) if numpy.nanmax(work) else ("", None)}
+
+    def _open_to_stragglers(self, branch: Branch) -> bool:
+        branch.is_open = any(list(map(self._open_to_stragglers, branch.children)))
+        return branch.is_open or branch.row.name in self._named
+
+    def _line(self, branch: Branch) -> Line:
+        children = list(map(self._line, branch.children))
+        if not branch.keys:
+            return Line(branch.name, branch.detail or "", is_muted=True)
+        row, cells = branch.row, self._cells(self._columns[branch.keys[0]])
+        full_name = " · ".join(filter(None, (row.name, row.type)))
+        return Line(
+            branch.name, row.type or "", cells, children=children, is_open=branch.is_open,
+            is_muted=not cells, full_name=full_name,
+        )  # fmt: skip
+
+    def tree(self, limit: int) -> Tree:
+        forest = self._forest
+        slowest = numpy.nan_to_num(forest.work).max(axis=0).tolist()
+        names = ("kind", "model", "path", "parent", "type")
+        rows = [
+            Row(**{name: getattr(row, name) for name in names}, total_s=time)
+            for row, time in zip(forest.rows, slowest, strict=True)
+        ]
+        top = folding.nest(rows, forest.trees[0].depth)
+        for branch in top:
+            self._open_to_stragglers(branch)
+        count = trimming.trim(top, limit)
+        left_out = trimming.left_out(count, ".to_dataframe() has") if count else ""
+        has_waits = bool(numpy.nan_to_num(forest.waiting).any())
+        columns = [column for column in _COLUMNS if has_waits or column != "waiting"]
+        return Tree(columns, list(map(self._line, top)), left_out=left_out)
+
+
+def summary_view(sweep: TreeSweep, forest: ranks.Forest, among: int) -> View:
+    """`among` is the number of trees that share the output."""
+    each = "call" if forest.trees[0].accumulated else "run"
+    facts = [f"own work per {each}, without the time in collectives"]
+    title = "Over the ranks" + (f", {forest.cells[0].variant}" if len(sweep.variants) > 1 else "")
+    return View(title, facts, [_Summary(sweep, forest).tree(MAX_LINES // among)])

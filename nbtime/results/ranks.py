@@ -1,0 +1,143 @@
+"""The ranks of a gathered result, side by side, and the stragglers among them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy
+
+from nbtime.results import grid
+from nbtime.results.base import Grid, Point
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.stats import stragglers
+from nbtime.stats.scaling import Finding
+
+RANK_AXIS = "dist_rank"
+#: A row is named for a straggler's excess if it holds this share of it.
+MAJORITY = 0.6
+_Cell = TypeVar("_Cell", bound=grid.Cell)
+
+
+def peers(sweep: Grid, cells: Sequence[_Cell]) -> list[list[_Cell]]:
+    """The cells that differ only in their rank. None at all if the sweep was not gathered."""
+    groups: dict[object, list[_Cell]] = defaultdict(list)
+    for cell in cells if sweep.rank_axis else ():
+        groups[cell.variant, grid.key(without_rank(sweep, cell.point))].append(cell)
+    return list(groups.values())
+
+
+def without_rank(sweep: Grid, point: Point) -> Point:
+    return {name: value for name, value in point.items() if name != sweep.rank_axis}
+
+
+def _finding(sweep: Grid, cell: grid.Cell, excess_s: float, module: str | None = None) -> Finding:
+    rank = int(cell.point[sweep.rank_axis or ""])
+    where = dict(cell.point)
+    return Finding("straggler", cell.variant, (rank, rank), excess_s, where=where, module=module)
+
+
+def communicates(timing: Timing) -> bool:
+    return "ranks" in timing.environment
+
+
+def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.Cell, Timing]]) -> Iterator[Finding]:
+    """A timing cannot tell work from waiting, so code that communicates has no straggler here."""
+    if len(timed) < 2 or any(communicates(timing) for _, timing in timed):
+        return
+    medians = numpy.array([timing.median for _, timing in timed])
+    usual_s = float(stragglers.usual(medians))
+    for position in stragglers.may_stand_out(medians, usual_s):
+        cell, timing = timed[position]
+        if stragglers.is_clear(timing.median, usual_s, timing.samples, usual_s):
+            yield _finding(sweep, cell, timing.median - usual_s)
+
+
+def calls_in(tree: ModuleTree) -> int:
+    """The calls that a tree's times are the sum of."""
+    return max(tree.runs, 1) if tree.accumulated else 1
+
+
+@dataclass
+class Forest:
+    """The trees of several ranks as tables, with a line for each rank and a column for each row.
+
+    Times are per run or per call. They are NaN where a rank has no time for a row.
+    """
+
+    cells: list[grid.Cell]
+    trees: list[ModuleTree]
+    #: The rows of all the trees, each from the first that has it, parents first.
+    rows: list[Row]
+    #: Each row's time with the rows under it: its work, and its time in collectives.
+    work: stragglers.Times
+    waiting: stragglers.Times
+    #: The columns under each column, and under None those at the top.
+    children: dict[int | None, list[int]]
+
+    @classmethod
+    def of(cls, cells: Sequence[grid.Cell], trees: Sequence[ModuleTree]) -> "Forest":
+        columns: dict[RowKey, int] = {}
+        rows: list[Row] = []
+        places = []
+        for tree in trees:
+            keys = [row.key for row in tree.rows]
+            for key, row in zip(keys, tree.rows, strict=True):
+                if key not in columns:
+                    columns[key] = len(rows)
+                    rows.append(row)
+            places.append([columns[key] for key in keys])
+        totals, waiting = numpy.full((2, len(trees), len(rows)), numpy.nan)
+        for line, (tree, place) in enumerate(zip(trees, places, strict=True)):
+            totals[line, place] = numpy.array([row.total_s for row in tree.rows], float)
+            waiting[line, place] = [row.wait_s or 0.0 for row in tree.rows]
+        calls = numpy.array([[calls_in(tree)] for tree in trees])
+        children: dict[int | None, list[int]] = defaultdict(list)
+        for column, row in enumerate(rows):
+            children[columns[row.parent_key] if row.parent_key else None].append(column)
+        work = numpy.maximum(totals - waiting, 0.0) / calls
+        waiting = numpy.where(numpy.isnan(totals), numpy.nan, waiting) / calls
+        return cls(list(cells), list(trees), rows, work, waiting, children)
+
+    def whole(self, times: stragglers.Times) -> stragglers.Times:
+        """For each rank, the sum of its top-level rows."""
+        return numpy.asarray(numpy.nansum(times[:, self.children[None]], axis=1))
+
+    def _runs(self, position: int, column: int | None) -> list[float]:
+        """One rank's work in each run, in a row and under it."""
+        tree, keys, todo = self.trees[position], set[RowKey](), [column]
+        while todo:
+            keys.update(self.rows[inner].key for inner in todo if inner is not None)
+            todo = [child for inner in todo for child in self.children.get(inner, ())]
+        inside = [row for row in tree.rows if row.self_samples and row.key in keys]
+        spent = numpy.sum([row.self_samples for row in inside], axis=0)
+        waited = numpy.sum([row.wait_samples for row in inside if row.wait_samples], axis=0)
+        return list((spent - waited) / calls_in(tree)) if inside else []
+
+    def _holder(self, excess: stragglers.Times, whole_s: float) -> int | None:
+        """The deepest row that holds most of a rank's excess."""
+        holder, held_s = None, whole_s
+        while below := self.children.get(holder):
+            largest = max(below, key=excess.__getitem__)
+            if excess[largest] < MAJORITY * held_s:
+                break
+            holder, held_s = largest, excess[largest]
+        return holder
+
+    def slow_ranks(self, sweep: Grid) -> Iterator[Finding]:
+        work, wholes = numpy.nan_to_num(self.work), self.whole(self.work)
+        usual, usual_whole = stragglers.usual(work), float(stragglers.usual(wholes))
+        step_s = float(stragglers.usual(wholes + self.whole(self.waiting)))
+        for position in stragglers.may_stand_out(wholes, step_s):
+            column = self._holder(work[position] - usual, wholes[position] - usual_whole)
+            time, usual_s = wholes[position], usual_whole
+            if column is not None:
+                time, usual_s = work[position, column], usual[column]
+            if not stragglers.is_clear(time, usual_s, self._runs(position, column), step_s):
+                continue
+            # A row that the others lack, as in a pipeline, may stand in for rows of theirs.
+            excess_s = time - usual_s if usual_s else min(time, wholes[position] - usual_whole)
+            module = None if column is None else self.rows[column].name
+            calls = calls_in(self.trees[position])
+            yield _finding(sweep, self.cells[position], float(excess_s) * calls, module)
