@@ -84,6 +84,8 @@ class Command:
         variables = {**self._variables, **{name: 0 for name, _ in self._line.axes}}
         if not is_cell and place.heads_the_cell and "--once" not in self._line.flags:
             slips.check_line_above_a_body(self._line.code, place.below, magic, variables)
+        if self._line.last_value:
+            raise UsageError(f"There is no code to time: {self._line.last_value}.")
         try:
             found = sections.split(code, self._shell.transform_cell)
         except sections.BadSyntax as bad:

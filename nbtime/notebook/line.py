@@ -25,6 +25,8 @@ class Line:
     axes: list[tuple[str, str]] = field(default_factory=list)
     #: In the line form, all that follows the options, untouched.
     code: str = ""
+    #: In the line form, says which option took the last word, where the code should have been.
+    last_value: str = ""
     asks_for_help: bool = False
 
     def keywords(self) -> dict[str, Any]:
@@ -108,6 +110,8 @@ def parse(
                 return Line(asks_for_help=True)
             if not value or words.spelled_out(value, OPTIONS[magic]):
                 raise UsageError(f"{option} needs a value.")
+            if not (is_cell or rest):
+                line.last_value = f"{option} took {value!r} as its value"
             line.values.setdefault(option, []).append(_value(option, value, variables))
     return line
 

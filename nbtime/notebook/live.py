@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from nbtime import units
 from nbtime.capture.run.runner import Runner
+from nbtime.capture.run.status import Status
+from nbtime.capture.runtime import session
 from nbtime.capture.runtime.modes import Modes
 from nbtime.capture.state import outline
-from nbtime.notebook import host
+from nbtime.notebook import activity, host
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
 
@@ -15,6 +17,16 @@ def shown_points(runner: Runner, where: Point, at: Value | None) -> list[Point]:
     """What `--live` lacks for a view: the line along x, or with x alone just the slider's point."""
     x = runner.result.x
     return runner.missing(where if where or x is None or at is None else {x: at})
+
+
+def _counting(words: str, announce: Callable[[str], None]) -> activity.Activity:
+    """Adds the samples so far, once a point has taken a while."""
+
+    def draw(status: Status, delay_s: float) -> None:
+        if not delay_s:
+            announce(f"{words}: {activity.sentence(status)}")
+
+    return activity.Activity(draw, session.clock)
 
 
 class LiveSweep:
@@ -67,8 +79,9 @@ class LiveSweep:
                 self._runner.note_change(changed)
             try:
                 for number, point in enumerate(points, 1):
-                    announce(f"Measuring {grid.describe(point)} ({number} of {len(points)}) …")
-                    self._runner.measure([point])
+                    words = f"Measuring {grid.describe(point)} ({number} of {len(points)})"
+                    announce(f"{words} …")
+                    self._runner.measure([point], listener=_counting(words, announce))
             finally:
                 self._outline = outline.of(self._variables)
                 self._runner.forget_errors()

@@ -63,6 +63,8 @@ def _advice(word: str, magic: Magic) -> str | None:
     foreign = re.search("[ptc]", name) if letters else None
     if habit := _HABITS.get(foreign[0] if foreign else name):
         return habit.format(magic=magic) + "."
+    if name.isidentifier() and ".." in value:
+        return f"an axis has no dashes: write {word.lstrip(DASHES)}."
     if not value and (joined := re.fullmatch(r"([a-z-]+?)-?(\d[\w.,]*)", name)):
         name, value = joined.groups()
     if not (flag := _meant(name)):

@@ -16,6 +16,7 @@ from tests.benchmarks import (
     memory,
     operators,
     planted,
+    ranks,
     roofline,
     sampling,
     state,
@@ -27,7 +28,7 @@ from tests.benchmarks import (
 
 TOPICS = (
     *(sampling, planted, trees, steps, lines, timeline, operators, roofline, compiled),
-    *(sweeps, inside, memory, state),
+    *(sweeps, inside, memory, state, ranks),
 )
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 

@@ -47,7 +47,7 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
     expect(plots(page)).not_to_have_attribute("src", before)
     expect(panel.locator("tbody tr:visible td").first).to_have_text("16")
     sliders.last.press("ArrowRight")
-    expect(panel.locator("tbody tr:visible td").nth(1)).to_have_text("2")
+    expect(panel.locator(".nbtime > div").first).to_contain_text("k=2")
     page.locator(".jp-Cell .cm-content").last.click()
     lab.command(page, "notebook:run-cell")
     expect(page.locator(".jp-OutputArea-output").last).to_have_text("(6, 6)")

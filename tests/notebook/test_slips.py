@@ -142,3 +142,8 @@ def test_unloading_takes_the_helpers_away(notebook):
     count = len(cleanups)
     notebook.run("%unload_ext nbtime")
     assert len(cleanups) == count - 1 and notebook.shell.find_line_magic("%optime") is None
+
+
+def test_a_flag_that_took_the_code_and_an_axis_with_dashes_are_named(notebook):
+    assert "--budget took 'a@a' as its value" in notebook.refusal("%optime --budget a@a")
+    assert "write n=8..16" in notebook.refusal("%%optime --n=8..16\ncost(n)")

@@ -285,3 +285,10 @@ def test_an_interrupted_sweep_offers_its_missing_points(notebook):
     controls["Measure 2 missing points"].click()
     assert [record["n"] for record in notebook.names["s"].to_records()] == [1, 2, 3, 4]
     assert "Stopped early" not in controls.html
+
+
+def test_a_long_extend_counts_its_samples(notebook):
+    controls, said = Controls(notebook.run("%%optime n=[1, 500] -r9\ncost(n)")), []
+    controls.status.observe(lambda change: said.append(change.new), "value")
+    controls["Extend"].click()
+    assert any("n=1000 (1 of 1): 5 of 9 samples" in words for words in said)

@@ -13,6 +13,8 @@ from nbtime.results.tree import Row, RowKey
 from nbtime.results.tree_sweep import TreeSweep
 
 MAX_LINES = 330
+#: A model with no straggler in it starts open if it has at most so many children.
+MAX_OPEN = 8
 _COLUMNS = ["median", "slowest", "on rank", "fastest", "waiting"]
 
 
@@ -76,6 +78,7 @@ class _Summary:
         top = folding.nest(rows, forest.trees[0].depth)
         for branch in top:
             self._open_to_stragglers(branch)
+            branch.is_open |= 0 < len(branch.children) <= MAX_OPEN
         count = trimming.trim(top, limit)
         left_out = trimming.left_out(count, ".to_dataframe() has") if count else ""
         has_waits = bool(numpy.nan_to_num(forest.waiting).any())

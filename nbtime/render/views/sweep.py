@@ -1,6 +1,7 @@
 """What a sweep says."""
 
 import dataclasses
+from collections.abc import Container
 
 from nbtime import units
 from nbtime.analysis import payoff
@@ -47,12 +48,15 @@ def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
     }
 
 
-def sweep_table(sweep: Sweep, cells: list[SweepCell], title: str | None = None) -> Table:
+def sweep_table(
+    sweep: Sweep, cells: list[SweepCell], title: str | None = None, chosen: Container[str] = ()
+) -> Table:
+    """The `chosen` axes have one value, which the view's heading gives."""
     rows = []
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
     for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
         # The space keeps an axis apart from a column of the same name.
-        row = {f"{name} ": units.label(value) for name, value in cell.point.items()}
+        row = {f"{n} ": units.label(value) for n, value in cell.point.items() if n not in chosen}
         row.update({"variant": cell.variant} if len(sweep.variants) > 1 or not sweep.axes else {})
         rows.append(row | figures(cell, ratio) | {"pays after": pays_after.get(id(cell), "")})
     labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
@@ -133,7 +137,8 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
     description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
     picture = blocks.Picture(sweep, selection, description)
-    chosen = [grid.describe(selection.where)] if len(cells) < len(sweep.cells) else []
+    named = selection.where
+    chosen = [grid.describe(named)] if named else []
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []
@@ -144,9 +149,9 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
         return shown
     if selection.at is not None:
         here = [cell for cell in cells if cell.point[sweep.x] == selection.at]
-        readout = sweep_table(sweep, here) if here else Sentences(["This size is not measured."])
-        shown.blocks.append(readout)
-    everything = sweep_table(sweep, cells, "All points")
+        readout = sweep_table(sweep, here, chosen=named)
+        shown.blocks.append(readout if here else Sentences(["This size is not measured."]))
+    everything = sweep_table(sweep, cells, "All points", named)
     shown.blocks.append(
         dataclasses.replace(everything, is_folded=selection.at is not None or len(cells) > 6)
     )

@@ -1,0 +1,207 @@
+"""What a gathered result holds and says, with ranks measured in turn on the fake clock."""
+
+import json
+
+import pytest
+import torch
+from pytest import approx
+from torch import distributed, nn
+
+import nbtime
+from nbtime.analysis import gathering
+from nbtime.notes import Code
+from nbtime.results.timeline import Interval
+from tests import simulated_ranks
+from tests.notebook.test_sweeps import Controls
+from tests.simulated_ranks import gathered, jittered
+from tests.zoo import MS, Layer, cost
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+class Exchange(nn.Module):
+    """Works for 2 ms, and then spends a while in a collective."""
+
+    def __init__(self, wait_ms):
+        super().__init__()
+        self.wait_ms = wait_ms
+
+    def forward(self, x):
+        cost(2)
+        with pytest.raises(ZeroDivisionError):  # The group is asked from inside the collective.
+            distributed.barrier(Late(self.wait_ms))
+        return x
+
+
+class Late:
+    def __init__(self, ms):
+        self._ms = ms
+
+    def __getattr__(self, name):
+        cost(self._ms)
+        raise ZeroDivisionError
+
+    def __hash__(self):
+        return self.anything
+
+
+def tree(slow_ms=0, wait_ms=0, factor=1, **options):
+    block = nn.Sequential(Layer(3 * factor), Layer(3 * factor + slow_ms))
+    model, x = nn.Sequential(Layer(6 * factor), block, Exchange(wait_ms)), torch.ones(1)
+    return nbtime.profile(lambda: model(x), **{"repeat": 4, **options})
+
+
+def named(result):
+    return [(f.kind, f.where, f.module, approx(f.value)) for f in result.findings]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_straggler_is_named_and_not_those_who_wait_longer_than_it_works(size):
+    result = gathered([tree(slow_ms=5) if r == 1 else tree(wait_ms=9) for r in range(size)])
+    assert named(result) == [("straggler", {"dist_rank": 1}, "model.1.1", 5 * MS)]
+    assert "Rank 1 is a straggler: model.1.1 takes 5.00 ms more" in repr(result)
+    assert "dist_rank=1: model" in repr(result)
+    records = [r for r in result.to_records() if r["dist_rank"] == 0 and r["path"] in ("", "2")]
+    assert [(r["wait_s"], r["exponent"]) for r in records] == [(approx(9 * MS), None)] * 2
+    assert records[1]["self_s"] == approx(11 * MS)
+
+
+def test_the_summary_gives_each_modules_median_slowest_and_fastest_work():
+    text = repr(gathered([tree(slow_ms=ms, wait_ms=9 - ms) for ms in (0, 1, 9)]))
+    summary = text.split("Over the ranks")[1].split("dist_rank=")[0]
+    lines = [" ".join(line.split()) for line in summary.splitlines()]
+    assert "1 Layer 4.00 ms 12.0 ms 2 3.00 ms 0" in lines
+    assert "2 Exchange 2.00 ms 2.00 ms 0 2.00 ms 8.00 ms" in lines
+
+
+def test_a_rank_that_is_slow_throughout_is_named_by_its_model():
+    result = gathered([tree(), tree(), tree(factor=2)])
+    assert named(result) == [("straggler", {"dist_rank": 2}, "model", 12 * MS)]
+
+
+def test_two_stragglers_are_both_named():
+    result = gathered([tree(slow_ms=6), tree(), tree(), tree(slow_ms=3)])
+    assert [(f.where["dist_rank"], f.value) for f in result.findings] == [
+        (0, approx(6 * MS)),
+        (3, approx(3 * MS)),
+    ]
+
+
+def test_noise_and_one_slow_run_name_no_rank():
+    base = tree(repeat=8)
+    trees = [jittered(base, seed, noise=0.1) for seed in range(64)]
+    row = next(row for row in trees[5].rows if row.path == "0")
+    row.self_samples[2] += 80 * MS
+    row.total_s += 10 * MS
+    trees[5].rows[0].total_s += 10 * MS
+    assert gathered(trees).findings == []
+    assert "No rank is clearly slower" in repr(gathered(trees))
+
+
+def test_timings_are_gathered_into_a_sweep_with_no_exponent_over_the_ranks():
+    result = gathered([nbtime.measure(lambda ms=ms: cost(ms), repeat=5) for ms in (5, 5, 5, 5, 9)])
+    assert [record["dist_rank"] for record in result.to_records()] == [0, 1, 2, 3, 4]
+    assert named(result) == [("straggler", {"dist_rank": 4}, None, 4 * MS)]
+
+
+def test_timings_of_code_that_communicates_name_no_rank_and_say_why():
+    timings = [nbtime.measure(lambda ms=ms: cost(ms), repeat=5) for ms in (5, 5, 9)]
+    for timing in timings:
+        timing.environment["ranks"] = 3
+    result = gathered(timings)
+    assert (result.findings, [note.code for note in result.notes]) == ([], [Code.WAITING_UNKNOWN])
+    assert "No rank" not in repr(result)
+
+
+@pytest.mark.parametrize("axis, ours", [("rank", "dist_rank"), ("dist_rank", "dist_rank_")])
+def test_a_users_axis_keeps_its_name_and_stays_x(axis, ours):
+    def sweep(ms):
+        return nbtime.sweep(lambda **point: cost(ms * point[axis]), axes={axis: [4, 8]}, repeat=4)
+
+    result = gathered([sweep(1), sweep(1), sweep(2)])
+    assert result.axes == {axis: [4, 8], ours: [0, 1, 2]}
+    assert [f.where for f in result.findings] == [{axis: 4, ours: 2}, {axis: 8, ours: 2}]
+
+
+def test_it_saves_loads_and_exports(tmp_path):
+    result = gathered([tree(wait_ms=5), tree(slow_ms=5), tree(wait_ms=5)])
+    for suffix in ("json", "png", "csv", "md", "tex", "html"):
+        result.save(tmp_path / f"job.{suffix}")
+    loaded = nbtime.load(tmp_path / "job.json")
+    assert (loaded.findings, repr(loaded)) == (result.findings, repr(result))
+    for suffix in ("md", "tex", "html"):
+        assert "Rank 1 is a straggler" in (tmp_path / f"job.{suffix}").read_text("utf-8")
+
+
+def test_the_slider_starts_at_the_straggler_and_shows_each_rank(notebook):
+    notebook.names["job"] = gathered([tree(wait_ms=5), tree(slow_ms=5), tree(wait_ms=5)])
+    controls = Controls(notebook.run("job"))
+    before = controls.picture
+    assert controls["dist_rank"].value == 1 and "dist_rank=1: model" in controls.html
+    controls["dist_rank"].value = 2
+    assert "dist_rank=2: model" in controls.html and "Rank 1 is a straggler" in controls.html
+    assert controls.picture != before
+
+
+def test_what_cannot_be_gathered_is_refused_with_its_rank():
+    timing = nbtime.measure(lambda: cost(1), repeat=2)
+    with pytest.raises(nbtime.UsageError, match="rank 0 gave module trees.*rank 1 timings"):
+        gathered([tree(), timing])
+    for given, words in [
+        (nn.ReLU(), "nbtime.tree"),
+        (None, "NoneType"),
+        (nbtime.gather(timing), "already"),
+    ]:
+        with pytest.raises(nbtime.UsageError, match=f"rank 0 .*{words}"):
+            nbtime.gather(given)
+    with simulated_ranks.job(2), pytest.raises(nbtime.UsageError, match="ProcessGroup"):
+        nbtime.gather(timing, group=[0, 1])
+
+
+def test_a_large_job_keeps_fewer_runs_and_the_same_times(monkeypatch):
+    monkeypatch.setattr(gathering, "MAX_SAMPLES", 10)
+    own = jittered(tree(repeat=12), 0)
+    kept = gathered([own, own]).cells[0].tree
+    assert (len(kept.rows[0].self_samples), len(own.rows[0].self_samples)) == (5, 12)
+    assert kept.to_records() == own.to_records()
+
+
+@pytest.fixture
+def with_timelines():
+    trees = [tree(timeline=True), tree(slow_ms=5, timeline=True)]
+    for rank, one in enumerate(trees):
+        one.timeline.started_s = 1.8e9 + rank / 64
+        track = f"cuda:{rank} stream 7"
+        one.timeline.rows += [
+            Interval(name="gemm", kind="kernel", track=track, start_s=start * MS, duration_s=2 * MS)
+            for start in (1, 6)
+        ]
+    return gathered(trees)
+
+
+def test_one_trace_has_a_process_for_each_rank_on_one_clock(with_timelines, tmp_path):
+    with_timelines.save(tmp_path / "job.trace.json")
+    events = json.loads((tmp_path / "job.trace.json").read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    runs = {names[e["pid"]]: (e["ts"], e["dur"]) for e in events if e["name"] == "run"}
+    assert runs == {"rank 0": approx((0, 14_000)), "rank 1": approx((15_625, 19_000))}
+
+
+def test_holistic_trace_analysis_opens_the_folder(with_timelines, tmp_path):
+    analysis = pytest.importorskip("hta.trace_analysis")
+    with_timelines.save(tmp_path / "traces")
+    opened = analysis.TraceAnalysis(trace_dir=str(tmp_path / "traces"))
+    times = opened.get_temporal_breakdown(visualize=False).sort_values("rank")
+    assert times[["rank", "compute_time(us)", "idle_time(us)"]].values.tolist() == [
+        [0, 4000, 3000],
+        [1, 4000, 3000],
+    ]
+    assert "model.1.1" in opened.t.symbol_table.get_sym_table()
+
+
+def test_a_folder_is_refused_without_timelines_or_with_other_traces(with_timelines, tmp_path):
+    with pytest.raises(nbtime.UsageError, match="timeline=True"):
+        gathered([tree(), tree()]).save(tmp_path / "traces")
+    (tmp_path / "rank-2.json").write_text("{}")
+    with pytest.raises(nbtime.UsageError, match="rank-2.json"):
+        with_timelines.save(tmp_path)
