@@ -27,6 +27,7 @@ from nbtime.units import is_number
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256_000_000
+_LARGEST = 1e300
 _AnyResult = (
     Timing
     | Sweep
@@ -41,7 +42,8 @@ _AnyResult = (
 _Reader = Callable[[Any], Any]
 _ROW_FIELDS = [field.name for field in dataclasses.fields(Row)]
 _read_row = operator.attrgetter(*_ROW_FIELDS)
-_UNSET_ROW = Row(kind=typing.cast(Any, None))
+_UNSET_ROW = _read_row(Row(kind=typing.cast(Any, None)))
+_WHOLE_OR_TEXT = (int, str)
 _CODES = {code.value: code for code in Code}
 #: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.
 _FIRST_RELEASES_WORDS = {
@@ -68,7 +70,9 @@ class _Malformed(Exception):
 
 
 def dumps(result: Result) -> str:
-    document = {"format": "nbtime", "version": FORMAT_VERSION, "result": _plain(result)}
+    is_gathered = isinstance(result, Sweep | TreeSweep) and result.rank_axis is not None
+    plain = _plain(result, is_brief=is_gathered)
+    document = {"format": "nbtime", "version": FORMAT_VERSION, "result": plain}
     text = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(text) > MAX_BYTES:
         raise UsageError("This result is over the 256 MB that nbtime.load opens; save it as .csv.")
@@ -113,20 +117,23 @@ def _parse(data: bytes) -> Result:
     return typing.cast(Result, _inside("result", _reader(_AnyResult), document.get("result")))
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
+def _plain(value: Any, is_brief: bool) -> Any:
+    """A brief row leaves out its unset fields, which halves the file of a large job."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
+    if value is None or isinstance(value, _WHOLE_OR_TEXT):
+        return value
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, is_brief) for item in value]
     if isinstance(value, dict):
         # Pairs, because order matters (the first axis is x) and formatters may sort an object.
-        return [[name, _plain(item)] for name, item in value.items()]
+        return [[name, _plain(item, is_brief)] for name, item in value.items()]
     if not dataclasses.is_dataclass(value):
         return value
-    if isinstance(value, Row):  # Most of a large result, and most of their fields are unset.
-        pairs = zip(_ROW_FIELDS, _read_row(value), _read_row(_UNSET_ROW), strict=True)
-        return {name: _plain(item) for name, item, unset in pairs if item != unset}
-    fields = {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if is_brief and isinstance(value, Row):
+        pairs = zip(_ROW_FIELDS, _read_row(value), _UNSET_ROW, strict=True)
+        return {name: _plain(item, is_brief) for name, item, unset in pairs if item != unset}
+    fields = {f.name: _plain(getattr(value, f.name), is_brief) for f in dataclasses.fields(value)}
     if not isinstance(value, Result):
         return fields
     codes = [code_of(note).value for note in value.notes]
@@ -183,6 +190,9 @@ def _reader(hint: Any) -> _Reader:
 
 
 def _read_scalar(options: tuple[type, ...], value: Any) -> Any:
+    kind = type(value)
+    if kind in options and (kind is str or (kind is float and abs(value) < _LARGEST)):
+        return value
     if str in options and float in options and value in ({"float": "inf"}, {"float": "-inf"}):
         return float(value["float"])
     if type(value) is float and value.is_integer() and int in options and float not in options:
@@ -190,7 +200,7 @@ def _read_scalar(options: tuple[type, ...], value: Any) -> Any:
     if type(value) not in options and not (type(value) is int and float in options):
         names = " or ".join("null" if o is types.NoneType else o.__name__ for o in options)
         raise _Malformed(f"should be {names}")
-    if isinstance(value, int | float) and not abs(value) < 1e300:
+    if isinstance(value, int | float) and not abs(value) < _LARGEST:
         raise _Malformed("should be a finite number")
     return value
 

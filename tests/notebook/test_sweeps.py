@@ -292,3 +292,15 @@ def test_a_long_extend_counts_its_samples(notebook):
     controls.status.observe(lambda change: said.append(change.new), "value")
     controls["Extend"].click()
     assert any("n=1000 (1 of 1): 5 of 9 samples" in words for words in said)
+
+
+def test_a_tree_sweep_may_have_an_axis_named_model(notebook, tmp_path):
+    cell = "%%modeltree model={'small': Layer(1), 'large': Layer(4)} -r2\nmodel(torch.ones(1))"
+    sweep = notebook.result(cell)
+    records = [r for r in sweep.to_records() if r["path"] == ""]
+    assert [(r["model"], r["model_"], r["total_s"]) for r in records] == [
+        ("small", "model", approx(MS)),
+        ("large", "model", approx(4 * MS)),
+    ]
+    sweep.save(tmp_path / "models.md")
+    assert "large" in (tmp_path / "models.md").read_text("utf-8")

@@ -29,7 +29,10 @@ from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
 
 class TreeCollector(Collector):
-    columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS, *DERIVED_COLUMNS, "variant", "error"})
+    #: The column `model` gives way to an axis of that name.
+    columns = frozenset(
+        {*COLUMNS, *OPTIONAL_COLUMNS, *DERIVED_COLUMNS, "variant", "error"} - {"model"}
+    )
     feature = private.Feature.TREES
     sweep: TreeSweep
 
