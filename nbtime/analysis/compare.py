@@ -1,5 +1,7 @@
 """Matching two results and judging what changed."""
 
+import numbers
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
@@ -10,30 +12,32 @@ from nbtime.analysis import folding, matching
 from nbtime.analysis.fusion import Sharing
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of
-from nbtime.results import grid
+from nbtime.results import comparability
 from nbtime.results.base import Result, Value
-from nbtime.results.comparison import Change, Comparison
+from nbtime.results.comparison import (
+    MIN_SHARE,
+    WHOLE,
+    Change,
+    Comparison,
+    caveats,
+    margin_text,
+    seconds_per_run,
+)
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats import verdicts
 from nbtime.stats.summary import Summary, summarize
+from nbtime.stats.verdicts import Verdict
 
-#: A module is not called faster or slower for a change below this share of the whole tree, nor
-#: below this time per call: its neighbours' effect on the caches moves it by as much.
-MIN_SHARE = 0.01
+#: A module is not called faster or slower for a change below this time per call, nor below
+#: `MIN_SHARE` of the whole: its neighbours' effect on the caches moves it by as much.
 MIN_SECONDS_PER_CALL = 20e-6
 #: The most that a change common to all modules is put down to the machine.
 MAX_DRIFT = 1.6
-_CONDITIONS = {
-    "device": "device",
-    "device_name": "hardware",
-    "threads": "thread count",
-    "torch": "torch version",
-}
 
 
-def compare(before: Result, after: Result) -> Comparison:
+def compare(before: Result, after: Result, margin: float | None = None) -> Comparison:
     """What changed between two timings, two sweeps or two module trees.
 
     The runs were not interleaved, so a verdict needs a margin for the machine's own drift.
@@ -41,65 +45,94 @@ def compare(before: Result, after: Result) -> Comparison:
     Args:
         before: the earlier result
         after: a later one of the same type
+        margin: the drift to allow, such as 0.1 for 10%. A change is called when it is beyond both
+            this and the runs' own spread. Without it, only large changes are called.
     """
+    margin = None if margin is None else _checked_margin(margin)
     notes: list[str] = []
     if isinstance(before, Timing) and isinstance(after, Timing):
-        rows = [_change({"variant": after.variant}, before.summary, after.summary)]
+        rows = [_change({"variant": after.variant}, before.summary, after.summary, margin)]
     elif isinstance(before, Sweep) and isinstance(after, Sweep):
-        rows = _sweep_changes(before, after, notes)
+        rows = _sweep_changes(before, after, margin, notes)
     elif isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
-        rows = _tree_changes(before, after, notes)
+        rows = _tree_changes(before, after, margin, notes)
     else:
         raise UsageError(
             "compare needs two timings, two sweeps or two module trees, "
             f"not a {type(before).__name__} and a {type(after).__name__}."
         )
-    for name, words in _CONDITIONS.items():
-        old, new = before.environment.get(name), after.environment.get(name)
-        if old != new and None not in (old, new):
-            notes.append(
-                Note(Code.CONDITIONS_DIFFER, f"The {words} differs: {old} before, {new} after.")
-            )
-    if any(row.verdict == "unclear" for row in rows):
-        notes.append(
-            Note(
-                Code.NOT_INTERLEAVED,
-                "These runs were not interleaved, so a change is called only beyond their spread "
-                f"and a {units.ratio(verdicts.DRIFT_MARGIN)} margin for drift. "
-                "Variants in one %%optime cell resolve smaller differences.",
-            )
-        )
+    notes += comparability.condition_notes(before, after)
     conditions: dict[str, Any] = {"environment": dict(after.environment), "source": after.source}
-    return Comparison(rows=rows, before=before, after=after, notes=notes, **conditions)
+    comparison = Comparison(rows=rows, before=before, after=after, margin=margin, **conditions)
+    comparison.notes = list(dict.fromkeys([*notes, *_verdict_notes(comparison)]))
+    return comparison
 
 
-def _change(key: dict[str, Any], before: Summary, after: Summary) -> Change:
-    ratio = verdicts.unpaired(before, after)
+def _checked_margin(margin: Any) -> float:
+    is_real = isinstance(margin, numbers.Real) and not isinstance(margin, bool)
+    if not (is_real and 0 <= margin <= 100):
+        raise UsageError(
+            f"margin must be a number from 0 to 1, such as 0.1 for 10%, not {reprlib.repr(margin)}."
+        )
+    share = float(margin)
+    if share > 1:
+        raise UsageError(
+            f"margin={share:g} would let code take {share + 1:g} times as long. It is a share "
+            f"from 0 to 1: for {share:g}%, write {share / 100:g}."
+        )
+    return share
+
+
+def _verdict_notes(comparison: Comparison) -> Iterator[Note]:
+    if comparison.margin is not None:
+        yield from comparability.obstacles(comparison.before, comparison.after)
+        yield from caveats(comparison)
+        text = (
+            "A change is called when the medians differ by more than the "
+            f"{margin_text(comparison.margin)} margin, and by more than the runs' own spread."
+        )
+        if isinstance(comparison.after, ModuleTree):
+            text += f" A module's change must also be {margin_text(MIN_SHARE)} of the whole."
+        yield Note(Code.NOT_INTERLEAVED, text)
+    elif any(row.verdict == "unclear" for row in comparison.rows):
+        yield Note(
+            Code.NOT_INTERLEAVED,
+            "These runs were not interleaved, so a change is called only beyond their spread "
+            f"and a {units.ratio(verdicts.DRIFT_MARGIN)} margin for drift. "
+            "Variants in one %%optime cell resolve smaller differences.",
+        )
+
+
+def _verdict(before: Summary, after: Summary, margin: float | None, drift: float = 1.0) -> Verdict:
+    """The user's margin is the whole allowance for drift."""
+    if margin is None:
+        return verdicts.unpaired(before, after, drift).verdict
+    return verdicts.by_margin(before, after, margin)
+
+
+def _change(key: dict[str, Any], before: Summary, after: Summary, margin: float | None) -> Change:
     return Change(
         key=key,
         before_s=before.median,
         after_s=after.median,
-        ratio=ratio.value,
-        verdict=ratio.verdict,
+        ratio=after.median / before.median if before.median > 0 else None,
+        verdict=_verdict(before, after, margin),
     )
 
 
-def _sweep_changes(before: Sweep, after: Sweep, notes: list[str]) -> list[Change]:
-    lone = len(before.variants) == len(after.variants) == 1
-    earlier = {
-        (grid.key(cell.point), lone or cell.variant): summary
-        for cell in before.cells
-        if (summary := cell.summary)
-    }
+def _sweep_changes(
+    before: Sweep, after: Sweep, margin: float | None, notes: list[str]
+) -> list[Change]:
     rows = [
-        _change({**cell.point, "variant": cell.variant}, old, new)
-        for cell in after.cells
-        if (new := cell.summary)
-        and (old := earlier.get((grid.key(cell.point), lone or cell.variant)))
+        _change({**new.point, "variant": new.variant}, old.summary, new.summary, margin)
+        for old, new in comparability.cell_pairs(before, after)
+        if old and new and old.summary and new.summary
     ]
     if not rows:
         raise UsageError("The two sweeps have no measured point and variant in common.")
-    if unmatched := len(earlier) + sum(c.summary is not None for c in after.cells) - 2 * len(rows):
+    measured = sum(cell.summary is not None for cell in (*before.cells, *after.cells))
+    # With a margin, other notes name these points.
+    if margin is None and (unmatched := measured - 2 * len(rows)):
         notes.append(
             Note(
                 Code.UNMATCHED_POINTS,
@@ -168,13 +201,7 @@ def _common_drift(pairs: list[tuple[_Timed, _Timed]], after: ModuleTree) -> floa
 def _tree_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
     if before.accumulated or after.accumulated:
         yield Note(Code.PER_CALL, "A decorated model's times are compared per call of the model.")
-    had, has = (any(row.backward_s is not None for row in tree.rows) for tree in (before, after))
-    if had != has:
-        yield Note(
-            Code.BACKWARD_DIFFERS,
-            f"Only the {'earlier' if had else 'later'} tree includes a backward pass, so the two "
-            "did not time the same work.",
-        )
+    yield from comparability.backward_notes(before, after)
     if any(row.kind == "shared" for tree in (before, after) for row in tree.rows):
         yield Note(
             Code.SHARED_KERNELS,
@@ -194,23 +221,40 @@ def _identity(row: Row) -> dict[str, Value | None]:
     return {name: getattr(row, name) for name in ("kind", "model", "path", "parent", "type")}
 
 
-def _row_change(old: _Timed, new: _Timed, drift: float, whole: float) -> Change:
-    ratio = new.total / old.total if old.total else None
-    verdict = verdicts.unpaired(old.summary, new.summary, drift).verdict
+def _times(old: _Timed, new: _Timed, margin: float | None) -> tuple[float, float]:
+    """A margin is held against medians, since a decorated model's means include its warm-up.
+
+    A method's runs leave out the modules that it calls, and a rare row's median is 0.
+    """
+    medians = old.summary.median, new.summary.median
+    if margin is None or new.row.kind == "method" or not all(medians):
+        return old.total, new.total
+    return medians
+
+
+def _row_change(
+    old: _Timed, new: _Timed, margin: float | None, drift: float, whole: float
+) -> Change:
+    before_s, after_s = _times(old, new, margin)
+    ratio = after_s / before_s if before_s else None
+    verdict = _verdict(old.summary, new.summary, margin, drift)
     if old.shared or new.shared:  # A verdict must hold however the shared kernels divide.
         extremes = ((old.summary, new.at_most), (old.at_most, new.summary))
-        if any(verdicts.unpaired(*pair, drift).verdict != verdict for pair in extremes):
+        if any(_verdict(*pair, margin, drift) != verdict for pair in extremes):
             verdict = "unclear"
-    floor = max(MIN_SHARE * whole, MIN_SECONDS_PER_CALL * new.calls)
-    if verdict in ("faster", "slower") and abs(new.total - old.total) < floor:
+    # With a margin, a slowdown counts however many calls it is spread over.
+    floor = max(MIN_SHARE * whole, MIN_SECONDS_PER_CALL * (new.calls if margin is None else 1))
+    if verdict in ("faster", "slower") and abs(after_s - before_s) < floor:
         verdict = "unclear"
-    # The ratio shown is of means, which a few runs can move outside the quartiles.
+    # The ratio shown may be of means, which a few runs can move outside the quartiles.
+    if margin is not None and verdict == "slower" and not verdicts.exceeds(ratio or 0.0, margin):
+        verdict = "unclear"
     if verdict == "same" and not verdicts.is_same(ratio or 0.0):
         verdict = "unclear"
     return Change(
         key=_identity(new.row),
-        before_s=old.total,
-        after_s=new.total,
+        before_s=before_s,
+        after_s=after_s,
         ratio=ratio,
         verdict=verdict,
         self_change_s=new.own - old.own,
@@ -221,7 +265,24 @@ def _row_change(old: _Timed, new: _Timed, drift: float, whole: float) -> Change:
     )
 
 
-def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> list[Change]:
+def _traced_runs(tree: ModuleTree) -> list[float]:
+    own = (row.self_samples for row in tree.rows if row.self_samples)
+    runs = [sum(run) * _scale(tree) for run in zip(*own, strict=True)]
+    return runs or [seconds_per_run(tree)]
+
+
+def _whole_change(before: ModuleTree, after: ModuleTree, margin: float) -> Change:
+    """Untraced where there are such runs, since the cost of tracing dilutes a slowdown."""
+    trees = (before, after)
+    is_untraced = all(len(tree.untraced_samples) >= verdicts.FEW_RUNS for tree in trees)
+    old, new = (summarize(t.untraced_samples if is_untraced else _traced_runs(t)) for t in trees)
+    key = {"kind": WHOLE, "model": None, "path": None, "parent": None}
+    return _change(key | {"type": "untraced" if is_untraced else "traced"}, old, new, margin)
+
+
+def _tree_changes(
+    before: ModuleTree, after: ModuleTree, margin: float | None, notes: list[str]
+) -> list[Change]:
     notes += _tree_notes(before, after)
     removed, added = _timed_rows(before), _timed_rows(after)
     matches, renamed = matching.match(before, after), matching.renamed_models(before, after)
@@ -231,8 +292,8 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
         if matches.get(key) in added
     ]
     drift = _common_drift(pairs, after)
-    whole = max(tree.total_s * _scale(tree) for tree in (before, after))
-    rows = [_row_change(old, new, drift, whole) for old, new in pairs]
+    whole = max(map(seconds_per_run, (before, after)))
+    rows = [_row_change(old, new, margin, drift, whole) for old, new in pairs]
     hidden_before, hidden_after = _hidden_rows(before), _hidden_rows(after)
     went_hidden = {old: hidden_after[new] for old, new in matches.items() if new in hidden_after}
     were_hidden = {new: hidden_before[old] for old, new in matches.items() if old in hidden_before}
@@ -260,4 +321,10 @@ def _tree_changes(before: ModuleTree, after: ModuleTree, notes: list[str]) -> li
         )
         for new in added.values()
     ]
-    return sorted(rows, key=lambda change: -abs(change.self_change_s or 0.0))
+    rows.sort(key=lambda change: -abs(change.self_change_s or 0.0))
+    if margin is None:
+        return rows
+    rows.sort(key=lambda change: change.verdict != "slower")
+    if before.accumulated != after.accumulated:  # Only one holds the time outside the model.
+        return rows
+    return [_whole_change(before, after, margin), *rows]

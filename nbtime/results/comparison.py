@@ -1,13 +1,24 @@
 """Before and after."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbtime.results import grid
+from nbtime import units
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
+from nbtime.results import comparability, grid
 from nbtime.results.base import Record, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
+from nbtime.stats import verdicts
 from nbtime.stats.verdicts import Verdict
+
+#: The `kind` of the row for a whole tree, which a comparison with a margin starts with.
+WHOLE = "whole"
+#: A module is not called faster or slower for a change below this share of the whole tree.
+MIN_SHARE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,38 @@ class Change:
     after_shared_s: float | None = None
 
 
+def change_name(change: Change) -> str:
+    key = change.key
+    if "variant" not in key:
+        unnamed = "the whole" if key.get("kind") == WHOLE else "outside modules"
+        name = ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or unnamed
+        return f"{name} (was {change.before_path})" if change.before_path else name
+    point = {axis: value for axis, value in key.items() if axis != "variant" and value is not None}
+    return " at ".join(filter(None, (str(key.get("variant") or ""), grid.describe(point))))
+
+
+def margin_text(margin: float) -> str:
+    return f"{100 * margin:.4g}%"
+
+
+def _describe(change: Change) -> str:
+    times = f"{units.seconds(change.before_s)} → {units.seconds(change.after_s)}"
+    return f"{units.printable(change_name(change))} {units.ratio(change.ratio)} ({times})"
+
+
+class _Slowdowns(list[Record]):
+    """Records that print in the one short line which pytest gives a failed assertion's value."""
+
+    def __init__(self, changes: list[Change], records: list[Record]) -> None:
+        super().__init__(records)
+        self._described = list(zip(records, map(_describe, changes), strict=True))
+
+    def __repr__(self) -> str:
+        if self != [record for record, _ in self._described]:  # Its owner has edited it.
+            return super().__repr__()
+        return f"[{units.listing([text for _, text in self._described])}]"
+
+
 @dataclass(kw_only=True, repr=False)
 class Comparison(Result):
     """What changed between two timings, sweeps or trees, which it keeps."""
@@ -36,6 +79,24 @@ class Comparison(Result):
     rows: list[Change]
     before: Timing | Sweep | ModuleTree
     after: Timing | Sweep | ModuleTree
+    #: The share by which the user lets times differ; None for nbtime's own allowance for drift.
+    margin: float | None = None
+
+    @property
+    def slower(self) -> list[Record]:
+        """The records whose verdict is slower, for `assert not comparison.slower`.
+
+        Where there are none, this raises a UsageError if a slowdown could not have shown, and
+        warns of anything that the verdicts leave out.
+        """
+        pairs = zip(self.rows, self.to_records(), strict=True)
+        if slower := [(row, record) for row, record in pairs if row.verdict == "slower"]:
+            return _Slowdowns([row for row, _ in slower], [record for _, record in slower])
+        if obstacles := list(comparability.obstacles(self.before, self.after)):
+            raise UsageError(f"Cannot tell whether anything is slower. {' '.join(obstacles)}")
+        for caveat in caveats(self):
+            warnings.warn(str(caveat), stacklevel=2)
+        return []
 
     def to_records(self) -> list[Record]:
         columns = ["before_s", "after_s", "ratio", "verdict"]
@@ -45,3 +106,34 @@ class Comparison(Result):
             grid.beside(row.key, {name: getattr(row, name) for name in columns})
             for row in self.rows
         ]
+
+
+def caveats(comparison: Comparison) -> Iterator[Note]:
+    """What a reader should know before taking no `slower` verdict for no slowdown."""
+    before, rows = comparison.before, comparison.rows
+    yield from comparability.caveats(before, comparison.after)
+    margin = verdicts.DRIFT_MARGIN - 1 if comparison.margin is None else comparison.margin
+    whole = seconds_per_run(before) if isinstance(before, ModuleTree) else 0.0
+    doubtful = [
+        _describe(row)
+        for row in rows
+        if row.verdict == "unclear" and verdicts.exceeds(row.ratio or 0.0, margin)
+        if row.key.get("kind") == WHOLE
+        or (row.after_s or 0.0) - (row.before_s or 0.0) > max(margin, MIN_SHARE) * whole
+    ]
+    if doubtful:
+        yield Note(
+            Code.NOISY,
+            f"Over {margin_text(margin)} longer, but too noisy to call slower: "
+            f"{units.listing(doubtful)}.",
+        )
+    added = [r for r in rows if r.verdict == "added" and (r.after_s or 0.0) > MIN_SHARE * whole]
+    if added:
+        names = [f"{change_name(row)} ({units.seconds(row.after_s)})" for row in added]
+        text = f"Added, and so with no earlier time to check against: {units.listing(names)}."
+        yield Note(Code.NOT_COMPARED, text)
+
+
+def seconds_per_run(tree: ModuleTree) -> float:
+    """The whole of a tree, per run or per call of a decorated model."""
+    return tree.total_s / (max(tree.runs, 1) if tree.accumulated else 1)

@@ -16,6 +16,8 @@ DRIFT_MARGIN = 1.25
 MIN_RUNS = 3
 #: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
 FEW_RUNS = 8
+#: A ratio within this factor of a margin is on it, not beyond it.
+ROUNDING = 1 + 1e-6
 
 #: The last two are for a row that only one of two trees has.
 Verdict = Literal["faster", "slower", "same", "unclear", "added", "removed"]
@@ -63,6 +65,14 @@ def _range(summary: Summary) -> tuple[float, float]:
     return summary.band
 
 
+def _has_spread(summary: Summary) -> bool:
+    return summary.iqr is not None and (summary.runs or MIN_RUNS) >= MIN_RUNS
+
+
+def can_judge(summary: Summary) -> bool:
+    return summary.median > 0 and _has_spread(summary)
+
+
 def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
     """Judge runs taken at different times: their middle halves must be well apart.
 
@@ -71,10 +81,26 @@ def unpaired(before: Summary, after: Summary, drift: float = 1.0) -> Ratio:
     if before.median <= 0:
         return Ratio(None)
     value = after.median / before.median
-    if before.iqr is None or after.iqr is None or _range(before)[0] <= 0:
-        return Ratio(value)
-    if min(before.runs or MIN_RUNS, after.runs or MIN_RUNS) < MIN_RUNS:
+    if not (_has_spread(before) and _has_spread(after)) or _range(before)[0] <= 0:
         return Ratio(value)
     low, high = _range(after)[0] / _range(before)[1], _range(after)[1] / _range(before)[0]
     margin = DRIFT_MARGIN * (max(drift, 1.0) if value > 1 else 1 / min(drift, 1.0))
     return _judge(value, low, high, margin)
+
+
+def exceeds(ratio: float, margin: float) -> bool:
+    return ratio > (1 + margin) * ROUNDING
+
+
+def by_margin(before: Summary, after: Summary, margin: float) -> Verdict:
+    """Judge runs taken at different times by two separate tests, which a change must both pass.
+
+    The medians differ by more than `margin`, and the middle halves do not overlap.
+    """
+    if not (can_judge(before) and can_judge(after)):
+        return "unclear"
+    if exceeds(after.median / before.median, margin) and _range(after)[0] > _range(before)[1]:
+        return "slower"
+    if exceeds(before.median / after.median, margin) and _range(before)[0] > _range(after)[1]:
+        return "faster"
+    return "same" if unpaired(before, after).verdict == "same" else "unclear"

@@ -13,6 +13,7 @@ from tests.benchmarks import (
     compiled,
     inside,
     lines,
+    margin,
     memory,
     operators,
     planted,
@@ -27,7 +28,7 @@ from tests.benchmarks import (
 
 TOPICS = (
     *(sampling, planted, trees, steps, lines, timeline, operators, roofline, compiled),
-    *(sweeps, inside, memory, state),
+    *(sweeps, margin, inside, memory, state),
 )
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 

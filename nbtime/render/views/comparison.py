@@ -7,21 +7,11 @@ from nbtime.render.views.blocks import Table, View
 from nbtime.render.views.graph_breaks import breaks_table
 from nbtime.render.views.operators import operators_fold
 from nbtime.render.views.parts import probe_parts
-from nbtime.results import grid
-from nbtime.results.comparison import Change, Comparison
+from nbtime.results.comparison import Change, Comparison, change_name, margin_text, seconds_per_run
 from nbtime.results.tree import ModuleTree
 
 MAX_CHANGES = 15
 _OF_COMPILED_CODE = (Code.COMPILED_AGAIN, Code.NO_TWIN, Code.BETWEEN_GRAPHS)
-
-
-def change_name(change: Change) -> str:
-    key = change.key
-    if "kind" in key and change.self_change_s is not None:
-        name = ".".join(str(key[n]) for n in ("model", "path") if key.get(n)) or "outside modules"
-        return f"{name} (was {change.before_path})" if change.before_path else name
-    point = {axis: value for axis, value in key.items() if axis != "variant" and value is not None}
-    return " at ".join(filter(None, (str(key.get("variant") or ""), grid.describe(point))))
 
 
 def _type_text(change: Change) -> str:
@@ -54,12 +44,11 @@ def comparison_view(comparison: Comparison) -> View:
     facts = blocks.conditions(comparison)
     before, after, limit = comparison.before, comparison.after, None
     if isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
-        totals = [
-            tree.total_s / (max(tree.runs, 1) if tree.accumulated else 1)
-            for tree in (before, after)
-        ]
+        totals = map(seconds_per_run, (before, after))
         facts.append(" → ".join(map(units.seconds, totals)))
         limit = MAX_CHANGES
+    if comparison.margin is not None:
+        facts.append(f"margin {margin_text(comparison.margin)}")
     facts.append(", ".join(f"{verdicts.count(v):,} {v}" for v in order if v in verdicts))
     shown = View("Before and after", facts, [comparison_table(comparison, limit)], comparison.notes)
     if isinstance(after, ModuleTree):

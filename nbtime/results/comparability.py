@@ -1,0 +1,111 @@
+"""What two results have in common, and what keeps a slowdown between them from showing."""
+
+from collections.abc import Iterator
+
+from nbtime import units
+from nbtime.notes import Code, Note, code_of
+from nbtime.results import grid
+from nbtime.results.base import Result
+from nbtime.results.sweep import Sweep, SweepCell
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.stats import verdicts
+
+_MACHINE = {"device": "device", "device_name": "hardware", "threads": "thread count"}
+_SOFTWARE = {"torch": "torch version"}
+#: An environment holds these only when they are on.
+_SWITCHES = {"autocast": "autocast setting", "cold": "cold option"}
+#: With these notes, the median call is not all of the work.
+_UNEVEN_WORK = (Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC)
+
+
+def cell_pairs(before: Sweep, after: Sweep) -> list[tuple[SweepCell | None, SweepCell | None]]:
+    """The cells of both sweeps by point and variant. Lone variants match whatever their names."""
+    lone = len(before.variants) == len(after.variants) == 1
+    earlier, later = (
+        {(grid.key(cell.point), lone or cell.variant): cell for cell in sweep.cells}
+        for sweep in (before, after)
+    )
+    return [(earlier.get(key), later.get(key)) for key in later | earlier]
+
+
+def condition_notes(before: Result, after: Result) -> Iterator[Note]:
+    return _differences(before, after, _MACHINE | _SOFTWARE)
+
+
+def backward_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
+    had, has = (any(row.backward_s is not None for row in tree.rows) for tree in (before, after))
+    if had != has:
+        yield Note(
+            Code.BACKWARD_DIFFERS,
+            f"Only the {'earlier' if had else 'later'} tree includes a backward pass, so the two "
+            "did not time the same work.",
+        )
+
+
+def obstacles(before: Result, after: Result) -> Iterator[Note]:
+    """Why the later result could be any amount slower with no verdict saying so."""
+    yield from _differences(before, after, _MACHINE)
+    if before.environment and after.environment:
+        yield from _differences(before, after, _SWITCHES, absent="off")
+    if isinstance(before, Sweep) and isinstance(after, Sweep):
+        yield from _sweep_obstacles(before, after)
+        return
+    if isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
+        yield from backward_notes(before, after)
+    for which, result in (("earlier", before), ("later", after)):
+        if remedy := _remedy_for_few_runs(result):
+            text = f"The {which} result has too few runs to show their spread: {remedy}."
+            yield Note(Code.NOT_COMPARED, text)
+
+
+def caveats(before: Result, after: Result) -> Iterator[Note]:
+    """What the verdicts leave out, though they hold for the rest."""
+    yield from _differences(before, after, _SOFTWARE)
+    yield from (Note(code_of(n), n) for n in after.notes if code_of(n) in _UNEVEN_WORK)
+    if isinstance(before, Sweep) and isinstance(after, Sweep):
+        pairs = cell_pairs(before, after)
+        if new := [_name(new) for old, new in pairs if new and not (old and old.summary)]:
+            text = f"Not checked, for want of an earlier time: {units.listing(new)}."
+            yield Note(Code.UNMATCHED_POINTS, text)
+
+
+def _differences(
+    before: Result, after: Result, conditions: dict[str, str], absent: str | None = None
+) -> Iterator[Note]:
+    for name, words in conditions.items():
+        old, new = before.environment.get(name, absent), after.environment.get(name, absent)
+        if old != new and None not in (old, new):
+            yield Note(Code.CONDITIONS_DIFFER, f"The {words} differs: {old} before, {new} after.")
+
+
+def _remedy_for_few_runs(result: Result) -> str | None:
+    more = f"measure with repeat={verdicts.FEW_RUNS} or more"
+    if isinstance(result, ModuleTree):
+        if max((len(row.self_samples) for row in result.rows), default=0) >= verdicts.MIN_RUNS:
+            return None
+        return "call the decorated model for longer" if result.accumulated else more
+    return more if isinstance(result, Timing) and not verdicts.can_judge(result.summary) else None
+
+
+def _name(cell: SweepCell) -> str:
+    return " at ".join(filter(None, (cell.variant, grid.describe(cell.point))))
+
+
+def _sweep_obstacles(before: Sweep, after: Sweep) -> Iterator[Note]:
+    lost, few = [], []
+    for old, new in cell_pairs(before, after):
+        if not (old and old.summary):
+            continue
+        if not (new and new.summary):
+            lost.append(f"{_name(old)} ({new.error if new else 'not in the sweep'})")
+        elif not (verdicts.can_judge(old.summary) and verdicts.can_judge(new.summary)):
+            few.append(_name(new))
+    if lost:
+        yield Note(Code.UNMATCHED_POINTS, f"Measured before but not after: {units.listing(lost)}.")
+    if few:
+        yield Note(
+            Code.NOT_COMPARED,
+            f"The spread is unknown for {units.listing(few)}: measure with "
+            f"repeat={verdicts.FEW_RUNS} or more, or give records an iqr_s and a time above 0.",
+        )
