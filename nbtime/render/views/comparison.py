@@ -7,7 +7,14 @@ from nbtime.render.views.blocks import Table, View
 from nbtime.render.views.graph_breaks import breaks_table
 from nbtime.render.views.operators import operators_fold
 from nbtime.render.views.parts import probe_parts
-from nbtime.results.comparison import Change, Comparison, change_name, margin_text, seconds_per_run
+from nbtime.results.comparison import (
+    WHOLE,
+    Change,
+    Comparison,
+    change_name,
+    margin_text,
+    seconds_per_run,
+)
 from nbtime.results.tree import ModuleTree
 
 MAX_CHANGES = 15
@@ -44,8 +51,9 @@ def comparison_view(comparison: Comparison) -> View:
     facts = blocks.conditions(comparison)
     before, after, limit = comparison.before, comparison.after, None
     if isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
-        totals = map(seconds_per_run, (before, after))
-        facts.append(" → ".join(map(units.seconds, totals)))
+        if not any(change.key.get("kind") == WHOLE for change in comparison.rows):
+            totals = map(seconds_per_run, (before, after))
+            facts.append(" → ".join(map(units.seconds, totals)))
         limit = MAX_CHANGES
     if comparison.margin is not None:
         facts.append(f"margin {margin_text(comparison.margin)}")
