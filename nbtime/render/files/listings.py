@@ -12,12 +12,11 @@ from nbtime.render.files.fields import Field
 from nbtime.render.views import passages
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.choices import levels_of
-from nbtime.render.views.comparison import change_name
 from nbtime.render.views.operators import module_name, operands, operator_name
 from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog, Site
 from nbtime.results.base import Record, Result
-from nbtime.results.comparison import Comparison
+from nbtime.results.comparison import Comparison, change_name
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey
 from nbtime.results.sweep import Sweep

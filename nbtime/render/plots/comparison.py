@@ -9,9 +9,8 @@ from nbtime.render.plots import bars, chart, ticks
 from nbtime.render.plots.chart import Frame
 from nbtime.render.plots.curves import Curve, Curves, Panel
 from nbtime.render.views.blocks import OTHER, VERDICT_COLOURS, Selection
-from nbtime.render.views.comparison import change_name
 from nbtime.results import grid
-from nbtime.results.comparison import Comparison
+from nbtime.results.comparison import Comparison, change_name
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
 
