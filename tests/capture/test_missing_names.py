@@ -14,6 +14,7 @@ import nbtime.capture.runtime.private
 from nbtime.capture.runtime import (
     features,
     private_compiler,  # noqa: F401 (it declares names)
+    private_parallel,  # noqa: F401
     private_state,  # noqa: F401
 )
 from nbtime.capture.runtime.features import DECLARED, Feature, Name

@@ -62,7 +62,8 @@ def grids(draw, cls):
     cells = st.lists(
         instances(cell, point=st.sampled_from(grid.points(axes)), variant=st.just("a")), max_size=2
     )
-    return draw(instances(cls, axes=st.just(axes), variants=st.just(["a"]), cells=cells))
+    given = {"axes": st.just(axes), "rank_axis": st.sampled_from([None, *axes])}
+    return draw(instances(cls, **given, variants=st.just(["a"]), cells=cells))
 
 
 def trees(cls):
