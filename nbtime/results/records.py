@@ -1,5 +1,6 @@
 """Reading the rows given to `Sweep.from_records`, whose values may all be text."""
 
+import itertools
 import math
 import numbers
 import re
@@ -15,6 +16,8 @@ from nbtime.notes import Code, Note
 from nbtime.results import csv_text
 from nbtime.results.base import Point, Value
 from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, YIELDING_COLUMNS
+from nbtime.stats.summary import Summary
+from nbtime.stats.verdicts import DRIFT_MARGIN, Ratio
 
 _DESCRIPTIVE = ("device", "dtype", "shape")
 _WORDS = (*_DESCRIPTIVE, "error", "verdict")
@@ -32,6 +35,8 @@ _PADDED = re.compile(r"\d+\.\d*[1-9]0+|0\d+")
 #: What pandas and R call the column of row numbers.
 _INDEX = re.compile(r"(Unnamed: \d+)?")
 _BOOLEANS = {"true": True, "false": False}
+#: A spreadsheet may save figures with three digits.
+_ROUNDING = 1.01
 
 
 @dataclass
@@ -273,3 +278,38 @@ def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
             )
     table.notes += _spelling_notes(table.entries, rows)
     return table
+
+
+def _rises(*values: float) -> bool:
+    return all(a <= b * _ROUNDING for a, b in itertools.pairwise(values))
+
+
+def could_give(before: Summary, after: Summary, ratio: Ratio) -> bool:
+    """Whether samples with these figures can have that median of their rounds' ratios.
+
+    Each bound holds however the samples are paired, so figures that break one were edited.
+    Without the extremes nothing is bounded, and the ratio must be near that of the medians.
+    """
+    if (value := ratio.value) is None:
+        return False
+    if before.min is None or before.max is None or after.min is None or after.max is None:
+        shorter, longer = sorted((value * before.median, after.median))
+        return longer <= shorter * DRIFT_MARGIN
+    if not (
+        _rises(before.min, before.median, before.max) and _rises(after.min, after.median, after.max)
+    ):
+        return False
+    if before.min == 0:  # Such rounds have no ratio, so the medians are of other rounds.
+        return _rises(after.min, value * before.max)
+    # The quartiles and the middle samples lie within one spread of the median.
+    before_spread, after_spread = (math.inf if s.iqr is None else s.iqr for s in (before, after))
+    before_low, before_high = before.median - before_spread, before.median + before_spread
+    after_low, after_high = after.median - after_spread, after.median + after_spread
+    return (
+        _rises(value * before.min, after.median, value * before.max)
+        and _rises(after.min, value * before.median)
+        and _rises(value * before_low, after.max)
+        # Nearly half of the rounds lie within the quartiles of both, and so reach the interval.
+        and (ratio.low is None or _rises(ratio.low * before_low, after_high))
+        and (ratio.high is None or _rises(after_low, ratio.high * before_high))
+    )

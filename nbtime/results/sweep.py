@@ -255,8 +255,5 @@ def _drop_stale_ratios(cells: list[SweepCell], first: str) -> None:
 
 
 def _bears_out(cell: SweepCell, baseline: SweepCell) -> bool:
-    given = cell.given_ratio
-    if not (given and given.value and cell.reported and baseline.reported):
-        return False
-    shorter, longer = sorted((given.value * baseline.reported.median, cell.reported.median))
-    return longer <= shorter * verdicts.DRIFT_MARGIN
+    given, before, after = cell.given_ratio, baseline.reported, cell.reported
+    return bool(given and before and after and records.could_give(before, after, given))

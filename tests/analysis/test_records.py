@@ -1,5 +1,6 @@
 import csv
 import io
+import random
 
 import pandas
 import pytest
@@ -8,6 +9,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.notes import Code
+from nbtime.results.sweep import SweepCell
 from tests.zoo import cost
 
 HEADER = "n,variant,median_s\n"
@@ -98,3 +100,35 @@ def test_a_ratio_is_worked_out_again_when_its_baseline_is_gone_or_edited(measure
     assert ratios(records[1:]) == [None, approx(0.5 / 1.05)]
     records[0]["median_s"] *= 2
     assert ratios(records) == [None, approx(0.525), approx(0.25)]
+
+
+def sampled(pairs):
+    cells = [
+        SweepCell(point={"n": n}, variant=name, timing=nbtime.Timing(samples=samples))
+        for n, pair in enumerate(pairs)
+        for name, samples in zip("ab", pair, strict=True)
+    ]
+    return nbtime.Sweep(axes={"n": list(range(len(pairs)))}, variants=["a", "b"], cells=cells)
+
+
+def test_ratios_read_back_however_noisy_the_samples():
+    draw = random.Random(0)
+
+    def samples(count):
+        levels = [draw.lognormvariate(0, 3) for _ in range(draw.choice([2, 3, 50]))]
+        return draw.choices(levels + [0.0] * (draw.random() < 0.1), k=count)
+
+    counts = draw.choices([1, 2, 3, 4, 6, 7, 8, 13, 30], k=1500)
+    records = sampled([(samples(n), samples(n + (n == 13))) for n in counts]).to_records()
+    assert nbtime.Sweep.from_records(records, "n").to_records() == records
+
+
+@pytest.mark.parametrize("edited", [0, 1])
+@pytest.mark.parametrize("factor", [0.9, 1.1, 3])
+@pytest.mark.parametrize("columns", [["median_s"], ["median_s", "iqr_s", "min_s", "max_s"]])
+def test_an_edit_is_seen_despite_an_outlier(edited, factor, columns):
+    steady = [1.0, 1.01, 1.02, 1.0, 1.01, 1.02]
+    records = sampled([([*steady, 1.0, 9.0, 1.0] * 3, [1.0, *steady, 1.0, 9.0] * 3)]).to_records()
+    records[edited].update({name: factor * records[edited][name] for name in columns})
+    again = nbtime.Sweep.from_records(records, "n").to_records()
+    assert again[1]["ratio"] == approx(factor if edited else 1 / factor)
