@@ -6,8 +6,7 @@ from typing import TypeVar
 
 from nbtime import units
 from nbtime.errors import UsageError
-from nbtime.notes import Code, code_of
-from nbtime.results import grid
+from nbtime.results import grid, remarks
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -47,26 +46,15 @@ def _names(notes: Sequence[str], points: set[str]) -> bool:
     return any(f": {p}, " in note or note.endswith(f": {p}.") for note in notes for p in points)
 
 
-def _notes_on(sweep: Sweep | TreeSweep, where: Point) -> list[str]:
-    """Without those that are only about points which are left out."""
-    outside = _outside(sweep, where)
-    has_error = any(cell.error for cell in sweep.cells if grid.within(cell.point, where))
-
-    def applies(note: str) -> bool:
-        if code_of(note) in (Code.FAILED, Code.SKIPPED) and not has_error:
-            return False
-        return not any(f" {point} · " in note for point in outside)
-
-    return list(filter(applies, sweep.notes))
-
-
 def narrowed(sweep: _Swept, where: Point) -> _Swept:
     """The sweep with only those points. Each axis in `where` stays, with its one value."""
     if not where:
         return sweep
     axes = sweep.axes | {name: [value] for name, value in where.items()}
     cells = [cell for cell in sweep.cells if grid.within(cell.point, where)]
-    part = dataclasses.replace(sweep, axes=axes, cells=cells, notes=_notes_on(sweep, where))
+    # A gathered sweep's notes are of its ranks together.
+    notes = list(sweep.notes) if sweep.rank_axis else remarks.notes_within(sweep, where)
+    part = dataclasses.replace(sweep, axes=axes, cells=cells, notes=notes)
     if isinstance(part, Sweep):
         if part.operators:
             rows = [row for row in part.operators.rows if grid.within(row.where, where)]

@@ -1,10 +1,12 @@
 import copy
+import re
 
 import pytest
 import torch
 
 import nbtime
 from nbtime.notes import Code, Note
+from nbtime.results import slices
 from tests import tables
 from tests.zoo import cost
 
@@ -79,3 +81,51 @@ def test_a_comparison_of_sweeps_has_slices(tmp_path):
     nbtime.compare(tables.sweep(), tables.sweep()).save(tmp_path / "t.md", where={"heads": 8})
     text = (tmp_path / "t.md").read_text("utf-8")
     assert text.startswith("heads=8\n") and text.count("1.00×") == 7
+
+
+def test_a_slice_has_the_notes_that_measuring_it_alone_gives(clock, tmp_path):
+    def base(n, k):
+        cost(1)
+        return torch.ones(2)
+
+    def other(n, k):
+        cost(1)
+        if n == 4 and k:
+            raise (KeyError if k == 1 else ValueError)("no room")
+        return torch.ones(2) * (k + 1)
+
+    def measured(ks):
+        axes = {"n": [1, 2, 4], "k": ks}
+        sweep = nbtime.sweep({"base": base, "other": other}, axes=axes, repeat=1)
+        sweep.notes.insert(0, "Mine.")
+        return sweep
+
+    def notes(sweep, **where):
+        sweep.save(tmp_path / "t.json", where=where)
+        return nbtime.load(tmp_path / "t.json").notes
+
+    whole = measured([0, 1, 2])
+    whole.save(tmp_path / "whole.json")
+    alone = [measured([k]).notes for k in (0, 1, 2)]
+    assert list(map(len, alone)) == [1, 3, 3]
+    for sweep in (whole, nbtime.load(tmp_path / "whole.json")):
+        assert [notes(sweep, k=k) for k in (0, 1, 2)] == alone
+        assert notes(sweep, n=4)[1:] == [note for note in whole.notes if "Failed" in note]
+
+
+def test_noise_is_reported_only_in_its_slice_and_once_on_a_page(tmp_path):
+    sweep = tables.measured({"n": [1, 2], "k": [1, 2, 3]}, ["a"], [None])
+    for cell in sweep.cells[1:4]:
+        cell.timing.samples = [1, 3, 2, 4, 1, 3, 2]
+    sweep.save(tmp_path / "t.json")
+    sweep = nbtime.load(tmp_path / "t.json")
+
+    def noise(name, **where):
+        sweep.save(tmp_path / name, where=where)
+        return re.findall(r"noisy or drifting at (.*?)\.", (tmp_path / name).read_text("utf-8"))
+
+    assert noise("t.md", k=2) == ["n=1, k=2 and 1 more point"]
+    assert noise("t.md", k=3) == []
+    assert noise("t.html") == ["n=2, k=1 and 2 more points"]
+    sweep.rank_axis = "k"
+    assert slices.narrowed(sweep, {"k": 3}).notes == sweep.notes

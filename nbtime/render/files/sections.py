@@ -61,14 +61,15 @@ def section(
     for where in places:
         if len(places) == 1 or any(grid.within(cell.point, where) for cell in result.cells):
             here = dataclasses.replace(selection, where=where)
-            view = kinds.view(on_show(result, here), here, on_paper)
+            part = on_show(result, here)
+            view = kinds.view(part, here, on_paper)
+            if len(places) > 1:
+                view.notes = [note for note in view.notes if note not in part.notes]
             made.slices.append(Slice(grid.describe(where), here, view))
         else:
             unmeasured.append(f"({grid.describe(where)})")
     if len(places) > 1:
         made.notes = list(result.notes)
-        for part in made.slices:
-            part.view.notes = [note for note in part.view.notes if note not in result.notes]
     if unmeasured:
         made.notes.append(f"Not measured: {units.listing(unmeasured, MAX_UNMEASURED)}.")
     return made
