@@ -228,3 +228,38 @@ def test_a_csv_reads_back_unchanged(sweep, tmp_path):
     assert (again.axes, again.variants) == (sweep.axes, sweep.variants)
     again = nbtime.Sweep.from_records(pandas.read_csv(path), sweep.x)
     assert again.to_records() == [pytest.approx(record) for record in sweep.to_records()]
+
+
+def test_a_ratio_that_is_not_that_of_the_medians_is_explained(tmp_path):
+    sweep = tables.measured({"n": [1]}, ["a", "b"], [None])
+    assert "each round's ratio" not in saved(sweep, tmp_path / "t.md")
+    sweep.cells[0].timing.samples, sweep.cells[1].timing.samples = [1, 2, 9], [5, 10, 3]
+    text = saved(sweep, tmp_path / "t.md", columns=["median", "ratio"])
+    assert cells(text)[1] == ["1", "2.00", "5.00", "(5.00×)"] and "each round's ratio" in text
+
+
+@pytest.mark.parametrize("kind", samples.KINDS)
+def test_default_columns_make_one_narrow_table(results, kind, tmp_path):
+    assert saved(results[kind], tmp_path / "t.tex", size=(3.1, 2)).count(r"\toprule") == 1
+
+
+def test_a_narrow_tree_goes_without_its_types_unless_they_are_chosen(tmp_path):
+    tree = tables.tree(2, ms=1234)
+    text = saved(tree, tmp_path / "t.tex", size=(2.8, 2))
+    assert text.count(r"\toprule") == 1 and "columns=: type" in text and "self (" in text
+    columns = ["module", "type", "total", "share", "self"]
+    text = saved(tree, tmp_path / "t.tex", size=(2.8, 2), columns=columns)
+    assert text.count(r"\toprule") == 2 and "Left out" not in text
+
+
+@pytest.mark.parametrize(
+    "make, columns, header",
+    [
+        (tables.sweep, ["median"], "n,heads,variant,median_s"),
+        (tables.tree_sweep, ["total"], "n,heads,variant,module,type,total_s"),
+        (lambda: tables.tree(2), ["type", "total"], "module,type,total_s"),
+        (lambda: tables.tree(2), ["path", "total"], "path,total_s"),
+    ],
+)
+def test_a_csv_of_chosen_columns_names_its_rows(make, columns, header, tmp_path):
+    assert saved(make(), tmp_path / "t.csv", columns=columns).splitlines()[0] == header

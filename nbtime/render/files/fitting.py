@@ -131,13 +131,14 @@ def _split(needs: list[_Need], width: float) -> Iterator[list[_Need]]:
     while _total(keys, 0) > MAX_KEY_SHARE * width:
         keys.pop()
     rest = [need for need in needs if not any(need is key for key in keys)]
+    step = 1 if _total(keys, 1) <= MAX_KEY_SHARE * width else 0
     runs: list[list[_Need]] = [[]]
     for _, members in itertools.groupby(rest, lambda need: need.column.group or id(need)):
         group = list(members)
         for index, need in enumerate(group):
             # A group starts a new part rather than be cut, and the keys get room if they can.
             coming = [need] if index else group
-            if runs[-1] and _total([*keys, *runs[-1], *coming], 1) > width:
+            if runs[-1] and _total([*keys, *runs[-1], *coming], step) > width:
                 runs.append([])
             runs[-1].append(need)
     return ([*keys, *run] for run in runs)
@@ -148,5 +149,7 @@ def fit(columns: Sequence[Column], width: float, measure: Measure) -> list[Part]
     needs = [_Need.of(column, measure, groups.count(column.group) == 1) for column in columns]
     while _total(needs, 1) > width and (last := max(need.column.rank for need in needs)):
         needs = [need for need in needs if need.column.rank < last]
+    while _total(needs, 0) > width and (last := max(need.column.spare for need in needs)):
+        needs = [need for need in needs if need.column.spare < last]
     parts = [needs] if _total(needs, 0) <= width else _split(needs, width)
     return [_shared_out(part, width) for part in parts if part]

@@ -151,8 +151,9 @@ def _finding(text: str) -> str:
 
 
 def _left_out(table: Printed, parts: list[Part]) -> list[str]:
-    kept = {column.rank for part in parts for column in part.columns}
-    names = dict.fromkeys(c.group or c.heading for c in table.columns if c.rank not in kept)
+    kept = {(column.rank, column.spare) for part in parts for column in part.columns}
+    left_out = (c for c in table.columns if (c.rank, c.spare) not in kept)
+    names = dict.fromkeys(column.group or column.heading for column in left_out)
     return (
         [f"Left out for lack of room, unless named in columns=: {', '.join(names)}"]
         if names

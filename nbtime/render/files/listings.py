@@ -20,7 +20,7 @@ from nbtime.results.base import Record, Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey
-from nbtime.results.sweep import Sweep
+from nbtime.results.sweep import Sweep, ratios_to_first
 from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
@@ -63,6 +63,10 @@ class Listing:
     variants: list[str] = field(default_factory=list)
     #: The variant that ratios are to.
     baseline: str | None = None
+    #: Whether a ratio shows as other than the quotient of the medians.
+    has_paired_ratio: bool = False
+    #: The names and figures that a page goes without rather than split the table, last first.
+    spare: list[str] = field(default_factory=list)
 
     def key(self, column: str) -> str:
         """A column with an axis's name gains an underscore."""
@@ -98,12 +102,24 @@ def _interval(record: Record) -> str | None:
     return None if low is None or high is None else f"{units.ratio(low)[:-1]}–{units.ratio(high)}"
 
 
+def _has_paired_ratio(sweep: Sweep) -> bool:
+    first = {grid.key(c.point): c.summary for c in sweep.cells if c.variant == sweep.variants[0]}
+    for cell, ratio in zip(sweep.cells, ratios_to_first(sweep, sweep.cells), strict=True):
+        before, after = first.get(grid.key(cell.point)), cell.summary
+        if ratio and ratio.value and before and before.median and after:
+            quotient = after.median / before.median
+            if units.ratio(ratio.value) != units.ratio(quotient):
+                return True
+    return False
+
+
 def _sweep(sweep: Sweep, kind: str | None) -> Listing:
     plotted = {"ratio": ["ratio"], "throughput": _RATES, "memory": ["total_peak_bytes"]}
     figures = ["median_s", *plotted.get(kind or "", [])]
     extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
     extras += [] if sweep.axes else ["interval", "verdict"]
     listing = Listing([], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0])
+    listing.has_paired_ratio = _has_paired_ratio(sweep)
     if not sweep.axes:
         listing.names, listing.variants = ["variant"], []
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
@@ -134,6 +150,7 @@ def _add_tree(
 
 def _tree(tree: ModuleTree, depth: int | None) -> Listing:
     listing = Listing([], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS])
+    listing.spare = ["share", "self_s", "type"]
     _add_tree(listing, tree, tree.to_records(), depth)
     if all(row.backward_s is None for row in tree.rows):
         listing.extras.remove("forward_s")
@@ -145,6 +162,7 @@ def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Li
     extras += ["wait_s"]
     extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
     listing = Listing([], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants)
+    listing.spare = ["type"]
     records = iter(sweep.to_records())
     for cell in sweep.cells:
         own = [next(records) for _ in (cell.tree.rows if cell.tree else [cell])]
@@ -163,12 +181,14 @@ def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Li
 def _comparison(comparison: Comparison) -> Listing:
     after = comparison.after
     figures = ["before_s", "after_s", "ratio", "verdict"]
+    spare = ["after_s", "before_s"]
     pairs = zip(comparison.rows, comparison.to_records(), strict=True)
     if not isinstance(after, ModuleTree):
         axes = list(after.axes) if isinstance(after, Sweep) else []
-        return Listing([Row(record) for _, record in pairs], ["variant"], figures, [], axes)
+        rows = [Row(record) for _, record in pairs]
+        return Listing(rows, ["variant"], figures, [], axes, spare=spare)
     extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
-    listing = Listing([], ["module"], figures, extras)
+    listing = Listing([], ["module"], figures, extras, spare=spare)
     for change, record in pairs:
         was = f" (was {change.before_type})" if change.before_type else ""
         shown = {
@@ -197,6 +217,7 @@ def _operators(table: OpTable) -> Listing:
         return listing
     extras = ["phase", *extras, "dtype", "axis"]
     listing = Listing([], ["op", "module", "operands"], ["time_s", "share"], extras, axes)
+    listing.spare = ["operands", "share"]
     if all(row.phase == "forward" for row in table.rows):
         extras.remove("phase")
     wholes: dict[object, float] = defaultdict(float)
@@ -237,12 +258,16 @@ def _allocations_by_line(log: AllocationLog) -> Listing:
     ]
     records.sort(key=lambda record: -record["allocated_bytes"])
     figures = ["tensors", "allocated_bytes", "alive_bytes"]
-    return Listing(list(map(Row, records)), ["line", "code"], figures, [])
+    return Listing(
+        list(map(Row, records)), ["line", "code"], figures, [], spare=["alive_bytes", "tensors"]
+    )
 
 
 def _lines(table: LineTable) -> Listing:
     extras = ["calls", "backward_s", "function"]
-    listing = Listing([], ["file", "line", "code"], ["self_s", "total_s"], extras)
+    listing = Listing(
+        [], ["file", "line", "code"], ["self_s", "total_s"], extras, spare=["total_s"]
+    )
     for row, record in zip(table.rows, table.to_records(), strict=True):
         function = passages.function_name(table, row)
         listing.add(record, {"file": passages.short_file(row.file), "function": function})

@@ -15,6 +15,8 @@ class Column:
     is_key: bool = False
     #: A narrow page goes without the columns of the highest rank first. It keeps those of rank 0.
     rank: int = 0
+    #: Of those it keeps, the highest of these goes rather than the table be split. 0 never does.
+    spare: int = 0
     #: What explains its cells, under the table.
     legend: list[str] = field(default_factory=list)
 

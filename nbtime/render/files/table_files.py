@@ -26,6 +26,8 @@ def _picked(row: listings.Row, named: list[Field]) -> Record:
 def _csv(result: Result, selection: Selection) -> str:
     depth = selection.depth
     listing, named = listings.chosen(result, selection, depth, for_people=False)
+    if named:
+        named = tabulation.for_records(result, listing, named, selection)
     records = [_picked(row, named) if named else row.record for row in listing.rows]
     if selection.unit not in (None, "s"):
         times = {field.key for field in listing.fields() if field.quantity in quantities.TIMES}

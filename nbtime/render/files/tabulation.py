@@ -1,5 +1,6 @@
 """From a result's rows to a table for people: one unit to a column, variants side by side."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +23,7 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_REASON_CHARACTERS = 400
 #: One line of the table: each variant's row, or a single row under None.
 _Line = dict[str | None, Row]
+_PAIRED = " It is the median of each round's ratio, so it can differ from that of the medians."
 _MARKS = {
     "({})": "A ratio in brackets has the verdict unclear.",
     "≥{}": "≥ marks a figure that leaves out arithmetic which cannot be counted.",
@@ -133,19 +135,45 @@ def _says_something(listing: Listing, key: str, variant: str | None = None) -> b
     return any(row.value(key) not in (None, "") for row in rows)
 
 
-def _ranked(listing: Listing, named: list[Field], axes: list[str]) -> dict[Field, int]:
-    """The columns in order, each with its rank. Those that tell rows apart are never missing."""
+def _present(listing: Listing, columns: Sequence[str]) -> list[Field]:
     known = {field.key: field for field in listing.fields()}
+    keys = (key for key in map(listing.key, columns) if key in known)
+    return [known[key] for key in keys if _says_something(listing, key)]
 
-    def present(columns: list[str]) -> list[Field]:
-        keys = (key for key in map(listing.key, columns) if key in known)
-        return [known[key] for key in keys if _says_something(listing, key)]
 
-    leading = [known[axis] for axis in axes if axis in known]
+def _with_names(listing: Listing, named: list[Field], leading: list[Field]) -> list[Field]:
+    """The chosen columns, after `leading` and the rows' names, unless they name the rows."""
+    names = _present(listing, listing.names)
+    words = [f for f in named if f.quantity in ("words", "label") and f not in leading]
+
+    def distinct(fields: list[Field]) -> int:
+        return len({tuple(row.value(field.key) for field in fields) for row in listing.rows})
+
+    if not words or distinct([*leading, *words]) < distinct([*leading, *words, *names]):
+        leading = [*leading, *names]
+    return [*(field for field in leading if field not in named), *named]
+
+
+def _axes(listing: Listing, held: Point) -> list[Field]:
+    known = {field.key: field for field in listing.fields()}
+    return [known[axis] for axis in listing.axes if axis in known and axis not in held]
+
+
+def for_records(
+    result: Result, listing: Listing, named: list[Field], selection: Selection
+) -> list[Field]:
+    """The chosen columns and those that say which row is which, where each variant has a row."""
+    leading = _axes(listing, _held(result, listing, selection))
+    variant = [field for field in listing.fields() if field.key == "variant" and listing.variants]
+    return _with_names(listing, named, [*leading, *variant])
+
+
+def _ranked(listing: Listing, named: list[Field], held: Point) -> dict[Field, int]:
+    """The columns in order, each with its rank. Those that tell rows apart are never missing."""
+    leading, present = _axes(listing, held), functools.partial(_present, listing)
     if named:
-        if not any(f.quantity in ("words", "label") and f not in leading for f in named):
-            leading += present(listing.names)
-        return dict.fromkeys([*(field for field in leading if field not in named), *named], 0)
+        return dict.fromkeys(_with_names(listing, named, leading), 0)
+    known = {field.key: field for field in listing.fields()}
     main = [known[key] for key in map(listing.key, listing.figures[:1]) if key in known]
     ranked = dict.fromkeys([*leading, *present(listing.names), *main, *present(listing.figures)], 0)
     for rank, field in enumerate(present(listing.extras), 1):
@@ -154,7 +182,8 @@ def _ranked(listing: Listing, named: list[Field], axes: list[str]) -> dict[Field
 
 
 def _columns(listing: Listing, named: list[Field], held: Point, unit: str | None) -> list[Column]:
-    ranked = _ranked(listing, named, [axis for axis in listing.axes if axis not in held])
+    ranked = _ranked(listing, named, held)
+    spare = {} if named else {listing.key(name): i for i, name in enumerate(listing.spare, 1)}
     keys = {*listing.axes, *map(listing.key, listing.names), "variant"}
     figures = [field for field in ranked if field.key not in keys]
     is_wide = len(listing.variants) > 1 and all(field.key != "variant" for field in ranked)
@@ -170,8 +199,10 @@ def _columns(listing: Listing, named: list[Field], held: Point, unit: str | None
         made = writer.columns(field, variants, fails)
         for column in made:
             column.rank, column.is_key = rank, field.key in keys
+            column.spare = spare.get(field.key, 0)
         if field.key == "ratio" and listing.baseline is not None:
-            made[0].legend.insert(0, f"A ratio is the time over that of {listing.baseline}.")
+            how = _PAIRED if listing.has_paired_ratio else ""
+            made[0].legend.insert(0, f"A ratio is the time over that of {listing.baseline}.{how}")
         if fails and field.key != "error":
             made[0].legend[:0] = writer.reasons()
         columns += made
