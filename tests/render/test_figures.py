@@ -17,7 +17,8 @@ from torch import nn
 import nbtime
 from nbtime.render.plots import figures, screen
 from nbtime.render.views.blocks import Selection
-from tests import legibility
+from nbtime.results.tree import Row
+from tests import legibility, tables
 from tests.zoo import Layer, cost
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
@@ -193,3 +194,38 @@ def test_a_screen_with_too_many_slices_says_what_it_leaves_out(monkeypatch):
     with legibility.recording() as drawn:
         screen.png(sweep(), Selection())
     assert legibility.holds(drawn, "The first 2 of 3 panels") and legibility.faults(drawn) == []
+
+
+def marks_above_the_scale(ax):
+    """Each as its marker and colour."""
+    legibility.texts(ax.figure)
+    highest = ax.transData.transform((1, max(ax.get_yticks())))[1]
+    marks = [line for line in ax.lines if line.get_linestyle() == "None"]
+    assert all(m.get_transform().transform(m.get_xydata())[:, 1].min() > highest for m in marks)
+    return [(mark.get_marker(), mark.get_color()) for mark in marks]
+
+
+def test_a_failure_lies_above_the_scale_beside_its_variants_marker():
+    ax = tables.sweep().plot(where={"heads": 8}, findings=False).axes[0]
+    b = ax.get_legend().get_lines()[1]
+    assert marks_above_the_scale(ax) == [(b.get_marker(), b.get_color()), ("x", b.get_color())]
+
+
+def test_a_failed_tree_takes_no_types_colour():
+    trees = tables.tree_sweep()
+    trees.cells[0].tree, trees.cells[0].error = None, "too big"
+    assert marks_above_the_scale(trees.plot().axes[0]) == [("x", "black")]
+
+
+def test_a_flat_time_is_no_growth():
+    trees = tables.tree_sweep()
+    assert legibility.holds(legibility.texts(trees.plot()), "steepest")
+    for cell in trees.cells:
+        cell.tree = tables.tree(1, ms=cell.point["n"] ** 0.02)
+    assert not legibility.holds(legibility.texts(trees.plot()), "steepest")
+
+
+def test_the_legend_names_an_icicles_grey_box():
+    tree = tables.tree(2)
+    tree.rows.append(Row(kind="outside", total_s=1e-4, self_s=1e-4))
+    assert "outside modules" in words(tree.plot())

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.path import Path
 
 from nbtime import units
-from nbtime.render.plots import chart, labels, ticks
+from nbtime.render.plots import chart, gaps, labels, ticks
 from nbtime.render.plots.chart import Frame, Plot
 from nbtime.render.plots.labels import Label
 from nbtime.render.plots.lettering import Lettering, extent
@@ -31,12 +31,12 @@ _LEAST_EM = 6
 _NARROW_EM = 24
 #: Lines with more points than this have markers on only some.
 _MAX_MARKERS = 24
+_HEADROOM = 0.07
 _HALO: dict[str, Any] = {"alpha": 0.25, "linestyle": "-", "marker": "", "solid_capstyle": "round"}
 _RING: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "mew": 0.6}
 _FORECAST: dict[str, Any] = {"linestyle": (0, (1, 2)), "markerfacecolor": "none", "linewidth": 1}
 _LEVEL: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 0.8, "marker": ""}
 _ARROW = Path([(0, -1), (0, 1), (-0.5, 0.4), (0, 1), (0.5, 0.4)], [1, 2, 1, 2, 2])
-_GAPS = {"failed": "x", "skipped": "|"}
 #: A value with the two ends of its band.
 Band = tuple[float, float, float]
 
@@ -56,6 +56,9 @@ class Panel:
     title: str
     where: Point
     curves: list[Curve]
+
+    def marks(self) -> list[gaps.Mark]:
+        return gaps.marks({curve.series: curve.gaps for curve in self.curves})
 
 
 def _calls_for_log(numbers: Sequence[float]) -> bool:
@@ -99,6 +102,7 @@ class Curves:
         }
         self._curves = [curve for panel in self.panels for curve in panel.curves]
         self._findings = [finding for curve in self._curves for finding in curve.findings]
+        self._strip = gaps.Strip([mark for panel in self.panels for mark in panel.marks()])
         self._symbol, self._is_narrow = units.printable(self.x), False
 
     def plot(self) -> Plot:
@@ -144,7 +148,10 @@ class Curves:
                 self._limit_x(ax, spots, gutter)
             if not self._is_numeric:
                 ticks.at_names(ax, [units.label(value) for value in self.values])
-            return max(labels.least_height(ax, *mark) for mark in marks) if ax is first else 0.0
+            if ax is not first:
+                return 0.0
+            heights = (labels.least_height(ax, *mark) for mark in marks)
+            return max(self._strip.least_height(ax), *heights)
 
         is_renamed = self._symbol != units.printable(self.x) and any(
             finding.kind in ("slope", "fit") for finding in self._findings
@@ -174,16 +181,19 @@ class Curves:
         level = [self.level[0]] if self.level else []
         middles = [band[0] for band in bands] + level
         reach = [end for band in bands for end in band if math.isfinite(end)] + level
-        headroom = 0.18 if any(curve.gaps for curve in self._curves) else 0.07
+        stretch = 1 / (1 - self._strip.share)
         is_log = _calls_for_log(middles) if self.log is None else self.log
         if is_log and min(middles) > 0 and not self.is_y_linear:
             low, high = min(end for end in reach if end > 0), max(reach)
             span = max(high / low, 2.0)
             ax.set_yscale("log")
-            ax.set_ylim(low / span**0.07, high * span**headroom)
+            bottom, top = low / span**_HEADROOM, high * span**_HEADROOM
+            ax.set_ylim(bottom, bottom * (top / bottom) ** stretch)
         else:
-            ax.set_ylim(0, max(reach) * (1 + headroom) or 1.0)
-        ticks.with_units(ax.yaxis, self.spell, is_binary=self.spell is units.size)
+            top = max(reach) * (1 + _HEADROOM) or 1.0
+            ax.set_ylim(0, top * stretch)
+        highest = top if self._strip.share else math.inf
+        ticks.with_units(ax.yaxis, self.spell, self.spell is units.size, highest=highest)
 
     def _entries(self, ax: Axes) -> list[chart.Entry]:
         entries: list[chart.Entry] = [
@@ -192,7 +202,7 @@ class Curves:
             if name
         ]
         kinds, em = {finding.kind for finding in self._findings}, Lettering.inside(ax).points
-        gaps = {what for curve in self._curves for what in curve.gaps.values()}
+        lacks = {what for curve in self._curves for what in curve.gaps.values()}
         keys: dict[str, dict[str, Any]] = {}
         if "slope" in kinds:
             keys[self.fitted] = _HALO | {"linewidth": 0.6 * em}
@@ -204,13 +214,7 @@ class Curves:
             keys[self.level[1]] = _LEVEL
         if any(finding.is_prediction and finding.value for finding in self._findings):
             keys["prediction"] = _FORECAST | {"marker": "o", "markersize": 0.6 * em, "mew": 1}
-        for what in sorted(gaps):
-            keys[what] = {
-                "marker": _GAPS[what],
-                "linestyle": "",
-                "markersize": 0.55 * em,
-                "mew": 1.2,
-            }
+        keys |= {what: gaps.style(ax, what) for what in sorted(lacks)}
         ink = chart.ink(ax)
         return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
 
@@ -243,12 +247,12 @@ class Curves:
 
     def draw(self, ax: Axes, panel: Panel) -> None:
         """Only what differs from panel to panel."""
-        lines, marked = [], dict.fromkeys(self.values, 0)
+        lines = []
         for number, curve in enumerate(panel.curves):
             count = len(panel.curves)
             shift = 0.0 if self._is_numeric else min(0.12, 0.7 / count) * (number - (count - 1) / 2)
             lines += self._draw_curve(ax, curve, shift)
-            lines += self._draw_gaps(ax, curve, shift, marked)
+        lines += self._strip.draw(ax, panel.marks(), self.places)
         if self.level:
             lines.append(ax.axhline(self.level[0], color=chart.ink(ax), zorder=1.5, **_LEVEL))
         if not any(curve.bands for curve in panel.curves):
@@ -294,25 +298,6 @@ class Curves:
                 }
                 answer |= _FORECAST if found.is_prediction else {"linestyle": "none"}
                 lines += ax.plot(*ends, **answer)
-        return lines
-
-    def _draw_gaps(
-        self, ax: Axes, curve: Curve, shift: float, marked: dict[Value, int]
-    ) -> list[Line2D]:
-        """Along the top, under those of earlier curves, which `marked` counts."""
-        lines = []
-        for what in dict.fromkeys(curve.gaps.values()):
-            values = [x for x, its in curve.gaps.items() if its == what]
-            lines += ax.plot(
-                [self.places[x] + shift for x in values],
-                [0.95 - 0.055 * (marked[x] % 12 if self._is_numeric else 0) for x in values],
-                _GAPS[what],
-                color=chart.colour(curve.series),
-                markersize=0.55 * Lettering.inside(ax).points,
-                markeredgewidth=1.2,
-                transform=ax.get_xaxis_transform(),
-            )
-            marked.update({x: marked[x] + 1 for x in values})
         return lines
 
     def without_findings(self) -> "Curves":

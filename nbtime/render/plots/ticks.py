@@ -102,13 +102,22 @@ def _logarithmic(low: float, high: float, is_binary: bool) -> Iterator[list[floa
         yield max(starts, key=lambda ticks: sum(low <= tick <= high for tick in ticks))
 
 
-def with_units(axis: Axis, spell: Spell, is_binary: bool = False, is_whole: bool = False) -> None:
-    """Ticks at round values. Call it once the axis has its scale."""
+def with_units(
+    axis: Axis,
+    spell: Spell,
+    is_binary: bool = False,
+    is_whole: bool = False,
+    highest: float = math.inf,
+) -> None:
+    """Ticks at round values, up to `highest`. Call it once the axis has its scale."""
 
     def choices(low: float, high: float) -> Iterator[list[float]]:
+        high = min(high, highest) if highest > low else high
         if axis.get_scale() == "log":
-            return _logarithmic(low, high, is_binary)
-        return _even(low, high, is_binary, is_whole)
+            ways = _logarithmic(low, high, is_binary)
+        else:
+            ways = _even(low, high, is_binary, is_whole)
+        return ([tick for tick in way if tick <= highest] for way in ways)
 
     def trimmed(value: float) -> str:
         return _TRAILING_ZEROS.sub(r"\1", spell(value)).replace("-", "−")

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.transforms import Bbox
 
 from nbtime import units
@@ -36,11 +36,14 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     if not total:
         return chart.nothing(ax, "nothing recorded")
     deepest = 0
+    grey: list[str] = []
 
     def box(branch: Branch, left: float, level: int) -> None:
         nonlocal deepest
         row, width, deepest = branch.row, branch.time, max(deepest, level)
         is_module = row.kind in ("module", "shared")
+        if not is_module:
+            grey.append(row.name)
         inner = width - min(0.003 * total, width / 3)
         forward = inner * (row.forward_s or 0.0) / width if is_module else inner
         style = chart.phase(ax, "forward") if is_module else chart.filled(ax, OTHER, 0)
@@ -70,9 +73,13 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     ax.spines["left"].set_visible(False)
     ticks.with_units(ax.xaxis, spell)
     lines = (deepest + 1) * lettering.line
+    entries = _entries(ax, tree)
+    if grey:
+        name = grey[0] if len(set(grey)) == 1 else "not a module"
+        entries.append((Patch(**chart.filled(ax, OTHER, 0)), name))
     return Frame(
         "total time" if tree.accumulated else "time per run",
-        entries=_entries(ax, tree),
+        entries=entries,
         height=LEVEL_LINES * lines,
         least_height=LEAST_LEVEL_LINES * lines,
     )

@@ -15,6 +15,8 @@ from nbtime.stats.scaling import Finding
 
 #: So many of the largest types are drawn, besides those that grow fastest; the rest are summed.
 LARGEST_TYPES = 5
+#: An exponent that is not above this by its own error shows no growth.
+MIN_GROWTH = 0.1
 
 
 class _Line:
@@ -38,7 +40,11 @@ class _Line:
                     time = scaling.centred(seconds, None)
                     self._readings[name].append(scaling.Reading(x, time, grid.regime(cell.tree)))
         fits = {name: scaling.exponent(curve) for name, curve in self._readings.items()}
-        slopes = [Finding("slope", name, fit[1], fit[0]) for name, fit in fits.items() if fit]
+        slopes = [
+            Finding("slope", name, fit[1], fit[0])
+            for name, fit in fits.items()
+            if fit and fit[0] - fit[0].error > MIN_GROWTH
+        ]
         self.steepest = max(slopes, key=lambda slope: slope.value, default=None)
 
     def growing(self) -> set[str]:
@@ -55,7 +61,7 @@ class _Line:
         """One for each group of types."""
         curves = []
         for number, names in enumerate(series):
-            curve = Curve(number, gaps={} if number else self.gaps)
+            curve = Curve(number, gaps=self.gaps)
             for x, shares in self.shares.items():
                 if known := [shares[name] for name in names if name in shares]:
                     curve.bands[x] = (sum(known),) * 3
