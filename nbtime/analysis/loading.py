@@ -1,10 +1,10 @@
 """Opening a saved result, with the diagnoses of today's release."""
 
 from nbtime.analysis import diagnosis
-from nbtime.analysis.remarks import Remarks
 from nbtime.results import stored
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
+from nbtime.results.remarks import Remarks
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 
 from nbtime import units
-from nbtime.analysis.remarks import Remarks
 from nbtime.capture.run import axes as axes_module
 from nbtime.capture.run import failures, inspection, interrupts
 from nbtime.capture.run.axes import Axis
@@ -24,6 +23,7 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
+from nbtime.results.remarks import Remarks
 
 _FELL_BACK = Note(
     Code.FELL_BACK,

@@ -232,17 +232,19 @@ class Curves:
                         exponent_text(found.value),
                     )
                     power = power.replace("-", "−")
-                    at_ends.append(label._replace(text=self._symbol, spot=spot, exponent=power))
+                    at_ends.append(
+                        dataclasses.replace(label, text=self._symbol, spot=spot, exponent=power)
+                    )
                 elif found.kind == "cliff" and all(x in curve.bands for x in found.between):
                     ends = [(x, curve.bands[x][0]) for x in found.between]
                     text = ("↑" if self._is_narrow else "cliff ") + _factor(found.value)
-                    free.append(label._replace(text=text, spot=ends[0], until=ends[1]))
+                    free.append(dataclasses.replace(label, text=text, spot=ends[0], until=ends[1]))
                 elif found.kind == "fit" and self.level:
                     sign = "≈" if found.is_prediction else "="
                     value = f"{found.value:,.10g}"
                     text = f"{self._symbol} {sign} {value}" if found.value else "none fits"
                     spot = found.value or found.between[0], self.level[0]
-                    free.append(label._replace(text=text, spot=spot))
+                    free.append(dataclasses.replace(label, text=text, spot=spot))
         return free, at_ends
 
     def draw(self, ax: Axes, panel: Panel) -> None:

@@ -3,9 +3,10 @@
 Lengths are in points, from the lower left corner of the Axes.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 from matplotlib.artist import Artist
@@ -31,7 +32,8 @@ Spot = tuple[float, float]
 _Numbers = NDArray[numpy.float64]
 
 
-class Label(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Label:
     text: str
     #: What it names, in the units of the data.
     spot: Spot
@@ -72,7 +74,9 @@ class _Tag:
     def __init__(self, ax: Axes, label: Label) -> None:
         self._ax, self._type = ax, Lettering.inside(ax)
         if label.briefly and self._type.width(label.text) > extent(ax)[0] / 2:
-            label = label._replace(text=self._type.wrap(label.briefly, extent(ax)[0] / 2))
+            label = dataclasses.replace(
+                label, text=self._type.wrap(label.briefly, extent(ax)[0] / 2)
+            )
         self.label = label
         self.width, self.height = size(ax, label)
         common: dict[str, Any] = {"transform": ax.transAxes, "color": label.colour, "zorder": 4}
