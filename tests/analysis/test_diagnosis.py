@@ -6,8 +6,8 @@ import pytest
 
 import nbtime
 from nbtime.analysis.diagnosis import diagnose
-from nbtime.analysis.remarks import Remarks
 from nbtime.notes import Code, Note
+from nbtime.results.remarks import Remarks
 from nbtime.results.tree import Row
 from tests import samples
 
