@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import torch
 
@@ -16,7 +16,7 @@ from nbtime.capture.run.axes import make as make_axis
 from nbtime.capture.run.program import Amount, Functions
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
-from nbtime.capture.runtime import objects
+from nbtime.capture.runtime import objects, ranks
 from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
@@ -34,6 +34,7 @@ from nbtime.results.tree_sweep import TreeSweep
 _Function = Callable[..., Any]
 _Axes = Mapping[str, Iterable[Any]]
 _Paths = PathLike | Iterable[PathLike] | None
+_Group: TypeAlias = "torch.distributed.ProcessGroup | None"
 _Model = TypeVar("_Model", bound=torch.nn.Module | type[torch.nn.Module])
 
 
@@ -75,6 +76,7 @@ def measure(
     once: bool = False,
     device: str | torch.device | None = None,
     threads: int | None = None,
+    group: _Group = None,
     cold: bool = False,
     items: float | None = None,
     flops: float | None = None,
@@ -90,11 +92,15 @@ def measure(
     Args:
         fn: the function to time, which takes no arguments
     """
-    options = Options.among(locals())
-    if isinstance(fn, Mapping) or options.sweeps_threads:
-        raise UsageError("measure times one function with one thread count; sweep takes several.")
-    program = Functions(fn, _callers_variables(), each=each, amounts=options.amounts)
-    return cast(Timing, Measurement(options).run(program, TimingCollector))
+    with ranks.refusing_together(group):
+        options = Options.among(locals())
+        if isinstance(fn, Mapping) or options.sweeps_threads:
+            raise UsageError(
+                "measure times one function with one thread count; sweep takes several."
+            )
+        program = Functions(fn, _callers_variables(), each=each, amounts=options.amounts)
+        measurement = Measurement(options)
+    return cast(Timing, measurement.run(program, TimingCollector))
 
 
 @with_keyword_help
@@ -111,6 +117,7 @@ def sweep(
     once: bool = False,
     device: str | torch.device | None = None,
     threads: int | Iterable[int] | None = None,
+    group: _Group = None,
     cold: bool = False,
     items: Amount | None = None,
     flops: Amount | None = None,
@@ -134,9 +141,11 @@ def sweep(
         setup: gets the point as keywords and returns the variants' arguments, of which a tuple
             is unpacked. Without it the variants get the point as keywords
     """
-    options = Options.among(locals())
-    program = Functions(variants, _callers_variables(), setup, each, options.amounts)
-    result = Measurement(options).run(program, TimingCollector, _axes(axes), as_sweep=True)
+    with ranks.refusing_together(group):
+        options = Options.among(locals())
+        program = Functions(variants, _callers_variables(), setup, each, options.amounts)
+        measurement, grid = Measurement(options), _axes(axes)
+    result = measurement.run(program, TimingCollector, grid, as_sweep=True)
     return cast(Sweep, result)
 
 
@@ -155,6 +164,7 @@ def profile(
     once: bool = False,
     device: str | torch.device | None = None,
     threads: int | Iterable[int] | None = None,
+    group: _Group = None,
     ops: bool = False,
     memory: bool = False,
     lines: bool = False,
@@ -174,13 +184,15 @@ def profile(
         axes: each axis's values by its name; the first is x
         setup: as in `sweep`
     """
-    options = Options.among(locals())
-    if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
-        raise UsageError(
-            "profile needs a function that calls the model: profile(lambda: model(x))."
-        )
-    program = Functions(fn, _callers_variables(), setup, each)
-    result = Measurement(options).run(program, TreeCollector, _axes(axes), isinstance(fn, Mapping))
+    with ranks.refusing_together(group):
+        options = Options.among(locals())
+        if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
+            raise UsageError(
+                "profile needs a function that calls the model: profile(lambda: model(x))."
+            )
+        program = Functions(fn, _callers_variables(), setup, each)
+        measurement, grid = Measurement(options), _axes(axes)
+    result = measurement.run(program, TreeCollector, grid, isinstance(fn, Mapping))
     return cast(ModuleTree | TreeSweep | Comparison, result)
 
 

@@ -1,8 +1,12 @@
-"""The error nbtime raises for a request it cannot honour, and hints on the user's own errors."""
+"""The errors that nbtime raises, and hints on the user's own errors."""
 
 
 class UsageError(ValueError):
     """A request was refused. The message is one line that names the cause."""
+
+
+class RankError(RuntimeError):
+    """Another rank of a distributed job failed. The message names it and quotes its error."""
 
 
 def add_hint(error: BaseException, hint: str) -> None:

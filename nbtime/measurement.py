@@ -12,6 +12,7 @@ from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.run.status import Listener
+from nbtime.capture.runtime import ranks
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
@@ -70,14 +71,18 @@ class Measurement:
 
         Any other result gets the `remarks` among its notes.
         """
-        runner = Runner(program, axes, self._options, collector)
-        if not (as_sweep or runner.axes or len(program.variants) > 1):
+        with ranks.refusing_together(self._options.group):
+            runner = Runner(program, axes, self._options, collector)
+            is_sweep = as_sweep or runner.axes or len(program.variants) > 1
+            if is_sweep and self._options.vs is not None:
+                raise UsageError(
+                    "vs compares one tree with another: leave out the axes and variants."
+                )
+        if not is_sweep:
             self._measure(runner, runner.missing(), is_sweep=False)
             result = runner.only_result()
             result.notes += remarks
             return self.deliver(result)
-        if self._options.vs is not None:
-            raise UsageError("vs compares one tree with another: leave out the axes and variants.")
         self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
         return self.deliver(runner.result)
 

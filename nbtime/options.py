@@ -143,6 +143,9 @@ class Options:
     threads: tuple[int, ...] | None = _declare(
         None, "--threads N,N", "CPU threads; in a sweep, several values make an axis named threads",
         Syntax.NUMBERS, _thread_counts)
+    group: Any = _declare(
+        None, "--group EXPR", "the process group whose ranks must agree, where it is not detected",
+        Syntax.EXPRESSION)
     cold: bool = _declare(
         False, "--cold", "flush caches before each call, outside the timed span", only="optime")
     items: Any = _declare(

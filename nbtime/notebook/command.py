@@ -10,6 +10,7 @@ from nbtime import api
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
+from nbtime.capture.runtime import ranks
 from nbtime.errors import UsageError, add_hint
 from nbtime.measurement import Measurement, check_earlier_tree
 from nbtime.notebook import host, placing, ranges, sections, slips
@@ -73,11 +74,14 @@ class Command:
     def _read(self) -> None:
         self._sections = self._split()
         keywords = self._line.keywords()
-        if "vs" in keywords:
-            keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
-            check_earlier_tree(keywords["vs"])
-        self._options = Options(**keywords)
-        self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
+        if "group" in keywords:
+            keywords["group"] = ranges.evaluate(keywords["group"], self._variables, "--group")
+        with ranks.refusing_together(keywords.get("group")):
+            if "vs" in keywords:
+                keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
+                check_earlier_tree(keywords["vs"])
+            self._options = Options(**keywords)
+            self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
 
     def _split(self) -> sections.Sections:
         code, magic, is_cell, place = self._code, self._magic, self._is_cell, self._place

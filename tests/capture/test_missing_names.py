@@ -14,6 +14,7 @@ import nbtime.capture.runtime.private
 from nbtime.capture.runtime import (
     features,
     private_compiler,  # noqa: F401 (it declares names)
+    private_distributed,  # noqa: F401
     private_state,  # noqa: F401
 )
 from nbtime.capture.runtime.features import DECLARED, Feature, Name
@@ -145,6 +146,11 @@ def test_no_private_name_is_used_without_being_declared():
         (file, word)
         for name in DECLARED
         for word in name.dotted.split(".")
-        for file in ("private.py", "private_state.py", "private_compiler.py")
+        for file in (
+            "private.py",
+            "private_state.py",
+            "private_compiler.py",
+            "private_distributed.py",
+        )
     }
     assert used and used <= declared

@@ -22,7 +22,7 @@ from torch import nn
 
 from tests.shell import Notebook
 
-PRIVATE = ["nbtime.capture.runtime.private", "nbtime.capture.runtime.private_state"]
+PRIVATE = [f"nbtime.capture.runtime.private{part}" for part in ("", "_state", "_distributed")]
 SAVED_TREE = Path(__file__).parents[1] / "data" / "format-1" / "ModuleTree.json"
 QUICK = {"number": 1, "repeat": 1}
 #: torch 2.6 can deadlock when a group is freed just after a collective, so the last one is held.

@@ -47,7 +47,7 @@ EXPRESSIONS = {"2*n": "2*n", "f(a, {b})": "f(a, {b})", '"n * 2"': "n * 2"}
 #: For each option, values as they are written and as they are read.
 VALUES = {
     **dict.fromkeys("-n -r --budget --max-call --samples --depth".split(), COUNTS),
-    **dict.fromkeys("--items --flops --bytes --vs".split(), EXPRESSIONS),
+    **dict.fromkeys("--items --flops --bytes --vs --group".split(), EXPRESSIONS),
     "--threads": {"1,2": "1,2", "[1, 2]": "[1, 2]"},
     "--fit": {"16GB": "16GB", "'512 MiB'": "512 MiB"},
     "--device": {"cpu": "cpu", "'cuda:1'": "cuda:1"},

@@ -101,8 +101,8 @@ class Inspector:
             variant.notes.append(Note(Code.PROBES_SKIPPED, text))
         if not (self._probes and point.is_active(variant)):
             return
-        is_too_early = point.postpones_profiles and kineto.recorded_devices(variant.used)
-        affordable = int(point.ranks.largest(EXTRA_RUNS_S / max(call_s, 1e-9))[0])
+        postpones = point.postpones_profiles and bool(kineto.recorded_devices(variant.used))
+        is_too_early, affordable = point.agree(postpones, EXTRA_RUNS_S // max(call_s, 1e-9))
         point.switch_to(variant)
         with point.attempt(variant):
             for probe in self._probes:
@@ -111,11 +111,14 @@ class Inspector:
                     continue
                 point.tell(Status(f"recording {probe.title.lower()}{point.of(variant)}"))
                 with self._watched([probe], call_s) as call:
-                    for _ in range(max(1, min(probe.max_runs, affordable))):
+                    for _ in range(max(1, min(probe.max_runs, int(affordable)))):
                         code.reset()
-                        variant.prepare()
-                        call()
+                        point.prepare(variant, lines_up=False)
+                        point.agree(lines_up=False)
+                        with variant.pace.of_calls(1, self._call):
+                            call()
                 code.reset()
+                point.agree()
         if log := self.results.get("allocations"):
             log.notes += self._new_optimizer_state()
 
@@ -160,7 +163,7 @@ class Inspector:
             used.wait()
         for probe in probes:
             result = self.results[probe.field] = probe.result()
-            result.environment = environment.describe(used)
+            result.environment = self._point.environment(self._variant)
             result.source = self._point.program.source
             self.results.update(probe.further_fields())
 

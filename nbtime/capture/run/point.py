@@ -10,21 +10,36 @@ from typing import Any, TypeVar
 import torch
 
 from nbtime import units
+from nbtime.capture.run.pace import Pace
 from nbtime.capture.run.program import BoundVariant, Program
 from nbtime.capture.run.status import Listener, Status
 from nbtime.capture.run.work import WorkLog
-from nbtime.capture.runtime import agreement, devices, objects, patches, private, values
+from nbtime.capture.runtime import (
+    agreement,
+    devices,
+    environment,
+    objects,
+    patches,
+    private,
+    values,
+)
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.troubles import Extent
 from nbtime.capture.state.guard import Guard
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing import decoration
-from nbtime.errors import UsageError, add_hint
+from nbtime.errors import RankError, UsageError, add_hint
 from nbtime.notes import Code, Note
 from nbtime.options import Options
+from nbtime.results.base import Value
 from nbtime.results.timing import TensorInfo
 
 _Result = TypeVar("_Result")
+
+
+class _Regrouped(BaseException):
+    """Further ranks turned out to be linked in the middle of the sampling."""
 
 
 @dataclass(eq=False)
@@ -34,6 +49,7 @@ class VariantRun:
     code: BoundVariant
     reach: Reach
     used: devices.Devices
+    pace: Pace
     first_call: float | None = None
     has_made_first_call: bool = False
     #: Whether an interrupt ended its only run, whose profile so far is kept.
@@ -54,6 +70,8 @@ class VariantRun:
     work: WorkLog | None = None
     #: The tensors that the first call gave a gradient, and that later calls would add to.
     accumulating: list[torch.Tensor] = field(default_factory=list)
+    #: Whether there is an each-section, here or on a linked rank.
+    has_each: bool = False
 
     @property
     def has_compiled_code(self) -> bool:
@@ -61,7 +79,7 @@ class VariantRun:
 
     @property
     def needs_preparing(self) -> bool:
-        return bool(self.code.each or self.accumulating)
+        return bool(self.has_each or self.accumulating)
 
     def prepare(self) -> None:
         """Untimed, before a call, so that it starts as the first did."""
@@ -83,10 +101,11 @@ class PointRun:
         program: Program,
         point: Mapping[str, Any],
         options: Options,
+        ranks: Ranks,
         listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
-        self._listener = listener
+        self.ranks, self._listener = ranks, listener
         self.tell(Status("setting up"))
         self.reads: set[str] = set()
         self.used = devices.Devices(options.device)
@@ -95,14 +114,16 @@ class PointRun:
             self._guard = Guard(session, self.used, program.namespace, decoration.checkpoint)
         self._called: dict[int, torch.nn.Module] = {}
         self._baseline: tuple[str, agreement.Contents] | None = None
-        bound = self._set_up(point)
+        with ranks.links.hearing_pairs(session.undo):
+            bound = self._set_up(point)
         self.work = program.work(point)
         with session.without_collection():
             self.variants = [self._variant(code) for code in bound]
             if self._guard:
                 self._guard.remember(variant.reach for variant in self.variants)
         self._others_follow = bool(point) or len(self.variants) > 1
-        self.ranks = Ranks(self.used)
+        #: How many ranks agreed on the state of the variants.
+        self._agreed_ranks = 1
         self.budget = options.budget
         #: Set while other points are still to be timed.
         self.postpones_profiles = False
@@ -130,6 +151,8 @@ class PointRun:
         except KeyboardInterrupt as interrupt:
             if self.interrupt or not self.holds_interrupt:
                 raise
+            with self.session.pause():
+                self.ranks.share(interrupt, Extent.RUN)
             self.interrupt = interrupt
 
     def keeping_profile(self, variant: VariantRun, call: Callable[[], Any]) -> Callable[[], Any]:
@@ -184,7 +207,7 @@ class PointRun:
     def _variant(self, code: BoundVariant) -> VariantRun:
         reach = Reach([code.scope])
         self.reads |= reach.reads
-        variant = VariantRun(code, reach, devices.Devices(self.options.device))
+        variant = VariantRun(code, reach, devices.Devices(self.options.device), Pace(self.ranks))
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
@@ -213,6 +236,7 @@ class PointRun:
         """Take note of a module that is about to be called."""
         if id(module) not in self._called:
             self._called[id(module)] = module
+            self.ranks.links.meet(module)
             if self._guard:
                 self._guard.meet(module)
 
@@ -221,9 +245,58 @@ class PointRun:
         if self._guard:
             self._guard.switch(variant)
 
+    def environment(self, variant: VariantRun) -> dict[str, Value | None]:
+        conditions = environment.describe(variant.used)
+        if variant.pace.communicates and self.ranks.are_several:
+            conditions["ranks"] = self.ranks.count
+        return conditions
+
+    def agree(self, *numbers: float, lines_up: bool = True) -> list[float]:
+        """Meet the linked ranks, and give each number's largest value among them."""
+        agreed = self.ranks.largest(*numbers, lines_up=lines_up)
+        self.check_ranks()
+        return agreed
+
+    def check_ranks(self) -> None:
+        if self.ranks.is_sampling and self.ranks.count != self._agreed_ranks:
+            raise _Regrouped
+
+    def prepare(self, variant: VariantRun, lines_up: bool = True) -> None:
+        """Before a later call. No rank goes on alone into code that may communicate."""
+        if variant.has_each:
+            self.agree(lines_up=False)
+        variant.prepare()
+        if variant.has_each:
+            self.agree(lines_up=lines_up)
+
+    def sample(self, take_samples: Callable[[], None], forget: Callable[[], None]) -> None:
+        """Where further ranks turn out to be linked, `forget` the samples and start again."""
+        while True:
+            try:
+                self.ranks.is_sampling = True
+                return take_samples()
+            except _Regrouped:
+                forget()
+            finally:
+                self.ranks.is_sampling = False
+            self._agree_on_variants()
+            self._level_calls()
+
+    def _level_calls(self) -> None:
+        """Have all ranks make equally many, so that the next call that communicates is the same."""
+        for variant in self.active():
+            most = int(self.agree(variant.pace.calls)[0])
+            self.switch_to(variant)
+            with self.attempt(variant):
+                for _ in range(most - variant.pace.calls):
+                    variant.prepare()
+                    variant.code.loop(1)
+                variant.pace.calls = most
+                self.agree()
+
     @contextlib.contextmanager
     def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
-        """Round one sample of so many calls."""
+        """Round one sample of so many calls, and the meeting that follows it."""
         assert self._guard and variant.work
         self.switch_to(variant)
         before = self._guard.events.copy()
@@ -243,15 +316,22 @@ class PointRun:
 
     @contextlib.contextmanager
     def attempt(self, variant: VariantRun) -> Iterator[None]:
-        """Keep an error in the user's code with its variant, so that the others go on."""
+        """Keep an error in the user's code with its variant, so that the others go on.
+
+        The block must end with a meeting, at which the variant then fails on all linked ranks.
+        """
+        self.ranks.place["variant"] = f"variant {self.variants.index(variant) + 1}"
         try:
-            yield
+            with self.ranks.sharing(Extent.VARIANT):
+                yield
         except UsageError:
             raise
         except Exception as error:
             if self.interrupt:  # None of the user's code has run since.
                 raise
-            if variant.first_call is not None:
+            if self.ranks.extent > Extent.VARIANT:
+                raise
+            if variant.has_made_first_call and not isinstance(error, RankError):
                 add_hint(
                     error,
                     "The first run worked and a later one failed. If the code uses something up "
@@ -261,29 +341,48 @@ class PointRun:
                 traceback.clear_frames(error.__traceback__)
             variant.error = error
             variant.code.reset()
+        finally:
+            self.ranks.place.pop("variant", None)
 
     def first_calls(self, run: Callable[[VariantRun], None]) -> None:
         """Call `run` for each variant from the same state, then silence the repeats to come."""
+        self.agree()
         for variant in self.variants:
             doing = "running the code" if self.options.once else "running the first call"
             self.tell(Status(doing + self.of(variant)))
             self.switch_to(variant)
             with self.attempt(variant):
-                run(variant)
+                with self.ranks.links.hearing_pairs(self.session.undo):
+                    run(variant)
                 variant.has_made_first_call = True
+                self.agree()
             slow = not variant.compiled and (variant.first_call or 0.0) > self.options.max_call
             # A first call may load something. Whoever names a count of samples wants them.
             variant.is_slow = slow and self.options.repeat is None
-        if self.interrupt:  # The other ranks may not be listening.
+        if self.interrupt:
             return
-        self.ranks.look(list(self._called.values()))
-        self.budget = self.ranks.largest(self.budget)[0]
+        self._agree_on_variants()
         self._called.clear()
         self._baseline = None
-        for variant in self.variants:
-            variant.is_slow = bool(self.ranks.largest(variant.is_slow)[0])
         if self._guard:
             self.program.mute(self.session.undo)
+
+    def _agree_on_variants(self) -> None:
+        self._agreed_ranks = self.ranks.count
+        for variant in self.variants:
+            own = variant.is_slow, bool(variant.code.each), bool(variant.error), not variant.error
+            variant.is_slow, variant.has_each, fails, works = map(bool, self.agree(*own))
+            if fails and works:  # It failed before these ranks knew of each other.
+                self._share_failure(variant)
+        if not self.options.once:
+            self.ranks.choose_starting_lines(self.used)
+        self.budget = self.agree(self.budget)[0]
+
+    def _share_failure(self, variant: VariantRun) -> None:
+        with self.attempt(variant):
+            if variant.error:
+                raise variant.error
+            self.agree()
 
     def of(self, variant: VariantRun) -> str:
         """Words that name a variant in a status, if there are several."""
@@ -313,10 +412,12 @@ class PointRun:
         variant.prepare()
         if before:
             before()
+        with session.pause():
+            self.agree(lines_up=False)
         allocations, counts = devices.allocation_counts(), private.compiler_counts()
         for device in {*allocations, *self.used.used}:
             devices.wait(device)
-        with session.undo.scope():
+        with session.undo.scope(), variant.pace.of_calls(1, call):
             self._time_compilation(variant)
             start = session.now()
             value = call()

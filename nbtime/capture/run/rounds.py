@@ -52,6 +52,11 @@ class Meter:
         for column in self.columns:
             del column[count:]
 
+    def start_again(self) -> None:
+        self.keep(0)
+        self.is_wanted = True
+        self.variant.code.reset()
+
     @contextlib.contextmanager
     def whole_or_not_at_all(self) -> Iterator[None]:
         """Round one sample, of which an interrupt must leave nothing."""
@@ -78,8 +83,20 @@ class Rounds(Generic[_Meter]):
         #: How long each meter's latest turn took.
         self._took: dict[Meter, float] = {}
 
+    def sample(self, take_samples: Callable[[], None]) -> None:
+        """Have `take_samples` run the rounds, up to an interrupt."""
+        if not self._point.interrupt:
+            with self._point.until_interrupted(), self._kept_whole():
+                self._point.sample(take_samples, self._start_again)
+
+    def _start_again(self) -> None:
+        self._order.seed(0)
+        self._start, self.elapsed = self._point.session.now(), 0.0
+        for meter in self._meters:
+            meter.start_again()
+
     @contextlib.contextmanager
-    def kept_whole(self) -> Iterator[None]:
+    def _kept_whole(self) -> Iterator[None]:
         """After an interrupt, forget the round under way, so that the variants stay paired."""
         try:
             yield
@@ -115,18 +132,18 @@ class Rounds(Generic[_Meter]):
 
     def take(self, meter: _Meter) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
-        point, took, call = self._point, 0.0, 0.0
+        point, took, is_slow = self._point, 0.0, 0.0
         if point.has_listener:
             point.tell(self._status())
         with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):
             began = point.session.now()
             meter.sample()
-            took, call = point.session.now() - began, meter.samples[-1]
+            now, is_too_long = point.session.now(), meter.samples[-1] > point.options.max_call
+            took, is_slow, self.elapsed = point.agree(now - began, is_too_long, now - self._start)
+        point.check_ranks()
         self._took[meter] = took
-        elapsed = point.session.now() - self._start
-        took, call, self.elapsed = point.ranks.largest(took, call, elapsed)
         # One slow call among many, such as a pause of the whole process, does not end sampling.
-        if meter.judges_slowness and len(meter.samples) == 1 and call > point.options.max_call:
+        if meter.judges_slowness and len(meter.samples) == 1 and is_slow:
             meter.variant.is_slow = True
         return took
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -19,6 +20,8 @@ from nbtime.capture.run.point import PointRun, VariantRun
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.status import Listener
 from nbtime.capture.runtime import devices, environment, needs, session
+from nbtime.capture.runtime.ranks import Ranks
+from nbtime.capture.runtime.troubles import Extent
 from nbtime.errors import UsageError, add_hint, one_line
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
@@ -80,6 +83,7 @@ class Runner:
         self._keeps_partial = False
         #: Raised once the point that it cut short has joined the result.
         self._interrupt: KeyboardInterrupt | None = None
+        self._ranks = Ranks()
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
@@ -109,7 +113,14 @@ class Runner:
         points = list(points)
         self._listener, self._keeps_partial, self._interrupt = listener, keeps_partial, None
         self._postpones_profiles = len(points) > 1
-        for point in points:
+        self._ranks = Ranks(self._options.group, holds_interrupts=not self._options.once)
+        with self._ranks.together():
+            self._measure_all(points, after_each)
+
+    def _measure_all(self, points: list[Point], after_each: Callable[[], None] | None) -> None:
+        request = _request(self._options, len(self.result.variants))
+        for number, point in enumerate(points, 1):
+            self._ranks.place = {"request": request, "point": f"point {number}"}
             session.run(functools.partial(self._measure, point=point))
             if self._interrupt:
                 raise self._interrupt
@@ -159,15 +170,19 @@ class Runner:
         x = self._user_axes[0] if self._user_axes else None
         return x.size(point[x.name]) if x else None
 
+    def _skipped(self, point: Point) -> list[str]:
+        """The variants for which a smaller size was too slow, on any rank."""
+        size, names = self._size(point), self.result.variants
+        own = [
+            size is not None and size > self._too_slow.get(self._slow_key(name, point), size)
+            for name in names
+        ]
+        return list(itertools.compress(names, self._ranks.largest(*own)))
+
     def _measure(self, current: session.Session, point: Point) -> None:
         if self.has_measured(point):
             return
-        size = self._size(point)
-        skipped = [
-            variant
-            for variant in self.result.variants
-            if size is not None and size > self._too_slow.get(self._slow_key(variant, point), size)
-        ]
+        skipped = self._skipped(point)
         outcomes: dict[str, Result | Exception] = {}
         if len(skipped) < len(self.result.variants):
             outcomes = self._run_point(current, point, skipped)
@@ -187,14 +202,16 @@ class Runner:
     def _point_run(
         self, current: session.Session, point: Point, variants: list[str], options: Options
     ) -> Iterator[PointRun]:
-        with current.undo.scope():
+        ranks = self._ranks
+        with ranks.ending_together(Extent.POINT), current.undo.scope():
+            current.undo.push(ranks.forget_starting_lines)
             if options.threads:
                 before = torch.get_num_threads()
                 current.undo.push(lambda: torch.set_num_threads(before))
                 count = point["threads"] if options.sweeps_threads else options.threads[0]
                 torch.set_num_threads(int(count))
             values = axes_module.values_at(self._user_axes, point)
-            run = PointRun(current, self.program, values, options, self._listener)
+            run = PointRun(current, self.program, values, options, ranks, self._listener)
             run.variants = [variant for variant in run.variants if variant.code.name in variants]
             yield run
 
@@ -205,6 +222,8 @@ class Runner:
             self._options, number=1, repeat=1, cold=False, memory=False, fit=None, lines=False
         )
         self._has_profiled = True
+        self._ranks.place["point"] = f"{len(self._unprofiled)} points to profile"
+        self._ranks.largest()
         errors: dict[str, Exception]
         try:
             with self._point_run(current, point, variants, options) as run:
@@ -212,6 +231,8 @@ class Runner:
                     self._collector.add_profile(point, variant.code.name, result)
             errors = {v.code.name: v.error for v in run.variants if v.error}
         except Exception as error:  # in the set-up
+            if self._ranks.has_ended:
+                raise
             errors = dict.fromkeys(variants, error)
         for name, failure in errors.items():
             text = f"It was timed, but profiling it failed with {one_line(failure)}"
@@ -262,6 +283,8 @@ class Runner:
             raise
         except Exception as error:  # in the set-up
             _add_notes(error, current)
+            if self._ranks.has_ended:
+                raise
             if self.axes:
                 traceback.clear_frames(error.__traceback__)
             return dict.fromkeys(wanted, error)
@@ -307,9 +330,9 @@ class Runner:
         else:
             notes = outcome.notes
             threads = None if self._options.sweeps_threads else outcome.environment["threads"]
-            self.result.environment = (
-                outcome.environment | environment.describe(self._used) | {"threads": threads}
-            )
+            ranks = {key: n for key, n in self.result.environment.items() if key == "ranks"}
+            conditions = outcome.environment | environment.describe(self._used)
+            self.result.environment = ranks | conditions | {"threads": threads}
             self._collector.add(point, variant, outcome)
         for note in notes:
             self._remarks.add(variant, point, note)
@@ -325,6 +348,14 @@ class Runner:
             )
             for name in (self.program.unread(names, self.reads) if has_run else [])
         ]
+
+
+def _request(options: Options, variants: int) -> str:
+    """All that decides how often the code runs, and that the ranks do not agree on as they go."""
+    counts = [f"{name}={n}" for name in ("number", "repeat") if (n := getattr(options, name))]
+    switches = ["once", "compiled", *(probe.option for probe in inspection.PROBES)]
+    chosen = [name for name in switches if getattr(options, name)]
+    return units.listing([units.plural(variants, "variant"), *counts, *chosen], limit=9)
 
 
 def _add_notes(error: BaseException, ended: session.Session) -> None:

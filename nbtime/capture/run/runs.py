@@ -48,17 +48,19 @@ class _RunMeter(Meter):
             try:
                 with self._point.later_calls(self.variant, 1):
                     self.sample()
+                    self._point.agree()
             finally:
                 self.keep(0)
 
     def _run(self) -> float:
         code, used = self.variant.code, self.variant.used
-        self.variant.prepare()
-        used.wait()
-        start = self._now()
-        value = self._call()
-        used.wait()
-        took = self._now() - start
+        self._point.prepare(self.variant)
+        with self.variant.pace.of_calls(1, self._call):
+            used.wait()
+            start = self._now()
+            value = self._call()
+            used.wait()
+            took = self._now() - start
         del value  # Only now, since a traced run's clock has stopped by then too.
         code.reset()
         self.turns.append(len(self.variant.work.samples) if self.variant.work else 0)
@@ -100,9 +102,7 @@ class TracedMeter(_RunMeter):
 
 def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMeter]]) -> None:
     rounds: Rounds[Meter] = Rounds(point, [meter for pair in pairs for meter in pair])
-    if not point.interrupt:
-        with point.until_interrupted(), rounds.kept_whole():
-            _sample(point, rounds, pairs)
+    rounds.sample(lambda: _sample(point, rounds, pairs))
 
 
 def _sample(
@@ -119,7 +119,7 @@ def _sample(
         is_lacking = any(
             weights.lacks_a_kind(t.variant.work, t.turns) for t, _ in pairs if t in rounds.live
         )
-        if not point.ranks.largest(is_lacking)[0]:
+        if not point.agree(is_lacking)[0]:
             break
         rounds.run_one()
 
@@ -129,7 +129,7 @@ def _sample_within_budget(
 ) -> None:
     warm_up = min(WARM_UP_S, point.budget / 4)
     first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
-    if point.ranks.largest(min(first_calls, default=0.0))[0] < warm_up:
+    if point.agree(min(first_calls, default=0.0))[0] < warm_up:
         rounds.run_until(warm_up)
         rounds.drop(rounds.count)
 
@@ -138,7 +138,7 @@ def _sample_within_budget(
             return False
         meters = [traced for traced, _ in pairs if point.is_active(traced.variant)]
         is_loose = any(m.may_show_more or not is_tight(m.samples, PRECISION) for m in meters)
-        return not point.ranks.largest(is_loose)[0]
+        return not point.agree(is_loose)[0]
 
     rounds.run_one()
     rounds.run_while(

@@ -1,6 +1,7 @@
 """Sampling calls: how many go into one sample, when the warm-up is over, and when to stop."""
 
 import math
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -33,15 +34,13 @@ class BlockMeter(Meter):
         #: On an accelerator, the same calls until the host returned, and by the device's clock.
         self.host_samples: list[float] = []
         self.device_samples: list[float] = []
-        self._now = point.session.now
+        self._point, self._now = point, point.session.now
         self._flush = Flusher(variant.used) if point.options.cold else None
         self._device = variant.used.with_events
         # Training is left alone, since a step that comes now and then could fall in that call.
         trains = variant.work is not None and bool(variant.work.first_events)
         is_free = point.options.number is None and not point.options.cold
-        self._rewarms = (
-            len(point.variants) > 1 and is_free and not trains and not point.ranks.are_several
-        )
+        self._rewarms = len(point.variants) > 1 and is_free and not trains
         self._events = [devices.new_event(self._device) for _ in "ab"] if self._device else []
 
     def block_target(self) -> float:
@@ -54,7 +53,8 @@ class BlockMeter(Meter):
 
     def sample(self) -> None:
         number = self.number
-        if self._rewarms and self.samples and self.samples[-1] < REWARM_S:
+        rewarms = self._rewarms and not self._point.ranks.are_several
+        if rewarms and self.samples and self.samples[-1] < REWARM_S:
             self._single_call()
         if self.variant.needs_preparing or self._flush:
             spans = [self._single_call() for _ in range(number)]
@@ -71,8 +71,12 @@ class BlockMeter(Meter):
     def columns(self) -> list[list[Any]]:
         return [self.samples, self.host_samples, self.device_samples]
 
+    def start_again(self) -> None:
+        super().start_again()
+        self.number = self._point.options.number or 1
+
     def _prepare(self) -> None:
-        self.variant.prepare()
+        self._point.prepare(self.variant)
         if self._flush:
             self._flush()
 
@@ -87,7 +91,14 @@ class BlockMeter(Meter):
         return wall, launch, device
 
     def _span(self, number: int, settle: bool = True) -> tuple[float, float, float]:
-        now, loop, used = self._now, self.variant.code.loop, self.variant.used
+        pace, loop = self.variant.pace, self.variant.code.loop
+        with pace.of_calls(number, lambda: loop(1)):
+            return self._time(pace.counting(loop), number, settle)
+
+    def _time(
+        self, loop: Callable[[int], None], number: int, settle: bool
+    ) -> tuple[float, float, float]:
+        now, used = self._now, self.variant.used
         if not used.used:
             start = now()
             loop(number)
@@ -111,9 +122,7 @@ def sample_calls(point: PointRun) -> dict[VariantRun, BlockMeter]:
     """Sample the variants that may run again. Gives those that got a sample."""
     meters = [BlockMeter(point, variant) for variant in point.active()]
     rounds = Rounds(point, meters)
-    if not point.interrupt:
-        with point.until_interrupted(), rounds.kept_whole():
-            _sample(point, rounds)
+    rounds.sample(lambda: _sample(point, rounds))
     return {meter.variant: meter for meter in meters if meter.samples}
 
 
@@ -134,7 +143,7 @@ def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
 
 def _calibrate(point: PointRun, rounds: Rounds[BlockMeter], meter: BlockMeter) -> None:
     """Find the calls per sample. The last try stays, as part of the first round."""
-    target = point.ranks.largest(meter.block_target())[0]
+    target = point.agree(meter.block_target())[0]
     while True:
         took = rounds.take(meter)
         if took >= target or meter.number >= MAX_NUMBER or meter not in rounds.live:
@@ -153,7 +162,7 @@ def _warm_up(point: PointRun, rounds: Rounds[BlockMeter], seconds: float) -> Non
     if not rounds.count > early > 0:
         return
     differences = [_early_samples_differ(meter, early) for meter in rounds.live]
-    if point.ranks.largest(any(differences))[0]:
+    if point.agree(any(differences))[0]:
         rounds.drop(early)
         rounds.run_until(min(warm + RESTART_S, point.budget))
 
@@ -182,7 +191,7 @@ def _settle(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
             return True
         # Look again only after a quarter more: each look is a chance to stop on a fluke.
         next_look = 1.25 * rounds.count
-        return bool(point.ranks.largest(not _is_settled(rounds.live))[0])
+        return bool(point.agree(not _is_settled(rounds.live))[0])
 
     rounds.run_while(needs_more)
 

@@ -12,7 +12,7 @@ from nbtime.capture.run.collector import Collector, take_profile
 from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes
 from nbtime.capture.run.sampler import BlockMeter, sample_calls
-from nbtime.capture.runtime import environment, patches
+from nbtime.capture.runtime import patches
 from nbtime.capture.runtime.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
@@ -91,7 +91,7 @@ def _timing(
         outputs=variant.outputs,
         work=work,
         notes=call_notes(variant, point.options),
-        environment=environment.describe(variant.used),
+        environment=point.environment(variant),
         source=point.program.source,
         **inspector.results,
     )

@@ -16,7 +16,7 @@ from nbtime.capture.run.inspection import Inspector
 from nbtime.capture.run.point import PointRun, VariantRun, call_notes, devices_of
 from nbtime.capture.run.runs import Run, TracedMeter, UntracedMeter, sample_runs
 from nbtime.capture.run.status import Status
-from nbtime.capture.runtime import detours, environment, objects, private
+from nbtime.capture.runtime import detours, objects, private
 from nbtime.capture.tracing import phase_calls, rows
 from nbtime.capture.tracing.roots import MAX_REGIONS
 from nbtime.capture.tracing.statement import StatementTracer
@@ -173,7 +173,7 @@ class _Subject:
             samples=point.options.samples,
             depth=point.options.depth,
             notes=call_notes(variant, point.options),
-            environment=environment.describe(variant.used),
+            environment=point.environment(variant),
             source=point.program.source,
             **self._inspector.results,
         )

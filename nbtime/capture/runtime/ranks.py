@@ -1,55 +1,349 @@
 """Keeping the ranks of a distributed job in step while each is being timed."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import distributed
 
-from nbtime.capture.runtime import devices, private
+from nbtime.capture.runtime import devices, links, private, troubles
+from nbtime.capture.runtime.held_interrupt import HeldInterrupt
+from nbtime.capture.runtime.links import Links
+from nbtime.capture.runtime.links import is_distributed as is_distributed
+from nbtime.capture.runtime.meetings import CalledOff, Message
+from nbtime.capture.runtime.team import Team
+from nbtime.capture.runtime.troubles import Extent, Trouble
+from nbtime.errors import RankError, UsageError, add_hint
+
+_NOT_TOLD = (
+    "The other ranks did not answer. Any that is blocked in a collective which this rank did not "
+    "reach stays there until this process exits or the group times out."
+)
+_UNEVEN = "It left out collectives that other ranks have started, so the ranks cannot go on."
+_TOO_LATE = (
+    "The code first communicated in a later call, when the ranks had chosen different counts. "
+    "Name the ranks with group=."
+)
 
 
-def is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
-
-
-def _collectives() -> dict[Any, int]:
+def check_group(group: object) -> None:
+    if group is None:
+        return
     if not is_distributed():
-        return {}
-    private.require(private.Feature.DISTRIBUTED)  # The user's code may have just joined the job.
-    return private.collectives_so_far()
+        raise UsageError("group needs a distributed job: call init_process_group first.")
+    if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError(
+            f"Rank {distributed.get_rank()} is not in this group: only its members may pass it."
+        )
+    if not isinstance(group, distributed.ProcessGroup):
+        raise UsageError(
+            "group must be a process group, such as torch.distributed.group.WORLD or "
+            f"mesh.get_group(name), not {type(group).__name__}."
+        )
+    try:
+        links.members(group)
+    except (ValueError, KeyError):
+        raise UsageError("group was destroyed, or is no part of this distributed job.") from None
+
+
+@contextlib.contextmanager
+def refusing_together(group: object) -> Iterator[None]:
+    """Round the checks of a request. The group's other ranks hear of a refusal when they start."""
+    check_group(group)
+    try:
+        yield
+    except Exception as error:
+        if group is not None:
+            Team(group, lambda: None).call_off(troubles.of(error, Extent.RUN))
+        raise
+
+
+def _merge(messages: list[Message]) -> Message:
+    numbers: dict[str, float] = {}
+    places: dict[str, dict[str, int]] = {}
+    for message in sorted(messages, key=lambda message: message["rank"]):
+        for name, number in message["numbers"].items():
+            numbers[name] = max(numbers.get(name, number), number)
+        for aspect, place in message["place"].items():
+            places.setdefault(aspect, {}).setdefault(place, message["rank"])
+    found = [message["trouble"] for message in messages if message["trouble"]]
+    return {
+        "numbers": numbers,
+        "places": {aspect: list(seen.items())[:2] for aspect, seen in places.items()},
+        "trouble": max(found, key=troubles.gravity, default=None),
+        "untold": max(message["untold"] for message in messages),
+        "grows": any(message["grows"] for message in messages),
+    }
 
 
 class Ranks:
     """Code that communicates must run equally often on every rank, or the job hangs.
 
-    So every decision is made from numbers that all ranks share. Code that does not communicate is
-    left alone, which lets one rank time something by itself.
+    So every decision is made from numbers that all linked ranks share. Code that does not
+    communicate is left alone, which lets one rank time something by itself.
+
+    A rank with an error brings it to the next meeting, whatever that was to be about, and there all
+    the others raise one too. So all leave the same part of the measurement together.
     """
 
-    def __init__(self, used: devices.Devices) -> None:
-        self._used = used
-        self._before = _collectives()
-        self._group: Any = None
+    def __init__(self, group: Any = None, holds_interrupts: bool = True) -> None:
+        self.links = Links()
+        self._group, self._team = group, Team(group, self._worry)
+        self._interrupt, self._holds_interrupts = HeldInterrupt(), holds_interrupts
+        #: What this rank is doing, by aspect. Ranks that differ in one are refused.
+        self.place: dict[str, str] = {}
+        #: Whether ranks that turn out to be linked have been making counts of their own.
+        self.is_sampling = False
+        #: What the latest error ends.
+        self.extent = Extent.VARIANT
+        #: Whether the ranks have met for the last time, because of an error.
+        self.has_ended = False
+        self._has_all_present = True
+        self._trouble: Trouble | None = None
+        self._is_joining = False
+        #: The error that all ranks know of, while it is on its way up.
+        self._shared: BaseException | None = None
+        #: This rank's latest error from before it knew of any other rank.
+        self._untold = ""
+        self._starting_lines: list[tuple[Any, torch.device]] = []
 
-    def look(self, modules: Sequence[torch.nn.Module]) -> None:
-        """Find out, after the first calls, which process group the code uses."""
-        groups = [g for g, count in _collectives().items() if count != self._before.get(g)]
-        parallel = torch.nn.parallel.DistributedDataParallel
-        groups += [m.process_group for m in modules if isinstance(m, parallel) and m.training]
-        self._group = max(groups, key=lambda group: group.size(), default=self._group)
+    @property
+    def count(self) -> int:
+        return self._team.size
 
     @property
     def are_several(self) -> bool:
-        """Whether the code communicates, so that no rank may add a call of its own."""
-        return self._group is not None
+        """Whether there are ranks to agree with, so that none may add a call of its own."""
+        return self.count > 1
 
-    def largest(self, *numbers: float) -> list[float]:
-        """Each number's largest value on any rank."""
-        if self._group is None:
-            return list(numbers)
-        on_host = "gloo" in distributed.get_backend(self._group) or not self._used.used
-        device = "cpu" if on_host else self._used.used[0]
-        shared = torch.tensor(numbers, dtype=torch.float64, device=device)
-        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._group)
-        return shared.tolist()
+    @property
+    def is_worth_catching_up(self) -> bool:
+        return self.are_several and not (self.has_ended or self._interrupt.was_repeated)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Round a whole measurement."""
+        try:
+            with self.ending_together(Extent.RUN):
+                yield
+                self.place = {"point": "no point left"}
+        finally:
+            self._interrupt.stop()
+            self._shared = None
+            if self._has_all_present and is_distributed():
+                self._team.part()
+        self._interrupt.deliver()
+
+    def largest(self, *numbers: float, lines_up: bool = True) -> list[float]:
+        """Meet the others, and give each number's largest value on any rank."""
+        self._interrupt.deliver()
+        agreed = self._agree({str(i): float(number) for i, number in enumerate(numbers)})
+        if lines_up and not self.has_ended:
+            self._line_up()
+        return [agreed[str(i)] for i in range(len(numbers))]
+
+    @contextlib.contextmanager
+    def sharing(self, extent: Extent) -> Iterator[None]:
+        """Tell the others of an error in the block, which must end with a meeting."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            self.share(error, extent)
+            raise
+
+    @contextlib.contextmanager
+    def ending_together(self, extent: Extent) -> Iterator[None]:
+        with self.sharing(extent):
+            yield
+            self.largest(lines_up=False)
+
+    def share(self, error: BaseException, extent: Extent) -> None:
+        """Raises another rank's error if that ends more than this one does."""
+        if self.has_ended or error is self._shared:
+            return
+        self.extent = extent
+        if is_distributed():
+            self._agree({}, error, troubles.of(error, extent))
+
+    def _worry(self) -> Trouble | None:
+        if self._trouble:
+            return self._trouble
+        if self._interrupt.is_waiting:
+            return troubles.of(KeyboardInterrupt(), Extent.RUN)
+        is_late = self._is_joining and self.is_sampling
+        return troubles.new(Extent.REFUSAL, _TOO_LATE) if is_late else None
+
+    def _agree(
+        self,
+        numbers: dict[str, float],
+        error: BaseException | None = None,
+        mine: Trouble | None = None,
+    ) -> Mapping[str, float]:
+        if self.has_ended or not is_distributed():
+            return numbers
+        self._shared, self._trouble = None, mine
+        outcome = self._try_to_meet(numbers, error)
+        if self.has_ended:
+            return numbers
+        if outcome is None:
+            self._shared, self._untold = error, mine["text"] if mine else self._untold
+            return numbers
+        trouble = outcome["trouble"]
+        if not trouble or trouble["extent"] < Extent.RUN:
+            trouble = _out_of_step(outcome) or trouble
+        if trouble and trouble["extent"] < Extent.RUN and not self._are_even():
+            trouble = {**trouble, "extent": Extent.RUN, "text": f"{trouble['text']} · {_UNEVEN}"}
+            if error and mine:
+                add_hint(error, _UNEVEN)
+                mine["extent"] = Extent.RUN
+        if trouble:
+            self._accept(trouble, error, is_own=bool(mine and mine["extent"] >= trouble["extent"]))
+        agreed: dict[str, float] = outcome["numbers"]
+        return agreed
+
+    def _accept(self, trouble: Trouble, error: BaseException | None, is_own: bool) -> None:
+        self.extent = Extent(trouble["extent"])
+        if self.extent >= Extent.RUN:
+            self._end()
+        self._shared = error if is_own else troubles.as_error(trouble)
+        if self._shared is not None and not is_own:
+            raise self._shared
+
+    def _end(self) -> None:
+        self.has_ended, self.extent = True, max(self.extent, Extent.RUN)
+        self._interrupt.stop()
+        self._interrupt.is_waiting = False
+
+    def _try_to_meet(
+        self, numbers: dict[str, float], error: BaseException | None
+    ) -> Message | None:
+        """Where the meeting fails, a rank without an `error` of its own raises one."""
+        try:
+            return self._meet(numbers)
+        except (CalledOff, distributed.DistError, KeyboardInterrupt) as failure:
+            self._has_all_present = False
+            self._end()
+            if isinstance(failure, KeyboardInterrupt):
+                raise
+            if isinstance(failure, CalledOff):
+                notice: Any = failure.notice
+                is_own = self._trouble is not None and notice["id"] == self._trouble["id"]
+                theirs = RankError(_NOT_TOLD) if is_own else troubles.as_error(notice)
+            else:
+                theirs = RankError(
+                    "The job's store, in which the ranks agree, is gone: the process that holds "
+                    "it, usually rank 0, has exited."
+                )
+            if error is None:
+                raise theirs from None
+            add_hint(error, str(theirs))
+            return None
+
+    def _meet(self, numbers: dict[str, float]) -> Message | None:
+        """None where this rank is alone."""
+        self.links.look()
+        team = self._team
+        new = {link: group for link, group in self.links.found.items() if not team.has(link)}
+        if not (new or self.are_several):
+            return None
+        if self._holds_interrupts:
+            self._interrupt.start()
+        message = {
+            "rank": distributed.get_rank(),
+            "numbers": numbers,
+            "place": self.place,
+            "trouble": self._trouble,
+            "untold": self._untold,
+            "grows": bool(new),
+        }
+        with self.links.unobserved():
+            if self.are_several and not (outcome := team.meet(message, _merge))["grows"]:
+                return outcome
+            self._is_joining, self._starting_lines = True, []
+            team.join(new)
+            outcome = team.meet(message, _merge) if self.are_several else {}
+            self._is_joining = False
+        return outcome or None
+
+    def _groups(self) -> dict[str, Any]:
+        """Those that lie wholly within the team, by names that all their members know."""
+        groups = {*private.collectives_so_far(), *filter(None, [self._group])}
+        ranks = {group: links.members(group) for group in groups}
+        return {
+            f"{group.group_name} from {(members & -members).bit_length() - 1}": group
+            for group, members in ranks.items()
+            if members.bit_count() > 1 and self._team.has(members)
+        }
+
+    def _side_meeting(self, numbers: dict[str, float]) -> Mapping[str, float]:
+        """Straight after a meeting that all came to."""
+        self._trouble = None
+        outcome = self._try_to_meet(numbers, None)
+        agreed: dict[str, float] = outcome["numbers"] if outcome else numbers
+        return agreed
+
+    def _are_even(self) -> bool:
+        """Whether all ranks have started the same collectives, which need not block."""
+        counts, numbers = self.links.look(), dict[str, float]()
+        for name, group in self._groups().items():
+            numbers[f"most {name}"], numbers[f"least {name}"] = counts[group], -counts[group]
+            numbers[f"pairs {name}"] = group in self.links.with_pairs
+        agreed = self._side_meeting(numbers)
+        names = (key.removeprefix("most ") for key in agreed if key.startswith("most "))
+        return all(
+            agreed[f"most {name}"] == -agreed[f"least {name}"] or agreed[f"pairs {name}"]
+            for name in names
+        )
+
+    def choose_starting_lines(self, used: devices.Devices) -> None:
+        """Pick the groups in which to line up. Call it straight after a meeting."""
+        if not self.are_several or self.has_ended or not is_distributed():
+            return
+        counts, groups, numbers = self.links.look(), self._groups(), dict[str, float]()
+        places = {name: _device_for(group, used) for name, group in groups.items()}
+        for name, group in groups.items():
+            numbers[f"used {name}"] = counts[group] > 0 or group is self._group
+            numbers[f"unfit {name}"] = places[name] is None
+        agreed = self._side_meeting(numbers)
+        self._starting_lines = [
+            (groups[name], device)
+            for name, device in sorted(places.items())
+            if device and agreed[f"used {name}"] and not agreed[f"unfit {name}"]
+        ]
+
+    def forget_starting_lines(self) -> None:
+        """Before a set-up, which may destroy groups."""
+        self._starting_lines = []
+
+    def _line_up(self) -> None:
+        """Ranks leave a meeting at different times, and the next sample would include the lag.
+
+        A collective is safe here: all ranks were at the meeting, so none is in one of the user's.
+        """
+        if self._starting_lines:
+            with self.links.unobserved():
+                for group, device in self._starting_lines:
+                    token = torch.zeros(1, dtype=torch.float32, device=device)
+                    distributed.all_reduce(token, group=group)
+                    token.item()
+
+
+def _device_for(group: Any, used: devices.Devices) -> torch.device | None:
+    """Where the group's backend takes tensors, among the devices that the code uses."""
+    backends = dict(pair.split(":") for pair in distributed.get_backend_config(group).split(","))
+    return next((d for d in (torch.device("cpu"), *used.used) if d.type in backends), None)
+
+
+def _out_of_step(outcome: Message) -> Trouble | None:
+    for seen in outcome["places"].values():
+        if len(seen) > 1:
+            (first, one), (second, other) = seen
+            why = "All must make the same call."
+            if untold := outcome["untold"]:
+                why = f"{untold} · It knew of no other rank yet: name them with group=."
+            text = (
+                f"The ranks are out of step: rank {one} has {first}, rank {other} {second}. {why}"
+            )
+            return troubles.new(Extent.REFUSAL, text)
+    return None

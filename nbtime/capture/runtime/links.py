@@ -1,0 +1,132 @@
+"""Observing which ranks this one communicates with."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import distributed
+
+from nbtime.capture.runtime import detours, private, private_distributed
+from nbtime.capture.runtime.session import Undo
+
+#: Some ranks of the job, with a bit for each.
+RankSet = int
+#: For each process group, a count of operations.
+Counts = collections.Counter[Any]
+
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def this_rank() -> RankSet:
+    return 1 << distributed.get_rank()
+
+
+def members(group: Any) -> RankSet:
+    if distributed.get_backend(group) == "fake":  # Its other ranks do not exist.
+        return this_rank()
+    return sum(1 << rank for rank in distributed.get_process_group_ranks(group))
+
+
+def _sequence_numbers() -> Counts:
+    if not is_distributed():
+        return collections.Counter()
+    private.require(private.Feature.DISTRIBUTED)  # The user's code may have just joined the job.
+    return collections.Counter(private.collectives_so_far())
+
+
+class Links:
+    """A link is the members of a group that ran a collective, or a sender with its receiver."""
+
+    def __init__(self) -> None:
+        #: Each link, with its group unless it is only a pair within one.
+        self.found: dict[RankSet, Any] = {}
+        #: The groups with sends or receives, which some backends count as they do collectives.
+        self.with_pairs: set[Any] = set()
+        #: Goes up with each sign of communication, counted by a backend or not.
+        self.signs = 0
+        self._counts: Counts = collections.Counter()
+        self._latest = _sequence_numbers()
+        self._linked: set[Any] = set()
+        self._hears_pairs = False
+        self._from_any_rank: list[tuple[Any, Any]] = []
+
+    def look(self) -> Counts:
+        """Find new links. Returns the operations of the user's code so far."""
+        for group in self._advance():
+            if self._hears_pairs or group not in self.with_pairs:
+                self._link(group)
+        return self._counts.copy()
+
+    def _advance(self) -> Counts:
+        latest = _sequence_numbers()
+        new, self._latest = latest - self._latest, latest
+        self._counts += new
+        self.signs += new.total()
+        return new
+
+    def _link(self, group: Any) -> None:
+        if group not in self._linked:
+            self._linked.add(group)
+            self.found[members(group)] = group
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Round nbtime's own collectives."""
+        self.look()
+        yield
+        self._latest = _sequence_numbers()
+
+    def meet(self, module: torch.nn.Module) -> None:
+        """Under `no_sync`, a model that is about to be called communicates only in a later call."""
+        is_parallel = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+        if is_parallel and module.training and torch.is_grad_enabled() and is_distributed():
+            self.signs += 1
+            self._link(module.process_group)
+
+    @contextlib.contextmanager
+    def hearing_pairs(self, undo: Undo) -> Iterator[None]:
+        """Hear each send and receive, as would slow the repeats."""
+        with undo.scope():
+            if is_distributed():
+                routes: dict[tuple[type, str], detours.Route] = {
+                    (distributed.ProcessGroup, name): functools.partial(self._pair, name)
+                    for name in ("send", "recv", "recv_anysource")
+                }
+                detours.take_methods(undo, routes)
+                undo.set_attribute(self, "_hears_pairs", True)
+                undo.push(self._finish_hearing)
+            yield
+
+    def _pair(
+        self, name: str, call: detours.Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self.look()
+        work = call(*args, **kwargs)
+        self._advance()
+        self.signs += 1
+        group = args[0]
+        self.with_pairs.add(group)
+        if name == "recv_anysource":
+            self._from_any_rank.append((group, work))
+        else:
+            peer = args[2] if len(args) > 2 else kwargs.get("dstRank", kwargs.get("srcRank"))
+            self._link_pair(group, peer)
+        return work
+
+    def _link_pair(self, group: Any, peer: int | None) -> None:
+        # A group that torch does not list, or no longer, has no ranks in the job.
+        with contextlib.suppress(ValueError):
+            if peer is not None:
+                pair = this_rank() | 1 << distributed.get_global_rank(group, peer)
+                self.found.setdefault(pair & members(group), None)
+
+    def _finish_hearing(self) -> None:
+        self.look()
+        while self._from_any_rank:
+            group, work = self._from_any_rank.pop()
+            self._link_pair(group, private_distributed.sender(work))
