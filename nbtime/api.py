@@ -16,7 +16,7 @@ from nbtime.capture.run.axes import make as make_axis
 from nbtime.capture.run.program import Amount, Functions
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
-from nbtime.capture.runtime import objects, ranks
+from nbtime.capture.runtime import named_group, objects
 from nbtime.capture.tracing import decoration
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
@@ -92,7 +92,7 @@ def measure(
     Args:
         fn: the function to time, which takes no arguments
     """
-    with ranks.refusing_together(group):
+    with named_group.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, Mapping) or options.sweeps_threads:
             raise UsageError(
@@ -141,7 +141,7 @@ def sweep(
         setup: gets the point as keywords and returns the variants' arguments, of which a tuple
             is unpacked. Without it the variants get the point as keywords
     """
-    with ranks.refusing_together(group):
+    with named_group.refusing_together(group):
         options = Options.among(locals())
         program = Functions(variants, _callers_variables(), setup, each, options.amounts)
         measurement, grid = Measurement(options), _axes(axes)
@@ -184,7 +184,7 @@ def profile(
         axes: each axis's values by its name; the first is x
         setup: as in `sweep`
     """
-    with ranks.refusing_together(group):
+    with named_group.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
             raise UsageError(

@@ -12,7 +12,7 @@ from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.run.status import Listener
-from nbtime.capture.runtime import ranks
+from nbtime.capture.runtime import named_group
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
@@ -71,7 +71,7 @@ class Measurement:
 
         Any other result gets the `remarks` among its notes.
         """
-        with ranks.refusing_together(self._options.group):
+        with named_group.refusing_together(self._options.group):
             runner = Runner(program, axes, self._options, collector)
             is_sweep = as_sweep or runner.axes or len(program.variants) > 1
             if is_sweep and self._options.vs is not None:

@@ -10,7 +10,7 @@ from nbtime import api
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
-from nbtime.capture.runtime import ranks
+from nbtime.capture.runtime import named_group
 from nbtime.errors import UsageError, add_hint
 from nbtime.measurement import Measurement, check_earlier_tree
 from nbtime.notebook import host, placing, ranges, sections, slips
@@ -76,7 +76,7 @@ class Command:
         keywords = self._line.keywords()
         if "group" in keywords:
             keywords["group"] = ranges.evaluate(keywords["group"], self._variables, "--group")
-        with ranks.refusing_together(keywords.get("group")):
+        with named_group.refusing_together(keywords.get("group")):
             if "vs" in keywords:
                 keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
                 check_earlier_tree(keywords["vs"])

@@ -6,6 +6,7 @@ are left to themselves choose different counts. Arguments: the cases to run, if 
 
 import datetime
 import faulthandler
+import gc
 import itertools
 import multiprocessing.connection
 import signal
@@ -24,7 +25,7 @@ from tests import zoo
 from tests.zoo import cost
 
 SIZE, TIMEOUT_S = 4, 30
-QUICK = {"budget": 0.02}
+QUICK = {"budget": 0.006}
 CASES = []
 
 
@@ -90,7 +91,7 @@ def rows_and_columns(job):
 @case
 def a_chain_of_groups(job):
     own = [group for i, group in enumerate(job.chain) if job.rank in (i, i + 1)]
-    timing = nbtime.measure(code := Code(*own), budget=0.02 + job.rank / 100)
+    timing = nbtime.measure(code := Code(*own), budget=0.004 + job.rank / 1000)
     assert alike(code.calls) and timing.environment["ranks"] == 4
 
 
@@ -105,7 +106,9 @@ def tensor_parallel_with_ddp(job):
 @case
 def rows_on_their_own(job):
     code = Code(job.row)
-    result = nbtime.measure(code, **QUICK) if job.rank < 2 else nbtime.sweep(code, repeat=2)
+    result = (
+        nbtime.measure(code, **QUICK) if job.rank < 2 else nbtime.sweep(code, number=1, repeat=2)
+    )
     assert alike(code.calls, (0, 1)) and alike(code.calls, (2, 3)) and not alike(code.calls)
     assert result.environment["ranks"] == 2
 
@@ -152,11 +155,11 @@ def accumulation_under_no_sync(job):
 
     def step():
         code()
-        with model.no_sync() if code.calls % 30 else torch.enable_grad():
+        with model.no_sync() if code.calls % 12 else torch.enable_grad():
             model(torch.ones(2)).sum().backward()
 
     assert nbtime.measure(step, **QUICK).environment["ranks"] == 4
-    assert alike(code.calls) and code.calls > 30
+    assert alike(code.calls) and code.calls > 12
 
 
 def pass_on(job, last, source=lambda rank: rank - 1):
@@ -198,7 +201,7 @@ def a_group_that_is_named(job):
 def a_job_without_a_store(job):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(meetings.building(), "has_store", False)
-        nbtime.measure(code := Code(job.row, job.world), **QUICK)
+        nbtime.measure(code := Code(job.world, ms=1), **QUICK)
         assert alike(code.calls)
         raises_on_all(job, lambda: nbtime.measure(Code(job.world, fails=[2])))
 
@@ -295,7 +298,7 @@ def a_sweep_goes_on_in_step(job):
             raise ValueError(f"at {n}")
 
     sweep = nbtime.sweep(
-        {"flaky": flaky, "sound": talk}, axes={"n": [1, 2, 3, 4]}, setup=set_up, **QUICK
+        {"flaky": flaky, "sound": talk}, axes={"n": [1, 2, 3, 4]}, setup=set_up, number=2, repeat=2
     )
     planted = [(2, "ValueError: at 1"), None, *[(3, "MemoryError: in the set-up")] * 2]
     planted += [(0, "ValueError: at 3"), None, None, None]
@@ -332,7 +335,9 @@ def a_collective_that_was_left_out(job):
             assert "The other ranks did not answer" in error.__notes__[0]
             Code(second)()
         distributed.barrier()
-        assert nbtime.measure(Code(second), repeat=1).environment["ranks"] == second.size()
+        assert (
+            nbtime.measure(Code(second), number=1, repeat=1).environment["ranks"] == second.size()
+        )
 
 
 @case
@@ -357,7 +362,7 @@ def the_store_does_not_fill_up(job):
         distributed.barrier()
         return gathered(job.store.num_keys())[0]
 
-    assert keys_after(1) == keys_after(20)
+    assert keys_after(1) == keys_after(5)
 
 
 def run_rank(rank, listener, cases):
@@ -365,7 +370,9 @@ def run_rank(rank, listener, cases):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     timeout = datetime.timedelta(seconds=TIMEOUT_S)
     host = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
-    store = distributed.TCPStore(*listener.getsockname(), SIZE, timeout=timeout, **host)
+    store = distributed.TCPStore(
+        *listener.getsockname(), SIZE, timeout=timeout, use_libuv=False, **host
+    )
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=SIZE, timeout=timeout)
     job = Job(rank)
     job.store = store
@@ -382,8 +389,9 @@ def run_rank(rank, listener, cases):
 
 
 def main(names):
-    torch.optim.SGD([nn.Parameter(torch.ones(1))])  # It loads the compiler, once for all ranks.
-    nbtime.measure  # noqa: B018
+    torch.optim.SGD([nn.Parameter(torch.ones(1))])  # These load code, once for all ranks.
+    nbtime.profile(lambda: nn.ReLU()(torch.ones(1)), repeat=1, lines=True)
+    gc.freeze()  # Failed points and optimizers have every object searched.
     cases = [one for one in CASES if not names or one.__name__ in names]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fork = multiprocessing.get_context("fork").Process

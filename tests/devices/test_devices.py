@@ -6,13 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import backend_registration
 
 import nbtime
 from nbtime.capture.runtime import caches, devices
+from tests.devices import four_ranks
 from tests.zoo import MS, cost
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @pytest.mark.skipif(
@@ -36,15 +42,11 @@ def test_on_the_simulated_device():
 def test_two_ranks_stay_in_step(job, tmp_path):
     if job == "sharded" and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot run FSDP2 on the CPU")
-    loopback = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-    }
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", f"tests.devices.{job}", str(rank), str(tmp_path / "store")],
             cwd=ROOT,
-            env={**os.environ, **loopback},
+            env={**os.environ, **LOOPBACK},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -60,9 +62,34 @@ def test_two_ranks_stay_in_step(job, tmp_path):
     assert outputs[0][0].splitlines()[-1] == outputs[1][0].splitlines()[-1]
 
 
-def test_a_process_group_without_sequence_numbers_does_not_stop_a_measurement(clock):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+def test_four_ranks_agree_and_fail_together():
+    command = [sys.executable, "-m", "tests.devices.four_ranks"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.split() == [case.__name__ for case in four_ranks.CASES]
 
+
+def test_a_group_is_checked_before_the_code_runs(notebook):
+    with pytest.raises(nbtime.UsageError, match="call init_process_group first"):
+        nbtime.measure(pytest.fail, group=1)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        notebook.run("import torch; world = torch.distributed.group.WORLD")
+        timing = notebook.result("%optime -o -n 1 -r 2 --group world 1")
+        assert len(timing.samples) == 2
+        assert "must be a process group" in notebook.refusal("%modeltree --group [0,1] 1 / 0")
+        group = torch.distributed.new_group([0])
+        torch.distributed.destroy_process_group(group)
+        with pytest.raises(nbtime.UsageError, match="group was destroyed"):
+            nbtime.sweep(pytest.fail, group=group)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_process_group_without_sequence_numbers_does_not_stop_a_measurement(clock):
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         assert nbtime.measure(lambda: cost(2), repeat=2).median == pytest.approx(2 * MS)

@@ -38,7 +38,7 @@ from nbtime.results.timing import TensorInfo
 _Result = TypeVar("_Result")
 
 
-class _Regrouped(BaseException):
+class Regrouped(BaseException):
     """Further ranks turned out to be linked in the middle of the sampling."""
 
 
@@ -259,7 +259,7 @@ class PointRun:
 
     def check_ranks(self) -> None:
         if self.ranks.is_sampling and self.ranks.count != self._agreed_ranks:
-            raise _Regrouped
+            raise Regrouped
 
     def prepare(self, variant: VariantRun, lines_up: bool = True) -> None:
         """Before a later call. No rank goes on alone into code that may communicate."""
@@ -268,31 +268,6 @@ class PointRun:
         variant.prepare()
         if variant.has_each:
             self.agree(lines_up=lines_up)
-
-    def sample(self, take_samples: Callable[[], None], forget: Callable[[], None]) -> None:
-        """Where further ranks turn out to be linked, `forget` the samples and start again."""
-        while True:
-            try:
-                self.ranks.is_sampling = True
-                return take_samples()
-            except _Regrouped:
-                forget()
-            finally:
-                self.ranks.is_sampling = False
-            self._agree_on_variants()
-            self._level_calls()
-
-    def _level_calls(self) -> None:
-        """Have all ranks make equally many, so that the next call that communicates is the same."""
-        for variant in self.active():
-            most = int(self.agree(variant.pace.calls)[0])
-            self.switch_to(variant)
-            with self.attempt(variant):
-                for _ in range(most - variant.pace.calls):
-                    variant.prepare()
-                    variant.code.loop(1)
-                variant.pace.calls = most
-                self.agree()
 
     @contextlib.contextmanager
     def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
@@ -361,13 +336,13 @@ class PointRun:
             variant.is_slow = slow and self.options.repeat is None
         if self.interrupt:
             return
-        self._agree_on_variants()
+        self.agree_on_variants()
         self._called.clear()
         self._baseline = None
         if self._guard:
             self.program.mute(self.session.undo)
 
-    def _agree_on_variants(self) -> None:
+    def agree_on_variants(self) -> None:
         self._agreed_ranks = self.ranks.count
         for variant in self.variants:
             own = variant.is_slow, bool(variant.code.each), bool(variant.error), not variant.error

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun, Regrouped, VariantRun
 from nbtime.capture.run.status import Status
 
 MAX_ROUNDS = 20_000
@@ -87,13 +87,39 @@ class Rounds(Generic[_Meter]):
         """Have `take_samples` run the rounds, up to an interrupt."""
         if not self._point.interrupt:
             with self._point.until_interrupted(), self._kept_whole():
-                self._point.sample(take_samples, self._start_again)
+                while not self._ends_with_the_same_ranks(take_samples):
+                    self._start_again()
+
+    def _ends_with_the_same_ranks(self, take_samples: Callable[[], None]) -> bool:
+        try:
+            self._point.ranks.is_sampling = True
+            take_samples()
+        except Regrouped:
+            return False
+        finally:
+            self._point.ranks.is_sampling = False
+        return True
 
     def _start_again(self) -> None:
-        self._order.seed(0)
-        self._start, self.elapsed = self._point.session.now(), 0.0
         for meter in self._meters:
             meter.start_again()
+        self._point.agree_on_variants()
+        for variant in self._point.active():
+            self._level_calls(variant)
+        self._order.seed(0)
+        self._start, self.elapsed = self._point.session.now(), 0.0
+
+    def _level_calls(self, variant: VariantRun) -> None:
+        """Have all ranks make equally many, so that they next communicate in the same one."""
+        point = self._point
+        most = int(point.agree(variant.pace.calls)[0])
+        point.switch_to(variant)
+        with point.attempt(variant):
+            for _ in range(most - variant.pace.calls):
+                variant.prepare()
+                variant.code.loop(1)
+            variant.pace.calls = most
+            point.agree()
 
     @contextlib.contextmanager
     def _kept_whole(self) -> Iterator[None]:

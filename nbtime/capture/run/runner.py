@@ -83,7 +83,8 @@ class Runner:
         self._keeps_partial = False
         #: Raised once the point that it cut short has joined the result.
         self._interrupt: KeyboardInterrupt | None = None
-        self._ranks = Ranks()
+        #: Made anew for each call of `measure`.
+        self._ranks: Ranks
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)

@@ -14,8 +14,8 @@ from nbtime.capture.runtime.session import Undo
 
 #: Some ranks of the job, with a bit for each.
 RankSet = int
-#: For each process group, a count of operations.
-Counts = collections.Counter[Any]
+#: A count of operations for each process group, by its name, which does not keep it alive.
+Counts = collections.Counter[str]
 
 
 def is_distributed() -> bool:
@@ -32,11 +32,15 @@ def members(group: Any) -> RankSet:
     return sum(1 << rank for rank in distributed.get_process_group_ranks(group))
 
 
-def _sequence_numbers() -> Counts:
+def counted_groups() -> dict[Any, int]:
     if not is_distributed():
-        return collections.Counter()
+        return {}
     private.require(private.Feature.DISTRIBUTED)  # The user's code may have just joined the job.
-    return collections.Counter(private.collectives_so_far())
+    return private.collectives_so_far()
+
+
+def _by_name(counts: dict[Any, int]) -> Counts:
+    return collections.Counter({group.group_name: count for group, count in counts.items()})
 
 
 class Links:
@@ -46,32 +50,35 @@ class Links:
         #: Each link, with its group unless it is only a pair within one.
         self.found: dict[RankSet, Any] = {}
         #: The groups with sends or receives, which some backends count as they do collectives.
-        self.with_pairs: set[Any] = set()
+        self.with_pairs: set[str] = set()
         #: Goes up with each sign of communication, counted by a backend or not.
         self.signs = 0
         self._counts: Counts = collections.Counter()
-        self._latest = _sequence_numbers()
-        self._linked: set[Any] = set()
+        self._latest = _by_name(counted_groups())
+        self._linked: set[str] = set()
         self._hears_pairs = False
         self._from_any_rank: list[tuple[Any, Any]] = []
 
     def look(self) -> Counts:
         """Find new links. Returns the operations of the user's code so far."""
         for group in self._advance():
-            if self._hears_pairs or group not in self.with_pairs:
+            if self._hears_pairs or group.group_name not in self.with_pairs:
                 self._link(group)
         return self._counts.copy()
 
-    def _advance(self) -> Counts:
-        latest = _sequence_numbers()
+    def _advance(self) -> list[Any]:
+        """Returns the groups that were used since the last time."""
+        if not (groups := counted_groups()):
+            return []
+        latest = _by_name(groups)
         new, self._latest = latest - self._latest, latest
         self._counts += new
         self.signs += new.total()
-        return new
+        return [group for group in groups if group.group_name in new]
 
     def _link(self, group: Any) -> None:
-        if group not in self._linked:
-            self._linked.add(group)
+        if group.group_name not in self._linked:
+            self._linked.add(group.group_name)
             self.found[members(group)] = group
 
     @contextlib.contextmanager
@@ -79,14 +86,16 @@ class Links:
         """Round nbtime's own collectives."""
         self.look()
         yield
-        self._latest = _sequence_numbers()
+        self._latest = _by_name(counted_groups())
 
     def meet(self, module: torch.nn.Module) -> None:
         """Under `no_sync`, a model that is about to be called communicates only in a later call."""
         is_parallel = isinstance(module, torch.nn.parallel.DistributedDataParallel)
         if is_parallel and module.training and torch.is_grad_enabled() and is_distributed():
-            self.signs += 1
-            self._link(module.process_group)
+            group: Any = module.process_group
+            self._link(group)
+            if group.group_name not in self._latest:  # Its backend will give no other sign.
+                self.signs += 1
 
     @contextlib.contextmanager
     def hearing_pairs(self, undo: Undo) -> Iterator[None]:
@@ -110,7 +119,7 @@ class Links:
         self._advance()
         self.signs += 1
         group = args[0]
-        self.with_pairs.add(group)
+        self.with_pairs.add(group.group_name)
         if name == "recv_anysource":
             self._from_any_rank.append((group, work))
         else:

@@ -77,7 +77,7 @@ class Room:
         return self._read()
 
     def _pause(self, waited: float) -> None:
-        time.sleep(max(PAUSE_PER_RANK_S * self._size, min(waited / 10, LONG_PAUSE_S)))
+        time.sleep(max(PAUSE_PER_RANK_S * self._size, min(waited / 4, LONG_PAUSE_S)))
 
     def _read(self) -> Message:
         outcome: Message = json.loads(self._store.get(self._key))

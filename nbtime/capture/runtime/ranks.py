@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import distributed
 
-from nbtime.capture.runtime import devices, links, private, troubles
+from nbtime.capture.runtime import devices, links, minutes, troubles
 from nbtime.capture.runtime.held_interrupt import HeldInterrupt
 from nbtime.capture.runtime.links import Links
 from nbtime.capture.runtime.links import is_distributed as is_distributed
 from nbtime.capture.runtime.meetings import CalledOff, Message
 from nbtime.capture.runtime.team import Team
 from nbtime.capture.runtime.troubles import Extent, Trouble
-from nbtime.errors import RankError, UsageError, add_hint
+from nbtime.errors import RankError, add_hint
 
 _NOT_TOLD = (
     "The other ranks did not answer. Any that is blocked in a collective which this rank did not "
@@ -25,56 +25,6 @@ _TOO_LATE = (
     "The code first communicated in a later call, when the ranks had chosen different counts. "
     "Name the ranks with group=."
 )
-
-
-def check_group(group: object) -> None:
-    if group is None:
-        return
-    if not is_distributed():
-        raise UsageError("group needs a distributed job: call init_process_group first.")
-    if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
-        raise UsageError(
-            f"Rank {distributed.get_rank()} is not in this group: only its members may pass it."
-        )
-    if not isinstance(group, distributed.ProcessGroup):
-        raise UsageError(
-            "group must be a process group, such as torch.distributed.group.WORLD or "
-            f"mesh.get_group(name), not {type(group).__name__}."
-        )
-    try:
-        links.members(group)
-    except (ValueError, KeyError):
-        raise UsageError("group was destroyed, or is no part of this distributed job.") from None
-
-
-@contextlib.contextmanager
-def refusing_together(group: object) -> Iterator[None]:
-    """Round the checks of a request. The group's other ranks hear of a refusal when they start."""
-    check_group(group)
-    try:
-        yield
-    except Exception as error:
-        if group is not None:
-            Team(group, lambda: None).call_off(troubles.of(error, Extent.RUN))
-        raise
-
-
-def _merge(messages: list[Message]) -> Message:
-    numbers: dict[str, float] = {}
-    places: dict[str, dict[str, int]] = {}
-    for message in sorted(messages, key=lambda message: message["rank"]):
-        for name, number in message["numbers"].items():
-            numbers[name] = max(numbers.get(name, number), number)
-        for aspect, place in message["place"].items():
-            places.setdefault(aspect, {}).setdefault(place, message["rank"])
-    found = [message["trouble"] for message in messages if message["trouble"]]
-    return {
-        "numbers": numbers,
-        "places": {aspect: list(seen.items())[:2] for aspect, seen in places.items()},
-        "trouble": max(found, key=troubles.gravity, default=None),
-        "untold": max(message["untold"] for message in messages),
-        "grows": any(message["grows"] for message in messages),
-    }
 
 
 class Ranks:
@@ -131,6 +81,7 @@ class Ranks:
         finally:
             self._interrupt.stop()
             self._shared = None
+            self.links.found.clear()  # A group that is destroyed must be freed at once.
             if self._has_all_present and is_distributed():
                 self._team.part()
         self._interrupt.deliver()
@@ -191,7 +142,7 @@ class Ranks:
             return numbers
         trouble = outcome["trouble"]
         if not trouble or trouble["extent"] < Extent.RUN:
-            trouble = _out_of_step(outcome) or trouble
+            trouble = minutes.out_of_step(outcome) or trouble
         if trouble and trouble["extent"] < Extent.RUN and not self._are_even():
             trouble = {**trouble, "extent": Extent.RUN, "text": f"{trouble['text']} · {_UNEVEN}"}
             if error and mine:
@@ -258,17 +209,17 @@ class Ranks:
             "grows": bool(new),
         }
         with self.links.unobserved():
-            if self.are_several and not (outcome := team.meet(message, _merge))["grows"]:
+            if self.are_several and not (outcome := team.meet(message, minutes.merge))["grows"]:
                 return outcome
             self._is_joining, self._starting_lines = True, []
             team.join(new)
-            outcome = team.meet(message, _merge) if self.are_several else {}
+            outcome = team.meet(message, minutes.merge) if self.are_several else {}
             self._is_joining = False
         return outcome or None
 
     def _groups(self) -> dict[str, Any]:
         """Those that lie wholly within the team, by names that all their members know."""
-        groups = {*private.collectives_so_far(), *filter(None, [self._group])}
+        groups = {*links.counted_groups(), *filter(None, [self._group])}
         ranks = {group: links.members(group) for group in groups}
         return {
             f"{group.group_name} from {(members & -members).bit_length() - 1}": group
@@ -287,8 +238,9 @@ class Ranks:
         """Whether all ranks have started the same collectives, which need not block."""
         counts, numbers = self.links.look(), dict[str, float]()
         for name, group in self._groups().items():
-            numbers[f"most {name}"], numbers[f"least {name}"] = counts[group], -counts[group]
-            numbers[f"pairs {name}"] = group in self.links.with_pairs
+            count = counts[group.group_name]
+            numbers[f"most {name}"], numbers[f"least {name}"] = count, -count
+            numbers[f"pairs {name}"] = group.group_name in self.links.with_pairs
         agreed = self._side_meeting(numbers)
         names = (key.removeprefix("most ") for key in agreed if key.startswith("most "))
         return all(
@@ -303,7 +255,7 @@ class Ranks:
         counts, groups, numbers = self.links.look(), self._groups(), dict[str, float]()
         places = {name: _device_for(group, used) for name, group in groups.items()}
         for name, group in groups.items():
-            numbers[f"used {name}"] = counts[group] > 0 or group is self._group
+            numbers[f"used {name}"] = counts[group.group_name] > 0 or group is self._group
             numbers[f"unfit {name}"] = places[name] is None
         agreed = self._side_meeting(numbers)
         self._starting_lines = [
@@ -333,17 +285,3 @@ def _device_for(group: Any, used: devices.Devices) -> torch.device | None:
     """Where the group's backend takes tensors, among the devices that the code uses."""
     backends = dict(pair.split(":") for pair in distributed.get_backend_config(group).split(","))
     return next((d for d in (torch.device("cpu"), *used.used) if d.type in backends), None)
-
-
-def _out_of_step(outcome: Message) -> Trouble | None:
-    for seen in outcome["places"].values():
-        if len(seen) > 1:
-            (first, one), (second, other) = seen
-            why = "All must make the same call."
-            if untold := outcome["untold"]:
-                why = f"{untold} · It knew of no other rank yet: name them with group=."
-            text = (
-                f"The ranks are out of step: rank {one} has {first}, rank {other} {second}. {why}"
-            )
-            return troubles.new(Extent.REFUSAL, text)
-    return None
