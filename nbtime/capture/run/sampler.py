@@ -91,9 +91,13 @@ class BlockMeter(Meter):
         return wall, launch, device
 
     def _span(self, number: int, settle: bool = True) -> tuple[float, float, float]:
-        pace, loop = self.variant.pace, self.variant.code.loop
-        with pace.of_calls(number, lambda: loop(1)):
-            return self._time(pace.counting(loop), number, settle)
+        pace = self.variant.pace
+        with pace.of_calls(number, self._call_after_an_error):
+            return self._time(pace.counting(self.variant.code.loop), number, settle)
+
+    def _call_after_an_error(self) -> None:
+        self.variant.code.reset()
+        self.variant.code.loop(1)
 
     def _time(
         self, loop: Callable[[int], None], number: int, settle: bool

@@ -98,10 +98,12 @@ class Links:
                 self.signs += 1
 
     @contextlib.contextmanager
-    def hearing_pairs(self, undo: Undo) -> Iterator[None]:
+    def hearing_pairs(self, outer: Undo) -> Iterator[None]:
         """Hear each send and receive, as would slow the repeats."""
+        undo = Undo()  # What the block pushes on the outer one must last.
         with undo.scope():
             if is_distributed():
+                outer.push(undo.unwind)
                 routes: dict[tuple[type, str], detours.Route] = {
                     (distributed.ProcessGroup, name): functools.partial(self._pair, name)
                     for name in ("send", "recv", "recv_anysource")
