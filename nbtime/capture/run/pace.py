@@ -44,6 +44,9 @@ class Pace:
     @contextlib.contextmanager
     def of_calls(self, number: int, call_again: Callable[[], Any]) -> Iterator[None]:
         """Round so many calls, outside their timed span."""
+        if self.calls and not is_distributed():  # A first call may join a job.
+            yield
+            return
         links = self._ranks.links
         before, signs, self._started = links.look(), links.signs, 1
         try:

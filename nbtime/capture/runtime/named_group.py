@@ -28,7 +28,7 @@ def _check(group: object) -> None:
         )
     try:
         links.members(group)
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError):  # The last is from torch 2.6.
         raise UsageError("group was destroyed, or is no part of this distributed job.") from None
 
 
