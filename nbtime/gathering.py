@@ -6,7 +6,7 @@ import torch
 from torch import distributed
 
 from nbtime.analysis import gathering
-from nbtime.capture.runtime import ranks, session
+from nbtime.capture.runtime import links, named_group, session
 from nbtime.errors import UsageError
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -24,14 +24,9 @@ def _parcel(result: object, rank_count: int) -> Sweep | TreeSweep | str:
 
 
 def _members(group: Any) -> list[int]:
-    if not ranks.is_distributed():
-        if group is not None:
-            raise UsageError("group needs a distributed job: call init_process_group first.")
+    named_group.check(group)
+    if not links.is_distributed():
         return [0]
-    if group is distributed.GroupMember.NON_GROUP_MEMBER:
-        raise UsageError(f"Rank {distributed.get_rank()} is not in this group.")
-    if group is not None and not isinstance(group, distributed.ProcessGroup):
-        raise UsageError(f"group must be a ProcessGroup, not {type(group).__name__}.")
     return distributed.get_process_group_ranks(group or distributed.group.WORLD)
 
 

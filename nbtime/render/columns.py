@@ -4,7 +4,7 @@ A host that strips styles leaves the rows in their `<pre>`, where the spaces ali
 the spaces collapse.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 from markupsafe import Markup
@@ -23,8 +23,9 @@ _BAR_AFTER = "total"
 _BAR_COLOURS = (blocks.FORWARD, blocks.BACKWARD, blocks.OTHER)
 
 
-def swatch(colour: str, pixels: float) -> str:
+def swatch(colour: str, pixels: float, gap: int = 0) -> str:
     style = f"display:inline-block;height:9px;width:{pixels:.1f}px;background-color:{colour}"
+    style += f";margin-right:{gap}px" if gap else ""
     return f'<span style="{style}"></span>'
 
 
@@ -82,23 +83,25 @@ class Columns:
             slot += f'<i style="{style}">{{bar}}</i>'
         return slot
 
-    def _padded(self, column: str, text: str) -> str:
-        width = self._characters[column]
-        return "  " + escape(text.ljust(width) if column in self._tree.words else text.rjust(width))
+    def _row(self, texts: Sequence[str], bar: str, keys: Mapping[str, str]) -> Markup:
+        """A cell's spaces end the cell before it, where they take no room."""
+        parts = [""]
+        for column, text in zip(self._ems, texts, strict=True):
+            spaces = " " * (self._characters[column] - len(text))
+            before, after = ("", spaces) if column in self._tree.words else (spaces, "")
+            parts[-1] += f"  {before}"
+            parts.append(keys.get(column, "") + escape(text) + after)
+        return Markup(parts[0] + self._layout.format(*parts[1:], bar=bar))
 
     def headings(self) -> Markup:
-        keys = {column: swatch(colour, 9) for column, colour in self._keyed.items()}
-        texts = (keys.get(column, "") + self._padded(column, column) for column in self._ems)
-        return Markup(self._layout.format(*texts, bar=""))
+        keys = {name: swatch(colour, 9, gap=4) for name, colour in self._keyed.items()}
+        return self._row(list(self._ems), "", keys)
 
     def cells(self, line: Line) -> Markup:
         """In the template this takes twice as long."""
         parts = zip(_BAR_COLOURS, line.bar, strict=True)
-        bar = "".join(
-            swatch(colour, share * BAR_PIXELS) for colour, share in parts if share >= 0.004
-        )
-        texts = (self._padded(column, self._text(line, column)) for column in self._ems)
-        return Markup(self._layout.format(*texts, bar=bar))
+        bar = "".join(swatch(colour, part * BAR_PIXELS) for colour, part in parts if part >= 0.004)
+        return self._row([self._text(line, column) for column in self._ems], bar, {})
 
     def name(self, line: Line | None, level: int) -> Markup:
         """What stands in the names' column; for None, its heading."""

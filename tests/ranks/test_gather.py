@@ -154,7 +154,7 @@ def test_what_cannot_be_gathered_is_refused_with_its_rank():
     ]:
         with pytest.raises(nbtime.UsageError, match=f"rank 0 .*{words}"):
             nbtime.gather(given)
-    with simulated_ranks.job(2), pytest.raises(nbtime.UsageError, match="ProcessGroup"):
+    with simulated_ranks.job(2), pytest.raises(nbtime.UsageError, match="process group"):
         nbtime.gather(timing, group=[0, 1])
 
 

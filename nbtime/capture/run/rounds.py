@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun, Regrouped, VariantRun
 from nbtime.capture.run.status import Status
 
 MAX_ROUNDS = 20_000
@@ -52,6 +52,11 @@ class Meter:
         for column in self.columns:
             del column[count:]
 
+    def start_again(self) -> None:
+        self.keep(0)
+        self.is_wanted = True
+        self.variant.code.reset()
+
     @contextlib.contextmanager
     def whole_or_not_at_all(self) -> Iterator[None]:
         """Round one sample, of which an interrupt must leave nothing."""
@@ -78,8 +83,46 @@ class Rounds(Generic[_Meter]):
         #: How long each meter's latest turn took.
         self._took: dict[Meter, float] = {}
 
+    def sample(self, take_samples: Callable[[], None]) -> None:
+        """Have `take_samples` run the rounds, up to an interrupt."""
+        if not self._point.interrupt:
+            with self._point.until_interrupted(), self._kept_whole():
+                while not self._ends_with_the_same_ranks(take_samples):
+                    self._start_again()
+
+    def _ends_with_the_same_ranks(self, take_samples: Callable[[], None]) -> bool:
+        try:
+            self._point.ranks.is_sampling = True
+            take_samples()
+        except Regrouped:
+            return False
+        finally:
+            self._point.ranks.is_sampling = False
+        return True
+
+    def _start_again(self) -> None:
+        for meter in self._meters:
+            meter.start_again()
+        self._point.agree_on_variants()
+        for variant in self._point.active():
+            self._level_calls(variant)
+        self._order.seed(0)
+        self._start, self.elapsed = self._point.session.now(), 0.0
+
+    def _level_calls(self, variant: VariantRun) -> None:
+        """Have all ranks make equally many, so that they next communicate in the same one."""
+        point = self._point
+        most = int(point.agree(variant.pace.calls)[0])
+        point.switch_to(variant)
+        with point.attempt(variant):
+            for _ in range(most - variant.pace.calls):
+                variant.prepare()
+                variant.code.loop(1)
+            variant.pace.calls = most
+            point.agree()
+
     @contextlib.contextmanager
-    def kept_whole(self) -> Iterator[None]:
+    def _kept_whole(self) -> Iterator[None]:
         """After an interrupt, forget the round under way, so that the variants stay paired."""
         try:
             yield
@@ -115,18 +158,18 @@ class Rounds(Generic[_Meter]):
 
     def take(self, meter: _Meter) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
-        point, took, call = self._point, 0.0, 0.0
+        point, took, is_slow = self._point, 0.0, 0.0
         if point.has_listener:
             point.tell(self._status())
         with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):
             began = point.session.now()
             meter.sample()
-            took, call = point.session.now() - began, meter.samples[-1]
+            now, is_too_long = point.session.now(), meter.samples[-1] > point.options.max_call
+            took, is_slow, self.elapsed = point.agree(now - began, is_too_long, now - self._start)
+        point.check_ranks()
         self._took[meter] = took
-        elapsed = point.session.now() - self._start
-        took, call, self.elapsed = point.ranks.largest(took, call, elapsed)
         # One slow call among many, such as a pause of the whole process, does not end sampling.
-        if meter.judges_slowness and len(meter.samples) == 1 and call > point.options.max_call:
+        if meter.judges_slowness and len(meter.samples) == 1 and is_slow:
             meter.variant.is_slow = True
         return took
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtime import units
-from nbtime.capture.runtime import detours, devices, private, private_parallel
+from nbtime.capture.runtime import detours, devices, private, private_distributed
 from nbtime.capture.runtime.detours import Call, Route
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.tracing import phase_calls, waiting
@@ -51,7 +51,7 @@ class Phases:
         yield from ((function, self._next_batch) for function in phase_calls.batches())
         yield from ((function, self._upkeep) for function in phase_calls.loader_upkeep())
         yield from ((function, self._wait) for function in phase_calls.waits())
-        for cls, name in private_parallel.waiting_methods():
+        for cls, name in private_distributed.waiting_methods():
             yield getattr(cls, name), self._collective
 
     def start_run(self, undo: Undo) -> None:

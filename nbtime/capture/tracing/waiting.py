@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import distributed
 from torch.compiler import is_dynamo_compiling
 
-from nbtime.capture.runtime import private, private_parallel, ranks, session
+from nbtime.capture.runtime import links, private, private_distributed, session
 from nbtime.capture.tracing.lane import Call, Lane
 
 
@@ -61,10 +61,10 @@ class _Listeners:
 
     def add(self, tracer: _HasLanes) -> None:
         """At each timed call of the model, since it may have been sharded after the last."""
-        if not ranks.is_distributed() or session.is_measuring():
+        if not links.is_distributed() or session.is_measuring():
             return
         self._tracers.add(tracer)
-        for cls, name in [(distributed.Work, "wait"), *private_parallel.waiting_methods()]:
+        for cls, name in [(distributed.Work, "wait"), *private_distributed.waiting_methods()]:
             if (cls, name) not in self._wrapped:
                 method = vars(cls)[name]
                 self._wrapped[cls, name] = method, self._wrapper(getattr(cls, name))
