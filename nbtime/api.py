@@ -210,22 +210,23 @@ def allocations() -> AbstractContextManager[AllocationLog]:
 
 
 @overload
-def decorate(model: _Model, methods: Iterable[str] = ()) -> _Model: ...
+def decorate(model: _Model, methods: Iterable[str] = (), *, every: int = 1) -> _Model: ...
 @overload
-def decorate(*, methods: Iterable[str] = ()) -> Callable[[_Model], _Model]: ...
-def decorate(model: Any = ..., methods: Iterable[str] = ()) -> Any:
+def decorate(*, methods: Iterable[str] = (), every: int = 1) -> Callable[[_Model], _Model]: ...
+def decorate(model: Any = ..., methods: Iterable[str] = (), *, every: int = 1) -> Any:
     """Make a model accumulate forward and backward time for every submodule, and return it.
 
     Args:
         model: a module, or a class whose every instance is to be decorated
         methods: further methods to time, such as "generate" or "encoder.embed"
+        every: time one call of the model in so many, and estimate the totals from those
     """
     if model is ...:
-        return functools.partial(decorate, methods=methods)
+        return functools.partial(decorate, methods=methods, every=every)
     if isinstance(model, torch.nn.Module):
-        decoration.decorate(model, methods)
+        decoration.decorate(model, methods, every)
     elif isinstance(model, type) and issubclass(model, torch.nn.Module):
-        decoration.decorate_class(model, methods)
+        decoration.decorate_class(model, methods, every)
     else:
         raise UsageError(
             f"decorate needs a torch.nn.Module or a subclass, not {type(model).__name__}."

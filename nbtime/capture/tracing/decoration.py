@@ -270,13 +270,13 @@ def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
     return [path for path in names if path.rpartition(".")[2] != "forward"]
 
 
-def decorate(model: torch.nn.Module, methods: Iterable[str]) -> None:
+def decorate(model: torch.nn.Module, methods: Iterable[str], every: int = 1) -> None:
     private.require(private.Feature.DECORATE)
     names = _check_methods(model, methods)
     _decorations.setdefault(model, Decoration).attach(model, names)
 
 
-def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str]) -> None:
+def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: int = 1) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
     names = [methods] if isinstance(methods, str) else list(methods)
