@@ -3,12 +3,14 @@
 Nothing here starts a driver that the user's code has not started.
 """
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from nbtime.capture.runtime import private
 from nbtime.errors import UsageError
 
 #: Backends that say whether they have started and count their allocations.
@@ -135,25 +137,35 @@ def new_event(device: torch.device) -> Any:
     return backend(device).Event(enable_timing=True)
 
 
-def _current_stream(device: torch.device) -> Any:
-    find = getattr(backend(device), "current_stream", None)
+def stream_finder(device: torch.device) -> Callable[[], Any]:
+    """A quick function that gives the device's current stream."""
     if device.type != "cuda":
-        return find(device) if find else None
-    # Making a CUDA stream's Python object takes longer than recording an event on it.
-    key = device.index, torch.accelerator.current_stream(device.index).stream_id
-    if key not in _cuda_streams:
-        _cuda_streams[key] = torch.cuda.current_stream(device)
-    return _cuda_streams[key]
+        find = getattr(backend(device), "current_stream", None)
+        return functools.partial(find, device) if find else lambda: None
+    index = device.index
+
+    def current() -> Any:
+        # Making a CUDA stream's Python object takes longer than recording an event on it.
+        key = index, private.cuda_stream_number(index)
+        if key not in _cuda_streams:
+            _cuda_streams[key] = torch.cuda.current_stream(device)
+        return _cuda_streams[key]
+
+    return current
 
 
 def record(event: Any, device: torch.device) -> Any:
-    event.record(_current_stream(device))
+    event.record(stream_finder(device)())
     return event
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured, when events may not be timed or queried."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return can_capture(device) and torch.cuda.is_current_stream_capturing()
 
 
 def hardware_name(device: torch.device) -> str | None:

@@ -113,6 +113,23 @@ after_backward_pass: Callable[[Callable[[], None]], None] = Name(
     Feature.DECORATE,
     Feature.DISTRIBUTED,
 ).get()
+_TENSOR_HOOKS = Name("torch:Tensor._backward_hooks", Feature.DECORATE).attribute
+#: The method by which a node takes on a tensor's hooks. It costs a twentieth of `register_prehook`.
+SHARE_HOOKS = Name(
+    "torch.autograd.graph:Node._register_hook_dict",
+    Feature.DECORATE,
+    owner=lambda: torch.autograd.function.BackwardCFunction,
+).attribute
+
+
+def hook_carrier(hook: Callable[[Any], None]) -> torch.Tensor:
+    """An empty tensor for SHARE_HOOKS, which gives `hook` for good to any number of nodes."""
+    with without_modes():
+        carrier = torch.empty(0, device="cpu")
+        setattr(carrier, _TENSOR_HOOKS, {0: hook})
+    return carrier
+
+
 _before_step = Name("torch.optim.optimizer:_global_optimizer_pre_hooks", Feature.REPEATS, *_TRACERS)
 _after_step = Name("torch.optim.optimizer:_global_optimizer_post_hooks", *_TRACERS)
 
@@ -272,8 +289,9 @@ class DispatchMode(_Mode):
         return False
 
 
-_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", Feature.OPERATORS).get()
-_no_function_modes = Name("torch._C:DisableTorchFunction", Feature.OPERATORS).get()
+_UNSEEN_BY_MODES = (Feature.OPERATORS, Feature.DECORATE)
+_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", *_UNSEEN_BY_MODES).get()
+_no_function_modes = Name("torch._C:DisableTorchFunction", *_UNSEEN_BY_MODES).get()
 
 
 @contextlib.contextmanager
@@ -314,6 +332,14 @@ _block_opener = Name("torch:ops.profiler._record_function_enter_new", Feature.OP
 def block_opener_place() -> tuple[Any, str]:
     """Where `record_function` finds the operator that opens its span."""
     return _block_opener.owner(), _block_opener.attribute
+
+
+# Devices
+
+#: A number for the current stream of a CUDA device, by the device's index.
+cuda_stream_number: Callable[[int], int] = Name("torch._C:_cuda_getCurrentRawStream").get(
+    lambda index: torch.accelerator.current_stream(index).stream_id
+)
 
 
 # Distributed jobs

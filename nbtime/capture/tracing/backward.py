@@ -24,6 +24,8 @@ number_of = operator.methodcaller(private.NODE_NUMBER)
 class Borders:
     #: Nodes that start a stretch, each with the backward account of its maker.
     starts: list[tuple[Any, Account]] = field(default_factory=list)
+    #: How many of them, at the front, are roots.
+    roots: int = 0
     #: Nodes made before the first mark that marked nodes lead to.
     older: list[Any] = field(default_factory=list)
     #: The marked node that runs last.
@@ -34,38 +36,47 @@ def borders(roots: Iterable[Any], marks: Marks) -> Borders:
     leaf, owners = private.LEAF_NUMBER, marks.owners
     numbers = marks.numbers
     found, lowest = Borders(), leaf
+    # Calling the method by its name takes less than half the time of `number_of`.
+    starts, count, method = found.starts, len(numbers), private.NODE_NUMBER
     seen: set[int] = set()
     # Nodes reached from another stretch, by number. A root counts as one.
     entered = {number_of(root): root for root in roots}
-    todo = list(entered.items())
-    while todo:
-        number, node = todo.pop()
-        if number == leaf:
-            continue
-        stretch = bisect_right(numbers, number) - 1
-        if stretch < 0:
+    entered.pop(leaf, None)
+    todo = list(entered)
+    root_numbers = set(todo)
+    inside: list[Any] = []
+    for start in todo:
+        node, after = entered[start], bisect_right(numbers, start)
+        if not after:
             found.older.append(node)
             continue
-        low, owner = numbers[stretch], owners[stretch]
+        owner = owners[after - 1]
         if owner and owner.node:
-            found.starts.append((node, owner.node.accounts[BACKWARD]))
-        inside = [] if number in seen else [(number, node)]
-        seen.add(number)
-        high = numbers[stretch + 1] if stretch + 1 < len(numbers) else leaf
-        for number, node in inside:
-            if number < lowest:
-                lowest, found.last = number, node
+            starts.append((node, owner.node.accounts[BACKWARD]))
+            if start in root_numbers:
+                found.roots += 1
+        if start in seen:
+            continue
+        seen.add(start)
+        if start < lowest:
+            lowest, found.last = start, node
+        low, high = numbers[after - 1], numbers[after] if after < count else leaf
+        while True:
             for child, _ in node.next_functions:
-                if child is None:
+                if child is None or (number := getattr(child, method)()) == leaf:
                     continue
-                number = number_of(child)
-                if low <= number < high:
-                    if number not in seen:
-                        seen.add(number)
-                        inside.append((number, child))
-                elif number not in entered:
-                    entered[number] = child
-                    todo.append((number, child))
+                if not low <= number < high:
+                    if number not in entered:
+                        entered[number] = child
+                        todo.append(number)
+                elif number not in seen:
+                    seen.add(number)
+                    inside.append(child)
+                    if number < lowest:
+                        lowest, found.last = number, child
+            if not inside:
+                break
+            node = inside.pop()
     return found
 
 

@@ -20,7 +20,7 @@ from nbtime.capture.tracing.stopwatch import Stopwatch
 class _Lanes(threading.local):
     def __init__(self, clock: Callable[[], float], steps: ModelSteps) -> None:
         self.lane = Lane(clock)
-        self.lane.steps = self.steps = steps
+        self.lane.steps = steps
 
 
 class Trained:
@@ -58,6 +58,7 @@ class ModelTracer:
         #: One of the model's tensors, to tell where the model is when its arguments do not.
         self.witness: Callable[[], torch.Tensor | None] = lambda: None
         self._on_entry = on_entry
+        self._backward = functools.cache(functools.partial(_Backward, self))
 
     def call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:
         lane = self.local.lane
@@ -94,7 +95,7 @@ class ModelTracer:
             if account.phase in (FIRST, LATER):
                 self.steps.model_call_ended(node, marks is not None)
         if marks:
-            _Backward(self, lane.stopwatch, outer if recomputing else None).hook(value, marks)
+            self._backward(lane.stopwatch, recomputing).hook(value, marks)
         if lane.stopwatch:
             lane.stopwatch.read()
         return value
@@ -135,48 +136,44 @@ class ModelTracer:
 
 
 class _Backward:
-    """The hooks on the graph of one call. They hold no tensor and die with the graph."""
+    """Follows backward passes through the model. One hook for each account serves all its calls."""
 
-    def __init__(
-        self, tracer: ModelTracer, stopwatch: Stopwatch | None, caller: Account | None
-    ) -> None:
-        self._local, self._trained, self._stopwatch = tracer.local, tracer.trained, stopwatch
-        #: For a call that recomputes a checkpoint: the backward account that it interrupted.
-        self._caller = caller
-        self._charging: Account | None = None
-        self._handles: list[Any] = []
+    def __init__(self, tracer: ModelTracer, stopwatch: Stopwatch | None, is_nested: bool) -> None:
+        self._tracer, self._local, self._stopwatch = tracer, tracer.local, stopwatch
+        #: Whether the calls recompute a checkpoint, so that their passes run inside another.
+        self._is_nested = is_nested
+        self._carriers: dict[Account, torch.Tensor] = {}
 
     def hook(self, value: object, marks: Marks) -> None:
         outputs = [tensor for _, tensor in objects.tensors_in(value)]
         # Writing in place to an output that is a view cuts the view's own node out of the graph.
         outputs += [base for base in map(private.view_base, outputs) if base is not None]
         found = backward.borders([t.grad_fn for t in outputs if t.grad_fn is not None], marks)
-        for node, account in found.starts:
-            node.register_prehook(functools.partial(self._enter, account))
         if not found.starts:
             return
-        found.last.register_hook(self._leave)
-        # These nodes can outlive the call's graph, so their hooks are weak and are removed with it.
-        leave, enter_again = _weakly(self._leave), _weakly(self._enter_again)
-        self._handles += [node.register_prehook(leave) for node in found.older]
-        for node, _ in found.last.next_functions:
-            if node is not None and backward.number_of(node) == private.LEAF_NUMBER:
-                self._handles += [node.register_prehook(enter_again), node.register_hook(leave)]
+        edges, carriers = _Edges(self._local, found), self._carriers
+        # A shared hook would also run where `autograd.grad` only reads an output's gradient.
+        for node, account in found.starts[: found.roots]:
+            node.register_prehook(functools.partial(self._enter_call, edges, account))
+        share = private.SHARE_HOOKS
+        for node, account in found.starts[found.roots :]:
+            if (carrier := carriers.get(account)) is None:
+                enter = functools.partial(self._enter, account)
+                carrier = carriers[account] = private.hook_carrier(enter)
+            getattr(node, share)(carrier)
 
-    def __del__(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def _enter_call(self, edges: "_Edges", account: Account, grads: object) -> None:
+        self._enter(account, grads)
+        self._local.lane.entered = edges.token
 
     def _enter(self, account: Account, grads: object) -> None:
         lane = self._local.lane
-        pass_id = private.backward_pass_id()
-        if lane.pass_id != pass_id:
+        if lane.pass_id != (pass_id := private.backward_pass_id()):
             self._begin(lane, pass_id)
-        self._charging = account
         lane.switch(account)
 
     def _begin(self, lane: Lane, pass_id: int) -> None:
-        if lane.account.phase == BACKWARD and self._caller is None:
+        if lane.account.phase == BACKWARD and not self._is_nested:
             lane.abandon()  # An error ended the last pass.
         resume, outer_pass, outer_resume = lane.account, lane.pass_id, lane.resume
         if resume is lane.idle:
@@ -187,18 +184,53 @@ class _Backward:
             lane.switch(resume)
             lane.pass_id, lane.resume = outer_pass, outer_resume
             if resume.phase != BACKWARD:
-                self._trained.saw_backward()
-                self._local.steps.backward_ended()
+                self._tracer.trained.saw_backward()
+                self._tracer.steps.backward_ended()
 
         private.after_backward_pass(end)
 
-    def _enter_again(self, grads: object) -> None:
-        if self._charging and self._local.lane.pass_id == private.backward_pass_id():
-            self._local.lane.switch(self._charging)
 
-    def _leave(self, *grads: object) -> None:
+class _Edges:
+    """The hooks by which a pass leaves one call's graph. They hold no tensor and die with it."""
+
+    def __init__(self, local: _Lanes, found: backward.Borders) -> None:
+        self._local = local
+        self.token = object()
+        #: The account of the call's last node, once that has run.
+        self._last: Account | None = None
+        self._handles: list[Any] = []
+        found.last.register_hook(self._leave_last)
+        # These nodes can outlive the call's graph, so their hooks are weak and are removed with it.
+        self._handles += [node.register_prehook(_weakly(self._leave)) for node in found.older]
+        enter, leave = _weakly(self._enter_leaf), _weakly(self._leave_leaf)
+        for node, _ in found.last.next_functions:
+            if node is not None and backward.number_of(node) == private.LEAF_NUMBER:
+                self._handles += [node.register_prehook(enter), node.register_hook(leave)]
+
+    def __del__(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _leave_last(self, *grads: object) -> None:
         lane = self._local.lane
-        if lane.account is self._charging:
+        if lane.pass_id == private.backward_pass_id() and lane.account is not lane.resume:
+            self._last, lane.entered = lane.account, None
+            lane.switch(lane.resume)
+
+    def _leave(self, grads: object) -> None:
+        """For a pass that skips the last node."""
+        lane = self._local.lane
+        if lane.entered is self.token and lane.pass_id == private.backward_pass_id():
+            lane.entered = None
+            lane.switch(lane.resume)
+
+    def _enter_leaf(self, grads: object) -> None:
+        if self._last and self._local.lane.pass_id == private.backward_pass_id():
+            self._local.lane.switch(self._last)
+
+    def _leave_leaf(self, *grads: object) -> None:
+        lane = self._local.lane
+        if lane.account is self._last:
             lane.switch(lane.resume)
 
 

@@ -20,9 +20,10 @@ _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Stands in for the accounts of a module with several places, whose calls must be routed.
 _NEVER_READY = (Account(None, OUTSIDE),) * 4
-#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module, and
-#: each by `getrefcount`.
-_OWN_REFERENCES = 6
+#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module and
+#: a variable, and each by `getrefcount`.
+_OWN_REFERENCES = 7
+_NO_ATTRIBUTES: dict[str, Any] = {}
 
 
 class Marks:
@@ -45,6 +46,7 @@ class Lane:
     __slots__ = (
         *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
         *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
+        "entered",
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -52,7 +54,7 @@ class Lane:
         self.account = self.idle = Account(None, OUTSIDE)
         self.since = 0.0
         self.marks: Marks | None = None
-        #: Whether a nested call needs no more than the host's clock and a mark.
+        #: Whether a nested call needs no more than a switch between accounts that are ready.
         self.is_quick = False
         self.is_inside = False
         self.describes_outputs = True
@@ -63,11 +65,13 @@ class Lane:
         self.observers: list[Callable[[Account], None]] = []
         #: For a decorated model: the backward pass under way, and the account to return to.
         self.pass_id, self.resume = -1, self.idle
+        #: Stands for the model call whose outputs that pass reached last.
+        self.entered: object = None
 
     @property
     def is_plain(self) -> bool:
-        """Whether a switch of accounts needs only the host's clock."""
-        return not (self.stopwatch or self.observers or private.is_script_tracing())
+        """Whether a switch of accounts needs only the clocks."""
+        return not (self.observers or private.is_script_tracing())
 
     def switch(self, account: Account) -> None:
         for observer in self.observers:
@@ -159,13 +163,13 @@ class TimedCall:
         if is_dynamo_compiling():
             return self._unhurried(args, kwargs)
         module = self._find()
+        own = _NO_ATTRIBUTES if module is None else module.__dict__
         if (
             self._slot is not None
             # Counting references rules out other holders faster than reading the caller's frame.
             and (
-                module is None
-                or module.__dict__.get(CALL_SLOT) is not self._slot
-                or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
+                own.get(CALL_SLOT) is not self._slot
+                or getrefcount(self._slot) + getrefcount(own) > _OWN_REFERENCES
             )
             and _getframe(1).f_locals.get("self", self) is not module
             and (borrowed := attachments.borrowers_call(self._find))
@@ -176,7 +180,6 @@ class TimedCall:
         account = self._accounts[outer.phase]
         if not (lane.is_quick and account.is_ready):
             return self._unhurried(args, kwargs)
-        own = module.__dict__
         if (
             not self._may_skip_hooks
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
@@ -186,6 +189,12 @@ class TimedCall:
         else:  # torch would go straight to `forward` too. Doing so here saves a call.
             call = module.forward
         account.calls += 1
+        if lane.stopwatch:
+            lane.switch(account)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                lane.switch(outer)
         marks = lane.marks
         if marks:
             marks.numbers.append(next_node_number())

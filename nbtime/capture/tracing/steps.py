@@ -19,7 +19,10 @@ from nbtime.results.steps import Step
 
 #: A run keeps its first and its latest pieces, and a decorated model its latest steps.
 FIRST_KEPT, LATEST_KEPT, DECORATED_KEPT = 1000, 9000, 1000
+_PARTS = len(Part)
 _Times = list[float]
+#: The part that ended, and the fields of that moment.
+_Turn = tuple[Part, float, Stopwatch | None, Any]
 
 
 @dataclass(slots=True)
@@ -40,7 +43,7 @@ class _Moment:
 
 
 def _nothing() -> _Times:
-    return [0.0] * len(Part)
+    return [0.0] * _PARTS
 
 
 def _plus(first: _Times, second: _Times) -> _Times:
@@ -94,19 +97,24 @@ class StepLog:
     A device's times are known only later, so what is to be done with them waits its turn too.
     """
 
+    #: How much may wait that needs no device.
+    _BATCH = 0
+
     def __init__(self) -> None:
         self._part = Part.IDLE
         self._times = _nothing()
         self._last: _Moment | None = None
-        self._waiting: collections.deque[tuple[Part, _Moment] | Callable[[], None]]
+        self._waiting: collections.deque[_Turn | Callable[[], None]]
         self._waiting = collections.deque()
         self._settling = threading.RLock()
+        self._uses_events = False
 
     def turn(self, part: Part, now: float, stopwatch: Stopwatch | None) -> None:
         """From now on, time belongs to `part`."""
         left, self._part = self._part, part
         event = stopwatch.event() if stopwatch else None
-        self._waiting.append((left, _Moment(now, None if event is None else stopwatch, event)))
+        self._uses_events = event is not None
+        self._waiting.append((left, now, stopwatch if self._uses_events else None, event))
 
     def skip(self) -> None:
         """Leave out the time since the last turn."""
@@ -114,7 +122,8 @@ class StepLog:
 
     def _then(self, action: Callable[[], None]) -> None:
         self._waiting.append(action)
-        self._settle(wait=False)
+        if self._uses_events or len(self._waiting) > self._BATCH:
+            self._settle(wait=False)
 
     def _settle(self, wait: bool) -> None:
         with self._settling:
@@ -122,7 +131,7 @@ class StepLog:
                 item = self._waiting[0]
                 if callable(item):
                     item()
-                elif not self._add(*item, wait):
+                elif not self._add(item[0], _Moment(*item[1:]), wait):
                     return
                 self._waiting.popleft()
 
@@ -212,6 +221,9 @@ class RunSteps(StepLog):
 
 class ModelSteps(StepLog):
     """The latest steps of a decorated model. The time before a call belongs to that call's step."""
+
+    # A model's call leaves the caches cold, so many at once cost little more than one.
+    _BATCH = 200
 
     def __init__(self) -> None:
         super().__init__()

@@ -10,11 +10,18 @@ from nbtime.capture.runtime import devices
 from nbtime.capture.tracing.accounts import Account
 
 
+def _has_passed(event: Any, wait: bool) -> bool:
+    if wait:
+        event.synchronize()
+    return wait or event.query()
+
+
 class Stopwatch:
     """Events on one device. They are read once they have passed, so nothing waits for them."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._stream, self._can_capture = devices.stream_finder(device), devices.can_capture(device)
         self._pool: list[Any] = []
         self._laps: collections.deque[tuple[Account, float, Any, Any, bool]] = collections.deque()
         self._reading = threading.Lock()
@@ -25,13 +32,14 @@ class Stopwatch:
 
     def event(self) -> Any:
         """None while a graph is captured: the host's time then counts."""
-        if devices.is_capturing(self.device):
+        if self._can_capture and devices.is_capturing(self.device):
             return None
         try:
             event = self._pool.pop()
         except IndexError:
             event = devices.new_event(self.device)
-        return devices.record(event, self.device)
+        event.record(self._stream())
+        return event
 
     def lap(self, account: Account, host_s: float, start: Any, is_last: bool) -> Any:
         """End an interval now. Returns the event that starts the next, unless this is the last."""
@@ -41,24 +49,28 @@ class Stopwatch:
         return None if is_last else end
 
     def read(self, wait: bool = False) -> None:
+        if devices.is_capturing(self.device):
+            return
+        laps, pool, passed = self._laps, self._pool, None
         with self._reading:
-            while self._laps:
-                account, host_s, start, end, is_last = self._laps[0]
-                seconds = self.between(start, end, wait)
-                if seconds is None:
+            while laps:
+                account, host_s, start, end, is_last = laps[0]
+                # Most laps start at the event that ended the one before.
+                if not (_has_passed(end, wait) and (start is passed or _has_passed(start, wait))):
                     return
-                self._laps.popleft()
+                seconds = start.elapsed_time(end) / 1e3
+                laps.popleft()
                 account.lag_s += seconds - host_s
-                self._pool += [start, end] if is_last else [start]
+                pool.append(start)
+                if is_last:
+                    pool.append(end)
+                passed = None if is_last else end
 
     def between(self, start: Any, end: Any, wait: bool) -> float | None:
         """Seconds from one event to another; None if they have not both passed."""
         if devices.is_capturing(self.device):
             return None
-        if wait:
-            start.synchronize()
-            end.synchronize()
-        elif not (end.query() and start.query()):
+        if not (_has_passed(end, wait) and _has_passed(start, wait)):
             return None
         return float(start.elapsed_time(end)) / 1e3
 
