@@ -58,6 +58,8 @@ class Code(enum.Enum):
     UNSEEN_COMPILED = "unseen-compiled"
     NOTHING_RECORDED = "nothing-recorded"
     ADDED_LATER = "added-later"
+    ESTIMATED = "estimated"
+    NOT_SAMPLED = "not-sampled"
     MANY_REGIONS = "many-regions"
     OLD_GRAPH = "old-graph"
 

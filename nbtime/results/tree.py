@@ -112,6 +112,8 @@ class ModuleTree(Result):
     #: The runs averaged, or the calls of a decorated model.
     runs: int
     accumulated: bool = False
+    #: Where a decorated model's totals are estimates, how many of those calls were timed.
+    timed_runs: int | None = None
     #: The same statement without tracing, and its first run.
     untraced_s: float | None = None
     first_call: float | None = None

@@ -11,6 +11,7 @@ import nbtime
 from nbtime.render.views.blocks import caption
 from tests.benchmarks import (
     compiled,
+    every,
     inside,
     lines,
     memory,
@@ -26,7 +27,7 @@ from tests.benchmarks import (
 )
 
 TOPICS = (
-    *(sampling, planted, trees, steps, lines, timeline, operators, roofline, compiled),
+    *(sampling, planted, trees, every, steps, lines, timeline, operators, roofline, compiled),
     *(sweeps, inside, memory, state),
 )
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]

@@ -12,9 +12,12 @@ from nbtime.capture.probes.totals import Totals
 from nbtime.capture.run import sampler
 from nbtime.capture.runtime import chunks, patches, session
 from nbtime.capture.state import snapshot
+from nbtime.capture.tracing import schedule
 from nbtime.capture.tracing.accounts import BACKWARD
+from nbtime.capture.tracing.attachments import Switchboard
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.phases import Phases
+from nbtime.capture.tracing.sampled import CallSampler
 from nbtime.render.views import timeline_layout
 from nbtime.stats import capacity, verdicts
 from tests.zoo import cost
@@ -29,6 +32,20 @@ def slow_backward_switches(ms):
         switch(lane, account)
 
     return mock.patch.object(Lane, "switch", slow_switch)
+
+
+@contextlib.contextmanager
+def slow_wrappers_left_in(ms):
+    turn, call = Switchboard.turn, CallSampler.call
+    with (
+        mock.patch.object(Switchboard, "turn", lambda board, on: turn(board, True)),
+        mock.patch.object(CallSampler, "call", lambda *args: cost(ms) or call(*args)),
+    ):
+        yield
+
+
+def fixed_stride():
+    return mock.patch.object(schedule, "timed_call", lambda block, every: (block + 1) * every)
 
 
 def costly_clock(ms):

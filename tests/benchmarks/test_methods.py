@@ -9,7 +9,7 @@ from torch import nn
 
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.tracing import rows
-from tests.benchmarks import planted, tools, trees
+from tests.benchmarks import every, faults, planted, tools, trees
 from tests.zoo import MS, Layer, cost
 
 
@@ -57,3 +57,9 @@ def test_a_traced_runs_wall_time_includes_pauses_and_bookkeeping(monkeypatch):
 def test_a_fault_counts_as_caught_only_if_it_turns_met_into_missed(sound, faulty, is_met):
     figures = [tools.at_most("ratio", value, 2) for value in (faulty, sound)]
     assert tools.must_miss("a fault", *figures).is_met is is_met
+
+
+def test_sampled_shares_hold_through_cycles_unless_the_stride_is_fixed():
+    assert every.worst_share_error(every.cycles()) < 2
+    with faults.fixed_stride():
+        assert every.worst_share_error(every.cycles()) > 10

@@ -110,7 +110,7 @@ def overhead():
             yield from _overheads("GPT-2, 1×16", gpt2, lambda: gpt2(short).logits.shape, 1.03, 8)
         yield from _overheads("100 tiny blocks with backward", tiny, train_tiny, 1.30, 8)
         gpt2.train()
-        yield from _overheads("GPT-2 with backward, 2×64", gpt2, train_gpt2, 1.10, 2)
+        yield from _overheads("GPT-2 with backward, 2×64", gpt2, train_gpt2, 1.05, 2)
 
 
 def many_modules():

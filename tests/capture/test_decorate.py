@@ -39,6 +39,22 @@ def test_work_between_and_around_calls_is_not_charged():
     assert rows(nbtime.tree(model))[""]["backward_s"] == 6
 
 
+def test_a_gradient_that_is_only_read_at_the_output_charges_no_backward():
+    model = nbtime.decorate(nn.Sequential(Layer(1, 2), Layer(1, 2)))
+    x = torch.ones(2, requires_grad=True)
+    other, out = Spin.apply(x, 50), model(X)
+    torch.autograd.grad((out + other).sum(), [out, x])
+    assert rows(nbtime.tree(model))[""]["backward_s"] is None
+
+
+def test_a_model_may_be_fed_its_own_output():
+    model = nbtime.decorate(nn.Sequential(Layer(1, 2)))
+    x = torch.ones(2, requires_grad=True)
+    for inputs in (None, [x]):
+        model(model(Spin.apply(x, 50))).sum().backward(inputs=inputs)
+    assert rows(nbtime.tree(model))["0"]["backward_s"] == 8
+
+
 def test_a_backward_pass_that_fails_leaves_no_clock_running():
     model = nbtime.decorate(nn.Sequential(Layer(1, 2), Layer(1, "fails")))
     with pytest.raises(TypeError):

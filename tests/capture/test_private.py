@@ -5,6 +5,7 @@ import sys
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from nbtime.capture.runtime import private
 from nbtime.capture.runtime.session import Undo
@@ -56,6 +57,23 @@ def test_node_numbers_and_backward_passes(monkeypatch):
     y.register_hook(lambda _: private.after_backward_pass(lambda: events.append("end")))
     y.backward()
     assert (events, private.backward_pass_id()) == (["start", True, "end"], -1)
+
+
+def test_nodes_share_a_hook_and_a_functions_forward_is_known():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    carrier, outputs = private.hook_carrier(lambda grad: seen.append(grad.item())), [x * 2, x * 3]
+    for output in outputs:
+        getattr(output.grad_fn, private.SHARE_HOOKS)(carrier)
+    (outputs[0] * 5 + outputs[1] * 7).backward()
+    assert (seen, x.grad.item()) == ([7, 5], 31)
+
+    def look(x):
+        seen.append(private.is_in_function_forward())
+        return x * 1
+
+    checkpoint(look, x, use_reentrant=True)
+    torch.no_grad()(look)(x), torch.inference_mode()(look)(x)
+    assert seen[2:] == [True, False, False]
 
 
 def test_versions_views_and_storages():

@@ -190,6 +190,17 @@ def test_a_decorated_model_never_waits_and_reuses_its_events(x, timeline):
     assert device_and_host(nbtime.tree(model), "0", "1") == [(1000, 1000, 40), (1000, 2000, 60)]
 
 
+def test_sampled_calls_get_device_time_and_never_wait(x, timeline):
+    model = nbtime.decorate(layers(), every=10)
+    for _ in range(41):
+        model(x).sum().backward()
+        cost(30)
+    assert timeline.waits == 0
+    tree = nbtime.tree(model)
+    assert device_and_host(tree, "0", "1") == [(205, 205, 8.2), (205, 410, 12.3)]
+    assert (tree.timed_runs, tree.between_s) == (5, approx(40 * 5.5 * MS, rel=1e-3))
+
+
 def test_recomputation_on_the_worker_thread(x):
     # Only the reentrant kind: the other aborts torch on a device written in Python.
     def forward(self, x):

@@ -113,6 +113,14 @@ after_backward_pass: Callable[[Callable[[], None]], None] = Name(
     Feature.DECORATE,
     Feature.DISTRIBUTED,
 ).get()
+_has_forward_ad = Name("torch._C:_is_fwd_grad_enabled", Feature.DECORATE).get(lambda: True)
+
+
+def is_in_function_forward() -> bool:
+    """Whether the `forward` of an autograd function is running, as in a reentrant checkpoint."""
+    return not (_has_forward_ad() or torch.is_inference_mode_enabled())
+
+
 _TENSOR_HOOKS = Name("torch:Tensor._backward_hooks", Feature.DECORATE).attribute
 #: The method by which a node takes on a tensor's hooks. It costs a twentieth of `register_prehook`.
 SHARE_HOOKS = Name(

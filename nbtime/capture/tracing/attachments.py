@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nbtime.capture.runtime import objects, private
+from nbtime.capture.tracing import members
 
 Call = Callable[..., Any]
 #: Makes what is to run now, given what ran before (None for the class's own) and the attachment.
@@ -182,7 +183,76 @@ def _layered(attachment: object, call: Call | None, layers: dict[object, Wrap]) 
     return call
 
 
+class Switchboard:
+    """Takes many modules' call slots out and puts them back, far faster than attaching does.
+
+    A slot that is out leaves None, which is what the class has. One that serves another owner too,
+    or that has a call to fall back on, stays in.
+    """
+
+    def __init__(self) -> None:
+        #: By key: the module, its slot, and the slot's function. That keeps the slot alive without
+        #: a further reference to it, which would look like another module's.
+        self._slots: dict[object, tuple[Find, Find, Call]] = {}
+        #: The keys of the slots that are to stay in.
+        self.kept: set[object] = set()
+        self.is_released = False
+        self._is_on: bool | None = None
+
+    def add(self, key: object, module: torch.nn.Module) -> None:
+        slot = vars(module).get(private.CALL_SLOT)
+        if type(slot) is TimedSlot and slot.replaced is None and len(slot.layers) == 1:
+            self._slots[key] = slot.module, weakref.ref(slot), slot.func
+            _switched.remove(module)
+            _switched.setdefault(module, lambda: weakref.ref(slot))
+
+    def keep_on(self, key: object) -> bool:
+        """Says whether the slot has been switched until now."""
+        is_new = key in self._slots and key not in self.kept
+        if is_new:
+            self.reset(self.kept | {key})
+        return is_new
+
+    def reset(self, kept: set[object]) -> None:
+        """The next turn looks at every slot again."""
+        self.kept, self._is_on = set(kept), None
+
+    def turn(self, on: bool) -> None:
+        if on is self._is_on or self.is_released:
+            return
+        self._is_on, name, kept = None, private.CALL_SLOT, self.kept
+        for key, (find_module, find_slot, _) in self._slots.items():
+            if (module := find_module()) is None:
+                continue
+            own, slot = module.__dict__, find_slot()
+            if on or key in kept:
+                if own.get(name, slot) is None:
+                    own[name] = slot
+            elif own.get(name) is slot:
+                own[name] = None
+        self._is_on = on
+
+    def release(self) -> None:
+        """Put every slot back, and ignore further turns."""
+        self.reset(self.kept)
+        self.turn(True)
+        self.is_released = True
+
+
+#: The slot that a switchboard may have taken out of a module.
+_switched: members.ByModule[Find] = members.ByModule()
+
+
+def _put_back(module: torch.nn.Module) -> None:
+    if find_slot := _switched.get(module):
+        _switched.remove(module)
+        if (slot := find_slot()) and vars(module).get(private.CALL_SLOT, slot) is None:
+            vars(module)[private.CALL_SLOT] = slot
+
+
 def attach(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:
+    if name == private.CALL_SLOT:
+        _put_back(module)
     present: Any = vars(module).get(name)
     if not objects.is_a(present, Attachment):
         _place(module, name, present, {owner: wrap})

@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -46,6 +46,15 @@ class Trained:
         return was_cleared or before != self._version
 
 
+def _can_time(device: torch.device | None) -> bool:
+    return not (private.is_making_graph() or (device and devices.is_capturing(device)))
+
+
+class PassListener(Protocol):
+    def pass_starts(self, lane: Lane, is_nested: bool) -> None: ...
+    def pass_ended(self, lane: Lane, is_nested: bool) -> None: ...
+
+
 class ModelTracer:
     """Traces the calls of one decorated model, with a lane for each thread."""
 
@@ -57,6 +66,7 @@ class ModelTracer:
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
         self.witness: Callable[[], torch.Tensor | None] = lambda: None
+        self.pass_listener: PassListener | None = None
         self._on_entry = on_entry
         self._backward = functools.cache(functools.partial(_Backward, self))
 
@@ -65,7 +75,7 @@ class ModelTracer:
         if lane.is_inside:
             return self._run(lane, lane.account_for(routes.pick(lane.account)), call, args, kwargs)
         device = self._device(args, kwargs)
-        if private.is_making_graph() or (device and devices.is_capturing(device)):
+        if not _can_time(device):
             return call(*args, **kwargs)
         recomputing = private.backward_pass_id() != -1
         if not recomputing and lane.account.phase == BACKWARD:
@@ -99,6 +109,12 @@ class ModelTracer:
         if lane.stopwatch:
             lane.stopwatch.read()
         return value
+
+    def can_time(self, args: Any, kwargs: Any) -> bool:
+        return _can_time(self._device(args, kwargs))
+
+    def forget_hooks(self) -> None:
+        self._backward.cache_clear()
 
     def look_for_step(self) -> None:
         if self.trained.has_stepped():
@@ -179,6 +195,8 @@ class _Backward:
         if resume is lane.idle:
             lane.stopwatch = self._stopwatch
         lane.pass_id, lane.resume = pass_id, resume
+        if listener := self._tracer.pass_listener:
+            listener.pass_starts(lane, self._is_nested)
 
         def end() -> None:
             lane.switch(resume)
@@ -186,6 +204,8 @@ class _Backward:
             if resume.phase != BACKWARD:
                 self._tracer.trained.saw_backward()
                 self._tracer.steps.backward_ended()
+            if listener:
+                listener.pass_ended(lane, self._is_nested)
 
         private.after_backward_pass(end)
 

@@ -3,6 +3,8 @@
 import collections
 import gc
 import inspect
+import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,10 +17,20 @@ from numpy.typing import NDArray
 from nbtime import units
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, objects, private, session
-from nbtime.capture.tracing import accounts, attachments, classes, members, parameters, rows
+from nbtime.capture.tracing import (
+    accounts,
+    attachments,
+    books,
+    classes,
+    members,
+    parameters,
+    rows,
+    sampled,
+)
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer, Trained
 from nbtime.capture.tracing.lane import Call, TimedCall
+from nbtime.capture.tracing.sampled import CallSampler, Tally
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results.tree import ModuleTree
@@ -35,6 +47,9 @@ class Decoration:
         self._clock = session.clock
         self._tracer = ModelTracer(self._clock, self._on_entry)
         self._forget_steps = self._tracer.steps.checkpoint()
+        self._sampler: CallSampler | None = None
+        #: From the samplers of earlier attachments, whose estimates are in the accounts.
+        self._tally = Tally()
         self._methods: list[str] = []
         self._nodes: list[Node] = []
         self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
@@ -44,13 +59,20 @@ class Decoration:
         self._windows: collections.deque[NDArray[numpy.float64]] = collections.deque(maxlen=WINDOWS)
         self._window_start: tuple[int, float, NDArray[numpy.float64]] | None = None
 
-    def attach(self, model: torch.nn.Module, methods: Iterable[str]) -> None:
+    def attach(self, model: torch.nn.Module, methods: Iterable[str], every: int) -> None:
         """Wrap the model as it is now, keeping what the same paths have accumulated."""
         self.detach()
+        if self._sampler or every > 1:
+            self._all_accounts()
+            self._tally = self._add_estimates({node: node for node in self._nodes})
+            self._forget_steps()
+            self._tracer.forget_hooks()
         earlier = {(node.path, node.type): node for node in self._nodes}
         self._methods = list(dict.fromkeys([*self._methods, *methods]))
         placed = accounts.outline(model, "model")
         parameters.count(placed)
+        sampler = CallSampler(self._tracer, every, model, placed[0][0]) if every > 1 else None
+        self._sampler = self._tracer.pass_listener = sampler
         routes: dict[int, Routes] = collections.defaultdict(Routes)
         for node, module in placed:
             routes[id(module)].add(node)
@@ -74,6 +96,11 @@ class Decoration:
         self._window_start = None
         for module, name, wrap in wraps:
             attachments.attach(module, name, self, wrap)
+        if sampler:
+            for key, module in modules.items():
+                if module is not model:
+                    sampler.switchboard.add(routes[key], module)
+            sampler.update_wrappers()
         walk = members.walk(model)
         held = [p for module in walk for _, p in members.registered(module, private.PARAMETERS)]
         if held:
@@ -84,16 +111,17 @@ class Decoration:
         """The attribute that each call of the module goes through, and what to put there."""
         if members.bypassing_class(module):
             return "forward", self._method_wrap(module, "forward", routes)
-        find, tracer = weakref.ref(module), self._tracer
+        find, local, sampler = weakref.ref(module), self._tracer.local, self._sampler
+        slow, pages = (sampler or self._tracer).call, sampler.pages(routes) if sampler else None
 
         def wrap(inner: Call | None, slot: object) -> Call:
-            return TimedCall(find, inner, routes, tracer.local, tracer.call, slot).call
+            return TimedCall(find, inner, routes, local, slow, slot, pages).call
 
         return private.CALL_SLOT, wrap
 
     def _method_wrap(self, module: torch.nn.Module, name: str, routes: Routes) -> attachments.Wrap:
         find: attachments.Find = weakref.ref(module)
-        tracer = self._tracer
+        tracer = self._sampler or self._tracer
         unbound = inspect.getattr_static(type(module), name, None)
         function = unbound if inspect.isfunction(unbound) else None
 
@@ -115,6 +143,8 @@ class Decoration:
         return wrap
 
     def detach(self) -> None:
+        if self._sampler:
+            self._sampler.switchboard.release()
         for find in self._modules.values():
             if (module := find()) is not None:
                 attachments.detach(module, self)
@@ -133,6 +163,10 @@ class Decoration:
             return
         spent = [a.host_s + a.lag_s for node in self._nodes for a in node.accounts]
         times = numpy.array(spent).reshape(len(self._nodes), -1).sum(axis=1)
+        if self._sampler:
+            position = {node: i for i, node in enumerate(self._nodes)}
+            for node, twin in self._sampler.twins():
+                times[position[node]] += sum(a.host_s + a.lag_s for a in twin.accounts)
         if start:
             self._windows.append((times - start[2]) / (self._entries - start[0]))
         self._window_start = self._entries, now, times
@@ -140,19 +174,34 @@ class Decoration:
     def _all_accounts(self) -> list[Account]:
         for stopwatch in list(self._tracer.stopwatches.values()):
             stopwatch.read(wait=True)
-        return [account for node in self._nodes for account in (*node.accounts, node.inclusive)]
+        twins = [twin for _, twin in self._sampler.twins()] if self._sampler else []
+        return [account for node in self._nodes + twins for account in books.accounts_of(node)]
+
+    def _add_estimates(self, nodes: dict[Node, Node]) -> Tally:
+        if self._sampler:
+            return self._tally + self._sampler.add_estimates(nodes)
+        return self._tally + Tally(between_s=self._tracer.steps.read()[1] or 0.0)
 
     def reset(self) -> None:
         for account in self._all_accounts():
             account.clear()
             account.is_ready = False
-        for node in self._nodes:
-            node.output = None
+            if account.node:
+                account.node.output = None
         self._entries, self._window_start = 0, None
         self._windows.clear()
         self._forget_steps()
+        self._tally = Tally()
+        if self._sampler:
+            self._sampler.reset()
+
+    def update_wrappers(self) -> None:
+        if self._sampler:
+            self._sampler.update_wrappers()
 
     def skip_gap(self) -> None:
+        if self._sampler:
+            self._sampler.skip_gap()
         self._tracer.steps.skip()
 
     def checkpoint(self) -> Callable[[], None]:
@@ -161,9 +210,23 @@ class Decoration:
         windows = self._entries, self._window_start, self._windows.copy()
         restore_steps = self._tracer.steps.checkpoint()
 
+        sampler, tally, outline = self._sampler, self._tally, (self._nodes, self._modules)
+        restore_sampler = sampler.checkpoint() if sampler else lambda: None
+
         def restore() -> None:
             restore_steps()
-            self._all_accounts()
+            for account in self._all_accounts():
+                account.clear()
+            if self._sampler is not sampler:  # The modules get their earlier wrappers back too.
+                if self._sampler:
+                    self._sampler.switchboard.is_released = True
+                self._sampler = self._tracer.pass_listener = sampler
+                self._nodes, self._modules = outline
+                for node in self._nodes:
+                    for account in node.accounts:
+                        account.node = node
+            restore_sampler()
+            self._tally = tally
             for account, calls, host_s, lag_s in saved:
                 account.calls, account.host_s, account.lag_s = calls, host_s, lag_s
             self._entries, self._window_start, self._windows = *windows[:2], windows[2].copy()
@@ -172,8 +235,8 @@ class Decoration:
 
     def tree(self, model: torch.nn.Module, name: str) -> ModuleTree:
         self._all_accounts()
-        root, tracer = self._nodes[0], self._tracer
-        root.name = name
+        tracer = self._tracer
+        self._nodes[0].name = name
         placed = [
             (n, module) for n, find in self._modules.items() if (module := find()) is not None
         ]
@@ -181,9 +244,17 @@ class Decoration:
             parameters.count(placed)
         with self._lock:
             windows = numpy.array(self._windows).reshape(-1, len(self._nodes))
-        samples = (windows.T * self._entries).tolist()
-        table = rows.build(self._nodes, rows.read(self._nodes), samples, bool(tracer.stopwatches))
-        notes = self._compile_notes() + self._structure_notes(model)
+        totals = books.copies(self._nodes) if self._sampler else {n: n for n in self._nodes}
+        tracer.look_for_step()
+        tally, nodes = self._add_estimates(totals), list(totals.values())
+        entries = self._entries + tally.estimated
+        samples = (windows.T * entries).tolist()
+        table = rows.build(nodes, rows.read(nodes), samples, bool(tracer.stopwatches))
+        root_calls = nodes[0].accounts[FIRST].calls + nodes[0].accounts[LATER].calls
+        runs = root_calls or entries
+        timed_runs = runs - tally.estimated_runs if root_calls else self._entries
+        notes = _sampling_notes(tally, name, runs, timed_runs)
+        notes += self._compile_notes() + self._structure_notes(model)
         if not self._entries:
             notes.append(
                 Note(
@@ -199,13 +270,12 @@ class Decoration:
                     "times. %modeltree on a statement waits for the device, where nbtime can.",
                 )
             )
-        tracer.look_for_step()
-        steps, between_s = tracer.steps.read()
         tree = ModuleTree(
-            steps=steps,
-            between_s=between_s,
+            steps=[] if self._sampler else tracer.steps.read()[0],
+            between_s=None if math.isnan(tally.between_s) else tally.between_s or None,
             rows=table,
-            runs=root.accounts[FIRST].calls + root.accounts[LATER].calls or self._entries,
+            runs=runs,
+            timed_runs=timed_runs if tally.estimated else None,
             accumulated=True,
             device=tracer.used.name,
             notes=notes,
@@ -258,6 +328,49 @@ class Decoration:
         ]
 
 
+def _sampling_notes(tally: Tally, name: str, runs: int, timed_runs: int) -> list[str]:
+    notes: list[str] = []
+    if tally.estimated:
+        of_runs = f"{timed_runs:,} of {runs:,} calls" if timed_runs < runs else "only some calls"
+        notes.append(
+            Note(
+                Code.ESTIMATED,
+                f"Times and counts are estimates for all calls: {of_runs} were timed. Work that "
+                "few calls do may be missed or overrated, and there are no steps.",
+            )
+        )
+    if tally.left_out:
+        notes.append(
+            Note(
+                Code.NOT_SAMPLED,
+                f"Left out: {units.plural(tally.left_out, 'call')} of a kind of which only the "
+                "first has been timed so far. Run more calls, or lower every.",
+            )
+        )
+    if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
+        notes.append(
+            Note(
+                Code.NOT_SAMPLED,
+                f"Also called directly: {units.listing(late)}. Such calls count from when one "
+                "followed a timed call; any before that are left out.",
+            )
+        )
+    return notes
+
+
+def check_every(every: Any) -> int:
+    try:
+        number = 0 if isinstance(every, bool) else operator.index(every)
+    except TypeError:
+        number = 0
+    if number < 1:
+        raise UsageError(
+            f"every must be a whole number from 1 up, not {units.clip(repr(every), 40)}: "
+            "every=50 times one call in 50."
+        )
+    return number
+
+
 def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
     names = [methods] if isinstance(methods, str) else list(methods)
     paths = {node.path: module for node, module in accounts.outline(model, "")} if names else {}
@@ -272,15 +385,16 @@ def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
 
 def decorate(model: torch.nn.Module, methods: Iterable[str], every: int = 1) -> None:
     private.require(private.Feature.DECORATE)
-    names = _check_methods(model, methods)
-    _decorations.setdefault(model, Decoration).attach(model, names)
+    every, names = check_every(every), _check_methods(model, methods)
+    _decorations.setdefault(model, Decoration).attach(model, names, every)
 
 
 def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: int = 1) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
     names = [methods] if isinstance(methods, str) else list(methods)
-    classes.watch(cls, lambda instance: decorate(instance, names))
+    every = check_every(every)
+    classes.watch(cls, lambda instance: decorate(instance, names, every))
 
 
 def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
@@ -299,14 +413,23 @@ def undecorate(model: torch.nn.Module) -> None:
         found[1].detach()
 
 
+def _update_wrappers() -> None:
+    for decoration in _decorations.values():
+        decoration.update_wrappers()
+
+
 def checkpoint() -> Callable[[], None]:
     """A function that takes back whatever any decorated model accumulates from now on."""
     steps = [decoration.checkpoint() for decoration in _decorations.values()]
 
     def restore() -> None:
+        sampled.measurements.discard(restore)
         for step in steps:
             step()
+        _update_wrappers()
 
+    sampled.measurements.add(restore)
+    _update_wrappers()
     return restore
 
 

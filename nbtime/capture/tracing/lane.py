@@ -16,10 +16,11 @@ from nbtime.capture.tracing.steps import StepLog
 from nbtime.capture.tracing.stopwatch import Stopwatch
 
 Call = Callable[..., Any]
+Pages = dict[Node | None, tuple[Account, ...]]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Stands in for the accounts of a module with several places, whose calls must be routed.
-_NEVER_READY = (Account(None, OUTSIDE),) * 4
+NEVER_READY = (Account(None, OUTSIDE),) * 4
 #: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module and
 #: a variable, and each by `getrefcount`.
 _OWN_REFERENCES = 7
@@ -46,7 +47,7 @@ class Lane:
     __slots__ = (
         *("clock", "idle", "account", "since", "marks", "is_quick", "is_inside"),
         *("stopwatch", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
-        "entered",
+        *("entered", "page", "is_skipping"),
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -67,6 +68,10 @@ class Lane:
         self.pass_id, self.resume = -1, self.idle
         #: Stands for the model call whose outputs that pass reached last.
         self.entered: object = None
+        #: Where only some calls are timed: the root of the accounts in use, and whether the call
+        #: under way is one of the others.
+        self.page: Node | None = None
+        self.is_skipping = False
 
     @property
     def is_plain(self) -> bool:
@@ -126,11 +131,12 @@ class TimedCall:
     The common case is written out in full, since every function call and every further object
     shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
     it frees it at once. `slot` is what holds it in the module's `__dict__`, if anything does; a
-    module that takes over that `__dict__` calls it too.
+    module that takes over that `__dict__` calls it too. `pages` gives its accounts for each
+    `Lane.page`.
     """
 
     __slots__ = (
-        *("_local", "_accounts", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
+        *("_local", "_pages", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
         "_slot",
     )
 
@@ -142,12 +148,14 @@ class TimedCall:
         local: Any,
         slow: Callable[[Routes, Call, Any, Any], Any],
         slot: object = None,
+        pages: Pages | None = None,
     ) -> None:
         self._find: Any = find
         self._slot = slot
         self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
         self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
-        self._accounts = _NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
+        accounts = NEVER_READY if routes.nodes[1:] else routes.nodes[0].accounts
+        self._pages: Pages = {None: accounts} if pages is None else pages
 
     @private.never_compiled
     def _unhurried(self, args: Any, kwargs: Any) -> Any:
@@ -177,7 +185,7 @@ class TimedCall:
             return borrowed(*args, **kwargs)
         lane = self._local.lane
         outer = lane.account
-        account = self._accounts[outer.phase]
+        account = self._pages[lane.page][outer.phase]
         if not (lane.is_quick and account.is_ready):
             return self._unhurried(args, kwargs)
         if (

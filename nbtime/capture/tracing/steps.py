@@ -241,6 +241,19 @@ class ModelSteps(StepLog):
         """The calls that trained them were one step."""
         self._then(self._join_training_calls)
 
+    def end_gap(
+        self, now: float, stopwatch: Stopwatch | None, take: Callable[[float], None]
+    ) -> None:
+        """Hand over the time outside the model so far, and leave out what follows until a turn."""
+
+        def hand_over() -> None:
+            self._take()
+            take(self._between_s)
+            self._between_s, self._last = 0.0, None
+
+        self.turn(Part.IDLE, now, stopwatch)
+        self._then(hand_over)
+
     def _take(self) -> _Times:
         times = self._times
         self._times = _nothing()

@@ -27,6 +27,12 @@ LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
 _BOX, _STRIP = 0.94, 0.24
 
 
+def _axis_title(tree: ModuleTree) -> str:
+    if not tree.accumulated:
+        return "time per run"
+    return "total time" if tree.timed_runs is None else "estimated total time"
+
+
 def _entries(ax: Axes, tree: ModuleTree) -> list[chart.Entry]:
     return chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
 
@@ -71,7 +77,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     ticks.with_units(ax.xaxis, spell)
     lines = (deepest + 1) * lettering.line
     return Frame(
-        "total time" if tree.accumulated else "time per run",
+        _axis_title(tree),
         entries=_entries(ax, tree),
         height=LEVEL_LINES * lines,
         least_height=LEAST_LEVEL_LINES * lines,

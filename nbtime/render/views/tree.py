@@ -47,6 +47,15 @@ def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
     return [blocks.table(kinds, "type", "By module type", MAX_RANKED, is_folded=True), by_self]
 
 
+def _accumulated_facts(tree: ModuleTree) -> list[str]:
+    about = "" if tree.timed_runs is None else "about "
+    total = f"{about}{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}"
+    if tree.timed_runs is not None and tree.timed_runs < tree.runs:
+        total += f", {tree.timed_runs:,} of them timed"
+    between = [f"{about}{units.seconds(tree.between_s)} between them"] if tree.between_s else []
+    return [total, *between]
+
+
 def tree_view(
     tree: ModuleTree, as_text: bool, fitted: Mapping[RowKey, float] | None = None, among: int = 1
 ) -> View:
@@ -56,8 +65,7 @@ def tree_view(
     models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
     facts = blocks.conditions(tree)
     if tree.accumulated:
-        facts.append(f"{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}")
-        facts += [f"{units.seconds(tree.between_s)} between them"] if tree.between_s else []
+        facts += _accumulated_facts(tree)
     else:
         untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
         facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
