@@ -76,6 +76,16 @@ def test_tools_take_it_and_their_tracing_is_not_counted(tool, methods, compiler)
     assert rows(nbtime.tree(model))["a"]["output"] == "2×2"
 
 
+@pytest.mark.parametrize("tool", TOOLS)
+def test_tools_take_it_while_its_wrappers_are_out(tool, compiler):
+    if tool.startswith("jit") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    model = nbtime.decorate(Net(), ["encode"], every=10**6)
+    expected = [model(X), model(X)][1]
+    assert_identical(TOOLS[tool](model)(X), expected)
+    assert rows(nbtime.tree(model))["a"]["calls"] == 1
+
+
 @pytest.mark.parametrize("duplicate", [through_a_file, copy.deepcopy])
 def test_a_graph_module_can_be_copied(duplicate):
     model = nbtime.decorate(torch.fx.symbolic_trace(Net()))

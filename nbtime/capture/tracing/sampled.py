@@ -29,6 +29,8 @@ from nbtime.capture.tracing.lane import NEVER_READY, Call, Lane, Pages
 
 #: One for each measurement under way. Between calls, these must find every model unchanged.
 measurements: set[object] = set()
+#: Names a series: the way in, and whether it recomputes, records gradients and is in training mode.
+_Key = tuple[Routes, bool, bool, object]
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class CallSampler:
         self._model = weakref.ref(model)
         self.switchboard = Switchboard()
         self._lock = threading.RLock()
-        self._series: dict[tuple[object, ...], _Series] = {}
+        self._series: dict[_Key, _Series] = {}
         self._books: dict[Node, Book] = {}
         self._latest: _Series | None = None
         #: The timed calls and backward passes under way.
@@ -108,7 +110,7 @@ class CallSampler:
         self._is_watching = True
         self._has_skipped = False
         self._seen_late: tuple[str, ...] = ()
-        #: The ways in whose latest call was made by a reentrant checkpoint.
+        #: The ways in that a reentrant checkpoint calls. Only its recomputation has a graph.
         self._checkpointed: set[Routes] = set()
         #: Takes the time from the latest call to the next, if that call was timed.
         self._gap: Callable[[float], None] | None = None
@@ -122,27 +124,40 @@ class CallSampler:
         lane = self._tracer.local.lane
         if lane.is_skipping:
             return call(*args, **kwargs)
-        pass_id = private.backward_pass_id()
-        if pass_id == -1 and lane.pass_id != -1:  # An error ended the last pass.
-            self._end_failed_pass(lane)
-        account = lane.account
-        is_timed = lane.is_inside or account.phase != BACKWARD or pass_id == lane.pass_id
-        if account.node and is_timed:
-            return self._time(lane, account.node.root, routes, call, args, kwargs)
-        is_new_work = pass_id == -1 or routes in self._checkpointed
-        if is_new_work and self._tracer.can_time(args, kwargs):
+        is_training = getattr(self._model(), "training", None)
+        is_recomputing = private.backward_pass_id() != -1
+        key = routes, is_recomputing, torch.is_grad_enabled(), is_training
+        series = self._series.get(key)
+        is_quiet = not (self._users or self._is_watching or private.is_making_graph())
+        is_new_work = not is_recomputing or routes in self._checkpointed
+        # The common case comes first: with the caches cold, each further step takes microseconds.
+        if is_quiet and series and series.calls and series.number < series.due:
+            series.number += 1
+            series.calls += 1
+            self._latest = series
+        elif root := self._root_in_use(lane):
+            return self._time(lane, root, routes, call, args, kwargs)
+        elif is_new_work and self._tracer.can_time(args, kwargs):
             user = object()
             try:
-                if root := self._choose(lane, routes, pass_id != -1, user):
+                if root := self._choose(lane, key, user):
                     return self._time(lane, root, routes, call, args, kwargs)
             finally:
-                if user in self._users:
-                    self._leave(user)
+                self._leave(user)
         try:
             lane.is_skipping = True
             return call(*args, **kwargs)
         finally:
             lane.is_skipping = False
+
+    def _root_in_use(self, lane: Lane) -> Node | None:
+        """The root of the accounts being charged, within a timed call or its backward pass."""
+        pass_id = private.backward_pass_id()
+        if pass_id == -1 and lane.pass_id != -1:
+            self._end_failed_pass(lane)
+        account = lane.account
+        is_current = lane.is_inside or account.phase != BACKWARD or pass_id == lane.pass_id
+        return account.node.root if account.node and is_current else None
 
     def _time(
         self, lane: Lane, root: Node, routes: Routes, call: Call, args: Any, kwargs: Any
@@ -154,20 +169,15 @@ class CallSampler:
         finally:
             lane.page = outer
 
-    def _choose(
-        self, lane: Lane, routes: Routes, is_recomputing: bool, user: object
-    ) -> Node | None:
+    def _choose(self, lane: Lane, key: _Key, user: object) -> Node | None:
         """Count a call from outside. If it is to be timed, the root of the accounts to charge."""
-        is_training = getattr(self._model(), "training", None)
-        key = routes, is_recomputing, torch.is_grad_enabled(), is_training
+        routes = key[0]
         with self._lock:
             self._end_gap(lane)
             if private.is_in_function_forward():
                 self._checkpointed.add(routes)
-            elif not is_recomputing:
-                self._checkpointed.discard(routes)
             series = self._latest = self._series.get(key) or self._start_series(key, routes)
-            is_first, is_due = not series.calls, series.number == series.due
+            is_first, is_due = not series.calls, series.number >= series.due
             if is_due:
                 block = (series.due - 1) // self._every
                 series.due = schedule.timed_call(block + 1, self._every)
@@ -183,7 +193,7 @@ class CallSampler:
             return self._root
         return series.book.root if is_due else None
 
-    def _start_series(self, key: tuple[object, ...], routes: Routes) -> _Series:
+    def _start_series(self, key: _Key, routes: Routes) -> _Series:
         if self.switchboard.keep_on(routes) and self._has_skipped:
             self._seen_late += (routes.nodes[0].path or "",)
         book = Book(self._root)
@@ -272,7 +282,7 @@ class CallSampler:
         def restore() -> None:
             with self._lock:
                 self._series = {key: dataclasses.replace(one) for key, one in series.items()}
-                self._latest, self._gap = self._series.get(latest or ()), None
+                self._latest, self._gap = self._series[latest] if latest else None, None
                 self._is_watching, self._has_skipped, self._calls_overlap, self._seen_late = flags
                 for root in self._books.keys() - books.keys():
                     del self._books[root]
