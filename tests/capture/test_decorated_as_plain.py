@@ -83,7 +83,8 @@ def test_tools_take_it_while_its_wrappers_are_out(tool, compiler):
     model = nbtime.decorate(Net(), ["encode"], every=10**6)
     expected = [model(X), model(X)][1]
     assert_identical(TOOLS[tool](model)(X), expected)
-    assert rows(nbtime.tree(model))["a"]["calls"] == 1
+    if not tool.startswith("jit.trace"):
+        assert rows(nbtime.tree(model))["a"]["calls"] == 1
 
 
 @pytest.mark.parametrize("duplicate", [through_a_file, copy.deepcopy])

@@ -343,8 +343,8 @@ def _sampling_notes(tally: Tally, name: str, runs: int, timed_runs: int) -> list
         notes.append(
             Note(
                 Code.NOT_SAMPLED,
-                f"Left out: {units.plural(tally.left_out, 'call')} of a kind of which only the "
-                "first has been timed so far. Run more calls, or lower every.",
+                f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of "
+                "that kind has been timed so far. Run more calls, or lower every.",
             )
         )
     if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
