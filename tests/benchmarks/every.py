@@ -14,7 +14,7 @@ from tests.benchmarks.tools import Figure, at_most, must_miss, one_thread, secon
 from tests.zoo import cost, small_gpt2
 
 EVERY, STEPS = 50, 2000
-POINTS = "{:.2f} points".format
+POINTS = "{:.1f} pt".format
 
 
 def _block_ratios(plain, sampled, run, blocks):
@@ -125,7 +125,7 @@ def worst_share_error(model):
 
 
 def every_estimates():
-    """worst error of a row's share, with every=50 over 2,000 steps"""
+    """worst error of a row's share in points, with every=50 over 2,000 steps"""
     title = "a steady row, a period of 4, and two periods of 50"
     figure = at_most(title, worst_share_error(cycles()), 2, POINTS)
     yield figure
