@@ -27,6 +27,12 @@ LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
 _BOX, _STRIP = 0.94, 0.24
 
 
+def _axis_title(tree: ModuleTree) -> str:
+    if not tree.accumulated:
+        return "time per run"
+    return "total time" if tree.timed_runs is None else "estimated total time"
+
+
 def _entries(ax: Axes, tree: ModuleTree) -> list[chart.Entry]:
     return chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
 
@@ -78,7 +84,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
         name = grey[0] if len(set(grey)) == 1 else "not a module"
         entries.append((Patch(**chart.filled(ax, OTHER, 0)), name))
     return Frame(
-        "total time" if tree.accumulated else "time per run",
+        _axis_title(tree),
         entries=entries,
         height=LEVEL_LINES * lines,
         least_height=LEAST_LEVEL_LINES * lines,
