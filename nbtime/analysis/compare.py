@@ -201,6 +201,8 @@ def _common_drift(pairs: list[tuple[_Timed, _Timed]], after: ModuleTree) -> floa
 def _tree_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
     if before.accumulated or after.accumulated:
         yield Note(Code.PER_CALL, "A decorated model's times are compared per call of the model.")
+    if before.timed_runs is not None or after.timed_runs is not None:
+        yield Note(Code.ESTIMATED, "These times are estimates from the calls that were timed.")
     yield from comparability.backward_notes(before, after)
     if any(row.kind == "shared" for tree in (before, after) for row in tree.rows):
         yield Note(

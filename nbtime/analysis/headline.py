@@ -40,7 +40,10 @@ def _cost(tree: ModuleTree, row: Row) -> str:
     if row.kind == "region":
         return f"Biggest cost: the region {row.name}, {share} in self time"
     kind = f" ({row.type})" if row.type else ""
-    return f"Biggest cost: {row.name}{kind}, {share} in self time"
+    below = (child.wait_s or 0.0 for child in tree.rows if child.parent_key == row.key)
+    waits = row.wait_s and row.wait_s - sum(below) > (row.self_s or 0.0) / 2
+    how = ", most of it in collectives" if waits else ""
+    return f"Biggest cost: {row.name}{kind}, {share} in self time{how}"
 
 
 def _biggest(tree: ModuleTree) -> str:

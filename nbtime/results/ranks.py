@@ -134,7 +134,7 @@ class Forest:
             time, usual_s = wholes[position], usual_whole
             if column is not None:
                 time, usual_s = work[position, column], usual[column]
-            if not stragglers.is_clear(time, usual_s, self._runs(position, column), step_s):
+            if not stragglers.is_clear(time, usual_s, self._runs(position, column), usual_whole):
                 continue
             # A row that the others lack, as in a pipeline, may stand in for rows of theirs.
             excess_s = time - usual_s if usual_s else min(time, wholes[position] - usual_whole)

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from nbtime.stats.summary import summarize
 
 Times = NDArray[numpy.float64]
-#: A straggler's excess is at least this share of a step: with runs that show a spread, and without.
-MIN_SHARE, MIN_SHARE_OF_FEW_RUNS = 0.05, 0.15
-MIN_RUNS = 3
+#: A straggler's excess is at least this share of a step.
+MIN_SHARE = 0.05
+#: With too few runs to show a spread, it is also this share of the usual rank's work.
+MIN_RUNS, MIN_SHARE_OF_WORK = 3, 0.15
 #: It also takes so many times its peers' time, where the excess lies.
 MIN_RATIO = 1.1
 #: And lies so many of their median deviations from them, since one of a thousand is always far out.
@@ -30,11 +31,11 @@ def may_stand_out(times: Times, step_s: float) -> list[int]:
     return sorted(far.tolist(), key=lambda position: -excess[position])
 
 
-def is_clear(time: float, usual_s: float, runs: Sequence[float], step_s: float) -> bool:
+def is_clear(time: float, usual_s: float, runs: Sequence[float], work_s: float) -> bool:
     """Whether a rank's time is above the usual one in most of its runs, and not only on average."""
     excess = time - usual_s
     if time < MIN_RATIO * usual_s:
         return False
     if len(runs) < MIN_RUNS:
-        return excess > MIN_SHARE_OF_FEW_RUNS * step_s
-    return excess > MIN_SHARE * step_s and summarize(runs).band[0] - usual_s > excess / 2
+        return excess > MIN_SHARE_OF_WORK * work_s
+    return summarize(runs).band[0] - usual_s > excess / 2

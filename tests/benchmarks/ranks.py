@@ -19,6 +19,8 @@ from tests.benchmarks.tools import Figure, at_least, at_most, must_miss, seconds
 
 RANKS, LAYERS, BASE_MS, PLANTED_MS = 4, 4, 3, 12
 CLEAN_TRIALS = 20
+#: How long the planted sleeps took. A list on the model would be put back with it.
+_slept = []
 
 
 class Sleeper(nn.Linear):
@@ -26,12 +28,12 @@ class Sleeper(nn.Linear):
 
     def __init__(self):
         super().__init__(16, 16)
-        self.extra_ms, self.extras = 0, []
+        self.extra_ms = 0
 
     def forward(self, x):
         time.sleep(BASE_MS / 1e3)
         if self.extra_ms:
-            self.extras.append(seconds(lambda: time.sleep(self.extra_ms / 1e3)))
+            _slept.append(seconds(lambda: time.sleep(self.extra_ms / 1e3)))
         return super().forward(x)
 
 
@@ -63,6 +65,7 @@ def _trial(kind, is_decorated, slow_rank=None):
     model, layers, step = _training(kind)
     slow = layers[(slow_rank or 0) % LAYERS]
     step()
+    _slept.clear()
     if distributed.get_rank() == slow_rank:
         slow.extra_ms = PLANTED_MS
     if is_decorated:
@@ -73,7 +76,7 @@ def _trial(kind, is_decorated, slow_rank=None):
         nbtime.undecorate(model)
     else:
         calls, result = 1, nbtime.gather(nbtime.profile(step, repeat=6))
-    truth = torch.tensor(sum(slow.extras) / max(len(slow.extras), 1))
+    truth = torch.tensor(sum(_slept) / max(len(_slept), 1))
     distributed.all_reduce(truth)
     return [
         (f.where["dist_rank"], f.module, f.value / calls / (truth.item() or 1.0) - 1)

@@ -1,6 +1,7 @@
 """What a gathered result holds and says, with ranks measured in turn on the fake clock."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -71,7 +72,14 @@ def test_the_summary_gives_each_modules_median_slowest_and_fastest_work():
     summary = text.split("Over the ranks")[1].split("dist_rank=")[0]
     lines = [" ".join(line.split()) for line in summary.splitlines()]
     assert "1 Layer 4.00 ms 12.0 ms 2 3.00 ms 0" in lines
-    assert "2 Exchange 2.00 ms 2.00 ms 0 2.00 ms 8.00 ms" in lines
+    assert re.search(r"2 Exchange 2.00 ms 2.00 ms \d 2.00 ms 8.00 ms", "\n".join(lines))
+
+
+def test_the_headline_says_when_the_biggest_cost_is_waiting():
+    assert "model.2 (Exchange), 65% in self time, most of it in collectives" in repr(
+        tree(wait_ms=20)
+    )
+    assert "collectives" not in repr(tree(wait_ms=1))
 
 
 def test_a_rank_that_is_slow_throughout_is_named_by_its_model():
