@@ -12,10 +12,12 @@ import multiprocessing.connection
 import signal
 import socket
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import nbtime
@@ -363,6 +365,49 @@ def the_store_does_not_fill_up(job):
         return gathered(job.store.num_keys())[0]
 
     assert keys_after(1) == keys_after(5)
+
+
+@case
+def a_group_gathers_its_own_ranks_and_a_bad_result_raises_on_all(job):
+    timing = nbtime.measure(lambda: cost(1 + job.rank), repeat=3)
+    pair = distributed.new_group([1, 3])
+    if job.rank in (1, 3):
+        records = nbtime.gather(timing, group=pair).to_records()
+        assert [(r["dist_rank"], round(r["median_s"] * 1e3)) for r in records] == [(1, 2), (3, 4)]
+    with pytest.raises(UsageError, match="rank 2 gave a NoneType"):
+        nbtime.gather(None if job.rank == 2 else timing)
+
+
+@case
+def waiting_inside_a_sharded_model_is_not_its_work(job):
+    if not hasattr(torch.cpu.Stream, "record_event"):  # This torch cannot run FSDP2 on the CPU.
+        return
+    model = nn.Sequential(zoo.Layer(2), zoo.Layer(7 if job.rank == 1 else 2))
+    mesh, x = init_device_mesh("cpu", (SIZE,)), torch.ones(2)
+    for part in (*model, model):
+        fsdp.fully_shard(part, mesh=mesh)
+    sharding = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
+    copy_out, methods = sharding.foreach_all_gather_copy_out, dict(vars(sharding.FSDPParamGroup))
+
+    def late(*args):  # A real wait takes no time on the fake clock.
+        cost(0 if job.rank == 1 else 9)
+        return copy_out(*args)
+
+    def step():
+        model(x).sum().backward()
+
+    def named(tree):
+        findings = nbtime.gather(tree).findings
+        return [(f.where["dist_rank"], f.module, round(f.value * 1e3, 3)) for f in findings]
+
+    with mock.patch.object(sharding, "foreach_all_gather_copy_out", late):
+        assert named(nbtime.profile(step, repeat=1)) == [(1, "model.1", 5)]
+        nbtime.decorate(model, every=2)
+        for _ in range(5):
+            step()
+        assert named(nbtime.tree(model)) == [(1, "model.1", 25)]
+    nbtime.undecorate(model)
+    assert dict(vars(sharding.FSDPParamGroup)) == methods
 
 
 def run_rank(rank, listener, cases):
