@@ -100,6 +100,7 @@ class Code(enum.Enum):
     # Gathered results.
     STRAGGLER = "straggler"
     WAITING_UNKNOWN = "waiting-unknown"
+    UNEVEN_CALLS = "uneven-calls"
 
     # Comparisons.
     CONDITIONS_DIFFER = "conditions-differ"

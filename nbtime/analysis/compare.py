@@ -26,6 +26,7 @@ from nbtime.results.comparison import (
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree_sweep import TreeSweep
 from nbtime.stats import verdicts
 from nbtime.stats.summary import Summary, summarize
 from nbtime.stats.verdicts import Verdict
@@ -56,6 +57,11 @@ def compare(before: Result, after: Result, margin: float | None = None) -> Compa
         rows = _sweep_changes(before, after, margin, notes)
     elif isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
         rows = _tree_changes(before, after, margin, notes)
+    elif isinstance(before, TreeSweep) and isinstance(after, TreeSweep):
+        raise UsageError(
+            "compare needs two timings, two sweeps or two module trees, not two sweeps of trees. "
+            "Compare the trees of single points, or each rank's own before gathering."
+        )
     else:
         raise UsageError(
             "compare needs two timings, two sweeps or two module trees, "

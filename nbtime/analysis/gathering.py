@@ -101,7 +101,9 @@ def _shared_notes(by_rank: Mapping[int, Sweep | TreeSweep]) -> Iterator[Note]:
     for (code, topic, _), texts in groups.items():
         (first, text), *others = texts.items()
         if len(set(texts.values())) > 1:
-            text = f"Rank {first}, and {len(others):,} more likewise · {text}"
+            text = (
+                f"Rank {first} · {text} ({_ranks_text([rank for rank, _ in others])}: a like note.)"
+            )
         elif len(texts) < len(by_rank):
             text = f"{_ranks_text(list(texts))} · {text}"
         yield Note(code, text, topic)
@@ -164,6 +166,17 @@ def _verdicts(sweep: Sweep | TreeSweep) -> Iterator[Note]:
         yield Note(Code.STRAGGLER, text, topic=text)
     if more := len(found[MAX_NAMED:]):
         yield Note(Code.STRAGGLER, f"{more:,} more stragglers are in .findings.")
+    for forest in sweep.forests if isinstance(sweep, TreeSweep) else ():
+        compared = forest.comparable()
+        others = sorted(set(range(len(forest.cells))) - set(compared))
+        if numbers := [int(forest.cells[i].point[sweep.rank_axis or ""]) for i in others]:
+            theirs, usual = (forest.trees[group[0]].runs for group in (others, compared))
+            yield Note(
+                Code.UNEVEN_CALLS,
+                f"{_ranks_text(numbers)} · Not compared with the others: the model had {theirs:,} "
+                f"calls there and {usual:,} elsewhere. If that was evaluation, call nbtime.reset "
+                "on all ranks after it.",
+            )
     timings = (cell.timing for cell in sweep.cells) if isinstance(sweep, Sweep) else ()
     if any(ranks.communicates(timing) for timing in timings if timing):
         yield Note(

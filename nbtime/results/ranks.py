@@ -17,6 +17,10 @@ from nbtime.stats.scaling import Finding
 RANK_AXIS = "dist_rank"
 #: A row is named for a straggler's excess if it holds this share of it.
 MAJORITY = 0.6
+#: Starting a collective wakes other threads, which can hold a row up for about this long.
+MIN_EXCESS_S = 1.5e-3
+#: Numbers of calls within this share of each other count as the same.
+SAME_CALLS = 0.02
 _Cell = TypeVar("_Cell", bound=grid.Cell)
 
 
@@ -125,19 +129,30 @@ class Forest:
             holder, held_s = largest, excess[largest]
         return holder
 
+    def comparable(self) -> list[int]:
+        """The positions of the ranks with the usual number of calls.
+
+        Further calls of a decorated model, as when one rank evaluates, are other work.
+        """
+        calls = numpy.array(list(map(calls_in, self.trees)), float)
+        usual = stragglers.usual(calls)
+        return list(map(int, numpy.flatnonzero(abs(calls - usual) <= SAME_CALLS * usual)))
+
     def slow_ranks(self, sweep: Grid) -> Iterator[Finding]:
-        work, wholes = numpy.nan_to_num(self.work), self.whole(self.work)
+        positions = self.comparable()
+        work, wholes = numpy.nan_to_num(self.work[positions]), self.whole(self.work)[positions]
         usual, usual_whole = stragglers.usual(work), float(stragglers.usual(wholes))
-        step_s = float(stragglers.usual(wholes + self.whole(self.waiting)))
-        for position in stragglers.may_stand_out(wholes, step_s):
-            column = self._holder(work[position] - usual, wholes[position] - usual_whole)
-            time, usual_s = wholes[position], usual_whole
+        step_s = float(stragglers.usual(wholes + self.whole(self.waiting)[positions]))
+        for line in stragglers.may_stand_out(wholes, step_s):
+            position, whole_excess_s = positions[line], wholes[line] - usual_whole
+            column = self._holder(work[line] - usual, whole_excess_s)
+            time, usual_s = wholes[line], usual_whole
             if column is not None:
-                time, usual_s = work[position, column], usual[column]
-            if not stragglers.is_clear(time, usual_s, self._runs(position, column), usual_whole):
-                continue
+                time, usual_s = work[line, column], usual[column]
             # A row that the others lack, as in a pipeline, may stand in for rows of theirs.
-            excess_s = time - usual_s if usual_s else min(time, wholes[position] - usual_whole)
-            module = None if column is None else self.rows[column].name
-            calls = calls_in(self.trees[position])
-            yield _finding(sweep, self.cells[position], float(excess_s) * calls, module)
+            excess_s = time - usual_s if usual_s else min(time, whole_excess_s)
+            runs = self._runs(position, column)
+            if excess_s >= MIN_EXCESS_S and stragglers.is_clear(time, usual_s, runs, usual_whole):
+                module = None if column is None else self.rows[column].name
+                calls = calls_in(self.trees[position])
+                yield _finding(sweep, self.cells[position], float(excess_s) * calls, module)

@@ -384,8 +384,9 @@ def waiting_inside_a_sharded_model_is_not_its_work(job):
         return
     model = nn.Sequential(zoo.Layer(2), zoo.Layer(7 if job.rank == 1 else 2))
     mesh, x = init_device_mesh("cpu", (SIZE,)), torch.ones(2)
-    for part in (*model, model):
-        fsdp.fully_shard(part, mesh=mesh)
+    for layer in model:
+        fsdp.fully_shard(layer, mesh=mesh)
+    fsdp.fully_shard(model, mesh=mesh)
     sharding = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
     copy_out, methods = sharding.foreach_all_gather_copy_out, dict(vars(sharding.FSDPParamGroup))
 

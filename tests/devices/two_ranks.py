@@ -24,11 +24,14 @@ def main(rank, path):
 
     before = [parameter.clone() for parameter in model.parameters()]
     timing = nbtime.measure(step, budget=0.2 + rank)
-    tree = nbtime.profile(step, budget=0.2 + rank, ops=True)
+    tree = nbtime.profile(step, budget=0.2 + rank, ops=True, timeline=True)
     sweep = nbtime.sweep({"a": step, "b": step}, budget=0.2)
     assert_identical(list(model.parameters()), before)
     assert rows(tree)["module.2"]["backward_s"] > 0
     assert named_rows(tree)["communication"]["calls"] == 1
+
+    depths = {row.name: row.depth for row in tree.timeline.rows}
+    assert depths["communication"] == depths["backward"] + 1
 
     def talk():
         model(x)

@@ -95,6 +95,28 @@ def test_two_stragglers_are_both_named():
     ]
 
 
+def decorated(training_calls, eval_calls=0, slow_ms=0):
+    model = nbtime.decorate(nn.Sequential(Layer(2 + slow_ms, 20)))
+    for _ in range(training_calls):
+        model(torch.ones(1)).sum().backward()
+    with torch.no_grad():
+        for _ in range(eval_calls):
+            model(torch.ones(1))
+    return nbtime.tree(model)
+
+
+def test_a_rank_that_alone_evaluates_is_left_out_and_makes_no_other_a_straggler():
+    pair = gathered([decorated(5, eval_calls=5), decorated(5)])
+    assert pair.findings == [] and "Too few ranks" in repr(pair)
+    assert "Rank 0 · Not compared with the others: the model had 10 calls" in repr(pair)
+    three = gathered([decorated(5, eval_calls=5), decorated(5), decorated(5, slow_ms=8)])
+    assert named(three) == [("straggler", {"dist_rank": 2}, "model.0", 40 * MS)]
+
+
+def test_decorated_ranks_get_no_all_clear_for_their_loaders():
+    assert "such as the loader's, is not compared" in repr(gathered([decorated(3), decorated(3)]))
+
+
 def test_noise_and_one_slow_run_name_no_rank():
     base = tree(repeat=8)
     trees = [jittered(base, seed, noise=0.1) for seed in range(64)]

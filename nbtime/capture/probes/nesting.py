@@ -64,6 +64,9 @@ class Nesting:
         if account.node is None:
             self._open(Role.PAUSE, account)
         elif is_call:
+            # The wait for gradients follows the last stretch, and is no part of its module.
+            while account.node.kind == "phase" and stack[-1].role is Role.STRETCH:
+                self._close_to(len(stack) - 1)
             self._called.add(account.node)
             self._open(Role.CALL, account)
         elif account.phase == BACKWARD:

@@ -15,7 +15,7 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_LINES = 330
 #: A model with no straggler in it starts open if it has at most so many children.
 MAX_OPEN = 8
-_COLUMNS = ["median", "slowest", "on rank", "fastest", "waiting"]
+_COLUMNS = ["median", "slowest", "on rank", "fastest", "median wait"]
 
 
 def lead_with_stragglers(sweep: Grid, view: View) -> None:
@@ -26,9 +26,24 @@ def lead_with_stragglers(sweep: Grid, view: View) -> None:
     view.facts.insert(0, units.plural(count, "rank"))
     named = [note for note in view.notes if code_of(note) is Code.STRAGGLER]
     view.notes = [note for note in view.notes if code_of(note) is not Code.STRAGGLER]
-    is_unknown = Code.WAITING_UNKNOWN in map(code_of, view.notes)
-    if named or (count > 1 and not is_unknown):
-        view.blocks.insert(0, Sentences(named or ["No rank is clearly slower than the others."]))
+    if lines := named or _all_clear(sweep):
+        view.blocks.insert(0, Sentences(lines))
+
+
+def _all_clear(sweep: Grid) -> list[str]:
+    """Says no more than was looked at."""
+    codes = set(map(code_of, sweep.notes))
+    if len(sweep.axes[sweep.rank_axis or ""]) < 2 or Code.WAITING_UNKNOWN in codes:
+        return []
+    forests = sweep.forests if isinstance(sweep, TreeSweep) else []
+    if any(len(forest.comparable()) < 2 for forest in forests):
+        return ["Too few ranks did the same work to compare them."]
+    if any(forest.trees[0].accumulated for forest in forests):
+        return [
+            "No rank's model is clearly slower than the others'. The time between its calls, such "
+            "as the loader's, is not compared: nbtime.profile of a whole step does that."
+        ]
+    return ["No rank is clearly slower than the others."]
 
 
 class _Summary:
@@ -46,7 +61,7 @@ class _Summary:
             "median": numpy.nanmedian(work),
             "slowest": numpy.nanmax(work),
             "fastest": numpy.nanmin(work),
-            "waiting": numpy.nanmedian(waiting),
+            "median wait": numpy.nanmedian(waiting),
         }
         rank = self._ranks[int(numpy.nanargmax(work))]
         cells = {name: (units.seconds(time), float(time)) for name, time in times.items()}
@@ -82,7 +97,7 @@ class _Summary:
         count = trimming.trim(top, limit)
         left_out = trimming.left_out(count, ".to_dataframe() has") if count else ""
         has_waits = bool(numpy.nan_to_num(forest.waiting).any())
-        columns = [column for column in _COLUMNS if has_waits or column != "waiting"]
+        columns = [column for column in _COLUMNS if has_waits or column != "median wait"]
         return Tree(columns, list(map(self._line, top)), left_out=left_out)
 
 
