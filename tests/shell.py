@@ -35,7 +35,7 @@ class Run:
 
     @property
     def text(self):
-        return "\n".join(output["text/plain"] for output in self.outputs)
+        return "\n".join(output.get("text/plain", "") for output in self.outputs)
 
 
 class Notebook:

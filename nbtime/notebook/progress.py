@@ -69,7 +69,7 @@ class Board:
         if self._output is None:
             self._write("")
         else:
-            self._output.put({"text/plain": ""})
+            self._output.put({})
         self.is_used = False
 
 

@@ -272,6 +272,7 @@ def test_a_class_and_copies(compiler):
     assert nbtime.tree(model).timed_runs == 4
     model = nbtime.decorate(nn.Sequential(nn.Linear(2, 2)), every=3)
     compiled = torch.compile(model, backend=compiler, fullgraph=True)
+    vars(model).pop("_compile_kwargs", None)  # Lightning, once imported, leaves the backend here.
     for _ in range(7):
         assert b"nbtime" not in pickle.dumps(model)
         for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):

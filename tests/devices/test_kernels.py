@@ -239,6 +239,7 @@ def test_a_point_that_fails_only_when_profiled_keeps_its_time(gpu):
 def test_no_event_is_touched_while_a_graph_is_captured(gpu, monkeypatch):
     capturing, record = [], simulated.Event.record
     monkeypatch.setattr(devices, "is_capturing", lambda device: bool(capturing))
+    monkeypatch.setattr(devices, "can_capture", lambda device: True)
     monkeypatch.setattr(simulated.Event, "record", lambda *a: 1 / (not capturing) and record(*a))
     monkeypatch.setattr(simulated.Event, "query", lambda event: 1 / (not capturing))
     captured, replayed = layer(lambda: cost(2)), layer(lambda: gpu.replay(("gemm", 5)))
