@@ -16,7 +16,7 @@ from nbtime.render.views.blocks import Entry, Line, Outline, Tree
 #: The width of an average character, of one level, and of a fold's marker, in em.
 CHARACTER_EM, INDENT_EM, MARKER_EM = 0.58, 0.9, 1.06
 #: A longer name ends in an ellipsis, and its row's title has the whole.
-NAME_CHARACTERS, MAX_NAME_EM = 52, 27.0
+NAME_CHARACTERS, MAX_NAME_EM = 52, 29.0
 BAR_PIXELS = 80
 #: The bar follows this column, so that it and those before it show in the narrowest window.
 _BAR_AFTER = "total"
