@@ -69,7 +69,8 @@ class Columns:
 
     def _em(self, column: str) -> float:
         heading = 1.12 * len(column) + (2 if column in self._keyed else 0)
-        return round(max(self._characters[column], heading) * CHARACTER_EM + 0.9, 1)
+        gap = 2.0 if column in self._tree.words else 0.9  # Words have a margin, and wider letters.
+        return round(max(self._characters[column], heading) * CHARACTER_EM + gap, 1)
 
     def _slot(self, column: str) -> str:
         width = self._ems[column]

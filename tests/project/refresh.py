@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 PICTURES = {
     "card": ("%optime --flops", ".nbtime", 560),
     "sweep": ("-v attention", ".nbtime-panel", 860),
-    "tree": ("-v step", ".nbtime", 1110),
+    "tree": ("-v step", ".nbtime", 1000),
     "loop": ("-v slow", ".nbtime", 1030),
     "lines": ("%optime --lines", ".nbtime > div:last-child", 1060),
     "timeline": ("%optime --timeline", ".nbtime > div:last-child", 1090),
@@ -63,7 +63,7 @@ def main():
         lab.write("readme.ipynb", example[1])
         lab.open(page, "readme.ipynb")
         lab.command(page, "notebook:run-all-cells")
-        photograph(page, page.locator(".nbtime"), "readme", 1110)
+        photograph(page, page.locator(".nbtime"), "readme", 1066)
         notebook = without_widgets(json.loads(copy.read_text("utf-8")))
     (ROOT / "demo.ipynb").write_text(
         json.dumps(notebook, indent=1, ensure_ascii=False) + "\n", "utf-8"

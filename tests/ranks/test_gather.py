@@ -29,21 +29,20 @@ class Exchange(nn.Module):
 
     def forward(self, x):
         cost(2)
-        with pytest.raises(ZeroDivisionError):  # The group is asked from inside the collective.
-            distributed.barrier(Late(self.wait_ms))
+        with pytest.raises(ZeroDivisionError):
+            distributed.batch_isend_irecv(Late(self.wait_ms))
         return x
 
 
-class Late:
+class Late(list):
+    """Takes its time when it is read, inside the collective, and then ends that."""
+
     def __init__(self, ms):
         self._ms = ms
 
-    def __getattr__(self, name):
+    def __iter__(self):
         cost(self._ms)
         raise ZeroDivisionError
-
-    def __hash__(self):
-        return self.anything
 
 
 def tree(slow_ms=0, wait_ms=0, factor=1, **options):
