@@ -25,7 +25,7 @@ from nbtime.results.comparison import (
 )
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree import ModuleTree, Row, RowKey, calls_in
 from nbtime.results.tree_sweep import TreeSweep
 from nbtime.stats import verdicts
 from nbtime.stats.summary import Summary, summarize
@@ -163,7 +163,7 @@ class _Timed:
 
 
 def _scale(tree: ModuleTree) -> float:
-    return 1 / max(tree.runs, 1) if tree.accumulated else 1.0
+    return 1 / calls_in(tree)
 
 
 def _timed_rows(tree: ModuleTree) -> dict[RowKey, _Timed]:

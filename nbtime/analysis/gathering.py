@@ -13,7 +13,7 @@ from nbtime.results.base import Point, Value
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep, SweepCell, stragglers_in
 from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
+from nbtime.results.tree import ModuleTree, calls_in
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 from nbtime.stats.scaling import Finding
 
@@ -147,7 +147,7 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
     if isinstance(result, ModuleTree):
         share = units.percent(finding.value / result.total_s)
         if result.accumulated:
-            excess += f" ({units.seconds(finding.value / ranks.calls_in(result))} a call)"
+            excess += f" ({units.seconds(finding.value / calls_in(result))} a call)"
         what = f"{finding.module} takes" if finding.module else "its work, over many rows, takes"
         what = f"{what} {excess} than on the others, {share} of its time"
     else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from nbtime.results.operators import row_key
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree import ModuleTree, Row, RowKey, calls_in
 from nbtime.stats.verdicts import DRIFT_MARGIN
 
 #: What speaks for two modules of one type being the same. Each outweighs all that follow it.
@@ -25,7 +25,7 @@ class _Node:
 
 def _roots(tree: ModuleTree) -> list[_Node]:
     children: dict[RowKey | None, list[_Node]] = defaultdict(list)
-    runs = max(tree.runs, 1) if tree.accumulated else 1
+    runs = calls_in(tree)
     for row in tree.rows:
         name = (row.path or "").removeprefix(f"{row.parent}." if row.parent else "")
         node = _Node(row, name, (row.total_s or 0.0) / runs, children[row.key])

@@ -11,7 +11,7 @@ from nbtime.results import comparability, grid
 from nbtime.results.base import Record, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
+from nbtime.results.tree import ModuleTree, calls_in
 from nbtime.stats import verdicts
 from nbtime.stats.verdicts import Verdict
 
@@ -136,4 +136,4 @@ def caveats(comparison: Comparison) -> Iterator[Note]:
 
 def seconds_per_run(tree: ModuleTree) -> float:
     """The whole of a tree, per run or per call of a decorated model."""
-    return tree.total_s / (max(tree.runs, 1) if tree.accumulated else 1)
+    return tree.total_s / calls_in(tree)

@@ -10,7 +10,7 @@ import numpy
 from nbtime.results import grid
 from nbtime.results.base import Grid, Point
 from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree import ModuleTree, Row, RowKey, calls_in
 from nbtime.stats import stragglers
 from nbtime.stats.scaling import Finding
 
@@ -56,11 +56,6 @@ def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.Cell, Timing]]) -> Iter
         cell, timing = timed[position]
         if stragglers.is_clear(timing.median, usual_s, timing.samples, usual_s):
             yield _finding(sweep, cell, timing.median - usual_s)
-
-
-def calls_in(tree: ModuleTree) -> int:
-    """The calls that a tree's times are the sum of."""
-    return max(tree.runs, 1) if tree.accumulated else 1
 
 
 @dataclass

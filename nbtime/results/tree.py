@@ -179,3 +179,8 @@ class ModuleTree(Result):
                 record["flops_per_s"] = row.flops / time if row.flops and time else None
             records.append(record)
         return records
+
+
+def calls_in(tree: ModuleTree) -> int:
+    """The calls that a tree's times are the sum of."""
+    return max(tree.runs, 1) if tree.accumulated else 1

@@ -10,21 +10,17 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 import nbtime
-from nbtime.capture.runtime import session
 from nbtime.render.files.targets import SUFFIXES
 from nbtime.render.views.blocks import PALETTE
-from tests import samples, zoo
+from tests import samples
+from tests.tables import every_kind
 
 NAME = " ".join(samples.HOSTILE[::-1])
 
 
 @pytest.fixture(scope="module")
 def results():
-    with pytest.MonkeyPatch.context() as patch:
-        clock = zoo.FakeClock()
-        patch.setattr(session, "clock", clock)
-        patch.setattr(zoo, "spend", clock.advance)
-        return samples.results(NAME)
+    return every_kind(NAME)
 
 
 def svg_text(path):

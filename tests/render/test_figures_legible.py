@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import nbtime
-from nbtime.capture.runtime import session
 from nbtime.render.plots import figures, screen
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
-from tests import legibility, samples, zoo
+from tests import legibility, samples
+from tests.tables import every_kind
 
 LONG = "torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)"
 NAMES = st.sampled_from(
@@ -97,11 +97,7 @@ def test_the_check_finds_an_overlap_and_a_clip():
 
 @pytest.fixture(scope="module")
 def results():
-    with pytest.MonkeyPatch.context() as patch:
-        clock = zoo.FakeClock()
-        patch.setattr(session, "clock", clock)
-        patch.setattr(zoo, "spend", clock.advance)
-        return samples.results("a_very_long_name_of_a_module_or_variant $a_b$ <b>x</b>")
+    return every_kind("a_very_long_name_of_a_module_or_variant $a_b$ <b>x</b>")
 
 
 VIEWS = [(kind, None) for kind in samples.KINDS] + [("OpTable", "roofline")]
