@@ -17,7 +17,7 @@ from nbtime.capture.run.program import Amount, Functions
 from nbtime.capture.run.timing import TimingCollector
 from nbtime.capture.run.trees import TreeCollector
 from nbtime.capture.runtime import named_group, objects
-from nbtime.capture.tracing import decoration
+from nbtime.capture.tracing import decoration, registry
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
 from nbtime.notes import OF_ALL_VARIANTS, code_of, leads
@@ -233,13 +233,13 @@ def decorate(model: Any = ..., methods: Iterable[str] = (), *, every: int = 1) -
         methods: further methods to time, such as "generate" or "encoder.embed"
         every: time one call of the model in so many, and estimate the totals from those
     """
-    decoration.check_every(every)
+    registry.check_every(every)
     if model is ...:
         return functools.partial(decorate, methods=methods, every=every)
     if isinstance(model, torch.nn.Module):
-        decoration.decorate(model, methods, every)
+        registry.decorate(model, methods, every)
     elif isinstance(model, type) and issubclass(model, torch.nn.Module):
-        decoration.decorate_class(model, methods, every)
+        registry.decorate_class(model, methods, every)
     else:
         raise UsageError(
             f"decorate needs a torch.nn.Module or a subclass, not {type(model).__name__}."
@@ -248,7 +248,7 @@ def decorate(model: Any = ..., methods: Iterable[str] = (), *, every: int = 1) -
 
 
 def _decoration(model: torch.nn.Module) -> tuple[torch.nn.Module, decoration.Decoration]:
-    if found := decoration.find(model):
+    if found := registry.find(model):
         return found
     raise UsageError(
         f"This {type(model).__name__} is not decorated. Call nbtime.decorate(model) before your "
@@ -292,7 +292,7 @@ def undecorate(model: _Model) -> _Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"undecorate needs a torch.nn.Module, not {type(model).__name__}.")
-    decoration.undecorate(model)
+    registry.undecorate(model)
     return model
 
 

@@ -11,7 +11,8 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results import grid, ranks
 from nbtime.results.base import Point, Value
 from nbtime.results.operators import OpTable
-from nbtime.results.sweep import Sweep, SweepCell, stragglers_in
+from nbtime.results.stragglers import worst_first
+from nbtime.results.sweep import Sweep, SweepCell
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, calls_in
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
@@ -159,8 +160,7 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
 
 
 def _verdicts(sweep: Sweep | TreeSweep) -> Iterator[Note]:
-    found = list(stragglers_in(sweep)) if isinstance(sweep, Sweep) else sweep.findings
-    found.sort(key=lambda finding: -finding.value)
+    found = worst_first(sweep)
     for finding in found[:MAX_NAMED]:
         text = straggler_text(sweep, finding)
         yield Note(Code.STRAGGLER, text, topic=text)

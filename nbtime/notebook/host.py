@@ -20,8 +20,8 @@ _echo = Undo()
 
 def _cell_starts(*_: object) -> None:
     _echo.unwind()
-    if decoration := sys.modules.get("nbtime.capture.tracing.decoration"):  # Slow to load.
-        decoration.skip_gaps()
+    if registry := sys.modules.get("nbtime.capture.tracing.registry"):  # Slow to load.
+        registry.skip_gaps()
     if threading.current_thread() is threading.main_thread():  # A subshell's cell need not wait.
         _turn.acquire()
 

@@ -19,9 +19,9 @@ from nbtime.render.files import export
 from nbtime.render.plots import screen
 from nbtime.render.plots import sweep as sweep_plots
 from nbtime.render.views.blocks import Picture, Selection
-from nbtime.results import grid
+from nbtime.results import grid, stragglers
 from nbtime.results.base import Point, Value
-from nbtime.results.sweep import Sweep, stragglers_in
+from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
 _OUT_OF_REACH = (
@@ -40,9 +40,8 @@ def first_selection(result: Sweep | TreeSweep) -> Selection:
 
     A gathered result opens at its worst straggler.
     """
-    stragglers = result.findings if isinstance(result, TreeSweep) else stragglers_in(result)
-    if worst := max(stragglers, key=lambda finding: finding.value, default=None):
-        (_, at), *further = worst.where.items()
+    if slow := stragglers.worst_first(result):
+        (_, at), *further = slow[0].where.items()
         return Selection(dict(further), at)
     where = grid.slices(result)[0]
     if result.x is None:

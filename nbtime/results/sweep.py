@@ -106,7 +106,7 @@ class Sweep(Grid):
     def findings(self) -> list[Finding]:
         """Stragglers, and for each slice its exponents, cliffs, crossovers and fits."""
         along_x = (finding for where in grid.slices(self) for finding in findings_at(self, where))
-        return [*stragglers_in(self), *along_x]
+        return [*slow_ranks(self), *along_x]
 
     @property
     def lines(self) -> LineTable | None:
@@ -145,7 +145,7 @@ class Sweep(Grid):
         return f"{column}_" if column in YIELDING_COLUMNS and column in self.axes else column
 
 
-def stragglers_in(sweep: Sweep) -> Iterator[Finding]:
+def slow_ranks(sweep: Sweep) -> Iterator[Finding]:
     for cells in ranks.peers(sweep, sweep.cells):
         yield from ranks.slow_timings(sweep, [(c, c.timing) for c in cells if c.timing])
 

@@ -1,15 +1,19 @@
 """What differs between timing code and tracing it. A `Runner` leaves all that to a collector."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeVar
 
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime.features import Feature
+from nbtime.results import grid
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
+
+_Cell = TypeVar("_Cell", bound=grid.Cell)
 
 
 class Collector:
@@ -35,6 +39,11 @@ class Collector:
     def add_profile(self, point: Point, variant: str, profiled: Any) -> None:
         """Give a cell what the profiler found in a second measurement of it."""
         raise NotImplementedError
+
+
+def cell_at(cells: Iterable[_Cell], point: Point, variant: str) -> _Cell | None:
+    key = grid.key(point)
+    return next((c for c in cells if c.variant == variant and grid.key(c.point) == key), None)
 
 
 def take_profile(result: Timing | ModuleTree, profiled: Timing | ModuleTree) -> None:

@@ -19,8 +19,10 @@ from nbtime.capture.probes.lines import LineProbe
 from nbtime.capture.probes.operators import OperatorProbe
 from nbtime.capture.probes.recording import Recording
 from nbtime.capture.probes.timeline import TimelineProbe
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.first_calls import FirstCalls
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.status import Status
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import devices, environment, objects, private
 from nbtime.capture.runtime.session import Session
 from nbtime.capture.state.reach import Reach
@@ -82,11 +84,11 @@ class Inspector:
         reach = self._variant.reach
         return [*_variables(self._point.program.namespace), *reach.modules, *reach.training_state]
 
-    def shared_first_call(self) -> None:
+    def shared_first_call(self, first_calls: FirstCalls) -> None:
         text = f"The code ran once, so its times include the cost of {self._titles}."
         self._variant.notes.append(Note(Code.SHARED_RUN, text))
         with self._watched(self._probes) as call:
-            self._point.first_call(self._variant, call)
+            first_calls.time(self._variant, call)
 
     def extra_runs(self, call_s: float) -> None:
         """Run again for each probe, now that the timing is over and has found `call_s`."""

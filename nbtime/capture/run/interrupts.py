@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nbtime import units
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun
+from nbtime.capture.run.variant import VariantRun
 from nbtime.notes import Code, Note
 
 

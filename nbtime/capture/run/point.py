@@ -1,26 +1,21 @@
-"""One point of a measurement: set-up, the guard, the devices, and each variant's first call."""
+"""One point of a measurement: set-up, the guard, the devices, and what its ranks agree on."""
 
 import contextlib
-import inspect
 import traceback
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from nbtime import units
 from nbtime.capture.run.pace import Pace
 from nbtime.capture.run.program import BoundVariant, Program
 from nbtime.capture.run.status import Listener, Status
-from nbtime.capture.run.work import WorkLog
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import (
-    agreement,
     devices,
     environment,
     objects,
     patches,
-    private,
     values,
 )
 from nbtime.capture.runtime.ranks import Ranks
@@ -28,65 +23,16 @@ from nbtime.capture.runtime.session import Session
 from nbtime.capture.runtime.troubles import Extent
 from nbtime.capture.state.guard import Guard
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import decoration
+from nbtime.capture.tracing import registry
 from nbtime.errors import RankError, UsageError, add_hint
-from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.base import Value
-from nbtime.results.timing import TensorInfo
 
 _Result = TypeVar("_Result")
 
 
 class Regrouped(BaseException):
     """Further ranks turned out to be linked in the middle of the sampling."""
-
-
-@dataclass(eq=False)
-class VariantRun:
-    """One variant at one point."""
-
-    code: BoundVariant
-    reach: Reach
-    used: devices.Devices
-    pace: Pace
-    first_call: float | None = None
-    has_made_first_call: bool = False
-    #: Whether an interrupt ended its only run, whose profile so far is kept.
-    is_cut_short: bool = False
-    #: Whether a call took longer than `max_call`, so that it is not run again.
-    is_slow: bool = False
-    compiled: bool = False
-    compile_s: float = 0.0
-    #: Whether the compiler gave up on a function here, and left it eager.
-    hit_recompile_limit: bool = False
-    #: Whether the probes that profile a device were left until all points are timed.
-    awaits_profile: bool = False
-    error: Exception | None = None
-    inputs: list[TensorInfo] = field(default_factory=list)
-    outputs: list[TensorInfo] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    #: None with `once`, which makes no later call.
-    work: WorkLog | None = None
-    #: The tensors that the first call gave a gradient, and that later calls would add to.
-    accumulating: list[torch.Tensor] = field(default_factory=list)
-    #: Whether there is an each-section, here or on a linked rank.
-    has_each: bool = False
-
-    @property
-    def has_compiled_code(self) -> bool:
-        return self.compiled or self.reach.has_compiled_code
-
-    @property
-    def needs_preparing(self) -> bool:
-        return bool(self.has_each or self.accumulating)
-
-    def prepare(self) -> None:
-        """Untimed, before a call, so that it starts as the first did."""
-        for tensor in self.accumulating:
-            tensor.grad = None
-        if self.code.each:
-            self.code.each()
 
 
 class PointRun:
@@ -109,18 +55,17 @@ class PointRun:
         self.tell(Status("setting up"))
         self.reads: set[str] = set()
         self.used = devices.Devices(options.device)
-        self._guard: Guard | None = None
+        #: None with `once`, which puts nothing back.
+        self.guard: Guard | None = None
         if not options.once:
-            self._guard = Guard(session, self.used, program.namespace, decoration.checkpoint)
-        self._called: dict[int, torch.nn.Module] = {}
-        self._baseline: tuple[str, agreement.Contents] | None = None
+            self.guard = Guard(session, self.used, program.namespace, registry.checkpoint)
         with ranks.links.hearing_pairs(session.undo):
             bound = self._set_up(point)
         self.work = program.work(point)
         with session.without_collection():
             self.variants = [self._variant(code) for code in bound]
-            if self._guard:
-                self._guard.remember(variant.reach for variant in self.variants)
+            if self.guard:
+                self.guard.remember(variant.reach for variant in self.variants)
         self._others_follow = bool(point) or len(self.variants) > 1
         #: How many ranks agreed on the state of the variants.
         self._agreed_ranks = 1
@@ -190,7 +135,7 @@ class PointRun:
         return {variant: result for variant, result in found.items() if not variant.error}
 
     def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
-        undo, program, guard = self.session.undo, self.program, self._guard
+        undo, program, guard = self.session.undo, self.program, self.guard
         scope = program.bind(point, undo)
         reach = Reach([scope] if scope else [])
         self.reads |= reach.reads
@@ -221,7 +166,7 @@ class PointRun:
             if not any(pair[0].startswith(f"{n}.") for n, _ in reach.modules)
         ]
         variant.inputs = values.describe(named or held[:3])
-        if not self._guard:  # The code may be about to free these.
+        if not self.guard:  # The code may be about to free these.
             reach.found, reach.tensors = {}, []
         return variant
 
@@ -232,18 +177,10 @@ class PointRun:
     def is_active(self, variant: VariantRun) -> bool:
         return not (self.options.once or variant.error or variant.is_slow or self.interrupt)
 
-    def meet(self, module: torch.nn.Module) -> None:
-        """Take note of a module that is about to be called."""
-        if id(module) not in self._called:
-            self._called[id(module)] = module
-            self.ranks.links.meet(module)
-            if self._guard:
-                self._guard.meet(module)
-
     def switch_to(self, variant: VariantRun) -> None:
         """Put the variant's own state in place, as its calls so far have left it."""
-        if self._guard:
-            self._guard.switch(variant)
+        if self.guard:
+            self.guard.switch(variant)
 
     def environment(self, variant: VariantRun) -> dict[str, Value | None]:
         conditions = environment.describe(variant.used)
@@ -272,12 +209,12 @@ class PointRun:
     @contextlib.contextmanager
     def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
         """Round one sample of so many calls, and the meeting that follows it."""
-        assert self._guard and variant.work
+        assert self.guard and variant.work
         self.switch_to(variant)
-        before = self._guard.events.copy()
+        before = self.guard.events.copy()
         with self.attempt(variant):
             yield
-            variant.work.add_sample(count, self._guard.events - before)
+            variant.work.add_sample(count, self.guard.events - before)
         if variant.accumulating and variant.work.has_stepped and not self.options.backward:
             variant.accumulating = []  # It accumulates on purpose.
 
@@ -319,29 +256,6 @@ class PointRun:
         finally:
             self.ranks.place.pop("variant", None)
 
-    def first_calls(self, run: Callable[[VariantRun], None]) -> None:
-        """Call `run` for each variant from the same state, then silence the repeats to come."""
-        self.agree()
-        for variant in self.variants:
-            doing = "running the code" if self.options.once else "running the first call"
-            self.tell(Status(doing + self.of(variant)))
-            self.switch_to(variant)
-            with self.attempt(variant):
-                with self.ranks.links.hearing_pairs(self.session.undo):
-                    run(variant)
-                variant.has_made_first_call = True
-                self.agree()
-            slow = not variant.compiled and (variant.first_call or 0.0) > self.options.max_call
-            # A first call may load something. Whoever names a count of samples wants them.
-            variant.is_slow = slow and self.options.repeat is None
-        if self.interrupt:
-            return
-        self.agree_on_variants()
-        self._called.clear()
-        self._baseline = None
-        if self._guard:
-            self.program.mute(self.session.undo)
-
     def agree_on_variants(self) -> None:
         self._agreed_ranks = self.ranks.count
         for variant in self.variants:
@@ -362,134 +276,3 @@ class PointRun:
     def of(self, variant: VariantRun) -> str:
         """Words that name a variant in a status, if there are several."""
         return f" of {variant.code.name}" if len(self.variants) > 1 else ""
-
-    def first_call(
-        self,
-        variant: VariantRun,
-        call: Callable[[], Any],
-        before: Callable[[], object] | None = None,
-    ) -> None:
-        """Time `call`, a variant's first, and learn from it what reading could not tell."""
-        if not self._guard:
-            return self._time_first_call(variant, call, before)
-        variant.work = work = WorkLog(self._guard, bool(variant.reach.training_state))
-        with self._guard.observing():
-            self._time_first_call(variant, call, before)
-        variant.code.reset()
-        work.first_call_ends()
-        if self.options.backward or not work.has_stepped:
-            variant.accumulating = self._guard.new_gradients()
-
-    def _time_first_call(
-        self, variant: VariantRun, call: Callable[[], Any], before: Callable[[], object] | None
-    ) -> None:
-        session = self.session
-        variant.prepare()
-        if before:
-            before()
-        with session.pause():
-            self.agree(lines_up=False)
-        allocations, counts = devices.allocation_counts(), private.compiler_counts()
-        for device in {*allocations, *self.used.used}:
-            devices.wait(device)
-        with session.undo.scope(), variant.pace.of_calls(1, call):
-            self._time_compilation(variant)
-            start = session.now()
-            value = call()
-            variant.used.wait()
-            end = session.now()
-        if inspect.iscoroutine(value):
-            value.close()
-            raise UsageError(
-                "This code makes a coroutine and does not run it; nbtime cannot await."
-            )
-        outputs = list(objects.tensors_in(value))
-        found = {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
-        found.update(tensor.device for _, tensor in outputs)
-        found.update(devices_of(self._called.values()))
-        self.used.add(found)
-        self.used.refuse_unwaitable()
-        if variant.used.add(found):
-            variant.used.wait()
-            end = session.now()
-        variant.first_call, variant.outputs = end - start, values.describe(outputs)
-        graphs, limits = private.compiler_counts()
-        variant.compiled |= graphs > counts[0]
-        if variant.compiled:  # Reading the code does not find what a library compiles.
-            private.require(private.Feature.COMPILED)
-        variant.hit_recompile_limit = limits > counts[1]
-        self._judge_value(variant, value)
-
-    def _time_compilation(self, variant: VariantRun) -> None:
-        starts: list[float] = []
-
-        def ended() -> None:
-            variant.compiled = True
-            variant.compile_s += self.session.now() - starts.pop()
-
-        patches.compilations(self.session.undo, lambda: starts.append(self.session.now()), ended)
-
-    def _judge_value(self, variant: VariantRun, value: object) -> None:
-        if inspect.isgenerator(value):
-            variant.notes.append(
-                Note(
-                    Code.GENERATOR,
-                    "The code gives a generator: only making it was timed, not running it.",
-                )
-            )
-        # With `once` nothing is put back, so the variants do not start from the same state.
-        if len(self.variants) < 2 or self.options.once or not variant.code.is_comparable:
-            return
-        try:
-            self._compare_value(variant, value)
-        except agreement.Incomparable as why:
-            variant.notes.append(Note(Code.NOT_COMPARED, f"Its value was not compared ({why})."))
-
-    def _compare_value(self, variant: VariantRun, value: object) -> None:
-        if (contents := agreement.contents(value)) is None:
-            return
-        if self._baseline is None:
-            self._baseline = variant.code.name, agreement.freeze(contents)
-        elif difference := agreement.difference(self._baseline[1], contents):
-            variant.notes.append(
-                Note(
-                    Code.MISMATCH,
-                    f"Mismatch: its value differs from {self._baseline[0]}'s ({difference}).",
-                )
-            )
-
-
-def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
-    """Where these modules' own parameters and buffers are."""
-    registries = (vars(m)[name] for m in modules for name in (private.PARAMETERS, private.BUFFERS))
-    return {t.device for registry in registries for _, t in registry.items() if t is not None}
-
-
-def call_notes(variant: VariantRun, options: Options) -> list[str]:
-    """The variant's notes, with those on compilation and slowness."""
-    notes = list(dict.fromkeys(variant.notes))  # An interrupt has a result built twice.
-    if variant.code.counters and not options.once:
-        text = (
-            f"Every call starts from the same {units.listing(variant.code.counters)}, so a branch "
-            "that comes only every few calls always or never runs. To time a whole cycle, put the "
-            "code in a loop."
-        )
-        notes.append(Note(Code.COUNTER_RESET, text))
-    if variant.compiled:
-        spent = f", {units.seconds(variant.compile_s)} of it compiling" if variant.compile_s else ""
-        notes.append(
-            Note(
-                Code.COMPILED,
-                "The first call compiled code: it took "
-                f"{units.seconds(variant.first_call)}{spent}.",
-            )
-        )
-    if variant.is_slow and not options.once:
-        limit = units.seconds(options.max_call)
-        notes.append(
-            Note(
-                Code.SLOW_CALL,
-                f"A call took longer than {limit} and was not repeated; max-call sets the limit.",
-            )
-        )
-    return notes

@@ -5,8 +5,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from nbtime.capture.run.point import PointRun, Regrouped, VariantRun
+from nbtime.capture.run.point import PointRun, Regrouped
 from nbtime.capture.run.status import Status
+from nbtime.capture.run.variant import VariantRun
 
 MAX_ROUNDS = 20_000
 #: Samples from this long after the first call may belong to a warm-up.

@@ -15,9 +15,10 @@ from nbtime.capture.run import axes as axes_module
 from nbtime.capture.run import failures, inspection, interrupts
 from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.status import Listener
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import devices, environment, needs, session
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.troubles import Extent

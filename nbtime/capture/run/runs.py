@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtime.capture.run import weights
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.rounds import PRECISION, WARM_UP_S, Meter, Rounds
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.accounts import Node
 from nbtime.capture.tracing.statement import StatementTracer

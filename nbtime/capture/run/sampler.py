@@ -7,8 +7,9 @@ from typing import Any
 
 from nbtime import units
 from nbtime.capture.run.cold import Flusher
-from nbtime.capture.run.point import PointRun, VariantRun
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.rounds import MAX_ROUNDS, PRECISION, WARM_UP_S, Meter, Rounds
+from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import devices
 from nbtime.notes import Code, Note
 from nbtime.stats import verdicts

@@ -8,10 +8,12 @@ from typing import Any
 from nbtime import units
 from nbtime.analysis import diagnosis, levels, operator_notes
 from nbtime.capture.run.cold import Flusher
-from nbtime.capture.run.collector import Collector, take_profile
+from nbtime.capture.run.collector import Collector, cell_at, take_profile
+from nbtime.capture.run.first_calls import FirstCalls
 from nbtime.capture.run.inspection import Inspector
-from nbtime.capture.run.point import PointRun, VariantRun, call_notes
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.sampler import BlockMeter, sample_calls
+from nbtime.capture.run.variant import VariantRun, call_notes
 from nbtime.capture.runtime import patches
 from nbtime.capture.runtime.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
@@ -34,8 +36,9 @@ class TimingCollector(Collector):
     def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
         work = _checked_work(point.work)
         inspectors = {variant: _inspector(point, variant) for variant in point.variants}
+        first_calls = FirstCalls(point)
         with point.until_interrupted():
-            point.first_calls(lambda variant: _first_call(point, variant, inspectors[variant]))
+            first_calls.make_all(lambda v: _first_call(point, first_calls, v, inspectors[v]))
         meters = sample_calls(point)
         return point.results(
             lambda v: _timing(point, v, meters.get(v), inspectors[v], work), sampled=meters
@@ -48,10 +51,10 @@ class TimingCollector(Collector):
         sweep.cells.append(cell)
 
     def add_profile(self, point: Point, variant: str, profiled: Timing) -> None:
-        for cell in self.sweep.cells:
-            if cell.timing and (grid.key(cell.point), cell.variant) == (grid.key(point), variant):
-                take_profile(cell.timing, profiled)
-                _lift_inspections(self.sweep, cell, cell.timing)
+        cell = cell_at(self.sweep.cells, point, variant)
+        if cell and cell.timing:
+            take_profile(cell.timing, profiled)
+            _lift_inspections(self.sweep, cell, cell.timing)
 
 
 def _inspector(point: PointRun, variant: VariantRun) -> Inspector:
@@ -59,13 +62,15 @@ def _inspector(point: PointRun, variant: VariantRun) -> Inspector:
     return Inspector(point, variant, tracer, point.keeping_profile(variant, variant.code.call))
 
 
-def _first_call(point: PointRun, variant: VariantRun, inspector: Inspector) -> None:
+def _first_call(
+    point: PointRun, first_calls: FirstCalls, variant: VariantRun, inspector: Inspector
+) -> None:
     if inspector.shares_first_call:
-        return inspector.shared_first_call()
+        return inspector.shared_first_call(first_calls)
     flush = Flusher(variant.used) if point.options.cold else None
     with point.session.undo.scope():
-        patches.module_calls(point.session.undo, point.meet, {})
-        point.first_call(variant, variant.code.call, flush)
+        patches.module_calls(point.session.undo, first_calls.meet, {})
+        first_calls.time(variant, variant.code.call, flush)
 
 
 def _timing(

@@ -11,18 +11,19 @@ import torch
 from nbtime.analysis import diagnosis, operator_notes
 from nbtime.capture.compiled.insides import Insides
 from nbtime.capture.run import weights
-from nbtime.capture.run.collector import Collector, take_profile
+from nbtime.capture.run.collector import Collector, cell_at, take_profile
+from nbtime.capture.run.first_calls import FirstCalls, devices_of
 from nbtime.capture.run.inspection import Inspector
-from nbtime.capture.run.point import PointRun, VariantRun, call_notes, devices_of
+from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.runs import Run, TracedMeter, UntracedMeter, sample_runs
 from nbtime.capture.run.status import Status
+from nbtime.capture.run.variant import VariantRun, call_notes
 from nbtime.capture.runtime import detours, objects, private
 from nbtime.capture.tracing import phase_calls, rows
 from nbtime.capture.tracing.roots import MAX_REGIONS
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
-from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
@@ -41,9 +42,10 @@ class TreeCollector(Collector):
 
     def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
         detours.prepare_methods(point.session.undo, phase_calls.methods())
-        subjects = {variant: _Subject(point, variant) for variant in point.variants}
+        first_calls = FirstCalls(point)
+        subjects = {variant: _Subject(point, variant, first_calls) for variant in point.variants}
         with point.until_interrupted():
-            point.first_calls(lambda variant: subjects[variant].first_call())
+            first_calls.make_all(lambda variant: subjects[variant].first_call())
             for variant in point.active():
                 subjects[variant].look_into_compiled_code()
         sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
@@ -54,10 +56,10 @@ class TreeCollector(Collector):
         self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
 
     def add_profile(self, point: Point, variant: str, profiled: ModuleTree) -> None:
-        for cell in self.sweep.cells:
-            if cell.tree and (grid.key(cell.point), cell.variant) == (grid.key(point), variant):
-                take_profile(cell.tree, profiled)
-                _add_inspections(cell.tree)
+        cell = cell_at(self.sweep.cells, point, variant)
+        if cell and cell.tree:
+            take_profile(cell.tree, profiled)
+            _add_inspections(cell.tree)
 
 
 def back_propagate(value: Any) -> None:
@@ -76,10 +78,10 @@ def back_propagate(value: Any) -> None:
 class _Subject:
     """One variant, from its first call to its tree."""
 
-    def __init__(self, point: PointRun, variant: VariantRun) -> None:
+    def __init__(self, point: PointRun, variant: VariantRun, first_calls: FirstCalls) -> None:
         if "backward" in variant.reach.words:
             private.require(private.Feature.BACKWARD)
-        self._point, self._variant = point, variant
+        self._point, self._variant, self._first_calls = point, variant, first_calls
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
         self._tracer.sees_phases = True
         self._insides = Insides(point.session, self._tracer) if point.options.compiled else None
@@ -98,13 +100,13 @@ class _Subject:
 
     def first_call(self) -> None:
         """Traced too, since it may be the only one. The compiler does not see the tracer."""
-        point, tracer, variant = self._point, self._tracer, self._variant
+        tracer, variant = self._tracer, self._variant
         tracer.on_module = self._meet
         tracer.use_device(variant.used)
         if self._inspector.shares_first_call:
-            self._inspector.shared_first_call()
+            self._inspector.shared_first_call(self._first_calls)
         else:
-            point.first_call(variant, lambda: tracer.run(self._call))
+            self._first_calls.time(variant, lambda: tracer.run(self._call))
         tracer.on_module = None
         self._first = self.traced.read()
         self._found_device_late = variant.used.name != self._timed_device
@@ -125,7 +127,7 @@ class _Subject:
 
     def _meet(self, module: torch.nn.Module) -> None:
         """A trainer moves its model to the device only once it has started."""
-        self._point.meet(module)
+        self._first_calls.meet(module)
         used = self._variant.used
         if not used.used and used.add(devices_of([module])):
             self._point.used.add(used.used)

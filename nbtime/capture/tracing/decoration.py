@@ -1,10 +1,8 @@
-"""Models that accumulate their own times during the user's training loop."""
+"""A model that accumulates its own times during the user's training loop."""
 
 import collections
-import gc
 import inspect
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,31 +12,26 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from nbtime import units
 from nbtime.analysis import diagnosis
-from nbtime.capture.runtime import environment, objects, private, session
+from nbtime.capture.runtime import environment, private, session
 from nbtime.capture.tracing import (
     accounts,
     attachments,
     books,
-    classes,
+    caveats,
     members,
     parameters,
     rows,
-    sampled,
     waiting,
 )
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer, Trained
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.capture.tracing.sampled import CallSampler, Tally
-from nbtime.errors import UsageError
-from nbtime.notes import Code, Note
 from nbtime.results.tree import ModuleTree
 
 #: Spread comes from the last few windows, each of at least so many calls and seconds.
 WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
-_decorations: "members.ByModule[Decoration]" = members.ByModule()
 
 
 class Decoration:
@@ -260,23 +253,13 @@ class Decoration:
         root_calls = nodes[0].accounts[FIRST].calls + nodes[0].accounts[LATER].calls
         runs = root_calls or entries
         timed_runs = runs - tally.estimated_runs if root_calls else self._entries
-        notes = _sampling_notes(tally, name, runs, timed_runs)
-        notes += self._compile_notes() + self._structure_notes(model)
+        notes = caveats.of_sampling(tally, name, runs, timed_runs)
+        if private.compiler_counts()[0] != self._graphs_before:
+            notes.append(caveats.of_compiling(placed))
+        notes += caveats.of_new_modules(model, (module for _, module in placed))
         if not self._entries:
-            notes.append(
-                Note(
-                    Code.NOTHING_RECORDED,
-                    "Nothing has been recorded yet: call the model, then look again.",
-                )
-            )
-        if len(tracer.stopwatches) < len(tracer.used.used) or tracer.used.unwaitable:
-            notes.append(
-                Note(
-                    Code.LAUNCH_TIMES,
-                    f"{tracer.used.name} has no timing events, so these are the host's launch "
-                    "times. %modeltree on a statement waits for the device, where nbtime can.",
-                )
-            )
+            notes.append(caveats.NOTHING_RECORDED)
+        notes += caveats.of_devices(tracer)
         tree = ModuleTree(
             steps=[] if self._sampler else tracer.steps.read()[0],
             between_s=None if math.isnan(tally.between_s) else tally.between_s or None,
@@ -291,163 +274,9 @@ class Decoration:
         diagnosis.add_to(tree)
         return tree
 
-    def _compile_notes(self) -> list[str]:
-        if private.compiler_counts()[0] == self._graphs_before:
-            return []
-        wrapper = private.compiled_module_class()
-        users = gc.get_referrers(wrapper) if wrapper else []
-        modules = (user for user in users if objects.is_a(user, torch.nn.Module))
-        wrapped = {id(private.wrapped_module(module)) for module in modules}
-        stopped = [
-            ".".join(filter(None, (node.root.name, node.path)))
-            for node, find in self._modules.items()
-            if not node.opaque and (module := find()) is not None
-            if id(module) in wrapped or accounts.opacity(module)
-        ]
-        if not stopped:
-            return [
-                Note(
-                    Code.UNSEEN_COMPILED,
-                    "Code was compiled after decorate(). Calls made from compiled code are not "
-                    "counted.",
-                )
-            ]
-        return [
-            Note(
-                Code.UNSEEN_COMPILED,
-                f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under "
-                "them stopped counting the compiled calls. Decorate the compiled model to time it "
-                "whole.",
-            )
-        ]
-
-    def _structure_notes(self, model: torch.nn.Module) -> list[str]:
-        known = {id(find()) for find in self._modules.values()}
-        added = [n.path or "" for n, m in accounts.outline(model, "") if id(m) not in known]
-        if not added:
-            return []
-        return [
-            Note(
-                Code.ADDED_LATER,
-                "Added after decorate() and counted as the parent's own time: "
-                f"{units.listing(added)}. Call nbtime.decorate again to include them.",
-            )
-        ]
-
 
 def _spent(nodes: list[Node]) -> NDArray[numpy.float64]:
     """For each node, its self time and the part of that in collectives."""
     own = numpy.array([a.host_s + a.lag_s for node in nodes for a in node.accounts])
     waited = [node.waiting.host_s + node.waiting.lag_s for node in nodes]
     return numpy.column_stack([own.reshape(len(nodes), -1).sum(axis=1), waited])
-
-
-def _sampling_notes(tally: Tally, name: str, runs: int, timed_runs: int) -> list[str]:
-    notes: list[str] = []
-    if tally.estimated:
-        of_runs = f"{timed_runs:,} of {runs:,} calls" if timed_runs < runs else "only some calls"
-        notes.append(
-            Note(
-                Code.ESTIMATED,
-                f"Times and counts are estimates for all calls: {of_runs} were timed. Work that "
-                "few calls do may be missed or overrated, and there are no steps.",
-            )
-        )
-    if tally.left_out:
-        notes.append(
-            Note(
-                Code.NOT_SAMPLED,
-                f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of "
-                "that kind has been timed so far. Run more calls, or lower every.",
-            )
-        )
-    if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
-        notes.append(
-            Note(
-                Code.NOT_SAMPLED,
-                f"Also called directly: {units.listing(late)}. Such calls count from when one "
-                "followed a timed call; any before that are left out.",
-            )
-        )
-    return notes
-
-
-def check_every(every: Any) -> int:
-    try:
-        number = 0 if isinstance(every, bool) else operator.index(every)
-    except TypeError:
-        number = 0
-    if number < 1:
-        raise UsageError(
-            f"every must be a whole number from 1 up, not {units.clip(repr(every), 40)}: "
-            "every=50 times one call in 50."
-        )
-    return number
-
-
-def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
-    names = [methods] if isinstance(methods, str) else list(methods)
-    paths = {node.path: module for node, module in accounts.outline(model, "")} if names else {}
-    for path in names:
-        owner_path, _, name = str(path).rpartition(".")
-        owner = paths.get(owner_path)
-        method = None if owner is None else getattr(owner, name, None)
-        if not callable(method) or isinstance(method, torch.nn.Module) or name.startswith("__"):
-            raise UsageError(f"{type(model).__name__} has no method {path!r} that can be timed.")
-    return [path for path in names if path.rpartition(".")[2] != "forward"]
-
-
-def decorate(model: torch.nn.Module, methods: Iterable[str], every: int = 1) -> None:
-    private.require(private.Feature.DECORATE)
-    every, names = check_every(every), _check_methods(model, methods)
-    _decorations.setdefault(model, Decoration).attach(model, names, every)
-
-
-def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: int = 1) -> None:
-    """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
-    private.require(private.Feature.DECORATE)
-    names = [methods] if isinstance(methods, str) else list(methods)
-    every = check_every(every)
-    classes.watch(cls, lambda instance: decorate(instance, names, every))
-
-
-def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
-    """The decorated model that `model` is, or that it wraps for compilation or parallelism."""
-    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-    while isinstance(model, torch.nn.Module):
-        if decoration := _decorations.get(model):
-            return model, decoration
-        model = model.module if isinstance(model, parallel) else private.wrapped_module(model)
-    return None
-
-
-def undecorate(model: torch.nn.Module) -> None:
-    if found := find(model):
-        _decorations.remove(found[0])
-        found[1].detach()
-
-
-def _update_wrappers() -> None:
-    for decoration in _decorations.values():
-        decoration.update_wrappers()
-
-
-def checkpoint() -> Callable[[], None]:
-    """A function that takes back whatever any decorated model accumulates from now on."""
-    steps = [decoration.checkpoint() for decoration in _decorations.values()]
-
-    def restore() -> None:
-        sampled.measurements.discard(restore)
-        for step in steps:
-            step()
-        _update_wrappers()
-
-    sampled.measurements.add(restore)
-    _update_wrappers()
-    return restore
-
-
-def skip_gaps() -> None:
-    """The time since each model's last call, as while a notebook stood idle, is not its loop's."""
-    for decoration in _decorations.values():
-        decoration.skip_gap()

@@ -13,8 +13,8 @@ from nbtime.render.plots import chart, ticks
 from nbtime.render.plots.chart import Frame, Plot
 from nbtime.render.plots.lettering import Lettering
 from nbtime.render.views.blocks import OTHER, Selection
-from nbtime.results import ranks
-from nbtime.results.sweep import Sweep, stragglers_in
+from nbtime.results import ranks, stragglers
+from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 from nbtime.stats.stragglers import Times
 
@@ -67,7 +67,7 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
     panels = _bars(sweep)
     if not panels:
         return Plot(lambda axes: chart.nothing(axes[0], "no rank has a measurement"))
-    slow = sweep.findings if isinstance(sweep, TreeSweep) else list(stragglers_in(sweep))
+    slow = stragglers.worst_first(sweep)
     marked = {(f.variant, f.between[0]) for f in slow if selection.findings}
 
     def draw(axes: Sequence[Axes]) -> Frame:
