@@ -1,5 +1,6 @@
 """The real profiler, stopped and started again in the middle of the code."""
 
+import collections
 import os
 import signal
 import sys
@@ -31,7 +32,11 @@ def stops(monkeypatch):
 
 
 def calls(table):
-    return {(row.op, row.module, row.phase): row.calls for row in table.rows}
+    """Summed over shapes, whose rows come in the order of their times."""
+    counts = collections.Counter()
+    for row in table.rows:
+        counts[row.op, row.module, row.phase] += row.calls
+    return dict(counts)
 
 
 def test_breaks_change_no_count(stops, monkeypatch):
