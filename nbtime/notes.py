@@ -25,6 +25,7 @@ class Code(enum.Enum):
     HEAVY_TAIL = "heavy-tail"
     INTERRUPTED = "interrupted"
     RAN_TWICE = "ran-twice"
+    NOT_A_MARKER = "not-a-marker"
 
     # Calls that do not all do the same work.
     FIRST_CALL_ONLY = "first-call-only"
@@ -116,7 +117,7 @@ class Code(enum.Enum):
 #: These come before the figures, which mislead without them.
 LEADING = frozenset(
     {Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.COUNTER_RESET, Code.LOST}
-    | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS}
+    | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS, Code.NOT_A_MARKER}
 )
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(

@@ -111,6 +111,15 @@ def test_a_bare_tuple_is_still_one_value_and_says_so(notebook):
     assert notebook.result("%%optime -q batch=(1,2,4)\ncost(sum(batch))").notes == []
 
 
+@pytest.mark.parametrize("axis", ["", "n=[1]"])
+def test_a_marker_named_after_modeltree_still_runs_as_a_comment_and_says_so(notebook, axis):
+    cell = f"%%modeltree -q -r1 {axis}\nm = Layer(2)\n# modeltree: a\nm(torch.ones(1))"
+    first = notebook.result(cell).notes[0]
+    assert first.startswith("Line 3 is only a comment") and first.endswith("write '# optime: a'.")
+    notes = notebook.result(cell.replace("\n# modeltree: a", "  # modeltree: a")).notes
+    assert Code.NOT_A_MARKER not in map(code_of, notes)
+
+
 def test_one_sample_of_one_call_points_to_once(notebook):
     (note,) = notebook.result("%optime -n1 -r1 cost(5)").notes
     assert code_of(note) is Code.RAN_TWICE and "--once" in note

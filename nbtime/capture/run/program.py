@@ -13,6 +13,7 @@ from typing import Any
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.state.reach import Scope
 from nbtime.errors import UsageError
+from nbtime.notes import Note
 
 Amount = float | Callable[..., float]
 
@@ -49,6 +50,8 @@ class Program:
     namespace: Mapping[str, Any]
     #: What to suggest when code works once and then fails.
     repeat_hint: str
+    #: What to tell the user, if the way it was written suggests that they meant other code.
+    doubts: Sequence[Note] = ()
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
         """Make the point's values visible. Returns the scope of the set-up, if there is one."""

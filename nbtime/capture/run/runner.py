@@ -163,6 +163,7 @@ class Runner:
         self.raise_if_hopeless()
         result = self.result.cells[0].result
         assert result is not None
+        result.notes[:0] = self.program.doubts
         return result
 
     def _slow_key(self, variant: str, point: Point) -> tuple[str, object]:
@@ -342,7 +343,7 @@ class Runner:
     def _write_notes(self) -> None:
         names = [axis.name for axis in self._user_axes]
         has_run = any(not cell.error for cell in self.result.cells)
-        doubts = [axis.doubt for axis in self._user_axes if axis.doubt]
+        doubts = [*self.program.doubts, *(axis.doubt for axis in self._user_axes if axis.doubt)]
         self.result.notes = [*doubts, *self._remarks.notes()] + [
             Note(
                 Code.UNREAD_AXIS,
