@@ -146,10 +146,14 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
     result = _cell_of(sweep, finding).result
     excess = f"{units.seconds(finding.value)} more"
     if isinstance(result, ModuleTree):
-        share = units.percent(finding.value / result.total_s)
+        is_between = finding.module == ranks.BETWEEN_CALLS
+        whole_s = result.total_s + (result.between_s or 0.0) if is_between else result.total_s
+        share = units.percent(finding.value / whole_s)
         if result.accumulated:
             excess += f" ({units.seconds(finding.value / calls_in(result))} a call)"
         what = f"{finding.module} takes" if finding.module else "its work, over many rows, takes"
+        if is_between:
+            what = "the work between the model's calls, such as its loader's, takes"
         what = f"{what} {excess} than on the others, {share} of its time"
     else:
         what = f"a call takes {excess} than on the others"

@@ -21,6 +21,8 @@ MAJORITY = 0.6
 MIN_EXCESS_S = 1.5e-3
 #: Numbers of calls within this share of each other count as the same.
 SAME_CALLS = 0.02
+#: The name of the row that a forest of decorated models has for the time outside them.
+BETWEEN_CALLS = "between calls"
 _Cell = TypeVar("_Cell", bound=grid.Cell)
 
 
@@ -74,6 +76,8 @@ class Forest:
     waiting: stragglers.Times
     #: The columns under each column, and under None those at the top.
     children: dict[int | None, list[int]]
+    #: The column of the time between calls, which is the last, if all the trees know that time.
+    between: int | None
 
     @classmethod
     def of(cls, cells: Sequence[grid.Cell], trees: Sequence[ModuleTree]) -> "Forest":
@@ -87,21 +91,32 @@ class Forest:
                     columns[key] = len(rows)
                     rows.append(row)
             places.append([columns[key] for key in keys])
+        between = len(rows) if all(tree.between_samples for tree in trees) else None
+        if between is not None:
+            rows.append(Row(kind="phase", model=BETWEEN_CALLS))
         totals, waiting = numpy.full((2, len(trees), len(rows)), numpy.nan)
         for line, (tree, place) in enumerate(zip(trees, places, strict=True)):
             totals[line, place] = numpy.array([row.total_s for row in tree.rows], float)
             waiting[line, place] = [row.wait_s or 0.0 for row in tree.rows]
+            if between is not None:
+                totals[line, between] = tree.between_s or 0.0
+                waiting[line, between] = tree.between_wait_s or 0.0
         calls = numpy.array([[calls_in(tree)] for tree in trees])
         children: dict[int | None, list[int]] = defaultdict(list)
         for column, row in enumerate(rows):
             children[columns[row.parent_key] if row.parent_key else None].append(column)
         work = numpy.maximum(totals - waiting, 0.0) / calls
         waiting = numpy.where(numpy.isnan(totals), numpy.nan, waiting) / calls
-        return cls(list(cells), list(trees), rows, work, waiting, children)
+        return cls(list(cells), list(trees), rows, work, waiting, children, between)
 
     def whole(self, times: stragglers.Times) -> stragglers.Times:
         """For each rank, the sum of its top-level rows."""
         return numpy.asarray(numpy.nansum(times[:, self.children[None]], axis=1))
+
+    @property
+    def _tops(self) -> list[int]:
+        """The top-level columns of the trees' own rows."""
+        return [column for column in self.children[None] if column != self.between]
 
     def _runs(self, position: int, column: int | None) -> list[float]:
         """One rank's work in each run, in a row and under it."""
@@ -117,7 +132,7 @@ class Forest:
     def _holder(self, excess: stragglers.Times, whole_s: float) -> int | None:
         """The deepest row that holds most of a rank's excess."""
         holder, held_s = None, whole_s
-        while below := self.children.get(holder):
+        while below := self._tops if holder is None else self.children.get(holder):
             largest = max(below, key=excess.__getitem__)
             if excess[largest] < MAJORITY * held_s:
                 break
@@ -133,11 +148,30 @@ class Forest:
         usual = stragglers.usual(calls)
         return list(map(int, numpy.flatnonzero(abs(calls - usual) <= SAME_CALLS * usual)))
 
-    def slow_ranks(self, sweep: Grid) -> Iterator[Finding]:
+    def slow_ranks(self, sweep: Grid) -> list[Finding]:
+        """A wait that went unseen passes for work between calls, so a slow model comes first."""
+        return list(self._slow_in_rows(sweep)) or list(self._slow_between_calls(sweep))
+
+    def _slow_between_calls(self, sweep: Grid) -> Iterator[Finding]:
+        if self.between is None:
+            return
         positions = self.comparable()
-        work, wholes = numpy.nan_to_num(self.work[positions]), self.whole(self.work)[positions]
-        usual, usual_whole = stragglers.usual(work), float(stragglers.usual(wholes))
+        times, wholes = self.work[positions, self.between], self.whole(self.work)[positions]
+        usual_s, usual_whole = float(stragglers.usual(times)), float(stragglers.usual(wholes))
         step_s = float(stragglers.usual(wholes + self.whole(self.waiting)[positions]))
+        for line in stragglers.may_stand_out(times, step_s):
+            cell, tree = self.cells[positions[line]], self.trees[positions[line]]
+            time = float(times[line])
+            is_clear = stragglers.is_clear(time, usual_s, tree.between_samples, usual_whole)
+            if is_clear and time - usual_s >= MIN_EXCESS_S:
+                yield _finding(sweep, cell, (time - usual_s) * calls_in(tree), BETWEEN_CALLS)
+
+    def _slow_in_rows(self, sweep: Grid) -> Iterator[Finding]:
+        positions = self.comparable()
+        work, waiting = (numpy.nan_to_num(t[positions]) for t in (self.work, self.waiting))
+        wholes = work[:, self._tops].sum(axis=1)
+        usual, usual_whole = stragglers.usual(work), float(stragglers.usual(wholes))
+        step_s = float(stragglers.usual(wholes + waiting[:, self._tops].sum(axis=1)))
         for line in stragglers.may_stand_out(wholes, step_s):
             position, whole_excess_s = positions[line], wholes[line] - usual_whole
             column = self._holder(work[line] - usual, whole_excess_s)

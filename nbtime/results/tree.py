@@ -133,6 +133,9 @@ class ModuleTree(Result):
     steps: list[Step] = field(default_factory=list)
     #: For a decorated model, the time outside it from its first call to its last.
     between_s: float | None = None
+    #: The part of that in collectives, and the rest for one call in stretches of the latest calls.
+    between_wait_s: float | None = None
+    between_samples: list[float] = field(default_factory=list)
     #: None unless they were looked for.
     graph_breaks: list[GraphBreak] | None = None
     operators: OpTable | None = None

@@ -84,6 +84,24 @@ def _trial(kind, is_decorated, slow_rank=None):
     ]
 
 
+def _loader_trial(kind, every, slow_rank=None):
+    """As `_trial`, for a decorated model whose loader is slow. There is no gap before the first."""
+    model, _, step = _training(kind)
+    step()
+    nbtime.decorate(model, every=every)
+    slept = torch.zeros(())
+    for number in range(8 * every if every > 1 else 20):
+        time.sleep(BASE_MS / 1e3)
+        if number and distributed.get_rank() == slow_rank:
+            slept += seconds(lambda: time.sleep(PLANTED_MS / 1e3))
+        step()
+    result = nbtime.gather(nbtime.tree(model))
+    nbtime.undecorate(model)
+    distributed.all_reduce(slept)
+    truth = slept.item() or 1.0
+    return [(f.where["dist_rank"], f.module, f.value / truth - 1) for f in result.findings]
+
+
 def _rank(rank, store):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
@@ -94,6 +112,13 @@ def _rank(rank, store):
                 "planted": [_trial(kind, is_decorated, slow) for slow in range(RANKS)],
                 "clean": [_trial(kind, is_decorated) for _ in range(CLEAN_TRIALS)],
             }
+        for every in (1, 5):
+            found[f"{kind}, a loader, every={every}"] = {
+                "planted": [_loader_trial(kind, every, slow) for slow in range(RANKS)],
+                "clean": [_loader_trial(kind, every) for _ in range(CLEAN_TRIALS)],
+            }
+    with mock.patch.object(waiting, "until_pass_returns", lambda lane, steps: None):
+        found["loader fault"] = [_loader_trial("DDP", 1, slow) for slow in range(RANKS)]
     with mock.patch.object(waiting, "timed", lambda lane, call, args, kw: call(*args, **kw)):
         found["fault"] = {"planted": [_trial("FSDP2", False, slow) for slow in range(RANKS)]}
     if rank == 0:
@@ -102,24 +127,28 @@ def _rank(rank, store):
 
 
 def _named(title, planted):
-    right = [
-        len(found) == 1 and found[0][0] == slow and str(found[0][1]).endswith(f".{slow % LAYERS}.0")
-        for slow, found in enumerate(planted)
-    ]
-    return at_least(f"{title}: the rank and layer named, of {RANKS}", sum(right), RANKS, str)
+    def is_right(slow, found):
+        place = "between calls" if "loader" in title else f".{slow % LAYERS}.0"
+        return len(found) == 1 and found[0][0] == slow and str(found[0][1]).endswith(place)
+
+    right = sum(is_right(slow, found) for slow, found in enumerate(planted))
+    return at_least(f"{title}: the rank and place named, of {RANKS}", right, RANKS, str)
 
 
 def stragglers():
-    """four gloo ranks on loopback, with 12 ms planted in one layer of each rank in turn"""
+    """four gloo ranks on loopback, with 12 ms planted in a layer or the loader of each in turn"""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tests.benchmarks.ranks", f"{folder}/store"]
         found = json.loads(subprocess.check_output(command, timeout=900).splitlines()[-1])
     faulty = _named("FSDP2", found.pop("fault")["planted"])
+    faulty_loader = _named("a loader", found.pop("loader fault"))
     for title, trials in found.items():
         figure = _named(title, trials["planted"])
         yield figure
         if title == "FSDP2, profile":
             yield must_miss("waiting counted as work", faulty, figure)
+        if title == "DDP, a loader, every=1":
+            yield must_miss("the wait for gradients counted as work", faulty_loader, figure)
         errors = [abs(error) for trial in trials["planted"] for _, _, error in trial]
         yield at_most("    worst error of the excess", max(errors, default=1.0), 0.1, units.percent)
         alarms = sum(map(bool, trials["clean"]))

@@ -18,6 +18,7 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 
 import nbtime
@@ -409,6 +410,27 @@ def waiting_inside_a_sharded_model_is_not_its_work(job):
         assert named(nbtime.tree(model)) == [(1, "model.1", 25)]
     nbtime.undecorate(model)
     assert dict(vars(sharding.FSDPParamGroup)) == methods
+
+
+@case
+def a_slow_loader_is_named_and_not_those_who_wait_for_its_gradients(job):
+    def wait_for_gradients(state, bucket):  # A real wait takes no time on the fake clock.
+        private.after_backward_pass(lambda: cost(0 if job.rank == 3 else 6))
+        return default_hooks.allreduce_hook(None, bucket)
+
+    for decorates_wrapper in (True, False):
+        model = nn.parallel.DistributedDataParallel(zoo.Layer(2, 2))
+        model.register_comm_hook(None, wait_for_gradients)
+        nbtime.decorate(model if decorates_wrapper else model.module)
+        for _ in range(9):
+            cost(7 if job.rank == 3 else 1)
+            model(torch.ones(2)).sum().backward()
+        tree = nbtime.tree(model)
+        (slow,) = nbtime.gather(tree).findings
+        nbtime.undecorate(model)
+        assert (slow.where["dist_rank"], slow.module) == (3, "between calls")
+        assert (slow.value, tree.between_s) == pytest.approx((0.048, 0.056))
+        assert tree.between_wait_s == pytest.approx(0 if job.rank == 3 else 0.048, abs=1e-6)
 
 
 def run_rank(rank, listener, cases):

@@ -10,6 +10,7 @@ from torch import distributed, nn
 
 import nbtime
 from nbtime.analysis import gathering
+from nbtime.capture.tracing import registry, waiting
 from nbtime.notes import Code
 from nbtime.results.timeline import Interval
 from tests import simulated_ranks
@@ -112,8 +113,73 @@ def test_a_rank_that_alone_evaluates_is_left_out_and_makes_no_other_a_straggler(
     assert named(three) == [("straggler", {"dist_rank": 2}, "model.0", 40 * MS)]
 
 
-def test_decorated_ranks_get_no_all_clear_for_their_loaders():
+def test_too_few_gaps_give_no_all_clear_for_the_loaders():
     assert "such as the loader's, is not compared" in repr(gathered([decorated(3), decorated(3)]))
+
+
+def loop(load_ms=lambda step: 4, slow_ms=0, every=1, steps=40):
+    model = nbtime.decorate(nn.Sequential(Layer(2 + slow_ms, 4)), every=every)
+    for step in range(steps):
+        cost(load_ms(step))
+        model(torch.ones(1)).sum().backward()
+    return nbtime.tree(model)
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_slow_loader_is_named_between_the_calls(every, tmp_path):
+    result = gathered([loop(every=every), loop(lambda step: 10, every=every), loop(every=every)])
+    assert named(result) == [("straggler", {"dist_rank": 1}, "between calls", 39 * 6 * MS)]
+    assert "Rank 1 is a straggler: the work between the model's calls" in repr(result)
+    assert re.search(r"between calls +3.90 ms +9.75 ms +1 ", repr(result))
+    result.save(tmp_path / "job.json")
+    assert nbtime.load(tmp_path / "job.json").findings == result.findings
+
+
+def test_a_loader_that_stalls_every_few_batches_is_named_and_one_checkpoint_is_not():
+    stalls = gathered([loop(), loop(lambda step: 4 if step % 4 else 40)])
+    assert [(f.where["dist_rank"], f.module) for f in stalls.findings] == [(1, "between calls")]
+    saves = gathered([loop(lambda step: 900 if step == 20 else 4), loop()])
+    assert saves.findings == [] and "No rank is clearly slower" in repr(saves)
+
+
+def test_a_loader_is_named_where_each_step_also_calls_a_submodule():
+    def job(load_ms):
+        model = nbtime.decorate(nn.Sequential(Layer(2), Layer(2)))
+        for _ in range(16):
+            cost(load_ms)
+            model(torch.ones(1))
+            cost(load_ms)
+            model[0](torch.ones(1))
+        return nbtime.tree(model)
+
+    assert named(gathered([job(3), job(5)]))[0][1:3] == ({"dist_rank": 1}, "between calls")
+
+
+def test_an_unseen_wait_between_calls_does_not_name_the_rank_that_waits():
+    result = gathered([loop(lambda step: 4 + 8), loop(slow_ms=8)])
+    assert named(result) == [("straggler", {"dist_rank": 1}, "model.0", 40 * 8 * MS)]
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_collective_between_calls_is_waiting_and_one_after_the_last_is_nothing(every):
+    def collective(ms):
+        lane = registry.find(model)[1]._tracer.local.lane
+        waiting.timed(lane, lambda: waiting.timed(lane, cost, (ms,), {}), (), {})
+
+    model = nbtime.decorate(Layer(2), every=every)
+    for _ in range(21):
+        cost(1)
+        collective(3)
+        model(torch.ones(1))
+    collective(500)
+    registry.skip_gaps()
+    tree = nbtime.tree(model)
+    assert (tree.between_s, tree.between_wait_s) == approx((80 * MS, 60 * MS))
+    assert tree.between_samples == approx([MS] * len(tree.between_samples))
+    assert len(tree.between_samples) >= 4
+    nbtime.reset(model)
+    model(torch.ones(1))
+    assert (nbtime.tree(model).between_wait_s, nbtime.tree(model).between_samples) == (None, [])
 
 
 def test_noise_and_one_slow_run_name_no_rank():

@@ -42,7 +42,7 @@ _WAITING = [
     ),
     *(
         Name(f"{_SHARDING}:FSDPParamGroup.{method}", owner=_sharded_group)
-        for method in ("unshard", "wait_for_unshard", "post_backward")
+        for method in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
     ),
 ]
 

@@ -19,9 +19,12 @@ FIRST, LATER, BACKWARD, OUTSIDE = range(4)
 
 
 class Part(enum.IntEnum):
-    """What a step's time is divided into. IDLE is the time on no row."""
+    """What a step's time is divided into.
 
-    FORWARD, BACKWARD, OPTIMIZER, DATA, OTHER, IDLE = range(6)
+    IDLE is the time on no row, apart from a decorated model's loop WAITING in collectives.
+    """
+
+    FORWARD, BACKWARD, OPTIMIZER, DATA, OTHER, IDLE, WAITING = range(7)
 
 
 def _part(node: Node | None, phase: int) -> Part:

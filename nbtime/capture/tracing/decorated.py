@@ -205,6 +205,7 @@ class _Backward:
             if resume.phase != BACKWARD:
                 self._tracer.trained.saw_backward()
                 self._tracer.steps.backward_ended()
+                waiting.until_pass_returns(lane, self._tracer.steps)
             if listener:
                 listener.pass_ended(lane, self._is_nested)
 

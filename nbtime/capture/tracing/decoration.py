@@ -2,7 +2,6 @@
 
 import collections
 import inspect
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -26,6 +25,7 @@ from nbtime.capture.tracing import (
 )
 from nbtime.capture.tracing.accounts import FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.decorated import ModelTracer, Trained
+from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.capture.tracing.sampled import CallSampler, Tally
 from nbtime.results.tree import ModuleTree
@@ -175,7 +175,7 @@ class Decoration:
     def _add_estimates(self, nodes: dict[Node, Node]) -> Tally:
         if self._sampler:
             return self._tally + self._sampler.add_estimates(nodes)
-        return self._tally + Tally(between_s=self._tracer.steps.read()[1] or 0.0)
+        return self._tally + Tally(between=self._tracer.steps.read()[1])
 
     def reset(self) -> None:
         for account in self._all_accounts():
@@ -260,9 +260,13 @@ class Decoration:
         if not self._entries:
             notes.append(caveats.NOTHING_RECORDED)
         notes += caveats.of_devices(tracer)
+        between = tally.between if tally.between.is_known else Gap()
+        own_gaps = tracer.steps.own_gaps() if between.total_s and runs else []
         tree = ModuleTree(
             steps=[] if self._sampler else tracer.steps.read()[0],
-            between_s=None if math.isnan(tally.between_s) else tally.between_s or None,
+            between_s=between.total_s or None,
+            between_wait_s=between.wait_s or None,
+            between_samples=[seconds * entries / runs for seconds in own_gaps],
             rows=table,
             runs=runs,
             timed_runs=timed_runs if tally.estimated else None,

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,11 +19,12 @@ from typing import Any
 import torch
 
 from nbtime.capture.runtime import private
-from nbtime.capture.tracing import schedule
+from nbtime.capture.tracing import gaps, schedule
 from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, Account, Node, Routes
 from nbtime.capture.tracing.attachments import Switchboard
 from nbtime.capture.tracing.books import Book
 from nbtime.capture.tracing.decorated import ModelTracer
+from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.lane import NEVER_READY, Call, Lane, Pages
 
 #: One for each measurement under way. Between calls, these must find every model unchanged.
@@ -42,13 +42,12 @@ class Tally:
     estimated_runs: int = 0
     #: Calls of a series in which only the first was timed.
     left_out: int = 0
-    #: NaN where it is unknown.
-    between_s: float = 0.0
+    between: Gap = Gap()
     #: The paths of submodules that were first seen called on their own after untimed calls.
     seen_late: tuple[str, ...] = ()
 
     def __add__(self, other: Tally) -> Tally:
-        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Tally(*(mine + theirs for mine, theirs in pairs))
 
 
@@ -61,20 +60,29 @@ class _Series:
     #: Since the last reset: all its calls, and those in the book.
     calls: int = 0
     timed: int = 0
-    #: The time from the first call to the next, and likewise summed over `gaps` later calls.
-    first_gap_s: float = 0.0
-    gaps_s: float = 0.0
-    gaps: int = 0
+    #: The time from the first call to the next, and likewise summed over `gap_count` later calls.
+    first_gap: Gap = Gap()
+    later_gaps: Gap = Gap()
+    gap_count: int = 0
 
     @property
     def weight(self) -> float:
         return (self.calls - 1) / self.timed if self.timed else 0.0
 
-    def add_gap(self, is_first: bool, seconds: float) -> None:
+    def add_gap(self, is_first: bool, gap: Gap) -> None:
         if is_first:
-            self.first_gap_s += seconds
+            self.first_gap += gap
         else:
-            self.gaps_s, self.gaps = self.gaps_s + seconds, self.gaps + 1
+            self.later_gaps += gap
+            self.gap_count += 1
+
+    def all_gaps(self, later: int) -> Gap:
+        """An estimate for the first gap and so many later ones."""
+        if not later:
+            return self.first_gap
+        if not self.gap_count:
+            return gaps.UNKNOWN
+        return self.first_gap + self.later_gaps * (later / self.gap_count)
 
 
 class _Pages(Pages):
@@ -113,7 +121,7 @@ class CallSampler:
         #: The ways in that a reentrant checkpoint calls. Only its recomputation has a graph.
         self._checkpointed: set[Routes] = set()
         #: Takes the time from the latest call to the next, if that call was timed.
-        self._gap: Callable[[float], None] | None = None
+        self._gap: Callable[[Gap], None] | None = None
         #: Set once a backward pass has come after a further call, so that gaps may hold passes.
         self._calls_overlap = False
 
@@ -251,15 +259,13 @@ class CallSampler:
     def _tally(self, series: _Series) -> Tally:
         later = max(series.calls - 1, 0)
         if not series.timed:
-            return Tally(left_out=later, between_s=math.nan if later else series.first_gap_s)
+            return Tally(left_out=later, between=series.all_gaps(later))
         runs = sum(series.book.root.accounts[phase].calls for phase in (FIRST, LATER))
-        gaps = later - (series is self._latest)
-        mean_gap_s = series.gaps_s / series.gaps if series.gaps else math.nan
-        between_s = series.first_gap_s + (gaps * mean_gap_s if gaps else 0.0)
+        between = series.all_gaps(later - (series is self._latest))
         return Tally(
             estimated=later - series.timed,
             estimated_runs=round(runs * series.weight) - runs,
-            between_s=math.nan if self._calls_overlap else between_s,
+            between=gaps.UNKNOWN if self._calls_overlap else between,
         )
 
     def reset(self) -> None:

@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from nbtime.capture.tracing import gaps
 from nbtime.capture.tracing.accounts import FIRST, LATER, Node, Part
+from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.stopwatch import Stopwatch
 from nbtime.results.steps import Step
 
@@ -122,6 +124,9 @@ class StepLog:
 
     def _then(self, action: Callable[[], None]) -> None:
         self._waiting.append(action)
+        self._settle_if_due()
+
+    def _settle_if_due(self) -> None:
         if self._uses_events or len(self._waiting) > self._BATCH:
             self._settle(wait=False)
 
@@ -229,9 +234,15 @@ class ModelSteps(StepLog):
         super().__init__()
         self._pieces: collections.deque[_Piece] = collections.deque()
         self._counts: collections.Counter[Node | None] = collections.Counter()
-        self._between_s = 0.0
+        self._between = Gap()
+        #: The loop's own time before each of the latest calls, and since the last of them.
+        self._own_gaps: collections.deque[float] = collections.deque(maxlen=gaps.KEPT)
+        self._own_gap_s = 0.0
+        #: Whether the time that passes outside the model counts.
+        self._is_in_gap = False
 
     def model_call_ended(self, node: Node, records_gradients: bool) -> None:
+        self._is_in_gap = True
         self._then(functools.partial(self._end_call, node, records_gradients))
 
     def backward_ended(self) -> None:
@@ -241,29 +252,54 @@ class ModelSteps(StepLog):
         """The calls that trained them were one step."""
         self._then(self._join_training_calls)
 
-    def end_gap(
-        self, now: float, stopwatch: Stopwatch | None, take: Callable[[float], None]
-    ) -> None:
+    def wait_starts(self, now: float, stopwatch: Stopwatch | None) -> bool:
+        """For a collective between the model's calls. Returns whether it is being timed."""
+        is_timed = self._is_in_gap and self._part is Part.IDLE
+        if is_timed:
+            self.turn(Part.WAITING, now, stopwatch)
+        return is_timed
+
+    def wait_ends(self, now: float, stopwatch: Stopwatch | None) -> None:
+        if self._part is Part.WAITING:  # Another thread may have called the model meanwhile.
+            self.turn(Part.IDLE, now, stopwatch)
+            self._settle_if_due()
+
+    def skip(self) -> None:
+        self._is_in_gap = False
+        self._then(self._forget_gap)
+
+    def _forget_gap(self) -> None:
+        self._times[Part.IDLE] = self._times[Part.WAITING] = 0.0
+        self._last = None
+
+    def end_gap(self, now: float, stopwatch: Stopwatch | None, take: Callable[[Gap], None]) -> None:
         """Hand over the time outside the model so far, and leave out what follows until a turn."""
 
         def hand_over() -> None:
             self._take()
-            take(self._between_s)
-            self._between_s, self._last = 0.0, None
+            take(self._between)
+            self._between, self._last = Gap(), None
 
+        self._is_in_gap = False
         self.turn(Part.IDLE, now, stopwatch)
         self._then(hand_over)
 
     def _take(self) -> _Times:
         times = self._times
         self._times = _nothing()
-        self._between_s += times[Part.IDLE]
-        times[Part.OTHER], times[Part.IDLE] = times[Part.OTHER] + times[Part.IDLE], 0.0
+        own_s, wait_s = times[Part.IDLE], times[Part.WAITING]
+        self._between += Gap(own_s + wait_s, wait_s)
+        self._own_gap_s += own_s
+        times[Part.OTHER] += own_s + wait_s
+        times[Part.IDLE] = times[Part.WAITING] = 0.0
         return times
 
     def _end_call(self, node: Node, records_gradients: bool) -> None:
         self._pieces.append(_Piece(node, self._take(), records_gradients))
         self._counts[node] += 1
+        if self._own_gap_s:
+            self._own_gaps.append(self._own_gap_s)
+            self._own_gap_s = 0.0
         while len(self._pieces) > (DECORATED_KEPT + 1) * len(self._counts):
             self._pieces.popleft()
 
@@ -282,7 +318,7 @@ class ModelSteps(StepLog):
             self._pieces.append(_Piece(None, functools.reduce(_plus, (p.times for p in joined))))
             self._counts[None] += 1
 
-    def read(self) -> tuple[list[Step], float | None]:
+    def read(self) -> tuple[list[Step], Gap]:
         """The steps if there are several, and all the time between the model's calls."""
         self._settle(wait=True)
         with self._settling:
@@ -291,16 +327,24 @@ class ModelSteps(StepLog):
             latest = _joined(self._pieces, top)[-DECORATED_KEPT:]
         unseen = {"optimizer_s": None, "data_s": None}
         steps = [_step(i, times) | unseen for i, times in enumerate(latest, ends - len(latest))]
-        return steps if len(steps) > 1 else [], self._between_s or None
+        return steps if len(steps) > 1 else [], self._between
+
+    def own_gaps(self) -> list[float]:
+        """The loop's own time before a call from outside, in stretches of the latest ones."""
+        self._settle(wait=True)
+        with self._settling:
+            return gaps.stretches(list(self._own_gaps))
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts the steps back as they are now. The time until then is left out."""
         self._settle(wait=True)
-        pieces, counts, between_s = self._pieces.copy(), self._counts.copy(), self._between_s
+        pieces, counts, between = self._pieces.copy(), self._counts.copy(), self._between
+        own_gaps = self._own_gaps.copy()
 
         def restore() -> None:
             self._settle(wait=True)
-            self._pieces, self._counts, self._between_s = pieces.copy(), counts.copy(), between_s
+            self._pieces, self._counts, self._between = pieces.copy(), counts.copy(), between
+            self._own_gaps, self._own_gap_s, self._is_in_gap = own_gaps.copy(), 0.0, False
             self._times, self._last = _nothing(), None
 
         return restore

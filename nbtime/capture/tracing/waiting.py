@@ -1,6 +1,7 @@
 """Time spent in collectives, where a rank may be waiting for the others.
 
 It stays with the row that it was spent in. A second account of that row says how much it was.
+Between a decorated model's calls there is no row, and its steps keep the count.
 """
 
 import functools
@@ -14,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import links, private, private_distributed, session
 from nbtime.capture.tracing.lane import Call, Lane
+from nbtime.capture.tracing.steps import ModelSteps
 
 
 class _Thread(threading.local):
@@ -28,6 +30,8 @@ _thread = _Thread()
 def timed(lane: Lane, call: Call, args: Any, kwargs: Any) -> Any:
     """Count the call as waiting, in the row that the lane is in."""
     node, stopwatch = lane.account.node, lane.stopwatch
+    if node is None and isinstance(lane.steps, ModelSteps):
+        return _between_calls(lane, lane.steps, call, args, kwargs)
     if node is None or lane in _thread.waiting:
         return call(*args, **kwargs)
     start, event = lane.clock(), stopwatch.event() if stopwatch else None
@@ -41,6 +45,21 @@ def timed(lane: Lane, call: Call, args: Any, kwargs: Any) -> Any:
         account.host_s += spent
         if stopwatch and event is not None:
             stopwatch.lap(account, spent, event, is_last=True)
+
+
+def _between_calls(lane: Lane, steps: ModelSteps, call: Call, args: Any, kwargs: Any) -> Any:
+    is_timed = steps.wait_starts(lane.clock(), lane.stopwatch)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        if is_timed:
+            steps.wait_ends(lane.clock(), lane.stopwatch)
+
+
+def until_pass_returns(lane: Lane, steps: ModelSteps) -> None:
+    """Call it from a backward pass's callback. DDP's follows, and waits for the gradients."""
+    if links.is_distributed() and steps.wait_starts(lane.clock(), lane.stopwatch):
+        private.after_backward_pass(lambda: steps.wait_ends(lane.clock(), lane.stopwatch))
 
 
 class _HasLanes(Protocol):

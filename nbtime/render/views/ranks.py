@@ -38,7 +38,7 @@ def _all_clear(sweep: Grid) -> list[str]:
     forests = sweep.forests if isinstance(sweep, TreeSweep) else []
     if any(len(forest.comparable()) < 2 for forest in forests):
         return ["Too few ranks did the same work to compare them."]
-    if any(forest.trees[0].accumulated for forest in forests):
+    if any(forest.trees[0].accumulated and forest.between is None for forest in forests):
         return [
             "No rank's model is clearly slower than the others'. The time between its calls, such "
             "as the loader's, is not compared: nbtime.profile of a whole step does that."
