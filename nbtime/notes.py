@@ -26,6 +26,7 @@ class Code(enum.Enum):
     INTERRUPTED = "interrupted"
     RAN_TWICE = "ran-twice"
     NOT_A_MARKER = "not-a-marker"
+    NOT_SHARED = "not-shared"
 
     # Calls that do not all do the same work.
     FIRST_CALL_ONLY = "first-call-only"
@@ -109,6 +110,7 @@ class Code(enum.Enum):
     UNMATCHED_POINTS = "unmatched-points"
     PER_CALL = "per-call"
     READ_AS_LABELS = "read-as-labels"
+    COLUMNS_LEFT_OUT = "columns-left-out"
     SIMILAR_VARIANTS = "similar-variants"
     BACKWARD_DIFFERS = "backward-differs"
     NOT_COMPARED = "not-compared"
@@ -117,7 +119,7 @@ class Code(enum.Enum):
 #: These come before the figures, which mislead without them.
 LEADING = frozenset(
     {Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.COUNTER_RESET, Code.LOST}
-    | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS, Code.NOT_A_MARKER}
+    | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS, Code.NOT_A_MARKER, Code.NOT_SHARED}
 )
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -109,6 +109,21 @@ def by_type(tree: ModuleTree) -> list[tuple[Row, int]]:
             kinds[row.kind == "region", type_name(row)].append(row)
     merged = [(merge(rows), len(rows)) for rows in kinds.values()]
     return sorted(merged, key=lambda pair: -(pair[0].self_s or 0.0))
+
+
+def own_times(tree: ModuleTree, depth: int | None) -> list[tuple[Row, float, float]]:
+    """Rows with their self time and its backward part. Those at `depth` take what is below."""
+    owners: dict[RowKey | None, tuple[Row, int]] = {}
+    times: Counter[RowKey] = Counter()
+    backward: Counter[RowKey] = Counter()
+    for row in tree.rows:
+        above, level = owners.get(row.parent_key, (row, -1))
+        is_cut = depth is not None and level >= depth
+        owner, _ = owners[row.key] = (above, level) if is_cut else (row, level + 1)
+        if row.self_s is not None:
+            times.update({owner.key: row.self_s})
+            backward.update({owner.key: row.backward_self_s or 0.0})
+    return [(owners[key][0], seconds, backward[key]) for key, seconds in times.most_common()]
 
 
 def by_self_time(tree: ModuleTree) -> list[Row]:

@@ -251,6 +251,23 @@ def _spelling_notes(entries: Sequence[Entry], rows: Sequence[_Row]) -> Iterator[
             )
 
 
+def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]:
+    """Such a column may divide experiments that would pass for one."""
+    kept = {"variant", *_WORDS, *_FIGURES}
+    left_out = [
+        repr(name)
+        for name in rows[0].values
+        if not (name in axes or name.rstrip("_") in kept or _INDEX.fullmatch(name))
+        if len({row.values.get(name) for row in rows} - {None}) > 1
+    ]
+    if left_out:
+        yield Note(
+            Code.COLUMNS_LEFT_OUT,
+            f"Columns that vary and are left out: {units.listing(left_out)}. A column is an axis "
+            "only where the rows cannot be told apart without it.",
+        )
+
+
 def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
     """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
     _check_header(getattr(records, "fieldnames", None) or ())
@@ -276,7 +293,7 @@ def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
                 f"Rows {first.number} and {row.number} have the same {alike}, and no "
                 "column that is filled in every row tells them apart."
             )
-    table.notes += _spelling_notes(table.entries, rows)
+    table.notes += [*_spelling_notes(table.entries, rows), *_left_out_notes(rows, axes)]
     return table
 
 

@@ -24,7 +24,10 @@ def _label_of(given: object, name: str, labels: Sequence[Value]) -> Value:
     for label in exact or [label for label in labels if units.label(label) in spellings]:
         return label
     known = units.listing([units.label(label) for label in labels], MAX_LISTED)
-    raise UsageError(f"where: {name} has no value {units.clip(repr(given), 40)}; it has {known}.")
+    hint = " Give one value for each axis." if isinstance(given, list | set | tuple) else ""
+    raise UsageError(
+        f"where: {name} has no value {units.clip(repr(given), 40)}; it has {known}.{hint}"
+    )
 
 
 def point_of(sweep: Sweep | TreeSweep, where: object) -> Point:

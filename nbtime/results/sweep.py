@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -155,6 +156,21 @@ def ratios_to_first(sweep: Sweep, cells: list[SweepCell]) -> list[verdicts.Ratio
     first = {grid.key(c.point): c for c in cells if c.variant == sweep.variants[0]}
     pairs = ((cell, first.get(grid.key(cell.point))) for cell in cells)
     return [cell.ratio_to(base) if base and base is not cell else None for cell, base in pairs]
+
+
+def paired_and_plain_ratios(sweep: Sweep, cells: list[SweepCell]) -> Iterator[tuple[float, float]]:
+    """Each ratio, which is a median over the rounds, with the quotient of its two medians."""
+    first = {grid.key(c.point): c.summary for c in cells if c.variant == sweep.variants[0]}
+    for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
+        before, after = first.get(grid.key(cell.point)), cell.summary
+        if ratio and ratio.value and before and before.median and after:
+            yield ratio.value, after.median / before.median
+
+
+def has_surprising_ratio(sweep: Sweep, cells: list[SweepCell]) -> bool:
+    """Whether a reader who divides two medians would doubt one."""
+    pairs = paired_and_plain_ratios(sweep, cells)
+    return any(not math.isclose(paired, plain, rel_tol=0.1) for paired, plain in pairs)
 
 
 def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:

@@ -132,3 +132,12 @@ def test_an_edit_is_seen_despite_an_outlier(edited, factor, columns):
     records[edited].update({name: factor * records[edited][name] for name in columns})
     again = nbtime.Sweep.from_records(records, "n").to_records()
     assert again[1]["ratio"] == approx(factor if edited else 1 / factor)
+
+
+def test_a_column_that_varies_and_is_no_axis_is_named():
+    rows = [
+        {"": i, "n": n, "variant": "a", "batch": 64 // n, "gpu": "A100", "median_s": n}
+        for i, n in enumerate((1, 2, 4))
+    ]
+    (note,) = nbtime.Sweep.from_records(rows, "n").notes
+    assert note.code is Code.COLUMNS_LEFT_OUT and "left out: 'batch'." in note

@@ -229,3 +229,50 @@ def test_the_legend_names_an_icicles_grey_box():
     tree = tables.tree(2)
     tree.rows.append(Row(kind="outside", total_s=1e-4, self_s=1e-4))
     assert "outside modules" in words(tree.plot())
+
+
+def nested(inner_ms, n=1):
+    model = nn.Sequential(nn.Sequential(Layer(inner_ms * n)), Layer(2))
+    return lambda: model(torch.ones(1))
+
+
+def test_small_axes_of_the_users_get_fewer_bars_and_keep_what_they_held(clock):
+    model = nn.Sequential(*(Layer(1 + i) for i in range(20)))
+    tree = nbtime.profile(lambda: model(torch.ones(1)))
+    ax = Figure((3.3, 1.8)).subplots()
+    theirs = ax.axvline(0.001)
+    tree.plot(ax=ax, kind="top")
+    assert f"(largest {len(ax.get_yticks())} of" in ax.get_xlabel().replace("\n", " ")
+    assert 3 <= len(ax.get_yticks()) < 12 and list(ax.lines) == [theirs]
+
+
+def test_a_change_below_the_depth_goes_to_the_module_at_it(clock):
+    change = nbtime.compare(nbtime.profile(nested(1)), nbtime.profile(nested(10)))
+    cut = change.plot(depth=1)
+    assert cut.axes[0].get_yticklabels()[0].get_text() == "model.0"
+    assert cut.axes[0].patches[0].get_width() == approx(0.009)
+    assert [w for w in words(cut) if w.endswith(" slower")] == ["+9.00 ms slower"]
+    assert sum("(total slower)" in w for w in words(change.plot())) == 2
+
+
+def test_a_tree_sweep_draws_the_types_at_a_depth(clock):
+    trees = nbtime.profile(lambda run: run(), axes={"n": [1, 3]}, setup=lambda n: nested(2, n))
+    ax = trees.plot(depth=1).axes[0]
+    assert [text.get_text() for text in ax.get_legend().get_texts()][:2] == ["Sequential", "Layer"]
+    assert list(ax.lines[0].get_ydata()) == approx([0.5, 0.75])
+
+
+def test_unclear_points_of_a_comparison_are_open():
+    change = nbtime.compare(sweep(slices=[1]), sweep(lambda n, k, power: n**power * 3e-3, [1]))
+    assert {row.verdict for row in change.rows} == {"unclear"}
+    figure = change.plot()
+    hollow = [line for line in figure.axes[0].lines if line.get_markerfacecolor() == "white"]
+    assert sum(len(line.get_xdata()) for line in hollow) == 16 and "unclear" in words(figure)
+
+
+def test_a_low_panel_still_has_two_ticks():
+    figure = sweep(lambda n, k, power: 2e-4 * n**0.7, slices=range(4)).plot(
+        size=(3.3, 1.9), findings=False
+    )
+    figure.draw_without_rendering()
+    assert len(figure.axes[0].get_yticks()) >= 2

@@ -112,3 +112,10 @@ def test_every_kind_can_be_read_on_paper_and_on_a_screen(results, result, kind):
     in_a_column = legibility.texts(narrow(results[result], 3, kind=kind))
     assert legibility.faults(on_screen) == legibility.faults(in_a_column) == []
     assert min(one.points for one in in_a_column) >= 6.5
+
+
+@pytest.mark.parametrize("result, kind", VIEWS)
+def test_every_kind_can_be_read_in_small_axes_of_the_users(results, result, kind):
+    figure = Figure((3.3, 2.4), layout="constrained")
+    results[result].plot(ax=figure.subplots(), kind=kind)
+    assert legibility.faults(legibility.texts(figure)) == []

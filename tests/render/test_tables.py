@@ -7,6 +7,7 @@ import subprocess
 import pandas
 import pypdf
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -263,3 +264,23 @@ def test_a_narrow_tree_goes_without_its_types_unless_they_are_chosen(tmp_path):
 )
 def test_a_csv_of_chosen_columns_names_its_rows(make, columns, header, tmp_path):
     assert saved(make(), tmp_path / "t.csv", columns=columns).splitlines()[0] == header
+
+
+def test_a_csv_names_its_slice_unless_the_axes_are_chosen(tmp_path):
+    def header(*columns):
+        text = saved(tables.sweep(), tmp_path / "t.csv", where={"heads": 8}, columns=columns)
+        return text.splitlines()[0]
+
+    assert header("median") == "n,heads,variant,median_s"
+    assert header("n", "variant", "median") == "n,variant,median_s"
+
+
+def test_latex_prints_a_mismatch_and_the_exponent_of_a_long_axis(tmp_path):
+    differing = nbtime.sweep({"a": lambda: torch.ones(1), "b": lambda: torch.zeros(1)}, budget=0.01)
+    lines = saved(differing, tmp_path / "t.tex").splitlines()
+    assert [line[0] for line in lines if "Mismatch" in line] == ["b"]
+    x = "sequence_length_in_tokens"
+    rows = [{x: 2**i, "variant": "a", "median_s": 4.0**i} for i in range(6)]
+    assert re.search(
+        r"tokens\$\^\{2", saved(nbtime.Sweep.from_records(rows, x), tmp_path / "t.tex")
+    )

@@ -23,7 +23,7 @@ ROOMY_WORDS, NARROW_WORDS = 13.0, 6.5
 ROOMY_HEADING, NARROW_HEADING = 6.0, 4.4
 #: The share of the width that repeated columns may take.
 MAX_KEY_SHARE = 0.7
-_PIECES = re.compile(r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=\W\d[.×])|(?<=[a-z])(?=[A-Z])")
+_PIECES = re.compile(r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=[^\w-]\d[.×])|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass

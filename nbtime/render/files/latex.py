@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
-from nbtime.notes import leads
+from nbtime.notes import Code, code_of, leads
 from nbtime.render.files import fitting, latex_text, printed
 from nbtime.render.files.fitting import Part
 from nbtime.render.files.latex_text import clean, escaped, width
@@ -20,6 +20,11 @@ LONGEST_WORD = 12.0
 #: By this many em a wrapped cell's later lines differ from a new row.
 HANG = 0.7
 _FIGURE = re.compile(r"[≥<+−]?[\d,]+(\.\d+)?")
+#: Without these notes a number would mislead, so they are printed. Most others are comments.
+_PRINTED = frozenset(
+    {Code.MISMATCH, Code.ESTIMATED, Code.SINGLE_RUN, Code.LAUNCH_TIMES, Code.FELL_BACK}
+    | {Code.CONDITIONS_DIFFER, Code.META_BYTES}
+)
 _OPEN = r"\setbox0\hbox\bgroup"
 _CLOSE = (
     r"\egroup\ifdefined\resizebox\ifdim\wd0>\linewidth"
@@ -147,7 +152,14 @@ def _paragraph(text: str) -> str:
 
 
 def _finding(text: str) -> str:
-    return re.sub(r"\\textasciicircum\{\}(-?[\d.]+)(?= from )", r"$^{\1}$", _paragraph(text))
+    if not (found := re.fullmatch(r"(.*)\^(-?[\d.]+)( from .*)", clean(text))):
+        return _paragraph(text)
+    before, power, after = found.groups()
+    return rf"{_breakable(before, LONGEST_WORD)}$^{{{power}}}${_breakable(after, LONGEST_WORD)}\par"
+
+
+def _is_printed(note: str) -> bool:
+    return leads(note) or code_of(note) in _PRINTED
 
 
 def _left_out(table: Printed, parts: list[Part]) -> list[str]:
@@ -169,13 +181,13 @@ def to_latex(table: Printed, inches: float | None = None) -> str:
     body = [_paragraph(table.title) + r"\nobreak\smallskip"] if table.title else []
     body += [line for part, pages in paged for line in _tabular(part, pages)]
     legend = printed.legend([column for part in parts for column in part.columns])
-    remarks = [*map(_paragraph, [*filter(leads, table.notes), *legend])]
+    remarks = [*map(_paragraph, [*filter(_is_printed, table.notes), *legend])]
     remarks += [*map(_finding, table.findings), *map(_paragraph, filter(None, [table.conditions]))]
     body += [r"\footnotesize", *remarks] if remarks else []
     needs = r"Needs \usepackage{booktabs}. With graphicx it shrinks to fit a narrower line."
     if any(len(pages) > 1 for _, pages in paged):
         needs += " With longtable it fills each page."
-    comments = [needs, *_left_out(table, parts), *(n for n in table.notes if not leads(n))]
+    comments = [needs, *_left_out(table, parts), *(n for n in table.notes if not _is_printed(n))]
     start = [rf"\par\begingroup\small\raggedright\setlength{{\tabcolsep}}{{{fitting.GAP / 2}em}}%"]
     if any(latex_text.MISSING in line for line in body):
         start.append(latex_text.MISSING_DEFINITION + "%")

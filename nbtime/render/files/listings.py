@@ -19,7 +19,7 @@ from nbtime.results.base import Record, Result
 from nbtime.results.comparison import Comparison, change_name
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey
-from nbtime.results.sweep import Sweep, ratios_to_first
+from nbtime.results.sweep import Sweep, paired_and_plain_ratios
 from nbtime.results.timeline import Timeline
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
@@ -102,14 +102,8 @@ def _interval(record: Record) -> str | None:
 
 
 def _has_paired_ratio(sweep: Sweep) -> bool:
-    first = {grid.key(c.point): c.summary for c in sweep.cells if c.variant == sweep.variants[0]}
-    for cell, ratio in zip(sweep.cells, ratios_to_first(sweep, sweep.cells), strict=True):
-        before, after = first.get(grid.key(cell.point)), cell.summary
-        if ratio and ratio.value and before and before.median and after:
-            quotient = after.median / before.median
-            if units.ratio(ratio.value) != units.ratio(quotient):
-                return True
-    return False
+    pairs = paired_and_plain_ratios(sweep, sweep.cells)
+    return any(units.ratio(paired) != units.ratio(plain) for paired, plain in pairs)
 
 
 def _sweep(sweep: Sweep, kind: str | None) -> Listing:

@@ -65,6 +65,7 @@ def section(
             view = kinds.view(part, here, on_paper)
             if len(places) > 1:
                 view.notes = [note for note in view.notes if note not in part.notes]
+            view.facts = [fact for fact in view.facts if fact != grid.describe(where)]
             made.slices.append(Slice(grid.describe(where), here, view))
         else:
             unmeasured.append(f"({grid.describe(where)})")

@@ -163,7 +163,9 @@ def for_records(
     result: Result, listing: Listing, named: list[Field], selection: Selection
 ) -> list[Field]:
     """The chosen columns and those that say which row is which, where each variant has a row."""
-    leading = _axes(listing, _held(result, listing, selection))
+    # A file of records has no title to name its slice in.
+    names_axes = any(field.key in listing.axes for field in named)
+    leading = _axes(listing, _held(result, listing, selection) if names_axes else {})
     variant = [field for field in listing.fields() if field.key == "variant" and listing.variants]
     return _with_names(listing, named, [*leading, *variant])
 

@@ -56,7 +56,7 @@ def lay_out(
 
     least = (total + GAP) / _PITCH * naming.line
     height = least + (0.2 if above else GAP) * naming.line * len(rows)
-    return rows, Frame(height=height, least_height=least, fit=fit)
+    return rows, Frame(height=height, least_height=least, has_end_labels=True, fit=fit)
 
 
 def of_all(shown: int, count: int) -> str:

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from nbtime import units
 from nbtime.render.plots.lettering import PLAIN as PLAIN
 from nbtime.render.plots.lettering import Lettering, extent
-from nbtime.render.views.blocks import PALETTE
+from nbtime.render.views.blocks import OTHER, PALETTE
 
 MARKERS = "osD^vPX*<>"
 DASHES: tuple[Any, ...] = (
@@ -37,6 +37,8 @@ class Frame:
     height: float | None = None
     least_height: float = 0.0
     least_width: float = 0.0
+    #: Whether x's range holds room for labels, which take more of it in narrower Axes.
+    has_end_labels: bool = False
     #: Adapts the Axes to the width that they end up with, and gives the height that then takes.
     fit: Callable[[Axes], float] = field(default=lambda ax: 0.0)
 
@@ -88,8 +90,16 @@ def phase(ax: Axes, name: str) -> dict[str, Any]:
     return filled(ax, colour(number), number)
 
 
-def phase_entries(ax: Axes) -> list[Entry]:
-    return [(Patch(**phase(ax, name)), name) for name in _PHASES]
+def phase_entries(ax: Axes, forward: str = "forward") -> list[Entry]:
+    return [(Patch(**phase(ax, "forward")), forward), (Patch(**phase(ax, "backward")), "backward")]
+
+
+def not_a_module(ax: Axes) -> dict[str, Any]:
+    return filled(ax, OTHER, 2)
+
+
+def self_time(depth: int | None) -> str:
+    return "self time" + ("" if depth is None else f", down to depth {depth}")
 
 
 def short(name: str, width: int = 36) -> str:

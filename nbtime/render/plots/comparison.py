@@ -1,6 +1,7 @@
 """The plot of a comparison."""
 
 import dataclasses
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
@@ -9,8 +10,9 @@ from nbtime.render.plots import bars, chart, ticks
 from nbtime.render.plots.chart import Frame
 from nbtime.render.plots.curves import Curve, Curves, Panel
 from nbtime.render.views.blocks import OTHER, VERDICT_COLOURS, Selection
+from nbtime.render.views.choices import change_levels
 from nbtime.results import grid
-from nbtime.results.comparison import Comparison, change_name
+from nbtime.results.comparison import Change, Comparison, change_name
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
 
@@ -19,19 +21,19 @@ _RATIO_TITLE = "time after, over time before"
 
 def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> Curves:
     """Two sweeps with too many points for a bar each: a panel for each slice."""
-    x, ratios = after.x or "", {}
+    x, changes = after.x or "", {}
     for row in comparison.rows:
         point = frozenset((name, row.key.get(name)) for name in after.axes)
-        ratios[row.key.get("variant") if after.variants[1:] else after.variants[0], point] = (
-            row.ratio
-        )
+        changes[row.key.get("variant") if after.variants[1:] else after.variants[0], point] = row
     panels = []
     for where in grid.slices(after, selection.where):
         curves = [Curve(number) for number in range(len(after.variants))]
         for curve, variant in zip(curves, after.variants, strict=True):
             for value in after.axes[x]:
-                if ratio := ratios.get((variant, grid.key(where | {x: value}))):
-                    curve.bands[value] = (ratio,) * 3
+                change = changes.get((variant, grid.key(where | {x: value})))
+                if change and change.ratio:
+                    curve.bands[value] = (change.ratio,) * 3
+                    curve.unclear += [value] if change.verdict == "unclear" else []
         panels.append(Panel(grid.describe(where), where, curves))
     return Curves(
         x=x,
@@ -45,33 +47,62 @@ def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> 
     )
 
 
+class _Bar(NamedTuple):
+    change: Change
+    value: float | None
+    verdict: str
+
+
+def _module_bars(comparison: Comparison, depth: int | None) -> list[_Bar]:
+    """The change in self time. Modules at `depth` take what is below them."""
+    before, after = comparison.before, comparison.after
+    assert isinstance(before, ModuleTree) and isinstance(after, ModuleTree)
+    parents = {row.parent_key for row in after.rows if row.total_s is not None}
+    made = []
+    levels = change_levels(before, after, comparison.rows)
+    for change, level in zip(comparison.rows, levels, strict=True):
+        has_parts = (change.key["model"], change.key["path"]) in parents
+        if level == depth:
+            total = (change.after_s or 0.0) - (change.before_s or 0.0)
+            made.append(_Bar(change, total, change.verdict))
+        elif has_parts and change.verdict in ("faster", "slower"):
+            made.append(_Bar(change, change.self_change_s, f"(total {change.verdict})"))
+        else:
+            made.append(_Bar(change, change.self_change_s, change.verdict))
+    return made if depth is None else sorted(made, key=lambda bar: -abs(bar.value or 0.0))
+
+
+def _point_bars(comparison: Comparison, most: int) -> list[_Bar]:
+    made = [_Bar(change, change.ratio, change.verdict) for change in comparison.rows]
+    if len(made) > most:
+        made.sort(key=lambda bar: -max(bar.value or 1, 1 / (bar.value or 1)))
+    return made
+
+
 def draw_comparison(
     ax: Axes, comparison: Comparison, selection: Selection, most: int = bars.MAX_BARS
 ) -> Frame:
-    after, changes, seconds = comparison.after, comparison.rows, ticks.seconds(selection.unit)
-    is_tree = isinstance(after, ModuleTree)
-    if not is_tree and len(changes) > most:
-        changes = sorted(changes, key=lambda c: -max(c.ratio or 1, 1 / (c.ratio or 1)))
-    changes = changes[:most]
+    is_tree, seconds = isinstance(comparison.after, ModuleTree), ticks.seconds(selection.unit)
+    every = _module_bars(comparison, selection.depth) if is_tree else _point_bars(comparison, most)
+    shown = every[:most]
 
     def spell(value: float) -> str:
         if not is_tree:
             return units.ratio(value)
         return ("+" if value > 0 else "−" if value else "") + seconds(abs(value))
 
-    values = [change.self_change_s if is_tree else change.ratio for change in changes]
-    ends = [value or 0.0 for value in values]
+    ends = [bar.value or 0.0 for bar in shown]
     labels = [
-        ("" if value is None else f"{spell(value)} ")
-        + change.verdict
-        + (", new type" if change.before_type else "")
-        for value, change in zip(values, changes, strict=True)
+        ("" if bar.value is None else f"{spell(bar.value)} ")
+        + bar.verdict
+        + (", new type" if bar.change.before_type else "")
+        for bar in shown
     ]
     reach = ends if is_tree else [max(end, 1) for end in ends]
-    rows, frame = bars.lay_out(ax, list(map(change_name, changes)), reach, labels)
-    colours = [VERDICT_COLOURS.get(change.verdict, OTHER) for change in changes]
+    rows, frame = bars.lay_out(ax, [change_name(bar.change) for bar in shown], reach, labels)
+    colours = [VERDICT_COLOURS.get(bar.verdict, OTHER) for bar in shown]
     ax.barh(rows, ends, bars.THICKNESS, color=colours)
     ax.axvline(0 if is_tree else 1, color=chart.ink(ax), linewidth=0.8, zorder=0.9)
     ticks.with_units(ax.xaxis, spell)
-    title = "change in self time" if is_tree else _RATIO_TITLE
-    return dataclasses.replace(frame, x_title=title + bars.of_all(len(rows), len(comparison.rows)))
+    title = f"change in {chart.self_time(selection.depth)}" if is_tree else _RATIO_TITLE
+    return dataclasses.replace(frame, x_title=title + bars.of_all(len(shown), len(every)))

@@ -34,6 +34,7 @@ _MAX_MARKERS = 24
 _HEADROOM = 0.07
 _HALO: dict[str, Any] = {"alpha": 0.25, "linestyle": "-", "marker": "", "solid_capstyle": "round"}
 _RING: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "linestyle": "", "mew": 0.6}
+_OPEN: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "white", "markeredgewidth": 0.9}
 _FORECAST: dict[str, Any] = {"linestyle": (0, (1, 2)), "markerfacecolor": "none", "linewidth": 1}
 _LEVEL: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 0.8, "marker": ""}
 _ARROW = Path([(0, -1), (0, 1), (-0.5, 0.4), (0, 1), (0.5, 0.4)], [1, 2, 1, 2, 2])
@@ -49,6 +50,8 @@ class Curve:
     #: "failed" or "skipped", for values of x that have no band.
     gaps: dict[Value, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    #: The values of x that have this verdict.
+    unclear: list[Value] = field(default_factory=list)
 
 
 @dataclass
@@ -139,7 +142,7 @@ class Curves:
         first.set_xscale("log" if is_log and self._is_numeric and spots[0] > 0 else "linear")
         if self._is_numeric:
             named = {place: units.label(value) for value, place in self.places.items()}
-            ticks.at_values(first, {spot: f"{spot:.10g}" for spot in spots} | named)
+            ticks.at_values(first, {spot: f"{spot:,.10g}" for spot in spots} | named)
         marks = [self._labels(panel) for panel in self.panels]
         gutter = max(labels.gutter(first, at_ends) for _, at_ends in marks)
 
@@ -214,6 +217,8 @@ class Curves:
             keys[self.level[1]] = _LEVEL
         if any(finding.is_prediction and finding.value for finding in self._findings):
             keys["prediction"] = _FORECAST | {"marker": "o", "markersize": 0.6 * em, "mew": 1}
+        if any(curve.unclear for curve in self._curves):
+            keys["unclear"] = _OPEN | {"marker": "o", "markersize": 0.55 * em}
         keys |= {what: gaps.style(ax, what) for what in sorted(lacks)}
         ink = chart.ink(ax)
         return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
@@ -226,7 +231,7 @@ class Curves:
             for found in curve.findings:
                 label = Label("", (0.0, 0.0), chart.colour(curve.series), marker)
                 if found.kind == "slope":
-                    last = found.between[1]
+                    last = max(curve.bands, key=self.places.__getitem__)
                     spot, power = (
                         (self.places[last], curve.bands[last][0]),
                         exponent_text(found.value),
@@ -273,6 +278,9 @@ class Curves:
         ys, lows, highs = numpy.array(bands).reshape(-1, 3).T
         every = math.ceil(len(xs) / _MAX_MARKERS) if self._is_numeric and not curve.gaps else 1
         lines = ax.plot(xs, ys, markevery=max(every, 1), **style)
+        if curve.unclear:
+            spots = [(self.places[x] + shift, curve.bands[x][0]) for x in curve.unclear]
+            ax.plot(*numpy.transpose(spots), **(style | _OPEN))
         colour = style["color"]
         if not self._is_numeric:
             ax.vlines(xs, lows, highs, color=colour, linewidth=1)

@@ -10,10 +10,11 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.transforms import Bbox
 
 from nbtime.errors import UsageError
-from nbtime.render.plots import kinds, layout
+from nbtime.render.plots import kinds, layout, ticks
 from nbtime.render.plots.chart import Plot
 from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.layout import Sheet
+from nbtime.render.plots.lettering import extent
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
@@ -141,6 +142,26 @@ def fill(figure: Figure | SubFigure, result: Result, selection: Selection) -> No
         _fitted(figure, area, plot, least=0)
 
 
+def _in_one_panel(drawing: Plot | Curves) -> list[Plot]:
+    """The ways to draw it straight into the user's Axes, from the fullest to the briefest."""
+    if isinstance(drawing, Plot):
+        return [drawing, *drawing.briefer]
+    if len(drawing.panels) == 1:
+        return [drawing.plot()]
+    is_few = len(drawing.panels) * len(drawing.series) <= MAX_OVERLAID
+    return [drawing.overlaid().plot()] if is_few else []
+
+
+def _fits(ax: Axes, plot: Plot) -> bool:
+    """Tried on Axes of the same size and type, since the user's may hold their own drawing."""
+    width, height = extent(ax)
+    trial = blank(width / 72, height / 72, dpi=ax.figure.dpi).add_axes((0, 0, 1, 1))
+    for axis, theirs in ((trial.xaxis, ax.xaxis), (trial.yaxis, ax.yaxis)):
+        axis.label.set_fontsize(theirs.label.get_fontsize())
+        axis.set_tick_params(labelsize=ticks.lettering_of(theirs).points)
+    return layout.in_axes(trial, plot) <= height
+
+
 def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
     if ax is None:
         return make(result, selection)
@@ -149,11 +170,9 @@ def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
     if selection.size:
         raise UsageError("size is for a new figure; with ax, give it to the figure that holds ax.")
     drawing = kinds.drawing(result, selection)
-    if isinstance(drawing, Curves) and len(drawing.panels) > 1:
-        if len(drawing.panels) * len(drawing.series) > MAX_OVERLAID:
-            ax.set_axis_off()
-            _fitted(ax, Bbox.unit(), first_panels(drawing, MAX_PANELS), least=0)
-            return ax.figure.figure
-        drawing = drawing.overlaid()
-    layout.in_axes(ax, first_panels(drawing, 1))
+    if direct := next((way for way in _in_one_panel(drawing) if _fits(ax, way)), None):
+        layout.in_axes(ax, direct)
+    else:
+        ax.set_axis_off()
+        _fitted(ax, Bbox.unit(), first_panels(drawing, MAX_PANELS), least=0)
     return ax.figure.figure

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from nbtime import units
 from nbtime.errors import UsageError
+from nbtime.notes import Code, code_of
 from nbtime.render.plots import bars
 from nbtime.render.plots.allocations import draw_allocations
 from nbtime.render.plots.chart import Frame, Plot
@@ -85,7 +86,7 @@ def _part(result: Result, selection: Selection) -> tuple[Result, Selection, str]
     kind, holder, title = selection.kind, result, ""
     is_part = (
         (kind == "roofline" and not isinstance(result, OpTable))
-        or (kind == "memory" and isinstance(result, Timing | ModuleTree))
+        or (kind == "memory" and isinstance(result, Timing | ModuleTree | TreeSweep))
         or (kind in ("lines", "timeline") and hasattr(result, kind))
     )
     if kind is None or not is_part:
@@ -148,6 +149,8 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
         raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
     if isinstance(result, OpTable):
         title = title or _pooled(result, selection)
+    if isinstance(result, AllocationLog):
+        title = title or next((n for n in result.notes if code_of(n) is Code.HIGHEST_PEAK), "")
 
     def plot(*most: int) -> Plot:
         return Plot(lambda axes: draw(axes[0], result, selection, *most), [title])

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, BboxTransformTo, TransformedBbox
 
-from nbtime.render.plots import chart, legends
+from nbtime.render.plots import chart, legends, ticks
 from nbtime.render.plots.chart import Plot
 from nbtime.render.plots.lettering import PLAIN, Lettering, extent
 
@@ -315,14 +315,26 @@ def looks(width: float, least: float = MIN_POINTS) -> list[Look]:
     return [Look(size) for size in (points, *smaller)]
 
 
-def in_axes(ax: Axes, plot: Plot) -> None:
-    """One panel in Axes of the user's, whose style, title and layout stay theirs."""
+def in_axes(ax: Axes, plot: Plot) -> float:
+    """One panel in Axes of the user's, whose style, title and layout stay theirs.
+
+    Gives the height that it needs. Their layout engine may take the legend's from the Axes.
+    """
     frame = plot.draw([ax])
-    frame.fit(ax)
+    needed = max(frame.fit(ax), frame.least_height, _LEAST_LINES * Lettering.inside(ax).line)
     lettering = Lettering(float(ax.xaxis.label.get_fontsize()), ax.figure.dpi, None)
     width, height = extent(ax)
+    # A layout engine takes the room for y's ticks from the Axes.
+    naming = ticks.lettering_of(ax.yaxis)
+    taken = min(max((naming.width(n) for _, n in _shown_ticks(ax, "y")), default=0.0), width / 2)
+    width -= taken
+    if frame.has_end_labels:
+        low, high = ax.get_xlim()
+        ax.set_xlim(low, high + (high - low) * taken / (2 * width))
     remarks = [f"({words})" for words in (plot.heading, *plot.titles) if words]
     ax.set_xlabel(lettering.wrap("   ".join([frame.x_title, *remarks]), width), **PLAIN)
     ax.set_ylabel(lettering.wrap(frame.y_title, height), **PLAIN)
     if frame.entries:
-        legends.add(ax, frame.entries, width, loc="lower left", bbox_to_anchor=(0, 1.02))
+        legend = legends.add(ax, frame.entries, width, loc="lower left", bbox_to_anchor=(0, 1.02))
+        needed += legend.get_window_extent().height * 72 / ax.figure.dpi
+    return needed + lettering.height(ax.get_xlabel()) - lettering.line

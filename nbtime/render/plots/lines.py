@@ -47,5 +47,5 @@ def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX
     ticks.with_units(ax.xaxis, spell)
     title = "self time" + (" on the device" if table.device_times else "")
     title += bars.of_all(len(lines), sum(line.self_s > 0 for line in table.rows))
-    entries = chart.phase_entries(ax) if any(backward) else []
+    entries = chart.phase_entries(ax, forward="all but backward") if any(backward) else []
     return dataclasses.replace(frame, x_title=title, entries=entries, fit=fit)

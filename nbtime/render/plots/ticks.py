@@ -53,10 +53,20 @@ class _Fitting(ticker.Locator):
         low, high = sorted(self._axis.get_view_interval())
         length = extent(self._axis.axes)[0 if self._is_across else 1]
         if self._last[0] != (state := (low, high, round(length, 3))):
-            inside = ([t for t in c if low <= t <= high] for c in self._choices(low, high))
-            fitting = (c for c in inside if c and self._fits(c, low, high, length))
+            fitting = (c for c in self._ranked(low, high) if self._fits(c, low, high, length))
             self._last = state, next(fitting, [])
         return self._last[1]
+
+    def _ranked(self, low: float, high: float) -> Iterator[list[float]]:
+        """One tick gives no scale, so the two ends of a denser choice come before it."""
+        seen: list[list[float]] = []
+        for choice in self._choices(low, high):
+            if (inside := [tick for tick in choice if low <= tick <= high]) not in seen:
+                seen.append(inside)
+                if len(inside) > 1:
+                    yield inside
+        yield from ([ticks[0], ticks[-1]] for ticks in reversed(seen) if len(ticks) > 2)
+        yield from (ticks for ticks in seen if len(ticks) == 1)
 
     def _room(self, label: str) -> float:
         if not self._is_across:
@@ -132,7 +142,7 @@ def at_values(ax: Axes, labels: dict[float, str], is_turned: bool = False) -> No
     def choices(low: float, high: float) -> Iterator[list[float]]:
         yield spots
         start, end, *places = ax.xaxis.get_transform().transform(numpy.array([low, high, *spots]))
-        for count in range(min(len(spots), 40), 0, -1):
+        for count in range(min(4 * len(spots), 40), 0, -1):
             chosen = [len(spots) - 1]
             for i in reversed(range(len(spots) - 1)):
                 if places[chosen[-1]] - places[i] >= (end - start) / count:

@@ -141,6 +141,10 @@ def draw_timeline(
                 for row in level:
                     if row.duration_s >= LABELLED_SHARE * total_s:
                         _label(ax, row, top, lettering, spell)
+            if not level:
+                box = Bbox.from_bounds(0, top, total_s, BOX_HEIGHT)
+                choices = ["no module, phase or region ran", "no spans"]
+                ax.add_artist(labels.Boxed(ax, box, choices, titling, ha="center"))
             top += 1
     ax.set(xlim=(0, 1.015 * total_s), ylim=(top + 0.2, 0), yticks=[])
     ax.grid(False)

@@ -1,7 +1,6 @@
 """The plots of a module tree."""
 
 import dataclasses
-from collections import Counter
 
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
@@ -13,8 +12,8 @@ from nbtime.analysis.folding import Branch
 from nbtime.render.plots import bars, chart, labels, ticks
 from nbtime.render.plots.chart import Frame
 from nbtime.render.plots.lettering import Lettering
-from nbtime.render.views.blocks import OTHER, Selection
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.render.views.blocks import Selection
+from nbtime.results.tree import ModuleTree
 
 MAX_LEVELS = 8
 #: Narrower boxes would be thinner than their own outline.
@@ -25,6 +24,7 @@ ICICLE_ROWS = 30
 LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
 #: Of a level's height: the box, and the strip at its foot that divides forward from backward.
 _BOX, _STRIP = 0.94, 0.24
+_NO_MODULE = "not a module"
 
 
 def _axis_title(tree: ModuleTree) -> str:
@@ -33,8 +33,10 @@ def _axis_title(tree: ModuleTree) -> str:
     return "total time" if tree.timed_runs is None else "estimated total time"
 
 
-def _entries(ax: Axes, tree: ModuleTree) -> list[chart.Entry]:
-    return chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
+def _entries(ax: Axes, tree: ModuleTree, other: str | None) -> list[chart.Entry]:
+    """`other` names what is drawn besides modules."""
+    entries = chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
+    return entries + [(Patch(**chart.not_a_module(ax)), other)] if other else entries
 
 
 def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
@@ -42,17 +44,17 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     if not total:
         return chart.nothing(ax, "nothing recorded")
     deepest = 0
-    grey: list[str] = []
+    grey: set[str] = set()
 
     def box(branch: Branch, left: float, level: int) -> None:
         nonlocal deepest
         row, width, deepest = branch.row, branch.time, max(deepest, level)
         is_module = row.kind in ("module", "shared")
         if not is_module:
-            grey.append(row.name)
+            grey.add(row.name)
         inner = width - min(0.003 * total, width / 3)
         forward = inner * (row.forward_s or 0.0) / width if is_module else inner
-        style = chart.phase(ax, "forward") if is_module else chart.filled(ax, OTHER, 0)
+        style = chart.phase(ax, "forward") if is_module else chart.not_a_module(ax)
         foot = level + _BOX - _STRIP
         ax.add_patch(Rectangle((left, level), inner, _BOX, alpha=0.2, **style))
         ax.add_patch(Rectangle((left, foot), forward, _STRIP, **style))
@@ -79,45 +81,27 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     ax.spines["left"].set_visible(False)
     ticks.with_units(ax.xaxis, spell)
     lines = (deepest + 1) * lettering.line
-    entries = _entries(ax, tree)
-    if grey:
-        name = grey[0] if len(set(grey)) == 1 else "not a module"
-        entries.append((Patch(**chart.filled(ax, OTHER, 0)), name))
     return Frame(
         _axis_title(tree),
-        entries=entries,
+        entries=_entries(ax, tree, _NO_MODULE if len(grey) > 1 else next(iter(grey), None)),
         height=LEVEL_LINES * lines,
         least_height=LEAST_LEVEL_LINES * lines,
     )
 
 
-def _own_times(tree: ModuleTree) -> list[tuple[Row, float, float]]:
-    """Rows with their self time and its backward part. Those at `depth` take what is below."""
-    owners: dict[RowKey | None, tuple[Row, int]] = {}
-    times: Counter[RowKey] = Counter()
-    backward: Counter[RowKey] = Counter()
-    for row in tree.rows:
-        above, level = owners.get(row.parent_key, (row, -1))
-        is_cut = tree.depth is not None and level >= tree.depth
-        owner, _ = owners[row.key] = (above, level) if is_cut else (row, level + 1)
-        if row.self_s is not None:
-            times.update({owner.key: row.self_s})
-            backward.update({owner.key: row.backward_self_s or 0.0})
-    return [(owners[key][0], seconds, backward[key]) for key, seconds in times.most_common()]
-
-
 def draw_top(ax: Axes, tree: ModuleTree, selection: Selection, most: int = bars.MAX_BARS) -> Frame:
-    every, spell = _own_times(tree), ticks.seconds(selection.unit)
+    every, spell = folding.own_times(tree, tree.depth), ticks.seconds(selection.unit)
     shown = every[:most]
     ends = [seconds for _, seconds, _ in shown]
     places, frame = bars.lay_out(ax, [row.name for row, *_ in shown], ends, list(map(spell, ends)))
     for place, (row, end, backward) in zip(places, shown, strict=True):
         if row.path is None:
-            ax.barh(place, end, bars.THICKNESS, color=OTHER)
+            ax.barh(place, end, bars.THICKNESS, **chart.not_a_module(ax))
         else:
             ax.barh(place, end - backward, bars.THICKNESS, **chart.phase(ax, "forward"))
             ax.barh(place, backward, bars.THICKNESS, end - backward, **chart.phase(ax, "backward"))
     ticks.with_units(ax.xaxis, spell)
-    title = "self time" + ("" if tree.depth is None else f", down to depth {tree.depth}")
-    title += bars.of_all(len(shown), len(every))
-    return dataclasses.replace(frame, x_title=title, entries=_entries(ax, tree))
+    title = chart.self_time(tree.depth) + bars.of_all(len(shown), len(every))
+    has_others = any(row.path is None for row, *_ in shown)
+    entries = _entries(ax, tree, _NO_MODULE if has_others else None)
+    return dataclasses.replace(frame, x_title=title, entries=entries)

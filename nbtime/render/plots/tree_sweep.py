@@ -22,7 +22,7 @@ MIN_GROWTH = 0.1
 class _Line:
     """The trees along x, for one variant in one slice."""
 
-    def __init__(self, cells: dict[Value, TreeCell]) -> None:
+    def __init__(self, cells: dict[Value, TreeCell], depth: int | None) -> None:
         self.gaps = {
             x: "skipped" if c.skipped else "failed" for x, c in cells.items() if not c.tree
         }
@@ -32,20 +32,21 @@ class _Line:
             if cell.tree is None:
                 continue
             times: dict[str, float] = defaultdict(float)
-            for row, _ in folding.by_type(cell.tree):
-                times[folding.type_name(row)] += row.self_s or 0.0
+            for row, seconds, _ in folding.own_times(cell.tree, depth):
+                times[folding.type_name(row)] += seconds
             self.shares[x] = {name: s / (cell.tree.total_s or 1.0) for name, s in times.items()}
             for name, seconds in times.items():
                 if units.is_number(x):
                     time = scaling.centred(seconds, None)
                     self._readings[name].append(scaling.Reading(x, time, grid.regime(cell.tree)))
         fits = {name: scaling.exponent(curve) for name, curve in self._readings.items()}
-        slopes = [
-            Finding("slope", name, fit[1], fit[0])
+        # By the least that each may be, since a tiny type's noise can give it any exponent.
+        slopes = {
+            least: Finding("slope", name, fit[1], fit[0])
             for name, fit in fits.items()
-            if fit and fit[0] - fit[0].error > MIN_GROWTH
-        ]
-        self.steepest = max(slopes, key=lambda slope: slope.value, default=None)
+            if fit and (least := fit[0] - fit[0].error) > MIN_GROWTH
+        }
+        self.steepest = slopes[max(slopes)] if slopes else None
 
     def growing(self) -> set[str]:
         """The types that grow fastest: by exponent, by share gained, and by that share's factor."""
@@ -83,14 +84,14 @@ def _series(lines: Sequence[_Line]) -> list[list[str]]:
 
 def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
     """A panel for each variant in each slice. Without axes, the variants are x."""
-    variants = sweep.variants if sweep.x else [""]
+    variants, depth = sweep.variants if sweep.x else [""], selection.depth
     cells: dict[object, dict[Value, TreeCell]] = defaultdict(dict)
     for cell in sweep.cells:
         further = grid.key({name: v for name, v in cell.point.items() if name != sweep.x})
         variant, x = (cell.variant, cell.point[sweep.x]) if sweep.x else ("", cell.variant)
         cells[variant, further][x] = cell
     places = [(v, where) for where in grid.slices(sweep, selection.where) for v in variants]
-    lines = [_Line(cells[variant, grid.key(where)]) for variant, where in places]
+    lines = [_Line(cells[variant, grid.key(where)], depth) for variant, where in places]
     series = _series(lines) or [[""]]
     panels = []
     for (variant, where), line in zip(places, lines, strict=True):
@@ -101,7 +102,7 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
     return Curves(
         x=sweep.x or "variant",
         values=sweep.axes[sweep.x] if sweep.x else sweep.variants,
-        y_title="share of the time (self)",
+        y_title="share of the time (self)" if depth is None else f"share at depth {depth}",
         spell=lambda share: f"{100 * share:.3g}%",
         series=[names[0] if len(names) == 1 else f"{len(names):,} other types" for names in series],
         panels=panels,

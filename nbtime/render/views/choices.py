@@ -10,7 +10,7 @@ from nbtime.options import Options
 from nbtime.render.views.blocks import Selection
 from nbtime.results import slices
 from nbtime.results.base import Result
-from nbtime.results.comparison import Comparison
+from nbtime.results.comparison import Change, Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree, RowKey
 from nbtime.results.tree_sweep import TreeSweep
@@ -50,6 +50,11 @@ def levels_of(tree: ModuleTree) -> dict[RowKey | None, int]:
     return levels
 
 
+def change_levels(before: ModuleTree, after: ModuleTree, changes: Iterable[Change]) -> list[int]:
+    levels: dict[Any, int] = levels_of(before) | levels_of(after)
+    return [levels.get((change.key["model"], change.key["path"]), 0) for change in changes]
+
+
 def _to_depth(result: Result, depth: int) -> Result:
     match result:
         case ModuleTree():
@@ -61,10 +66,8 @@ def _to_depth(result: Result, depth: int) -> Result:
             ]
             return dataclasses.replace(result, cells=cells)
         case Comparison(before=ModuleTree() as before, after=ModuleTree() as after):
-            levels: dict[Any, int] = levels_of(before) | levels_of(after)
-            rows = [
-                r for r in result.rows if levels.get((r.key["model"], r.key["path"]), 0) <= depth
-            ]
+            levels = change_levels(before, after, result.rows)
+            rows = [row for row, level in zip(result.rows, levels, strict=True) if level <= depth]
             after = dataclasses.replace(after, depth=depth)
             return dataclasses.replace(result, rows=rows, after=after)
     raise UsageError(f"depth is for module trees; this is a {type(result).__name__}.")
@@ -97,6 +100,8 @@ def chosen(
     columns: object = None,
 ) -> tuple[Result, Selection]:
     """The part of the result that is asked for, and how to show it. The result is not changed."""
+    if isinstance(findings, str):
+        raise UsageError(f"findings must be True or False, not {findings!r}.")
     if where is not None and where != {}:
         result = _within(result, where)
     if depth is not None:

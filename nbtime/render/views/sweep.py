@@ -10,7 +10,14 @@ from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.render.views.ranks import lead_with_stragglers
 from nbtime.results import grid
 from nbtime.results.base import Point
-from nbtime.results.sweep import Sweep, SweepCell, findings_at, logged_sizes, ratios_to_first
+from nbtime.results.sweep import (
+    Sweep,
+    SweepCell,
+    findings_at,
+    has_surprising_ratio,
+    logged_sizes,
+    ratios_to_first,
+)
 from nbtime.stats import capacity
 from nbtime.stats.scaling import Finding, exponent_text
 from nbtime.stats.verdicts import Ratio
@@ -18,6 +25,7 @@ from nbtime.stats.verdicts import Ratio
 #: A prediction is rough if the smaller sizes miss the peak of the largest by this share.
 ROUGH_FIT = 0.01
 MAX_FINDINGS = 12
+_PAIRED = "A ratio is the median of each round's ratio, and here differs from that of the medians."
 _RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
 
 
@@ -142,6 +150,8 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []
+    if has_surprising_ratio(sweep, cells):
+        shown.notes = [*shown.notes, _PAIRED]
     if lines := found + payoff_sentences(sweep, selection):
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:
