@@ -5,10 +5,13 @@ host `Timeline.launch_ms` and the device 5 ms. Backward runs on a real autograd 
 proves logic, not agreement with any hardware.
 """
 
+import math
+
 import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
+from nbtime.capture.probes import recording
 from tests import zoo
 
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -89,6 +92,8 @@ class SimTensor(torch.Tensor):
 
 def install():
     """Returns the library of kernels, which must be kept."""
+    # A break in a profile comes by the real clock, and waits for the device.
+    recording.FIRST_CHUNK_S = recording.LONGEST_CHUNK_S = recording.CHUNK_SPANS = math.inf
     backend = backend_registration._DummyBackendModule()
     backend.synchronize = lambda device=None: timeline.wait(timeline.free_at)
     backend.Event = Event
