@@ -138,7 +138,9 @@ class Measurement:
 def _stopped_sweep(runner: Runner, points: list[Point]) -> Result:
     lacks = []
     if left := sum(not runner.has_measured(point) for point in points):
-        lacks.append(f"{left:,} of {len(points):,} points are not measured")
+        lacks.append(
+            f"{left:,} of {len(points):,} points {'is' if left == 1 else 'are'} not measured"
+        )
     if runner.awaits_profiles:
         lacks.append(f"{runner.awaits_profiles:,} of {len(points):,} points are not profiled")
     if lacks:

@@ -44,7 +44,7 @@ def _notes(table: OpTable) -> Iterator[Note]:
             "compute": "the kernel skipped work or beat the plain product",
         }
         why = ", or ".join(cause for bound, cause in causes.items() if bound in bounds)
-        yield Note(Code.ROOFLINE, f"Rows marked * beat the ceiling, most likely because {why}.")
+        yield Note(Code.ROOFLINE, f"Signatures marked * beat the ceiling, most likely as {why}.")
     if unmeasured := [row for row in table.rows if row.ceiling and row.floor_s is None]:
         yield Note(
             Code.ROOFLINE,

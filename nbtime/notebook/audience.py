@@ -67,7 +67,7 @@ class CellAudience(Audience):
         """The result takes the place of the progress, if it can be shown there and comes last."""
         if self._output is None:
             self._board.clear()
-        elif not self._progress and (self._board.is_overtaken or host.may_be_console(self._shell)):
+        elif self._board.is_overtaken or (not self._progress and host.may_be_console(self._shell)):
             self._board.clear()
             self._output = Output()
 

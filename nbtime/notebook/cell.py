@@ -14,8 +14,8 @@ from nbtime.capture.runtime.session import Undo
 from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
 from nbtime.errors import UsageError
-from nbtime.notebook import endings, ranges
-from nbtime.notebook.sections import Sections, Statements, doubts
+from nbtime.notebook import doubts, endings, ranges
+from nbtime.notebook.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
 #: Python 3.10 has only the first.
@@ -139,7 +139,7 @@ class CellProgram(Program):
         }
         self._pinned: dict[str, Any] = {}
         self.variants = list(self._variants)
-        self.doubts = doubts(sections)
+        self.doubts = doubts.of(sections)
         self.source = sections.text.strip("\n")
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 

@@ -144,10 +144,10 @@ class Command:
         )  # fmt: skip
         axes = [ranges.parse(name, text, self._variables) for name, text in self._line.axes]
         has_axis = axes or options.sweeps_threads
-        if options.live and (not has_axis or options.static or options.once or options.quiet):
-            raise UsageError(
-                "--live needs an axis and its sliders; it cannot go with --static, --once or -q."
-            )
+        if options.live and not has_axis:
+            raise UsageError("--live needs an axis, as in `%%optime n=64..1024 --live`.")
+        if options.live and (options.static or options.once or options.quiet):
+            raise UsageError("--live needs its sliders; it cannot go with --static, --once or -q.")
         is_like_time = options.number == options.repeat == 1 and not options.once
         remarks = [_RAN_TWICE] if is_like_time else []
         try:

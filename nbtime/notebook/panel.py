@@ -11,6 +11,7 @@ from markupsafe import escape
 
 from nbtime import units
 from nbtime.errors import UsageError, one_line
+from nbtime.notebook.clicks import Clicks
 from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
 from nbtime.notebook.saver import Saver
@@ -25,8 +26,8 @@ from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
 _OUT_OF_REACH = (
-    "This page was reloaded, so the notebook's file keeps the view from before. To keep this one, "
-    "use Save view, or show the result in a new cell."
+    "This page was reloaded or reopened, so a saved notebook keeps the view from before. To keep "
+    "this one, use Save view, or show the result in a new cell."
 )
 
 
@@ -67,6 +68,7 @@ class Panel:
         )
         self._scale = self._switch(["auto", "log", "linear"])
         self._extend = ipywidgets.Button(layout={"width": "auto"})
+        self._clicks = Clicks()
         self._extend.on_click(self._on_extend)
         self._saver = Saver(self._write)
         self._saver.button.on_click(self._on_save)
@@ -150,7 +152,9 @@ class Panel:
                 self._measure(self._live.lacking(shown.where, shown.at) if self._live else [])
 
     def _on_extend(self, button: object) -> None:
-        with self._callback():
+        if self._clicks.is_early():
+            return
+        with self._clicks.answering(), self._callback():
             points = self._live.extend(self._selection().where) if self._live else []
             self._is_quiet = True
             try:

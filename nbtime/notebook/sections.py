@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from nbtime.errors import UsageError
-from nbtime.notes import Code, Note
 
 _VARIANT = re.compile(r"#\s*optime\s*:(.*)", re.IGNORECASE)
 _EACH = re.compile(r"#\s*optime\s*-\s*each\s*:?\s*", re.IGNORECASE)
 _NEAR_MISS = re.compile(
     r"#[#%\s]*op[-_]?time(\s*:.*|[-_\s]*each\b.*|[-_]\w+.*|\s+\S+\s*|\s*)", re.IGNORECASE
 )
-#: Such a comment cannot be refused, since cells that have one have always run.
-_OF_MODELTREE = re.compile(r"#\s*modeltree(\s*:.*|\s*-\s*each\s*:?)", re.IGNORECASE)
 Statements = list[ast.stmt]
 
 
@@ -107,21 +104,9 @@ def _python(text: str, translate: Callable[[str], str]) -> tuple[str, ast.Module
         raise UsageError(f"This code cannot be compiled: {error}") from None
 
 
-def _comments(text: str) -> Iterator[tokenize.TokenInfo]:
+def comments(text: str) -> Iterator[tokenize.TokenInfo]:
     tokens = tokenize.generate_tokens(io.StringIO(text).readline)
     return (token for token in tokens if token.type == tokenize.COMMENT)
-
-
-def doubts(sections: Sections) -> list[Note]:
-    """A note on the first comment that was probably meant as a marker."""
-    for token in _comments(sections.text):
-        if (found := _OF_MODELTREE.fullmatch(token.string.strip())) and not token.start[1]:
-            text = (
-                f"Line {token.start[0]} is only a comment, and divides nothing. Both magics have "
-                f"the same markers: write {'# optime' + found[1].lstrip()!r}."
-            )
-            return [Note(Code.NOT_A_MARKER, text)]
-    return []
 
 
 def _markers(text: str, body: Statements) -> Iterator[tuple[int, str | None]]:
@@ -130,7 +115,7 @@ def _markers(text: str, body: Statements) -> Iterator[tuple[int, str | None]]:
         (min(n.lineno for n in [s, *getattr(s, "decorator_list", [])]), s.end_lineno or s.lineno)
         for s in body
     ]
-    for token in _comments(text):
+    for token in comments(text):
         (number, column), comment = token.start, token.string.strip()
         variant = _VARIANT.fullmatch(comment)
         if variant or _EACH.fullmatch(comment):

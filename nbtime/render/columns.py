@@ -4,6 +4,7 @@ A host that strips styles leaves the rows in their `<pre>`, where the spaces ali
 the spaces collapse.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
@@ -11,7 +12,7 @@ from markupsafe import Markup
 
 from nbtime import units
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Entry, Line, Outline, Tree
+from nbtime.render.views.blocks import Entry, Line, Outline, Table, Tree
 
 #: The width of an average character, of one level, and of a fold's marker, in em.
 CHARACTER_EM, INDENT_EM, MARKER_EM = 0.58, 0.9, 1.06
@@ -118,7 +119,7 @@ class Columns:
         folds = bool(line and line.children)
         inset = level * INDENT_EM + (0 if folds else MARKER_EM)
         return (
-            f"position:absolute;left:0;width:54%;max-width:{self.name_em}em;box-sizing:border-box;"
+            f"position:absolute;left:0;width:48%;max-width:{self.name_em}em;box-sizing:border-box;"
             f"padding-left:{inset:.3g}em;overflow:hidden;text-overflow:ellipsis;text-align:left"
             # The marker's shape is inherited from the summary, so it turns with no style sheet.
             + (";display:list-item" if folds else "")
@@ -128,6 +129,15 @@ class Columns:
     def sort_keys(self, line: Line) -> str:
         values = (line.cells[column][1] if column in line.cells else None for column in self._ems)
         return ",".join("" if value is None else f"{value:.5g}" for value in values)
+
+
+def pin_styles(table: Table) -> list[str]:
+    """For the columns that stay as a narrow table scrolls: the first, and variants beside it."""
+    count = 2 if table.columns[1:2] == ["variant"] else 1
+    columns = itertools.islice(zip(table.columns, *table.rows, strict=True), count)
+    first, *rest = (max(map(len, column)) for column in columns)
+    beside = f"--nbtime-left:calc({first}ch + 16px);"
+    return [f"--nbtime-width:{first}ch;", *(f"{beside}--nbtime-width:{n}ch;" for n in rest)]
 
 
 def _entry_line(entry: Entry) -> Line:

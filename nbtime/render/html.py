@@ -59,6 +59,7 @@ def _templates() -> jinja2.Environment:
         kind=lambda block: type(block).__name__,
         max_rows=blocks.MAX_ROWS,
         more_text=blocks.more_text,
+        pin_styles=columns.pin_styles,
         outline_tree=columns.outline_tree,
     )
     return environment

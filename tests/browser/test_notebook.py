@@ -212,3 +212,27 @@ def test_outputs_fit_narrow_and_wide_windows_in_both_themes_live_and_reopened(la
     lab.copy_untrusted("widths.ipynb", "widths-untrusted.ipynb")
     lab.open(page, "widths-untrusted.ipynb")
     look("reopened")
+
+
+PRINTING = """%%optime n=[1, 2] -r2 -n1 -v result
+import time; print("set up", n); time.sleep(0.3)
+# optime:
+torch.ones(n)"""
+
+
+def test_a_sweep_that_prints_extends_once_on_a_double_click_and_outlives_its_kernel(lab, page):
+    run(lab, page, "prints.ipynb", PRINTING, "result.axes")
+    page.get_by_role("button", name="Extend to n=4").dblclick()
+    expect(page.get_by_role("button", name="Extend to n=8")).to_be_visible()
+    page.locator(".jp-Cell .cm-content").last.click()
+    lab.command(page, "notebook:run-cell")
+    expect(page.locator(".jp-OutputArea-output").last).to_have_text("{'n': [1, 2, 4]}")
+    lab.command(page, "docmanager:save")
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(page.locator(".nbtime-panel .noUi-handle")).to_be_hidden()
+    expect(plots(page)).to_have_count(1)
+    lab.command(page, "notebook:shutdown-kernel")
+    lab.open(page, "prints.ipynb")
+    expect(page.get_by_text("model not found")).to_have_count(1)
+    shown = page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea").inner_text()
+    assert "Error" not in shown and shown.strip().startswith("set up 1")

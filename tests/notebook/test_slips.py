@@ -156,3 +156,20 @@ def test_unloading_takes_the_helpers_away(notebook):
 def test_a_flag_that_took_the_code_and_an_axis_with_dashes_are_named(notebook):
     assert "--budget took 'a@a' as its value" in notebook.refusal("%optime --budget a@a")
     assert "write n=8..16" in notebook.refusal("%%optime --n=8..16\ncost(n)")
+
+
+@pytest.mark.parametrize("word, is_noted", [("optme", True), ("optim", False), ("time", False)])
+def test_a_misspelt_marker_gets_a_note_and_a_plain_word_none(notebook, word, is_noted):
+    notes = notebook.result(f"%%optime -q\n# {word}: a\ncost(1)").notes
+    assert (Code.NOT_A_MARKER in map(code_of, notes)) == is_noted
+
+
+def test_a_set_up_under_a_marker_is_said_not_to_be_shared(notebook):
+    def notes(cell):
+        return [n for n in notebook.result(cell).notes if code_of(n) is Code.NOT_SHARED]
+
+    notebook.run("ms = 1")
+    cell = "%%optime -q\n# optime: setup\n{}\ncost(ms)\n# optime: b\ncost(ms)"
+    (note,) = notes(cell.format("ms = 5"))
+    assert note.startswith("'b' does not see the ms that 'setup' assigns")
+    assert notes(cell.format("ms = ms + 1")) == notes(cell.format("[ms for ms in ()]")) == []

@@ -160,11 +160,8 @@ class PointRun:
         self.used.add(found)
         self.used.refuse_unwaitable()
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
-        held = [
-            pair
-            for pair in reach.tensors
-            if not any(pair[0].startswith(f"{n}.") for n, _ in reach.modules)
-        ]
+        owners = tuple(f"{name}." for name, _ in (*reach.modules, *reach.training_state))
+        held = [(name, tensor) for name, tensor in reach.tensors if not name.startswith(owners)]
         variant.inputs = values.describe(named or held[:3])
         if not self.guard:  # The code may be about to free these.
             reach.found, reach.tensors = {}, []

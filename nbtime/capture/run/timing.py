@@ -145,12 +145,8 @@ def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
         if sweep.fit_bytes is not None:
             cell.levels = levels.of(log)
         if log.total_peak_bytes == max(c.total_peak_bytes or 0 for c in [*sweep.cells, cell]):
-            log.notes.insert(
-                0,
-                Note(
-                    Code.HIGHEST_PEAK,
-                    f"This is the log with the sweep's highest peak: {grid.describe(where)}.",
-                ),
-            )
+            place = grid.describe(where if sweep.variants[1:] else cell.point or where)
+            text = f"This is the log with the sweep's highest peak: {place}."
+            log.notes.insert(0, Note(Code.HIGHEST_PEAK, text))
             sweep.allocations = log
     timing.operators = timing.allocations = None

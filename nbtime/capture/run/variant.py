@@ -86,7 +86,7 @@ def call_notes(variant: VariantRun, options: Options) -> list[str]:
         notes.append(
             Note(
                 Code.SLOW_CALL,
-                f"A call took longer than {limit} and was not repeated; max-call sets the limit.",
+                f"A call took longer than {limit} and was not repeated; see --max-call.",
             )
         )
     return notes
