@@ -119,7 +119,7 @@ class Columns:
         folds = bool(line and line.children)
         inset = level * INDENT_EM + (0 if folds else MARKER_EM)
         return (
-            f"position:absolute;left:0;width:48%;max-width:{self.name_em}em;box-sizing:border-box;"
+            f"position:absolute;left:0;width:45%;max-width:{self.name_em}em;box-sizing:border-box;"
             f"padding-left:{inset:.3g}em;overflow:hidden;text-overflow:ellipsis;text-align:left"
             # The marker's shape is inherited from the summary, so it turns with no style sheet.
             + (";display:list-item" if folds else "")
