@@ -17,7 +17,9 @@ def _parcel(result: object, rank_count: int) -> Sweep | TreeSweep | str:
     if isinstance(result, torch.nn.Module):
         return "gave a model; for a decorated one, write gather(nbtime.tree(model))"
     if not isinstance(result, gathering.Gatherable):
-        return f"gave a {type(result).__name__}; gather takes timings, trees and their sweeps"
+        name = type(result).__name__
+        article = "an" if name[0].lower() in "aeiou" else "a"
+        return f"gave {article} {name}; gather takes timings, trees and their sweeps"
     if isinstance(result, Sweep | TreeSweep) and result.rank_axis:
         return "gave a result that has been gathered already"
     return gathering.as_sweep(result, rank_count)

@@ -74,6 +74,9 @@ def as_sweep(result: Gatherable, rank_count: int) -> Sweep | TreeSweep:
 def _check_alike(by_rank: Mapping[int, Sweep | TreeSweep]) -> None:
     def outline(sweep: Sweep | TreeSweep) -> str:
         what = "timings" if isinstance(sweep, Sweep) else "module trees"
+        trees = [cell.tree for cell in sweep.cells] if isinstance(sweep, TreeSweep) else []
+        if any(tree and tree.accumulated for tree in trees):
+            return "a decorated model's tree"
         return f"{what} by {', '.join(sweep.axes)}" if sweep.axes else f"{what} with no axis"
 
     (first, ours), *others = by_rank.items()

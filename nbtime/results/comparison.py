@@ -1,5 +1,6 @@
 """Before and after."""
 
+import statistics
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -127,11 +128,24 @@ def caveats(comparison: Comparison) -> Iterator[Note]:
             f"Over {margin_text(margin)} longer, but too noisy to call slower: "
             f"{units.listing(doubtful)}.",
         )
+    if isinstance(before, ModuleTree) and isinstance(comparison.after, ModuleTree):
+        yield from _longer_gaps(before, comparison.after, margin)
     added = [r for r in rows if r.verdict == "added" and (r.after_s or 0.0) > MIN_SHARE * whole]
     if added:
         names = [f"{change_name(row)} ({units.seconds(row.after_s)})" for row in added]
         text = f"Added, and so with no earlier time to check against: {units.listing(names)}."
         yield Note(Code.NOT_COMPARED, text)
+
+
+def _longer_gaps(before: ModuleTree, after: ModuleTree, margin: float) -> Iterator[Note]:
+    if before.between_samples and after.between_samples:
+        old, new = (statistics.median(tree.between_samples) for tree in (before, after))
+        if new - old > max(margin, MIN_SHARE) * (old + seconds_per_run(before)):
+            yield Note(
+                Code.NOT_COMPARED,
+                f"The time between the model's calls rose from {units.seconds(old)} to "
+                f"{units.seconds(new)}, and has no verdict. To check it, profile a whole step.",
+            )
 
 
 def seconds_per_run(tree: ModuleTree) -> float:

@@ -19,6 +19,8 @@ RANK_AXIS = "dist_rank"
 MAJORITY = 0.6
 #: Starting a collective wakes other threads, which can hold a row up for about this long.
 MIN_EXCESS_S = 1.5e-3
+#: Where a process's memory lies moves a short call by a large share, but by less than this.
+MIN_TIMING_EXCESS_S = 50e-6
 #: Numbers of calls within this share of each other count as the same.
 SAME_CALLS = 0.02
 #: The name of the row that a forest of decorated models has for the time outside them.
@@ -56,7 +58,8 @@ def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.Cell, Timing]]) -> Iter
     usual_s = float(stragglers.usual(medians))
     for position in stragglers.may_stand_out(medians, usual_s):
         cell, timing = timed[position]
-        if stragglers.is_clear(timing.median, usual_s, timing.samples, usual_s):
+        is_clear = stragglers.is_clear(timing.median, usual_s, timing.samples, [], usual_s)
+        if is_clear and timing.median - usual_s >= MIN_TIMING_EXCESS_S:
             yield _finding(sweep, cell, timing.median - usual_s)
 
 
@@ -149,22 +152,25 @@ class Forest:
         return list(map(int, numpy.flatnonzero(abs(calls - usual) <= SAME_CALLS * usual)))
 
     def slow_ranks(self, sweep: Grid) -> list[Finding]:
-        """A wait that went unseen passes for work between calls, so a slow model comes first."""
-        return list(self._slow_in_rows(sweep)) or list(self._slow_between_calls(sweep))
+        found = [*self._slow_in_rows(sweep), *self._slow_between_calls(sweep)]
+        return sorted(found, key=lambda finding: -finding.value)
 
     def _slow_between_calls(self, sweep: Grid) -> Iterator[Finding]:
+        """A wait that went unseen passes for work there, so all the rank's work must stand out."""
         if self.between is None:
             return
         positions = self.comparable()
         times, wholes = self.work[positions, self.between], self.whole(self.work)[positions]
         usual_s, usual_whole = float(stragglers.usual(times)), float(stragglers.usual(wholes))
         step_s = float(stragglers.usual(wholes + self.whole(self.waiting)[positions]))
+        peer = self.trees[positions[stragglers.usual_position(times)]]
         for line in stragglers.may_stand_out(times, step_s):
             cell, tree = self.cells[positions[line]], self.trees[positions[line]]
-            time = float(times[line])
-            is_clear = stragglers.is_clear(time, usual_s, tree.between_samples, usual_whole)
-            if is_clear and time - usual_s >= MIN_EXCESS_S:
-                yield _finding(sweep, cell, (time - usual_s) * calls_in(tree), BETWEEN_CALLS)
+            time, runs = float(times[line]), tree.between_samples
+            excess_s = time - usual_s
+            is_clear = stragglers.is_clear(time, usual_s, runs, peer.between_samples, usual_whole)
+            if is_clear and excess_s >= MIN_EXCESS_S and wholes[line] - usual_whole > excess_s / 2:
+                yield _finding(sweep, cell, excess_s * calls_in(tree), BETWEEN_CALLS)
 
     def _slow_in_rows(self, sweep: Grid) -> Iterator[Finding]:
         positions = self.comparable()
@@ -175,13 +181,13 @@ class Forest:
         for line in stragglers.may_stand_out(wholes, step_s):
             position, whole_excess_s = positions[line], wholes[line] - usual_whole
             column = self._holder(work[line] - usual, whole_excess_s)
-            time, usual_s = wholes[line], usual_whole
-            if column is not None:
-                time, usual_s = work[line, column], usual[column]
+            times = wholes if column is None else work[:, column]
+            time, peer = times[line], stragglers.usual_position(times)
+            usual_s = times[peer]
             # A row that the others lack, as in a pipeline, may stand in for rows of theirs.
             excess_s = time - usual_s if usual_s else min(time, whole_excess_s)
-            runs = self._runs(position, column)
-            if excess_s >= MIN_EXCESS_S and stragglers.is_clear(time, usual_s, runs, usual_whole):
+            runs = self._runs(position, column), self._runs(positions[peer], column)
+            if excess_s >= MIN_EXCESS_S and stragglers.is_clear(time, usual_s, *runs, usual_whole):
                 module = None if column is None else self.rows[column].name
                 calls = calls_in(self.trees[position])
                 yield _finding(sweep, self.cells[position], float(excess_s) * calls, module)

@@ -23,6 +23,10 @@ def usual(times: Times) -> Times:
     return numpy.asarray(numpy.quantile(times, 0.5, axis=0, method="lower"))
 
 
+def usual_position(times: Times) -> int:
+    return int(numpy.argmin(abs(times - usual(times))))
+
+
 def may_stand_out(times: Times, step_s: float) -> list[int]:
     """The positions of the ranks that are far enough from the usual one, slowest first."""
     excess = times - usual(times)
@@ -31,11 +35,14 @@ def may_stand_out(times: Times, step_s: float) -> list[int]:
     return sorted(far.tolist(), key=lambda position: -excess[position])
 
 
-def is_clear(time: float, usual_s: float, runs: Sequence[float], work_s: float) -> bool:
+def is_clear(
+    time: float, usual_s: float, runs: Sequence[float], usual_runs: Sequence[float], work_s: float
+) -> bool:
     """Whether a rank's time is above the usual one in most of its runs, and not only on average."""
     excess = time - usual_s
     if time < MIN_RATIO * usual_s:
         return False
     if len(runs) < MIN_RUNS:
         return excess > MIN_SHARE_OF_WORK * work_s
-    return summarize(runs).band[0] - usual_s > excess / 2
+    typical_s = summarize(usual_runs).median if usual_runs else usual_s
+    return summarize(runs).band[0] - typical_s > excess / 2

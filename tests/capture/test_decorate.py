@@ -273,3 +273,12 @@ def test_threads_do_not_corrupt_it(monkeypatch):
 def test_bad_arguments(arguments, cause):
     with pytest.raises(nbtime.UsageError, match=cause):
         nbtime.decorate(*arguments)
+
+
+@pytest.mark.parametrize("calls, ms, windows", [(5, 1, 3), (1000, 0.01, 7), (400, 50, 32)])
+def test_stretches_grow_and_keep_up_with_the_calls(clock, calls, ms, windows):
+    layer = nbtime.decorate(zoo.Calls(lambda self, times: zoo.cost(times * ms)))
+    for call in range(calls):
+        layer(1 if call < 0.6 * calls else 2)
+    each = [sample / calls / (ms * zoo.MS) for sample in nbtime.tree(layer).rows[0].self_samples]
+    assert (len(each), each[0], each[-1]) == pytest.approx((windows, 1, 2), rel=1e-3)

@@ -79,7 +79,7 @@ def test_totals_are_estimates_for_all_calls_and_say_so(tmp_path):
         assert found == (201, 201 * forward, 201 * backward)
     assert (tree.runs, tree.timed_runs, tree.steps) == (201, 21, [])
     assert (tree.between_s, rows(tree)["left"]["per_sample_s"]) == (approx(800 * MS), 3.5)
-    assert tree.rows[1].self_samples == approx([603 * MS] * 2)
+    assert tree.rows[1].self_samples == approx([603 * MS] * 4)
     assert "about 4.22 s in 201 calls, 21 of them timed" in repr(tree)
     tree.save(tmp_path / "tree.json")
     loaded = nbtime.load(tmp_path / "tree.json")
@@ -341,3 +341,8 @@ def test_a_bad_every_is_refused_and_changes_nothing(every):
         with pytest.raises(nbtime.UsageError, match="every must be a whole number"):
             nbtime.decorate(target, every=every)
     assert not is_wrapped(model)
+
+
+def test_a_number_in_place_of_methods_points_to_every():
+    with pytest.raises(nbtime.UsageError, match="write every=50"):
+        nbtime.decorate(nn.Linear(2, 2), 50)

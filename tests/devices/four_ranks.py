@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
-from torch.distributed import fsdp
+from torch.distributed import _functional_collectives, fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -431,6 +431,42 @@ def a_slow_loader_is_named_and_not_those_who_wait_for_its_gradients(job):
         assert (slow.where["dist_rank"], slow.module) == (3, "between calls")
         assert (slow.value, tree.between_s) == pytest.approx((0.048, 0.056))
         assert tree.between_wait_s == pytest.approx(0 if job.rank == 3 else 0.048, abs=1e-6)
+
+
+@case
+def waits_for_futures_barriers_and_functional_collectives_are_seen(job):
+    def reduced(x):
+        return _functional_collectives.all_reduce(x, "sum", distributed.group.WORLD)
+
+    ways = {
+        "future": lambda x: distributed.all_reduce(x, async_op=True).get_future().wait(),
+        "barrier": lambda x: distributed.monitored_barrier(),
+        "used": lambda x: reduced(x) + 1,
+        "awaited": lambda x: reduced(x).wait(),
+        "plain": lambda x: x + 1,
+    }
+
+    def forward(self, x):
+        for name in ways:
+            getattr(self, name)(x.detach().clone())
+        return self.layer(x)
+
+    waiters = {name: zoo.Calls(lambda _, x, way=way: way(x)) for name, way in ways.items()}
+    model = nn.parallel.DistributedDataParallel(zoo.Calls(forward, layer=zoo.Layer(2), **waiters))
+
+    def step():
+        model(torch.ones(2)).sum().backward()
+
+    traced = nbtime.profile(step, repeat=2)
+    nbtime.decorate(model)
+    for _ in range(4):
+        step()
+    accumulated = nbtime.tree(model)
+    nbtime.undecorate(model)
+    for tree in (traced, accumulated):
+        rows = {row.path: row for row in tree.rows}
+        waited = [name for name in ways if rows[f"module.{name}"].wait_samples]
+        assert waited == ["future", "barrier", "used", "awaited"], waited
 
 
 def run_rank(rank, listener, cases):

@@ -10,10 +10,10 @@ from torch import distributed, nn
 
 import nbtime
 from nbtime.analysis import gathering
-from nbtime.capture.tracing import registry, waiting
+from nbtime.capture.tracing import registry, schedule, waiting
 from nbtime.notes import Code
 from nbtime.results.timeline import Interval
-from tests import simulated_ranks
+from tests import simulated_ranks, zoo
 from tests.notebook.test_sweeps import Controls
 from tests.simulated_ranks import gathered, jittered
 from tests.zoo import MS, Layer, cost
@@ -300,3 +300,60 @@ def test_a_folder_is_refused_without_timelines_or_with_other_traces(with_timelin
     (tmp_path / "rank-2.json").write_text("{}")
     with pytest.raises(nbtime.UsageError, match="rank-2.json"):
         with_timelines.save(tmp_path)
+
+
+def test_a_slow_loader_comes_before_a_slightly_slow_layer_on_another_rank():
+    result = gathered([loop(lambda step: 100), loop(slow_ms=3)])
+    assert [(f.where["dist_rank"], f.module) for f in result.findings] == [
+        (0, "between calls"),
+        (1, "model.0"),
+    ]
+
+
+@pytest.mark.parametrize("every, steps", [(1, 6), (1, 20), (50, 600)])
+def test_one_stall_in_few_timed_calls_names_no_rank_and_a_steady_excess_does(every, steps):
+    def job(ms):
+        def forward(self, x):
+            cost(ms(step))
+            return x
+
+        model = nbtime.decorate(nn.Sequential(zoo.Calls(forward)), every=every)
+        for step in range(steps):  # noqa: B007
+            model(torch.ones(1))
+        return nbtime.tree(model)
+
+    stalled = schedule.timed_call(2, every)
+    assert (
+        gathered([job(lambda step: 500 if step == stalled else 4), job(lambda _: 4)]).findings == []
+    )
+    slow_start = [job(lambda step, ms=ms: ms if step else 100) for ms in (4, 10)]
+    assert [f.where["dist_rank"] for f in gathered(slow_start).findings] == [1]
+
+
+def test_a_few_microseconds_between_timings_name_no_rank():
+    def timings(*times):
+        return gathered(
+            [nbtime.measure(lambda ms=ms: cost(ms), repeat=5, number=1) for ms in times]
+        )
+
+    assert (len(timings(0.002, 0.004).findings), len(timings(0.2, 0.4).findings)) == (0, 1)
+
+
+def test_a_decorated_tree_is_not_gathered_with_a_traced_one():
+    with pytest.raises(nbtime.UsageError, match="rank 0 gave a decorated model's tree"):
+        gathered([decorated(3), tree()])
+
+
+def test_one_ranks_tree_can_be_drawn():
+    result = gathered([loop(), loop(slow_ms=3)])
+    ax = result.plot(kind="top", where={"dist_rank": 1}).axes[0]
+    assert ax.get_title("left") == "dist_rank=1"
+    assert sum(bar.get_width() for bar in ax.patches) == approx(40 * 9 * MS)
+    with pytest.raises(nbtime.UsageError, match="draws one tree, and this sweep has 2"):
+        result.plot(kind="top")
+
+
+def test_a_margin_warns_of_a_slower_loop_round_a_decorated_model():
+    assert nbtime.compare(loop(), loop(), margin=0.1).slower == []
+    with pytest.warns(UserWarning, match="between the model's calls rose from 4.00 ms to 20.0 ms"):
+        assert nbtime.compare(loop(), loop(lambda step: 20), margin=0.1).slower == []

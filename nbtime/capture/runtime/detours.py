@@ -116,8 +116,8 @@ class Functions:
 class _Method:
     """Stands on a class for a method written in C. The class itself still gives the original."""
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
+    def __init__(self, cls: type, name: str) -> None:
+        self._original, self._descriptor = getattr(cls, name), inspect.getattr_static(cls, name)
         self.route: Route | None = None
 
     @private.never_compiled
@@ -125,7 +125,7 @@ class _Method:
         if instance is None:
             return self._original
         if self.route is None:
-            return self._original.__get__(instance, owner)
+            return self._descriptor.__get__(instance, owner)
         return types.MethodType(self._take, instance)
 
     @private.never_compiled
@@ -139,12 +139,12 @@ def prepare_methods(undo: Undo, methods: Iterable[tuple[type, str]]) -> None:
     """Do this once for many runs: Python 3.13 slows a class that is changed a thousand times."""
     for cls, name in methods:
         if not isinstance(vars(cls).get(name), _Method):
-            original = getattr(cls, name)
+            method = _Method(cls, name)
             if name in vars(cls):
                 undo.push(functools.partial(setattr, cls, name, vars(cls)[name]))
-                setattr(cls, name, _Method(original))
+                setattr(cls, name, method)
             else:
-                undo.set_on_class(cls, name, _Method(original))
+                undo.set_on_class(cls, name, method)
 
 
 def take_methods(undo: Undo, routes: Mapping[tuple[type, str], Route]) -> None:

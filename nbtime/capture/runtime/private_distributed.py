@@ -26,26 +26,33 @@ def sender(work: Any) -> int | None:
 
 #: Its place from torch 2.6 on.
 _SHARDING = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_FUNCTIONAL = "torch.distributed._functional_collectives"
 
 
-def _sharded_group() -> object:
-    """Loading FSDP takes long, and code that uses it has done so."""
-    return getattr(sys.modules.get(_SHARDING), "FSDPParamGroup", None)
+def _of_loaded(module: str, cls: str, *methods: str) -> list[Name]:
+    """Loading these modules takes long, and code that uses them has done so."""
+
+    def owner() -> object:
+        return getattr(sys.modules.get(module), cls, None)
+
+    return [Name(f"{module}:{cls}.{method}", owner=owner) for method in methods]
 
 
-#: On an accelerator only these methods show a wait for other ranks, which is one stream's for
-#: another. Where torch lacks one, the collectives inside it are still seen on the host.
+#: The methods that wait for other ranks. On an accelerator only they show it, since the wait is
+#: one stream's for another. Where torch lacks one, its time counts as work.
 _WAITING = [
     Name(
         "torch.nn.parallel:DistributedDataParallel._distributed_broadcast_coalesced",
         owner=lambda: torch.nn.parallel.DistributedDataParallel,
     ),
-    *(
-        Name(f"{_SHARDING}:FSDPParamGroup.{method}", owner=_sharded_group)
-        for method in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
-    ),
+    Name("torch.distributed:Reducer._rebuild_buckets"),
+    *_of_loaded(_FUNCTIONAL, "AsyncCollectiveTensor", "trigger_wait", "wait"),
+    *_of_loaded(_SHARDING, "FSDPParamGroup", "unshard", "wait_for_unshard"),
+    *_of_loaded(_SHARDING, "FSDPParamGroup", "post_backward", "finalize_backward"),
 ]
 
 
 def waiting_methods() -> list[tuple[type, str]]:
-    return [(owner, name.attribute) for name in _WAITING if (owner := name.owner())]
+    public: list[tuple[type, str]] = [(torch.distributed.Work, "wait"), (torch.Future, "wait")]
+    found = [(owner, name.attribute) for name in _WAITING if (owner := name.owner())]
+    return [*public, (torch.distributed.ProcessGroup, "monitored_barrier"), *found]

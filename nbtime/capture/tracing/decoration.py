@@ -1,6 +1,7 @@
 """A model that accumulates its own times during the user's training loop."""
 
 import collections
+import copy
 import inspect
 import threading
 import weakref
@@ -9,7 +10,6 @@ from typing import Any
 
 import numpy
 import torch
-from numpy.typing import NDArray
 
 from nbtime.analysis import diagnosis
 from nbtime.capture.runtime import environment, private, session
@@ -28,10 +28,8 @@ from nbtime.capture.tracing.decorated import ModelTracer, Trained
 from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.capture.tracing.sampled import CallSampler, Tally
+from nbtime.capture.tracing.windows import Times, Windows
 from nbtime.results.tree import ModuleTree
-
-#: Spread comes from the last few windows, each of at least so many calls and seconds.
-WINDOWS, WINDOW_CALLS, WINDOW_S = 32, 8, 0.1
 
 
 class Decoration:
@@ -50,8 +48,7 @@ class Decoration:
         self._graphs_before = private.compiler_counts()[0]
         self._lock = threading.Lock()
         self._entries = 0
-        self._windows: collections.deque[NDArray[numpy.float64]] = collections.deque(maxlen=WINDOWS)
-        self._window_start: tuple[int, float, NDArray[numpy.float64]] | None = None
+        self._windows = Windows()
 
     def attach(self, model: torch.nn.Module, methods: Iterable[str], every: int) -> None:
         """Wrap the model as it is now, keeping what the same paths have accumulated."""
@@ -87,8 +84,7 @@ class Decoration:
                 node.waiting = old.waiting
                 for account in node.accounts:
                     account.node = node
-        self._windows.clear()
-        self._window_start = None
+        self._windows = Windows()
         for module, name, wrap in wraps:
             attachments.attach(module, name, self, wrap)
         if sampler:
@@ -147,24 +143,19 @@ class Decoration:
 
     def _on_entry(self) -> None:
         self._entries += 1
-        if self._entries % WINDOW_CALLS == 2 and self._lock.acquire(blocking=False):
+        if self._entries >= self._windows.due and self._lock.acquire(blocking=False):
             try:
-                self._close_window()
+                self._windows.close(self._entries, self._clock(), self._timed_so_far)
             finally:
                 self._lock.release()
 
-    def _close_window(self) -> None:
-        now, start = self._clock(), self._window_start
-        if start and now - start[1] < WINDOW_S:
-            return
+    def _timed_so_far(self) -> Times:
         times = _spent(self._nodes)
         if self._sampler and (pairs := self._sampler.twins()):
             position = {node: i for i, node in enumerate(self._nodes)}
             places = [position[node] for node, _ in pairs]
             numpy.add.at(times, places, _spent([twin for _, twin in pairs]))
-        if start:
-            self._windows.append((times - start[2]) / (self._entries - start[0]))
-        self._window_start = self._entries, now, times
+        return times
 
     def _all_accounts(self) -> list[Account]:
         for stopwatch in list(self._tracer.stopwatches.values()):
@@ -183,8 +174,7 @@ class Decoration:
             account.is_ready = False
             if account.node:
                 account.node.output = None
-        self._entries, self._window_start = 0, None
-        self._windows.clear()
+        self._entries, self._windows = 0, Windows()
         self._forget_steps()
         self._tally = Tally()
         if self._sampler:
@@ -202,7 +192,7 @@ class Decoration:
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts the accumulated times back as they are now."""
         saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_accounts()]
-        windows = self._entries, self._window_start, self._windows.copy()
+        entries, windows = self._entries, copy.copy(self._windows)
         restore_steps = self._tracer.steps.checkpoint()
 
         sampler, tally, outline = self._sampler, self._tally, (self._nodes, self._modules)
@@ -224,7 +214,7 @@ class Decoration:
             self._tally = tally
             for account, calls, host_s, lag_s in saved:
                 account.calls, account.host_s, account.lag_s = calls, host_s, lag_s
-            self._entries, self._window_start, self._windows = *windows[:2], windows[2].copy()
+            self._entries, self._windows = entries, copy.copy(windows)
 
         return restore
 
@@ -238,7 +228,7 @@ class Decoration:
         if len(placed) == len(self._modules):  # Lazy modules have parameters once they are called.
             parameters.count(placed)
         with self._lock:
-            windows = numpy.array(self._windows).reshape(-1, len(self._nodes), 2)
+            windows = numpy.array(self._windows.means).reshape(-1, len(self._nodes), 2)
         totals = books.copies(self._nodes) if self._sampler else {n: n for n in self._nodes}
         tracer.look_for_step()
         tally, nodes = self._add_estimates(totals), list(totals.values())
@@ -279,7 +269,7 @@ class Decoration:
         return tree
 
 
-def _spent(nodes: list[Node]) -> NDArray[numpy.float64]:
+def _spent(nodes: list[Node]) -> Times:
     """For each node, its self time and the part of that in collectives."""
     own = numpy.array([a.host_s + a.lag_s for node in nodes for a in node.accounts])
     waited = [node.waiting.host_s + node.waiting.lag_s for node in nodes]

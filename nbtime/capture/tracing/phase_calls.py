@@ -10,7 +10,7 @@ from torch import distributed
 from torch.nn import functional, utils
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbtime.capture.runtime import private
+from nbtime.capture.runtime import detours, links, private, private_distributed
 
 #: A function, or None where this torch lacks it, and what its row calls it.
 Labelled = tuple[Any, str | None]
@@ -84,7 +84,18 @@ def waits() -> list[Any]:
 
 def methods() -> list[tuple[type, str]]:
     found: list[tuple[type, str]] = [(torch.Tensor, name) for name in (*MOVES, *READS)]
-    return [*found, (distributed.Work, "wait")] if distributed.is_available() else found
+    return found + [way for way in _ways_to_wait() if not detours.can_divert(getattr(*way))]
+
+
+def collective_methods() -> list[Any]:
+    """The methods written in Python that wait for other ranks."""
+    return list(filter(detours.can_divert, (getattr(*way) for way in _ways_to_wait())))
+
+
+def _ways_to_wait() -> list[tuple[type, str]]:
+    ways = private_distributed.waiting_methods() if distributed.is_available() else []
+    # The code may be about to join a job, but outside one a future is no sign of another rank.
+    return ways if links.is_distributed() else [way for way in ways if way[0] is not torch.Future]
 
 
 def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:

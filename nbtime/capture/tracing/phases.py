@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtime import units
-from nbtime.capture.runtime import detours, devices, private, private_distributed
+from nbtime.capture.runtime import detours, devices, private
 from nbtime.capture.runtime.detours import Call, Route
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.tracing import phase_calls, waiting
@@ -51,8 +51,7 @@ class Phases:
         yield from ((function, self._next_batch) for function in phase_calls.batches())
         yield from ((function, self._upkeep) for function in phase_calls.loader_upkeep())
         yield from ((function, self._wait) for function in phase_calls.waits())
-        for cls, name in private_distributed.waiting_methods():
-            yield getattr(cls, name), self._collective
+        yield from ((function, self._collective) for function in phase_calls.collective_methods())
 
     def start_run(self, undo: Undo) -> None:
         self.is_inside = False

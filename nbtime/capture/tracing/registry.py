@@ -28,8 +28,17 @@ def check_every(every: Any) -> int:
     return number
 
 
+def _names(methods: Iterable[str]) -> list[str]:
+    if not isinstance(methods, Iterable):
+        hint = f" To time one call in {methods}, write every={methods}."
+        raise UsageError(
+            f"methods must be a list of names, not {methods!r}." + hint * isinstance(methods, int)
+        )
+    return [methods] if isinstance(methods, str) else list(methods)
+
+
 def _check_methods(model: torch.nn.Module, methods: Iterable[str]) -> list[str]:
-    names = [methods] if isinstance(methods, str) else list(methods)
+    names = _names(methods)
     paths = {node.path: module for node, module in accounts.outline(model, "")} if names else {}
     for path in names:
         owner_path, _, name = str(path).rpartition(".")
@@ -49,7 +58,7 @@ def decorate(model: torch.nn.Module, methods: Iterable[str], every: int = 1) -> 
 def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: int = 1) -> None:
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
-    names = [methods] if isinstance(methods, str) else list(methods)
+    names = _names(methods)
     every = check_every(every)
     classes.watch(cls, lambda instance: decorate(instance, names, every))
 

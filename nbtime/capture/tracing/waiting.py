@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch import distributed
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import links, private, private_distributed, session
@@ -83,7 +82,7 @@ class _Listeners:
         if not links.is_distributed() or session.is_measuring():
             return
         self._tracers.add(tracer)
-        for cls, name in [(distributed.Work, "wait"), *private_distributed.waiting_methods()]:
+        for cls, name in private_distributed.waiting_methods():
             if (cls, name) not in self._wrapped:
                 method = vars(cls)[name]
                 self._wrapped[cls, name] = method, self._wrapper(getattr(cls, name))

@@ -89,6 +89,14 @@ def _part(result: Result, selection: Selection) -> tuple[Result, Selection, str]
         or (kind == "memory" and isinstance(result, Timing | ModuleTree | TreeSweep))
         or (kind in ("lines", "timeline") and hasattr(result, kind))
     )
+    if isinstance(result, TreeSweep) and kind in _DRAWN[ModuleTree] and kind:
+        if len(result.cells) > 1:
+            raise UsageError(
+                f"kind={kind!r} draws one tree, and this sweep has {len(result.cells):,}. It needs "
+                "one variant, and a value for each axis in where=."
+            )
+        tree, title = _last_cell(result, selection)
+        return tree, selection, title
     if kind is None or not is_part:
         return result, selection, title
     if isinstance(result, TreeSweep) or (isinstance(result, Sweep) and kind != "roofline"):

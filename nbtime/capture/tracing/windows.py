@@ -1,0 +1,54 @@
+"""A decorated model's times over equal stretches of its calls, which stand in for a tree's runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+Times = NDArray[numpy.float64]
+#: Windows start as single calls. Once there are `_MERGE_AT` they are joined in pairs, until each
+#: has so many calls and seconds. From then on the latest `KEPT` are kept.
+CALLS, SECONDS, KEPT = 8, 0.1, 32
+_MERGE_AT = 8
+
+
+class _Start(NamedTuple):
+    call: int
+    clock_s: float
+    spent: Times
+
+
+@dataclass
+class Windows:
+    """Its fields are replaced and never changed, so a shallow copy is a checkpoint."""
+
+    #: For each window, the times for one call.
+    means: list[Times] = field(default_factory=list)
+    #: The call at whose start the next may end. The first call, with its one-off costs, is in none.
+    due: int = 2
+    _calls: int = 1
+    _is_grown: bool = False
+    _start: _Start | None = None
+
+    def close(self, call: int, now: float, spent: Callable[[], Times]) -> None:
+        """Start a window at this call, unless the one before is still too short."""
+        start = self._start
+        took_s = now - start.clock_s if start else math.nan
+        if not (self._is_grown and took_s < SECONDS):
+            self._start = _Start(call, now, spent())
+            if start:
+                self._add((self._start.spent - start.spent) / (call - start.call), took_s)
+        self.due = call + self._calls
+
+    def _add(self, mean: Times, took_s: float) -> None:
+        self.means = [*self.means, mean][-KEPT:]
+        self._is_grown |= self._calls >= CALLS and took_s >= SECONDS
+        if len(self.means) == _MERGE_AT and not self._is_grown:
+            pairs = zip(self.means[::2], self.means[1::2], strict=True)
+            self.means = [(first + second) / 2 for first, second in pairs]
+            self._calls *= 2
