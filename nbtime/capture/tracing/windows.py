@@ -11,10 +11,12 @@ import numpy
 from numpy.typing import NDArray
 
 Times = NDArray[numpy.float64]
-#: Windows start as single calls. Once there are `_MERGE_AT` they are joined in pairs, until each
+#: Windows start short. Once there are `_MERGE_AT` they are joined in pairs, until each
 #: has so many calls and seconds. From then on the latest `KEPT` are kept.
 CALLS, SECONDS, KEPT = 8, 0.1, 32
 _MERGE_AT = 8
+#: Even the first lasts this long for each row, up to SECONDS, so that reading them costs little.
+SECONDS_PER_ROW = 5e-4
 
 
 class _Start(NamedTuple):
@@ -39,6 +41,10 @@ class Windows:
         """Start a window at this call, unless the one before is still too short."""
         start = self._start
         took_s = now - start.clock_s if start else math.nan
+        if start and not self.means and took_s < min(SECONDS_PER_ROW * len(start.spent), SECONDS):
+            self._calls *= 2
+            self.due = start.call + self._calls
+            return
         if not (self._is_grown and took_s < SECONDS):
             self._start = _Start(call, now, spent())
             if start:
