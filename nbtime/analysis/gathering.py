@@ -158,6 +158,8 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
         if is_between:
             what = "the work between the model's calls, such as its loader's, takes"
         what = f"{what} {excess} than on the others, {share} of its time"
+        if result.accumulated and calls_in(result) == 1:
+            what += ", in the first call, which alone was timed"
     else:
         what = f"a call takes {excess} than on the others"
     point: Point = ranks.without_rank(sweep, finding.where)

@@ -42,7 +42,8 @@ def is_clear(
     excess = time - usual_s
     if time < MIN_RATIO * usual_s:
         return False
-    if len(runs) < MIN_RUNS:
-        return excess > MIN_SHARE_OF_WORK * work_s
     typical_s = summarize(usual_runs).median if usual_runs else usual_s
+    if len(runs) < MIN_RUNS:
+        is_steady = all(run - typical_s > excess / 2 for run in runs)
+        return is_steady and excess > MIN_SHARE_OF_WORK * work_s
     return summarize(runs).band[0] - typical_s > excess / 2

@@ -80,6 +80,16 @@ def in_a_function(look):
     Function.apply(X)
 
 
+def in_a_function_in_inference_mode(look):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return look() or x.clone()
+
+    with torch.inference_mode():
+        Function.apply(X)
+
+
 def in_backward(look):
     y = X.neg()
     y.register_hook(lambda grad: look())
@@ -106,7 +116,11 @@ def in_a_module(look):
 
 
 @pytest.mark.parametrize(
-    "place", [in_a_function, in_backward, in_a_packing_hook, in_a_dispatch_mode, in_a_module]
+    "place",
+    [
+        *(in_a_function, in_a_function_in_inference_mode),
+        *(in_backward, in_a_packing_hook, in_a_dispatch_mode, in_a_module),
+    ],
 )
 def test_no_break_comes_while_an_operator_runs(place):
     found, outermost = [], sys._getframe()

@@ -469,6 +469,13 @@ def waits_for_futures_barriers_and_functional_collectives_are_seen(job):
         assert waited == ["future", "barrier", "used", "awaited"], waited
 
 
+@case
+def the_wait_of_a_compiled_wrapper_is_communication(job):
+    model = torch.compile(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), backend="eager")
+    tree = nbtime.profile(lambda: model(torch.ones(2)).sum().backward(), repeat=2)
+    assert "communication" in [row.model for row in tree.rows]
+
+
 def run_rank(rank, listener, cases):
     faulthandler.dump_traceback_later(TIMEOUT_S, exit=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)

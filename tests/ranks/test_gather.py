@@ -357,3 +357,16 @@ def test_a_margin_warns_of_a_slower_loop_round_a_decorated_model():
     assert nbtime.compare(loop(), loop(), margin=0.1).slower == []
     with pytest.warns(UserWarning, match="between the model's calls rose from 4.00 ms to 20.0 ms"):
         assert nbtime.compare(loop(), loop(lambda step: 20), margin=0.1).slower == []
+
+
+def test_a_slow_first_call_names_no_rank_once_a_later_one_was_timed():
+    def job(first_ms, ms=4, steps=51):
+        model = nbtime.decorate(nn.Sequential(zoo.Calls(lambda _, ms: cost(ms))), every=50)
+        for step in range(steps):
+            model(ms if step else first_ms)
+        return nbtime.tree(model)
+
+    assert gathered([job(4), job(300)]).findings == []
+    assert len(gathered([job(4), job(9, 9)]).findings) == 1
+    assert "which alone was timed" in repr(gathered([job(4, steps=1), job(300, steps=1)]))
+    assert "clearly" not in repr(gathered([job(4, steps=0), job(4, steps=0)]))

@@ -30,15 +30,23 @@ def is_safe(frame: types.FrameType | None, outermost: types.FrameType | None) ->
     # A collective's span stays open until the work is done.
     if private.backward_pass_id() != -1 or ranks.is_distributed() or _has_packing_hooks():
         return False
+    if private.is_in_function_forward():
+        return False
     while frame and frame is not outermost:
         path = frame.f_code.co_filename
         is_torch_inside = path.startswith(objects.TORCH_FOLDER) and not path.startswith(
             _PLAIN_PARTS
         )
-        if is_torch_inside or frame.f_code.co_name == "__torch_dispatch__":
+        if is_torch_inside or _is_called_by_an_operator(frame.f_code):
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def _is_called_by_an_operator(code: types.CodeType) -> bool:
+    """From torch 2.14 on, an autograd function's `forward` has no frame of torch's above it."""
+    is_static = code.co_varnames[:1] != ("self",)
+    return code.co_name == "__torch_dispatch__" or (code.co_name == "forward" and is_static)
 
 
 def _has_packing_hooks() -> bool:

@@ -78,7 +78,7 @@ def is_scripted(module: torch.nn.Module) -> bool:
 
 def keep_slot_scriptable() -> None:
     """Drop CALL_SLOT's type annotation, on which torch.jit.script fails once the slot is filled."""
-    vars(torch.nn.Module).get("__annotations__", {}).pop(CALL_SLOT, None)
+    torch.nn.Module.__annotations__.pop(CALL_SLOT, None)
 
 
 _fx_patcher = Name("torch.fx._symbolic_trace:CURRENT_PATCHER", Feature.DECORATE)

@@ -53,6 +53,4 @@ _WAITING = [
 
 
 def waiting_methods() -> list[tuple[type, str]]:
-    public: list[tuple[type, str]] = [(torch.distributed.Work, "wait"), (torch.Future, "wait")]
-    found = [(owner, name.attribute) for name in _WAITING if (owner := name.owner())]
-    return [*public, (torch.distributed.ProcessGroup, "monitored_barrier"), *found]
+    return [(owner, name.attribute) for name in _WAITING if (owner := name.owner())]

@@ -14,7 +14,9 @@ from nbtime.capture.tracing.sampled import Tally
 from nbtime.notes import Code, Note
 
 NOTHING_RECORDED = Note(
-    Code.NOTHING_RECORDED, "Nothing has been recorded yet: call the model, then look again."
+    Code.NOTHING_RECORDED,
+    "Nothing has been recorded yet: call the model, then look again. If it is compiled, decorate "
+    "what torch.compile returned.",
 )
 
 

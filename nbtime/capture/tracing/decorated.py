@@ -187,12 +187,7 @@ class _Backward:
         lane = self._local.lane
         if lane.pass_id != (pass_id := private.backward_pass_id()):
             self._begin(lane, pass_id)
-        left = lane.account
-        if left.part is not account.part or lane.stopwatch or lane.marks or lane.observers:
-            return lane.switch(account)
-        now = lane.clock()  # All that is left of a switch. The call would show in the overhead.
-        left.host_s += now - lane.since
-        lane.since, lane.account = now, account
+        lane.switch(account)
 
     def _begin(self, lane: Lane, pass_id: int) -> None:
         if lane.account.phase == BACKWARD and not self._is_nested:

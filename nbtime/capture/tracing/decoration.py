@@ -228,7 +228,8 @@ class Decoration:
         if len(placed) == len(self._modules):  # Lazy modules have parameters once they are called.
             parameters.count(placed)
         with self._lock:
-            windows = numpy.array(self._windows.means).reshape(-1, len(self._nodes), 2)
+            means = self._windows.read(self._entries, self._timed_so_far)
+        windows = numpy.array(means).reshape(-1, len(self._nodes), 2)
         totals = books.copies(self._nodes) if self._sampler else {n: n for n in self._nodes}
         tracer.look_for_step()
         tally, nodes = self._add_estimates(totals), list(totals.values())

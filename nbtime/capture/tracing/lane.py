@@ -22,7 +22,8 @@ _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Stands in for the accounts of a module with several places, whose calls must be routed.
 NEVER_READY = (Account(None, OUTSIDE),) * 4
 #: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module and
-#: a variable, and each by `getrefcount`.
+#: a variable, and each by `getrefcount`. From Python 3.14 on, that would not hold of a variable
+#: given to it, so it is given attributes.
 _OWN_REFERENCES = 7
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
@@ -177,7 +178,7 @@ class TimedCall:
             # Counting references rules out other holders faster than reading the caller's frame.
             and (
                 own.get(CALL_SLOT) is not self._slot
-                or getrefcount(self._slot) + getrefcount(own) > _OWN_REFERENCES
+                or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
             )
             and _getframe(1).f_locals.get("self", self) is not module
             and (borrowed := attachments.borrowers_call(self._find))

@@ -10,7 +10,8 @@ from torch import distributed
 from torch.nn import functional, utils
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbtime.capture.runtime import detours, links, private, private_distributed
+from nbtime.capture.runtime import detours, private
+from nbtime.capture.tracing import accounts, waiting
 
 #: A function, or None where this torch lacks it, and what its row calls it.
 Labelled = tuple[Any, str | None]
@@ -84,18 +85,12 @@ def waits() -> list[Any]:
 
 def methods() -> list[tuple[type, str]]:
     found: list[tuple[type, str]] = [(torch.Tensor, name) for name in (*MOVES, *READS)]
-    return found + [way for way in _ways_to_wait() if not detours.can_divert(getattr(*way))]
+    return found + [way for way in waiting.methods() if not detours.can_divert(getattr(*way))]
 
 
 def collective_methods() -> list[Any]:
     """The methods written in Python that wait for other ranks."""
-    return list(filter(detours.can_divert, (getattr(*way) for way in _ways_to_wait())))
-
-
-def _ways_to_wait() -> list[tuple[type, str]]:
-    ways = private_distributed.waiting_methods() if distributed.is_available() else []
-    # The code may be about to join a job, but outside one a future is no sign of another rank.
-    return ways if links.is_distributed() else [way for way in ways if way[0] is not torch.Future]
+    return list(filter(detours.can_divert, (getattr(*way) for way in waiting.methods())))
 
 
 def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
@@ -128,7 +123,8 @@ def waits_after_backward(module: torch.nn.Module) -> bool:
     """Whether it is a wrapper that ends each backward pass by waiting for its collectives."""
     sharded = vars(sys.modules.get("torch.distributed.fsdp", sys))
     wrappers = [sharded.get(name, ()) for name in ("FSDPModule", "FullyShardedDataParallel")]
-    return isinstance(module, (torch.nn.parallel.DistributedDataParallel, *wrappers))
+    inner = accounts.unwrapped(module)
+    return isinstance(inner, (torch.nn.parallel.DistributedDataParallel, *wrappers))
 
 
 def new_tokens(args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> int | None:

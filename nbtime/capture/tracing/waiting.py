@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
+from torch import distributed
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import links, private, private_distributed, session
@@ -24,6 +26,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def methods() -> list[tuple[type, str]]:
+    """Those in which a rank waits for others. Outside a job, a future is no sign of one."""
+    if not distributed.is_available():
+        return []
+    found = private_distributed.waiting_methods()
+    found += [(distributed.Work, "wait"), (distributed.ProcessGroup, "monitored_barrier")]
+    return [*found, (torch.Future, "wait")] if links.is_distributed() else found
 
 
 def timed(lane: Lane, call: Call, args: Any, kwargs: Any) -> Any:
@@ -82,7 +93,7 @@ class _Listeners:
         if not links.is_distributed() or session.is_measuring():
             return
         self._tracers.add(tracer)
-        for cls, name in private_distributed.waiting_methods():
+        for cls, name in methods():
             if (cls, name) not in self._wrapped:
                 method = vars(cls)[name]
                 self._wrapped[cls, name] = method, self._wrapper(getattr(cls, name))

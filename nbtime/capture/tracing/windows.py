@@ -51,6 +51,12 @@ class Windows:
                 self._add((self._start.spent - start.spent) / (call - start.call), took_s)
         self.due = call + self._calls
 
+    def read(self, calls: int, spent: Callable[[], Times]) -> list[Times]:
+        """Until one is closed, the open window shows what calls take after the first."""
+        if self.means or not self._start:
+            return self.means
+        return [(spent() - self._start.spent) / (calls + 1 - self._start.call)]
+
     def _add(self, mean: Times, took_s: float) -> None:
         self.means = [*self.means, mean][-KEPT:]
         self._is_grown |= self._calls >= CALLS and took_s >= SECONDS

@@ -154,6 +154,8 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
         raise UsageError(f"An OpTable plots its times, or roofline; not {kind!r}.")
     if draw is None:
         choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
+        if isinstance(result, TreeSweep):
+            choice = "without a kind, or one of its trees as icicle, top or steps"
         raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
     if isinstance(result, OpTable):
         title = title or _pooled(result, selection)

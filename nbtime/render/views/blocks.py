@@ -63,6 +63,8 @@ class Table:
     full_listing: str | None = ".to_dataframe()"
     #: The most characters that a column shows on a screen; files hold the whole text.
     widths: dict[str, int] = field(default_factory=dict)
+    #: A column that a narrow window goes without.
+    minor: str | None = None
 
     def shortened(self, column: str, cell: str) -> str:
         width = self.widths.get(column, len(cell))

@@ -31,18 +31,20 @@ def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
     rows = [
         {
             "module" if is_tree else "code": change_name(change),
+            "type": _type_text(change) if is_tree else "",
             "before": units.seconds(change.before_s),
             "shared before": units.seconds(change.before_shared_s),
             "after": units.seconds(change.after_s),
             "shared after": units.seconds(change.after_shared_s),
             "ratio": units.ratio(change.ratio),
-            "verdict": change.verdict,
             "self change": units.change(change.self_change_s),
-            "type": _type_text(change) if is_tree else "",
+            "verdict": change.verdict,
         }
         for change in comparison.rows
     ]
-    return blocks.table(rows, "module,code,type,verdict", limit=limit)
+    table = blocks.table(rows, "module,code,type,verdict", limit=limit)
+    table.minor = None if any(change.before_type for change in comparison.rows) else "type"
+    return table
 
 
 def comparison_view(comparison: Comparison) -> View:

@@ -15,6 +15,7 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_LINES = 330
 #: A model with no straggler in it starts open if it has at most so many children.
 MAX_OPEN = 8
+_NO_VERDICT = {Code.WAITING_UNKNOWN, Code.NOTHING_RECORDED}
 _COLUMNS = ["median", "slowest", "on rank", "fastest", "median wait"]
 
 
@@ -33,7 +34,7 @@ def lead_with_stragglers(sweep: Grid, view: View) -> None:
 def _all_clear(sweep: Grid) -> list[str]:
     """Says no more than was looked at."""
     codes = set(map(code_of, sweep.notes))
-    if len(sweep.axes[sweep.rank_axis or ""]) < 2 or Code.WAITING_UNKNOWN in codes:
+    if len(sweep.axes[sweep.rank_axis or ""]) < 2 or codes & _NO_VERDICT:
         return []
     forests = sweep.forests if isinstance(sweep, TreeSweep) else []
     if any(len(forest.comparable()) < 2 for forest in forests):
