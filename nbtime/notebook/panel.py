@@ -63,10 +63,10 @@ class Panel:
         self._x, *further = result.axes
         self._size = self._axis_control(self._x, start.at, as_slider=True)
         self._further = {name: self._axis_control(name, start.where[name]) for name in further}
-        self._kind = self._switch(
-            sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
-        )
-        self._scale = self._switch(["auto", "log", "linear"])
+        kinds = sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
+        is_fit = isinstance(result, Sweep) and result.fit_bytes and "memory" in kinds
+        self._kind = self._switch(kinds, "memory" if is_fit else kinds[0])
+        self._scale = self._switch(["auto", "log", "linear"], "auto")
         self._extend = ipywidgets.Button(layout={"width": "auto"})
         self._clicks = Clicks()
         self._extend.on_click(self._on_extend)
@@ -107,8 +107,10 @@ class Panel:
         control.observe(self._on_change, "value")
         return control
 
-    def _switch(self, options: list[str]) -> Any:
-        switch = ipywidgets.ToggleButtons(options=options, layout={"margin": "2px 12px 2px 0"})
+    def _switch(self, options: list[str], value: str) -> Any:
+        switch = ipywidgets.ToggleButtons(
+            options=options, value=value, layout={"margin": "2px 12px 2px 0"}
+        )
         switch.style.button_width = "auto"
         switch.observe(self._on_change, "value")
         return switch

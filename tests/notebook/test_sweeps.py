@@ -304,3 +304,8 @@ def test_a_tree_sweep_may_have_an_axis_named_model(notebook, tmp_path):
     ]
     sweep.save(tmp_path / "models.md")
     assert "large" in (tmp_path / "models.md").read_text("utf-8")
+
+
+def test_a_fit_opens_on_the_memory(notebook):
+    run = notebook.run("%%optime -r1 -n1 --fit 1MB n=[8, 16, 32]\ncost(1)\ntorch.ones(n)")
+    assert Controls(run)["throughput"].value == "memory"

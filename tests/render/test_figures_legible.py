@@ -2,11 +2,14 @@
 
 import itertools
 import re
+from collections import OrderedDict
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
+from torch import nn
 
 import nbtime
 from nbtime.render.plots import figures, screen
@@ -14,6 +17,7 @@ from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from tests import legibility, samples
 from tests.tables import every_kind
+from tests.zoo import Layer
 
 LONG = "torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)"
 NAMES = st.sampled_from(
@@ -114,7 +118,20 @@ def test_every_kind_can_be_read_on_paper_and_on_a_screen(results, result, kind):
     assert min(one.points for one in in_a_column) >= 6.5
 
 
-@pytest.mark.parametrize("result, kind", VIEWS)
+def profiled(model):
+    return nbtime.profile(lambda: model(torch.ones(1)), repeat=1)
+
+
+def test_the_last_tick_stays_in_small_axes_of_the_users_whatever_the_times(clock):
+    for ms in range(20, 52, 4):
+        model = nn.Sequential(OrderedDict(a_long_name_for_a_layer=Layer(ms), b=Layer(1)))
+        figure, tree = Figure((3.3, 2.4), layout="constrained"), profiled(model)
+        tree.plot(ax=figure.subplots(), kind="top")
+        assert legibility.faults(legibility.texts(figure)) == []
+
+
+# Operators have real times, and so another layout in each run.
+@pytest.mark.parametrize("result, kind", [view for view in VIEWS if view[0] != "OpTable"])
 def test_every_kind_can_be_read_in_small_axes_of_the_users(results, result, kind):
     figure = Figure((3.3, 2.4), layout="constrained")
     results[result].plot(ax=figure.subplots(), kind=kind)

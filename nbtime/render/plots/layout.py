@@ -328,6 +328,8 @@ def in_axes(ax: Axes, plot: Plot) -> float:
     naming = ticks.lettering_of(ax.yaxis)
     taken = min(max((naming.width(n) for _, n in _shown_ticks(ax, "y")), default=0.0), width / 2)
     width -= taken
+    if frame.height:
+        ticks.keep_inside(ax.xaxis)
     if frame.has_end_labels:
         low, high = ax.get_xlim()
         ax.set_xlim(low, high + (high - low) * taken / (2 * width))

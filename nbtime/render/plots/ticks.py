@@ -47,26 +47,40 @@ class _Fitting(ticker.Locator):
         self._axis, self._choices, self._spell = axis, choices, spell
         self._is_across, self._is_turned = axis is axis.axes.xaxis, is_turned
         self._lettering = lettering_of(axis)
+        self.may_overhang = True
         self._last: tuple[object, Sequence[float]] = None, []
 
     def __call__(self) -> Sequence[float]:
         low, high = sorted(self._axis.get_view_interval())
         length = extent(self._axis.axes)[0 if self._is_across else 1]
         if self._last[0] != (state := (low, high, round(length, 3))):
-            fitting = (c for c in self._ranked(low, high) if self._fits(c, low, high, length))
+            fitting = (
+                c for c in self._ranked(low, high, length) if self._fits(c, low, high, length)
+            )
             self._last = state, next(fitting, [])
         return self._last[1]
 
-    def _ranked(self, low: float, high: float) -> Iterator[list[float]]:
+    def _ranked(self, low: float, high: float, length: float) -> Iterator[list[float]]:
         """One tick gives no scale, so the two ends of a denser choice come before it."""
         seen: list[list[float]] = []
         for choice in self._choices(low, high):
-            if (inside := [tick for tick in choice if low <= tick <= high]) not in seen:
+            inside = [tick for tick in choice if low <= tick <= high]
+            if (
+                inside[1:]
+                and not self.may_overhang
+                and self._overhangs(inside[-1], low, high, length)
+            ):
+                inside.pop()
+            if inside not in seen:
                 seen.append(inside)
                 if len(inside) > 1:
                     yield inside
         yield from ([ticks[0], ticks[-1]] for ticks in reversed(seen) if len(ticks) > 2)
         yield from (ticks for ticks in seen if len(ticks) == 1)
+
+    def _overhangs(self, tick: float, low: float, high: float, length: float) -> bool:
+        start, end, place = self._axis.get_transform().transform(numpy.array([low, high, tick]))
+        return bool((end - place) / (end - start) * length < self._room(self._spell(tick)) / 2)
 
     def _room(self, label: str) -> float:
         if not self._is_across:
@@ -87,6 +101,12 @@ def _install(axis: Axis, choices: Choices, spell: Spell, is_turned: bool = False
     axis.set_major_locator(_Fitting(axis, choices, spell, is_turned))
     axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda value, _: spell(value))
+
+
+def keep_inside(axis: Axis) -> None:
+    """For where a layout engine leaves no margin for a last label that comes after its work."""
+    if isinstance(locator := axis.get_major_locator(), _Fitting):
+        locator.may_overhang = False
 
 
 def _even(low: float, high: float, is_binary: bool, is_whole: bool) -> Iterator[list[float]]:
