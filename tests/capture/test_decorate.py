@@ -275,7 +275,7 @@ def test_bad_arguments(arguments, cause):
         nbtime.decorate(*arguments)
 
 
-@pytest.mark.parametrize("calls, ms, windows", [(5, 1, 3), (1000, 0.01, 7), (400, 50, 32)])
+@pytest.mark.parametrize("calls, ms, windows", [(5, 4, 3), (1000, 0.04, 7), (400, 50, 32)])
 def test_stretches_grow_and_keep_up_with_the_calls(clock, calls, ms, windows):
     layer = nbtime.decorate(zoo.Calls(lambda self, times: zoo.cost(times * ms)))
     for call in range(calls):

@@ -16,7 +16,7 @@ Times = NDArray[numpy.float64]
 CALLS, SECONDS, KEPT = 8, 0.1, 32
 _MERGE_AT = 8
 #: Even the first lasts this long for each row, up to SECONDS, so that reading them costs little.
-SECONDS_PER_ROW = 5e-4
+SECONDS_PER_ROW = 2e-3
 
 
 class _Start(NamedTuple):
