@@ -4,6 +4,7 @@ The functions and the magics differ only in their `Program` and their `Audience`
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from nbtime.analysis.compare import compare
@@ -12,7 +13,8 @@ from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.runner import Runner
 from nbtime.capture.run.status import Listener
-from nbtime.capture.runtime import named_group
+from nbtime.capture.runtime import named_group, signals
+from nbtime.capture.runtime.session import Undo
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
@@ -43,6 +45,10 @@ class Audience:
     def receive(self, result: Result) -> None:
         """Comes before any file is written."""
 
+    def exits(self, ending: SystemExit) -> None:
+        """The code called `sys.exit`, and its result has been delivered."""
+        raise ending
+
     def cannot_write(self, path: Path, error: OSError) -> None:
         """May raise an error of its own in place of this one."""
 
@@ -50,6 +56,11 @@ class Audience:
 def check_earlier_tree(earlier: object) -> None:
     if not isinstance(earlier, ModuleTree):
         raise UsageError(f"vs needs an earlier module tree, not {type(earlier).__name__}.")
+
+
+def _interrupt_deferred() -> AbstractContextManager[None]:
+    """Inside matplotlib an interrupt can be swallowed, or turn into another error."""
+    return signals.interrupt_deferred(Undo(), only_first=True)
 
 
 class Measurement:
@@ -81,15 +92,20 @@ class Measurement:
         if not is_sweep:
             self._measure(runner, runner.missing(), is_sweep=False)
             result = runner.only_result()
-            result.notes += remarks
-            return self.deliver(result)
-        self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
-        return self.deliver(runner.result)
+            result.notes += [] if runner.exit else remarks
+        else:
+            self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
+            result = runner.result
+        result = self.deliver(result)
+        if runner.exit:
+            latest.remember(result)
+            self._audience.exits(runner.exit)
+        return result
 
     def _measure(self, runner: Runner, points: list[Point], is_sweep: bool) -> None:
         audience = self._audience
         try:
-            runner.measure(points, audience.point_is_done, audience.listener, keeps_partial=True)
+            runner.measure(points, self._point_is_done, audience.listener, keeps_partial=True)
             runner.raise_if_hopeless()
         except BaseException as error:
             is_interrupt = isinstance(error, KeyboardInterrupt)
@@ -102,10 +118,15 @@ class Measurement:
             latest.remember(result)
             if is_interrupt:
                 add_hint(error, "What was measured so far is in nbtime.last().")
-            audience.sweep_stops(result)
+            with _interrupt_deferred():
+                audience.sweep_stops(result)
             for path in self._paths:
                 add_hint(error, partial.save(result, path, self._figure_kind(result)))
             raise
+
+    def _point_is_done(self) -> None:
+        with _interrupt_deferred():
+            self._audience.point_is_done()
 
     def _stopped_point(self, runner: Runner) -> Result:
         result = runner.only_result()
@@ -116,9 +137,19 @@ class Measurement:
         return comparison
 
     def deliver(self, result: Result) -> Result:
-        if self._options.vs is not None:
-            result = compare(self._options.vs, result)
-        self._audience.receive(result)
+        try:
+            with _interrupt_deferred():
+                if self._options.vs is not None:
+                    result = compare(self._options.vs, result)
+                self._audience.receive(result)
+                self._save(result)
+        except KeyboardInterrupt as interrupt:
+            latest.remember(result)
+            add_hint(interrupt, "The result is complete, and is in nbtime.last().")
+            raise
+        return result
+
+    def _save(self, result: Result) -> None:
         for path in self._paths:
             try:
                 result.save(path, kind=self._figure_kind(result))
@@ -127,7 +158,6 @@ class Measurement:
                 if isinstance(error, OSError):
                     self._audience.cannot_write(path, error)
                 raise
-        return result
 
     def _figure_kind(self, result: Result) -> str | None:
         """Whoever asks for the memory, and saves a figure, wants that of the memory."""

@@ -24,6 +24,7 @@ class Code(enum.Enum):
     DRIFTING = "drifting"
     HEAVY_TAIL = "heavy-tail"
     INTERRUPTED = "interrupted"
+    EXITED = "exited"
     RAN_TWICE = "ran-twice"
     NOT_A_MARKER = "not-a-marker"
     NOT_SHARED = "not-shared"
@@ -35,7 +36,9 @@ class Code(enum.Enum):
     COUNTER_RESET = "counter-reset"
 
     # What the code changed for good.
+    #: Only in results that release 0.1.0 saved.
     WRITTEN_IN_PLACE = "written-in-place"
+    FILES_KEPT = "files-kept"
     NOT_PUT_BACK = "not-put-back"
     LOST = "lost"
     UNEXAMINED = "unexamined"
@@ -84,6 +87,7 @@ class Code(enum.Enum):
     UNSEEN_ACTIVATIONS = "unseen-activations"
     META_BYTES = "meta-bytes"
     NEW_OPTIMIZER_STATE = "new-optimizer-state"
+    LEAK = "leak"
     LOG_LIMIT = "log-limit"
     SEVERAL_DEVICES = "several-devices"
     OBSERVING_COST = "observing-cost"
@@ -124,7 +128,7 @@ LEADING = frozenset(
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(
     {Code.WRITTEN_IN_PLACE, Code.NOT_PUT_BACK, Code.LOST, Code.UNEXAMINED, Code.LAZY_MODULES}
-    | {Code.INTERRUPTED}
+    | {Code.FILES_KEPT, Code.INTERRUPTED}
 )
 
 

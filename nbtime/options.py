@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from nbtime.errors import UsageError
-from nbtime.units import is_number
+from nbtime.units import LARGEST, is_number, is_too_large
 
 Magic = Literal["optime", "modeltree"]
 MAGICS: tuple[Magic, ...] = ("optime", "modeltree")
@@ -199,6 +199,8 @@ class Options:
         for name, option in TABLE.items():
             value = getattr(self, name)
             is_unset = value is None and DEFAULTS[name] is None
+            if is_too_large(value):
+                raise UsageError(f"{name.replace('_', '-')} must be less than {LARGEST:g}.")
             if option.check and not is_unset:
                 object.__setattr__(self, name, option.check(name.replace("_", "-"), value))
         if self.fit is not None:

@@ -1,11 +1,15 @@
 """Numbers in words people read: three digits and a unit. Unknown values become a dash."""
 
 import math
+import numbers
 import re
+import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 UNKNOWN = "–"
+#: The largest number that is taken as input. Products of a few still fit in a float.
+LARGEST = 1e100
 #: Each unit in seconds, largest first.
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
 _SECONDS = [(size, f" {unit}") for unit, size in TIME_UNITS.items()]
@@ -13,7 +17,17 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return (
+        isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and abs(value) <= sys.float_info.max
+    )
+
+
+def is_too_large(value: Any) -> bool:
+    """Whether it is a finite number beyond LARGEST."""
+    is_real: bool = isinstance(value, numbers.Real)
+    return is_real and bool(LARGEST < abs(value) != math.inf)
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:

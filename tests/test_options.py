@@ -43,3 +43,16 @@ def test_the_reference_gives_each_option_as_the_table_does():
         keyword = f"`{name}`" if option.is_keyword else ""
         only = f"`%{option.only}`" if option.only else ""
         assert f"| {flag} | {keyword} | {only} | {options.help_for(name)} |" in REFERENCE
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({name: 10**400} for name in ("flops", "budget", "max_call", "number", "repeat")),
+        {"axes": {"n": [1, 10**400]}},
+        {"axes": {"n": [1]}, "items": lambda n: 10**400},
+    ],
+)
+def test_a_huge_number_is_refused(options):
+    with pytest.raises(nbtime.UsageError, match=r"1e\+100"):
+        nbtime.sweep(lambda **point: pytest.fail("it ran"), **options)

@@ -1,11 +1,13 @@
 """Opening a saved result, with the diagnoses of today's release."""
 
 from nbtime.analysis import diagnosis
+from nbtime.errors import UsageError
 from nbtime.results import stored
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.remarks import Remarks
 from nbtime.results.sweep import Sweep
+from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
 
 
@@ -16,8 +18,18 @@ def load(path: PathLike) -> Result:
         path: the .json file
     """
     result = stored.read(path)
+    if isinstance(result, Comparison):
+        _check_keys(result, path)
     diagnose_throughout(result)
     return result
+
+
+def _check_keys(comparison: Comparison, path: PathLike) -> None:
+    is_of_trees = isinstance(comparison.after, ModuleTree)
+    wanted = {"kind", "model", "path", "parent", "type"} if is_of_trees else {"variant"}
+    if not all(wanted <= row.key.keys() for row in comparison.rows):
+        names = ", ".join(sorted(wanted))
+        raise UsageError(f"Cannot load {path}: result.rows.key should hold {names}.")
 
 
 def diagnose_throughout(result: Result) -> None:

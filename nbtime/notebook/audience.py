@@ -53,12 +53,12 @@ class CellAudience(Audience):
             self._board.clear()
 
     def receive(self, result: Result) -> None:
-        runner, sweep = self._runner, None
-        if runner and runner.axes and self._output and not self._options.static:
-            sweep = live.LiveSweep(runner, self._is_lazy)
         latest.remember(result)
         if self._options.store:
             self._shell.user_ns[self._options.store] = result
+        runner, sweep, self._runner = self._runner, None, None
+        if runner and runner.axes and self._output and not self._options.static:
+            sweep = live.LiveSweep(runner, self._is_lazy)
         if not self._options.quiet:
             self._make_way()
             display.show(result, self._output, sweep)
@@ -70,6 +70,10 @@ class CellAudience(Audience):
         elif self._board.is_overtaken or (not self._progress and host.may_be_console(self._shell)):
             self._board.clear()
             self._output = Output()
+
+    def exits(self, ending: SystemExit) -> None:
+        if ending.code:  # As under %run, a script's normal end does not stop the notebook.
+            raise ending
 
     def cannot_write(self, path: Path, error: OSError) -> None:
         problem = f"Could not write {path.name} ({one_line(error)})."

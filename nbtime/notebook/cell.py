@@ -2,14 +2,17 @@
 
 import ast
 import builtins
-import copy
 import functools
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from nbtime.capture.run.program import BoundVariant, Program
+from nbtime.capture.runtime import objects
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
@@ -78,7 +81,7 @@ class _Variant:
     """A timed section as two functions: one call, and a loop with the code written inside it."""
 
     def __init__(self, statements: Statements, filename: str, local_names: Iterable[str]) -> None:
-        body: Statements = [_ForFunction().visit(copy.deepcopy(s)) for s in statements]
+        body: Statements = [_ForFunction().visit(endings.copied(s)) for s in statements]
         self.code = _module_code(body, filename)
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
@@ -112,6 +115,33 @@ class _Variant:
         return code.replace(**names)
 
 
+def _is_plain(value: object) -> bool:
+    if type(value) in (list, tuple, dict, set):
+        return not objects.items_of(value)
+    return type(value) in objects.PLAIN or isinstance(value, torch.dtype | torch.device | range)
+
+
+def _reference(namespace: dict[str, Any], name: str) -> Callable[[], Any]:
+    """Gives a variable's present value, and raises KeyError once nothing else keeps that alive."""
+    value = namespace[name]
+    is_bare_function = isinstance(value, types.FunctionType) and not objects.enclosed(value)
+    if is_bare_function or _is_plain(value):
+        return functools.partial(lambda kept: kept, value)
+    find: Callable[[], Any]
+    address = id(value)
+    try:
+        find = weakref.ref(value)
+    except TypeError:  # A list or a dict can only be found under its name.
+        find = functools.partial(namespace.get, name)
+
+    def found() -> Any:
+        if id(present := find()) != address:
+            raise KeyError(name)
+        return present
+
+    return found
+
+
 class CellProgram(Program):
     repeat_hint = "renew it under '# optime-each', or use --once"
 
@@ -137,18 +167,28 @@ class CellProgram(Program):
             name: _Variant(statements, filename, self._locals)
             for name, statements in sections.variants.items()
         }
-        self._pinned: dict[str, Any] = {}
+        self._pinned: dict[str, Callable[[], Any]] = {}
         self.variants = list(self._variants)
         self.doubts = doubts.of(sections)
         self.source = sections.text.strip("\n")
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 
-    def pin(self, names: Iterable[str]) -> Mapping[str, Any]:
-        self._pinned = {name: self._globals[name] for name in names if name in self._globals}
-        return self._pinned
+    def pin(self, names: Iterable[str]) -> None:
+        made = names_in(self._setup).assigned_first if self._setup else set()
+        wanted = (name for name in names if name in self._globals and name not in made)
+        self._pinned = {name: _reference(self._globals, name) for name in wanted}
+
+    def pinned(self) -> Mapping[str, Any]:
+        try:
+            return {name: find() for name, find in self._pinned.items()}
+        except KeyError as name:
+            raise UsageError(
+                f"{name.args[0]} was deleted or replaced after the sweep ran. Run its cell again "
+                "to measure more."
+            ) from None
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
-        for name, value in {**self._pinned, **point}.items():
+        for name, value in {**self.pinned(), **point}.items():
             undo.set_item(self._globals, name, value)
         return Scope(code=(self._setup,), namespace=self._globals) if self._setup else None
 

@@ -1,10 +1,21 @@
 """The value that a section of a cell ends in, also inside `with`, `if`, `try` and `match`."""
 
 import ast
-import copy
 from collections.abc import Iterator
+from typing import Any
 
 from nbtime.notebook.sections import Statements
+
+
+def copied(value: Any) -> Any:
+    """A copy of syntax trees. After a traceback, the nodes that all trees share have a parent in
+    a library's tree, and `deepcopy` would copy that too."""
+    if isinstance(value, list):
+        return list(map(copied, value))
+    if not isinstance(value, ast.AST):
+        return value
+    names = [name for name in (*value._fields, *value._attributes) if hasattr(value, name)]
+    return type(value)(**{name: copied(getattr(value, name)) for name in names})
 
 
 def _last_blocks(block: Statements) -> Iterator[Statements]:
@@ -42,7 +53,7 @@ def ends_in_expression(body: Statements) -> bool:
 
 def returning(body: Statements) -> Statements:
     """A copy that returns its last expression, or the variable that it assigns last."""
-    body = copy.deepcopy(body)
+    body = list(map(copied, body))
     for block in list(_last_blocks(body)):
         last = block[-1]
         if isinstance(last, ast.Expr):

@@ -147,6 +147,9 @@ def show_users_frames_only(shell: Any, error: BaseException) -> None:
         entry = entry.tb_next
     if not kept and not isinstance(error, KeyboardInterrupt):
         return  # The fault is nbtime's own.
+    files = (entry.tb_frame.f_code.co_filename for entry in kept)
+    if isinstance(error, KeyboardInterrupt) and all(map(objects.is_library_file, files)):
+        kept = []  # None of the user's code was running.
     trace = None
     for entry in reversed(kept):
         trace = types.TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
@@ -154,7 +157,8 @@ def show_users_frames_only(shell: Any, error: BaseException) -> None:
 
     def render() -> list[str]:
         if trace is None:
-            return [type(error).__name__, *getattr(error, "__notes__", [])]
+            notes = " ".join(getattr(error, "__notes__", []))
+            return [type(error).__name__ + (f": {notes}" if notes else "")]
         lines: list[str] = shell.InteractiveTB.structured_traceback(
             type(error), error, trace, tb_offset=0
         )

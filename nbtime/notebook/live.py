@@ -30,14 +30,14 @@ def _counting(words: str, announce: Callable[[str], None]) -> activity.Activity:
 
 
 class LiveSweep:
-    """Owns the code, with the variables and torch modes that its cell had."""
+    """Owns the code and the torch modes of its cell. It keeps none of the variables alive."""
 
     def __init__(self, runner: Runner, is_lazy: bool) -> None:
         self._runner, self.is_lazy = runner, is_lazy
         self._modes = Modes()
         self._asked_for: list[Point] = []
-        self._variables = runner.program.pin(runner.reads)
-        self._outline = outline.of(self._variables)
+        runner.program.pin(runner.reads - set(runner.result.axes))
+        self._outline = outline.of(runner.program.pinned())
 
     def next_size(self) -> float | None:
         return self._runner.next_size()
@@ -75,7 +75,8 @@ class LiveSweep:
         self._asked_for = points
         announce("Waiting for the running cell …")
         with host.between_cells(), self._modes.entered():
-            if changed := outline.differences(self._outline, outline.of(self._variables)):
+            variables = self._runner.program.pinned()
+            if changed := outline.differences(self._outline, outline.of(variables)):
                 self._runner.note_change(changed)
             try:
                 for number, point in enumerate(points, 1):
@@ -83,5 +84,5 @@ class LiveSweep:
                     announce(f"{words} …")
                     self._runner.measure([point], listener=_counting(words, announce))
             finally:
-                self._outline = outline.of(self._variables)
+                self._outline = outline.of(variables)
                 self._runner.forget_errors()

@@ -31,6 +31,17 @@ _OUT_OF_REACH = (
 )
 
 
+#: A screen's canvases take tens of megabytes, so only the panel that was used last keeps them.
+_screens: dict[int, screen.Screen] = {}
+
+
+def _screen_of(result: Sweep | TreeSweep) -> screen.Screen:
+    if (found := _screens.get(id(result))) is None:
+        _screens.clear()
+        found = _screens[id(result)] = screen.Screen(result)
+    return found
+
+
 def _options(values: list[Value]) -> list[tuple[str, Value]]:
     ordered = sorted(values) if grid.is_numeric(values) else values
     return [(units.label(value), value) for value in ordered]
@@ -58,7 +69,6 @@ class Panel:
         self._result, self._output, self._live = result, output, live
         self._lock = threading.RLock()
         self._is_quiet = False
-        self._screen = screen.Screen(result)
         start = first_selection(result)
         self._x, *further = result.axes
         self._size = self._axis_control(self._x, start.at, as_slider=True)
@@ -174,7 +184,7 @@ class Panel:
         export.save(self._result, target, self._selection())
 
     def _png(self, picture: Picture) -> bytes:
-        return self._screen.png(picture.selection)
+        return _screen_of(self._result).png(picture.selection)
 
     def _redraw(self) -> None:
         shown = self._selection()
@@ -196,3 +206,4 @@ class Panel:
             todo += [*getattr(widget, "children", ()), *filter(None, parts)]
             widget.close()
         self._live = None
+        _screens.pop(id(self._result), None)

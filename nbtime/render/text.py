@@ -109,7 +109,8 @@ def _outline(outline: Outline) -> Iterator[str]:
 
 def _bar(line: Line) -> str:
     forward, backward, other = line.bar
-    first, whole = round(forward * BAR_WIDTH), round((forward + backward + other) * BAR_WIDTH)
+    shares = (min(max(share, 0), 1) for share in (forward, forward + backward + other))
+    first, whole = (round(share * BAR_WIDTH) for share in shares)
     return ("█" * first).ljust(whole, "░" if other else "▒")
 
 

@@ -24,7 +24,8 @@ class Listing:
 class SourceLine:
     """Figures are per run. All but the self times include the user's deeper lines."""
 
-    file: str
+    #: A saved file holds only the end of the path.
+    file: str = field(compare=False)
     line: int
     code: str
     function: str

@@ -171,8 +171,8 @@ def _expect(value: Any, kind: type, words: str) -> Any:
 def _reader(hint: Any) -> _Reader:
     """A function that checks JSON data against a type hint and builds the value."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is typing.Literal:  # A later release may know more words.
-        return _reader(str)
+    if origin is typing.Literal:
+        return functools.partial(_read_word, arguments)
     if origin in (list, tuple):
         item = _reader(arguments[0])
         return lambda value: origin(map(item, _expect(value, list, "a list")))
@@ -187,6 +187,12 @@ def _reader(hint: Any) -> _Reader:
         read = _reader(compound[0])
         return lambda value: None if value is None else read(value)
     return functools.partial(_read_scalar, options)
+
+
+def _read_word(words: tuple[str, ...], value: Any) -> Any:
+    if _expect(value, str, "a string") not in words:
+        raise _Malformed(f"should be one of {', '.join(words)}; a later nbtime may know more")
+    return value
 
 
 def _read_scalar(options: tuple[type, ...], value: Any) -> Any:

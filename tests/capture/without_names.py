@@ -66,7 +66,7 @@ def timing(nbtime, job):
 
 def large(nbtime, job):
     module = importlib.import_module("nbtime.capture.state.snapshot")
-    with mock.patch.object(module, "SMALL_BYTES", 0):
+    with mock.patch.multiple(module, SMALL_BYTES=0, MEDIUM_BYTES=0):
         timing(nbtime, job)
 
 

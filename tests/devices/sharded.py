@@ -62,7 +62,8 @@ def main(rank, path):
     for limit, before in itertools.product(
         (snapshot.SMALL_BYTES, 0), (Job.nothing, Job.step, Job.infer)
     ):
-        snapshot.SMALL_BYTES, expected = limit, outcome(mesh, before, None)
+        snapshot.SMALL_BYTES = snapshot.MEDIUM_BYTES = limit
+        expected = outcome(mesh, before, None)
         for tool in TOOLS:
             assert_identical(outcome(mesh, before, tool), expected)
     print(expected[1][0].tolist())

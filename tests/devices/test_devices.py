@@ -72,6 +72,23 @@ def test_four_ranks_agree_and_fail_together():
     assert done.stdout.split() == [case.__name__ for case in four_ranks.CASES]
 
 
+@pytest.mark.parametrize("when", ["between", "inside"])
+def test_a_rank_whose_peer_is_killed_raises(when, tmp_path):
+    """The job's own timeout is half an hour."""
+    command = [sys.executable, "-m", "tests.devices.killed_rank", when, str(tmp_path / "store")]
+    ranks = [
+        subprocess.Popen([*command, rank], cwd=ROOT, env=os.environ | LOOPBACK, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        said = ranks[0].communicate(timeout=120)[0].decode()
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    assert "Rank 1 has exited or was killed" in said
+
+
 def test_a_group_is_checked_before_the_code_runs(notebook):
     with pytest.raises(nbtime.UsageError, match="call init_process_group first"):
         nbtime.measure(pytest.fail, group=1)

@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import io
 import json
+import random
 import types
 import typing
 from pathlib import Path
@@ -142,6 +143,7 @@ def test_a_bom_crlf_and_reformatting_are_accepted(tmp_path, encoding):
         (lambda text: "n,seconds\n1,2", "not JSON"),
         (lambda text: '{"cells": []}', "not an nbtime result"),
         (lambda text: text.replace('"version":1', '"version":2'), "newer"),
+        (lambda text: text.replace('"version":1', f'"version":{10**400}'), "no valid format"),
         (lambda text: "[" * 100_000, "nested too deeply"),
         (lambda text: text + " " * 200_000, "larger than 256 MB"),
         (
@@ -161,4 +163,36 @@ def test_a_bad_file_gets_an_error_naming_the_cause(tmp_path, monkeypatch, damage
     monkeypatch.setattr(stored, "MAX_BYTES", 150_000)
     (tmp_path / "r.json").write_text(damage((SAVED / "Sweep.json").read_text()))
     with pytest.raises(nbtime.UsageError, match=cause):
+        nbtime.load(tmp_path / "r.json")
+
+
+def places_in(value):
+    """Each container in a document, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(min(len(value), 2)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("kind", samples.KINDS)
+def test_a_file_with_one_wrong_value_shows_or_is_refused(kind, clock, tmp_path):
+    document, chooser = json.loads(stored.dumps(samples.results()[kind])), random.Random(0)
+    places, outcomes = list(places_in(document)), set()
+    for holder, key in chooser.sample(places, min(len(places), 150)):
+        right, holder[key] = holder[key], chooser.choice([None, "zzz", [], 0, -1, 1e299, 10**400])
+        (tmp_path / "r.json").write_text(json.dumps(document))
+        holder[key] = right
+        try:
+            loaded = nbtime.load(tmp_path / "r.json")
+            loaded.save(tmp_path / "r.md")
+            outcomes.add(type(repr(loaded)))
+        except nbtime.UsageError:
+            outcomes.add("refused")
+    assert outcomes == {str, "refused"}
+
+
+def test_an_unknown_role_is_refused_by_name(clock, tmp_path):
+    text = stored.dumps(samples.results()["AllocationLog"])
+    (tmp_path / "r.json").write_text(text.replace('"role":"parameters"', '"role":"cache"'))
+    with pytest.raises(nbtime.UsageError, match="role should be one of parameters"):
         nbtime.load(tmp_path / "r.json")

@@ -22,6 +22,12 @@ def describe(value, seen=None):
     return type(value), _contents(value, seen), describe(getattr(value, "__dict__", None), seen)
 
 
+def files_in(folder):
+    """Each file's content, time of modification and mode."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns, p.stat().st_mode) for p in files}
+
+
 def _contents(value, seen):
     if isinstance(value, torch.Tensor):
         hooks = (value._backward_hooks, value._post_accumulate_grad_hooks)

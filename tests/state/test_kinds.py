@@ -9,6 +9,7 @@ import io
 import itertools
 import pathlib
 import queue
+import random
 import subprocess
 import sys
 import threading
@@ -152,7 +153,7 @@ def test_an_alias_of_a_model_that_the_code_does_not_name(size):
     assert_identical(model.state_dict(), before)
 
 
-def test_an_average_goes_back_with_its_count_and_a_namespace_keeps_its_own():
+def test_an_average_and_the_object_that_holds_it_go_back_whole():
     class Average:
         def __init__(self):
             self.model, self.updates = nn.Linear(1, 1), 0
@@ -169,8 +170,46 @@ def test_an_average_goes_back_with_its_count_and_a_namespace_keeps_its_own():
 
     things = Things(average := Average(), average.model)
     timing = measure(lambda: [average.update(), setattr(things, "calls", things.calls + 1)])
-    assert (average.updates, things.calls) == (0, 3)
-    assert timing.notes == ["Changed and not put back: things.calls."]
+    assert (average.updates, things.calls, timing.notes) == (0, 0, [])
+
+
+def test_closure_variables_and_class_members_that_hold_tensors_go_back():
+    class Cache:
+        keys = torch.ones(1)
+
+    hidden, total = (first := torch.zeros(1)), 0
+
+    def work():
+        nonlocal hidden, total
+        hidden, total, Cache.keys = hidden + 1, total + first, Cache.keys + 1
+
+    assert measure(work).notes == []
+    assert (hidden is first, total, Cache.keys.item()) == (True, 0, 1)
+
+
+def test_an_iterator_goes_on_and_the_batches_that_it_gives_go_back(size):
+    data = torch.zeros(50, 2)
+    batches = iter(data.unbind())
+    (note,) = measure(lambda: next(batches).add_(1)).notes
+    assert note.topic == "batches" and not data.any() and len(list(batches)) < 50
+
+
+def test_the_buffer_of_a_running_job_is_left_alone():
+    class Prefetcher:
+        def __init__(self):
+            self.requests, self.ready = queue.Queue(), [torch.full((1,), i) for i in range(9)]
+
+    prefetcher = Prefetcher()
+    assert codes(measure(lambda: prefetcher.ready.pop(0))) == [Code.NOT_PUT_BACK]
+    assert prefetcher.ready[0] == 3
+
+
+def test_a_write_to_more_tensors_than_are_examined(monkeypatch):
+    monkeypatch.setattr(reach, "MAX_OBJECTS", 300)
+    data, positions = [torch.zeros(1) for _ in range(2000)], itertools.count(1500)
+    assert codes(measure(lambda: data[-1].neg().add_(1))) == [Code.UNEXAMINED]
+    (note,) = measure(lambda: data[next(positions)].add_(1)).notes
+    assert note.topic == "positions" and not torch.cat(data).any()
 
 
 def test_a_teacher_updated_only_on_later_calls(large):
@@ -284,31 +323,42 @@ def copies(monkeypatch, large):
     return found
 
 
-def test_only_what_is_written_is_copied(copies):
+def test_code_that_changes_nothing_has_no_large_weight_copied(copies):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.ones(2, 4)
-    measure(lambda: [sum(p.numel() for p in model.parameters()), model(x).relu_(), x.add_(1)])
-    assert copies == {buffer.data_ptr() for buffer in model.buffers()}
+    measure(lambda: [sum(p.numel() for p in model.parameters()), model.eval()(x).relu_()])
+    assert copies.isdisjoint(tensor.data_ptr() for tensor in (x, *model.parameters()))
 
 
-def test_training_does_not_copy_the_frozen_layers_that_it_goes_through(copies):
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
-    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
-    measure(lambda: [model(torch.ones(3, 2)).sum().backward(), optimizer.step()])
-    assert [layer.weight.data_ptr() in copies for layer in model] == [True, False]
+@pytest.mark.parametrize("cause", ["attribute", "list", "iterator", "draw", "file"])
+def test_a_write_that_comes_only_in_a_later_call(cause, size, tmp_path):
+    model, calls, numbers = nn.Linear(2, 2), [], itertools.count()
+    model.calls, weight = 0, model.weight.clone()
+    random.seed(1)
+
+    def append_to_file():
+        with open(tmp_path / "log", "a") as file:
+            return file.write("x") and file.tell() > 2
+
+    is_due = {
+        "attribute": lambda: setattr(model, "calls", model.calls + 1) or model.calls > 1,
+        "list": lambda: calls.append(1) or len(calls) > 2,
+        "iterator": lambda: next(numbers) > 2,
+        "draw": lambda: random.random() > 0.5,
+        "file": append_to_file,
+    }[cause]
+    timing = measure(lambda: [model(weight), is_due() and model.weight.data.zero_()], repeat=5)
+    assert Code.LOST not in codes(timing)
+    assert_identical(model.weight, weight)
 
 
-def test_a_write_that_could_not_be_seen_coming_leads_the_notes(large):
-    model, calls = nn.Linear(2, 2), []
-
-    def work():
-        calls.append(cost(5) or model(torch.ones(2)).shape)
-        if len(calls) == 2:
-            model.weight.data.zero_()
-
-    assert repr(measure(work)).startswith("Note: Could not be put back: model.weight.")
-    model.reset_parameters(), calls.clear()
-    with pytest.warns(UserWarning, match="model.weight"):
-        nbtime.timeit(work)
+def test_a_late_write_that_nothing_foretells(size, clock):
+    model = nn.Linear(2, 2)
+    weight, due = model.weight.clone(), clock.now + 0.012
+    timing = measure(lambda: clock.now > due and model.weight.data.zero_())
+    if size == "large":
+        assert repr(timing).startswith("Note: Could not be put back: model.weight.")
+    else:
+        assert timing.notes == [] and torch.equal(model.weight, weight)
 
 
 def test_an_error_carries_the_note():
@@ -331,10 +381,11 @@ def test_closures_files_generators_and_caches_are_named():
     assert set(note.topic.split(", ")) == {"count", "file", "lazy", "cached", "recent"}
 
 
-def test_a_data_frame_is_named_only_when_it_changes():
+def test_a_data_frame_goes_back():
     frame = pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]})
     assert measure(lambda: [frame.a.sum(), frame.index.is_unique, frame.T]).notes == []
-    assert measure(lambda: frame.at.__setitem__((0, "a"), 5)).notes[0].topic == "frame"
+    assert measure(lambda: [frame.at.__setitem__((0, "a"), 5), frame.pop("b")]).notes == []
+    assert frame.to_dict("list") == {"a": [1, 2], "b": ["x", "y"]}
 
 
 def test_looking_is_no_change():
@@ -423,7 +474,7 @@ def test_a_process_wide_setting_goes_back(change):
         during.append(torch.get_default_device().type == "meta" or switches() != before)
 
     measure(work)
-    assert during == [True] * 3 and switches() == before
+    assert len(during) >= 3 and all(during) and switches() == before
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")

@@ -1,6 +1,7 @@
 import contextlib
 import random
 import threading
+import time
 
 import numpy
 import pytest
@@ -9,7 +10,7 @@ from pytest import approx
 from torch import nn
 
 import nbtime
-from nbtime.capture.state import memory
+from nbtime.capture.state import memory, randomness
 from tests.zoo import MS, Training, assert_identical, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -226,9 +227,71 @@ def test_a_cache_and_its_length_go_back_together():
     assert (model.length, len(model.table)) == (1, 1)
 
 
-def test_an_operand_written_in_place_earns_a_note():
-    x = torch.zeros(2)
-    assert "Written in place: x" in nbtime.measure(lambda: [cost(5), x.add_(1)]).notes[0]
+def test_an_operand_written_in_place_goes_back_unless_once_is_given(size):
+    x, out, array = torch.zeros(2), torch.zeros(2), numpy.zeros(4)
+
+    def write():
+        cost(5), x.add_(1), torch.add(x, 1, out=out), numpy.add(array, 1, out=array)
+
+    assert nbtime.measure(write, budget=0.05).notes == []
+    assert not (x.any() or out.any() or array.any())
+    nbtime.measure(write, once=True)
+    assert out.tolist() == [2, 2]
+
+
+def test_the_history_that_a_write_adds_to_a_tensor_is_named():
+    hidden = torch.ones(2, requires_grad=True) * 2
+    (note,) = nbtime.measure(lambda: [cost(5), hidden.mul_(2)], repeat=2).notes
+    assert (note.topic, hidden.tolist()) == ("hidden.grad_fn", [2, 2])
+
+
+DRAWS = {
+    "torch": lambda: torch.rand(1, dtype=torch.float64).item(),
+    "numpy": numpy.random.rand,
+    "python": random.random,
+}
+
+
+@contextlib.contextmanager
+def in_the_background(work):
+    stop = threading.Event()
+
+    def loop():
+        while not stop.wait(0.001):
+            work()
+
+    (thread := threading.Thread(target=loop)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("draws_too", [False, True])
+@pytest.mark.parametrize("kind", DRAWS)
+def test_another_threads_draws_go_on(kind, draws_too):
+    theirs = []
+
+    def wait_for_a_draw():
+        count = len(theirs)
+        while len(theirs) < count + 2:
+            time.sleep(0.001)
+        return cost(5), draws_too and DRAWS[kind]()
+
+    with in_the_background(lambda: theirs.append(DRAWS[kind]())):
+        sweep = nbtime.sweep(dict.fromkeys("ab", wait_for_a_draw), number=1, repeat=3)
+        for _ in range(20):
+            wait_for_a_draw()
+    assert len(set(theirs)) == len(theirs) and "another thread" in " ".join(sweep.notes)
+
+
+def test_random_state_goes_back_beside_a_thread_that_draws_nothing(monkeypatch):
+    monkeypatch.setattr(randomness, "LISTEN_S", 2.0)  # for a busy machine
+    before = torch.get_rng_state()
+    with in_the_background(int):
+        timing = nbtime.measure(lambda: [cost(5), time.sleep(0.005), torch.rand(1)], repeat=2)
+    assert torch.equal(torch.get_rng_state(), before) and timing.notes == []
 
 
 def test_once_keeps_every_effect():

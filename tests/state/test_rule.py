@@ -1,11 +1,16 @@
-"""The rule: what code changes is put back whole or named in a note, and nothing else is named."""
+"""The rule: holders of tensors and overwritten files go back, and other changes are named."""
 
+import contextlib
 import copy
 import functools
 import gc
+import itertools
 import random
+import shutil
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -17,9 +22,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import nbtime
-from nbtime.capture.state import snapshot
+from nbtime.capture.state import backups, snapshot
 from nbtime.notes import OF_ALL_VARIANTS
-from tests.state.deep import describe
+from tests.shell import Notebook
+from tests.state.deep import describe, files_in
 from tests.zoo import cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -29,6 +35,17 @@ HELD = None
 
 class Swapped(nn.Linear):
     pass
+
+
+class Average:
+    def __init__(self, parameters):
+        self.shadow, self.updates, self.log = [p.detach().clone() for p in parameters], 0, []
+
+    def update(self):
+        self.updates += 1
+        self.log.append(self.updates)
+        self.shadow[0].add_(1)
+        self.shadow[1] = self.shadow[1] + 1
 
 
 def make_job():
@@ -43,13 +60,13 @@ def make_job():
     owned.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     owned.generators = torch.Generator(), numpy.random.default_rng(0), random.Random(0)
     train(owned), train(owned)
-    mine = {"my_list": [1], "my_dict": {}, "my_set": set(), "my_tensor": torch.ones(3)}
-    mine |= {
-        "my_array": numpy.ones(3),
-        "my_object": SimpleNamespace(n=0),
-        "my_items": iter(range(99)),
-    }
-    return SimpleNamespace(owned=owned, mine=mine, old_alias=teacher[0].bias.numpy())
+    owned.batch, owned.array = torch.ones(3), numpy.ones(3)
+    owned.average = Average(teacher.parameters())
+    owned.cache = {"keys": [torch.ones(2)], "length": 2}
+    owned.sampler = SimpleNamespace(generator=random.Random(1), epoch=0)
+    mine = {"my_list": [1], "my_dict": {}, "my_set": set()}
+    mine |= {"my_object": SimpleNamespace(n=0), "my_items": iter(range(999))}
+    return SimpleNamespace(owned=owned, old_alias=teacher[0].bias.numpy()), mine
 
 
 def train(owned):
@@ -75,6 +92,8 @@ TENSORS = {
     "buffer": lambda owned: owned.model[1].running_mean,
     "gradient": lambda owned: owned.model[0].bias.grad,
     "moment": lambda owned: owned.optimizer.state[owned.model[0].weight]["exp_avg"],
+    "batch": lambda owned: owned.batch,
+    "average": lambda owned: owned.average.shadow[0],
 }
 ALIASES = {
     "itself": torch.no_grad()(lambda t: t.add_(1)),
@@ -130,21 +149,30 @@ OF_MODELS = {
     "loading": lambda o: o.optimizer.load_state_dict(copy.deepcopy(o.optimizer.state_dict())),
     "schedule": lambda o: o.scheduler.step(),
     "draws": lambda o: [torch.rand(1), o.generators[1].random(), o.generators[2].random()],
+    "array": lambda o: o.array.fill(4),
+    "average": lambda o: o.average.update(),
+    "cache": lambda o: o.cache.update(keys=[torch.cat(2 * o.cache["keys"])], length=4),
+    "sampler": lambda o: setattr(o.sampler, "epoch", o.sampler.generator.random()),
 }
 OF_THE_USER = {
     "my_list": lambda items: items.append(1),
     "my_dict": lambda entries: entries.update(key=object()),
     "my_set": lambda members: members.add(1),
-    "my_tensor": lambda tensor: tensor.data.add_(1),
-    "my_array": lambda array: array.fill(4),
     "my_object": lambda thing: setattr(thing, "n", thing.n + 1),
     "my_items": next,
+}
+OF_FILES = {
+    "save": lambda folder: torch.save(torch.rand(3), folder / "best.pt"),
+    "text": lambda folder: (folder / "notes.txt").write_text("other"),
+    "delete": lambda folder: (folder / "old.pt").unlink(missing_ok=True),
+    "folder": lambda folder: shutil.rmtree(folder / "run", ignore_errors=True),
+    "replace": lambda folder: [(new := folder / "t").touch(), new.replace(folder / "notes.txt")],
 }
 #: These come first, while the model still suits them.
 FIRST = {
     "training": lambda job: train(job.owned),
     "earlier numpy alias": lambda job: job.old_alias.fill(3),
-    "writing what is there": lambda job: job.mine["my_tensor"].mul_(1),
+    "writing what is there": lambda job: job.owned.batch.mul_(1),
 }
 
 
@@ -191,13 +219,28 @@ def idle(*_):
     cost(5)
 
 
+def in_a_magic(magic):
+    def run(code):
+        with Notebook("import torch, nbtime\n%load_ext nbtime") as notebook:
+            notebook.names["code"] = code
+            if error := notebook.attempt(f"{magic} -q code(); torch.nn.Identity()(1)").error:
+                raise error
+        return nbtime.last()
+
+    return run
+
+
 PLACES = {
     "timed": lambda code: nbtime.measure(code, number=1, repeat=2),
     "set-up": lambda code: nbtime.sweep(idle, setup=code, number=1, repeat=1),
     "each": lambda code: nbtime.measure(idle, each=code, number=1, repeat=1),
     "variant": lambda code: nbtime.sweep({"a": idle, "b": code, "c": code}, number=1, repeat=2),
     "traced": lambda code: nbtime.profile(lambda: [code(), nn.Identity()(1)], repeat=1),
+    "%optime": in_a_magic("%optime -n1 -r2"),
+    "%modeltree": in_a_magic("%modeltree -r1"),
 }
+#: What stops the code, and in which call.
+ENDINGS = [None, None, *itertools.product([ZeroDivisionError, KeyboardInterrupt], [1, 2])]
 
 
 def some(table, most):
@@ -220,7 +263,9 @@ def check(
     of_the_user=(),
     holder="closure",
     place="timed",
-    is_large=False,
+    size="small",
+    of_files=(),
+    ending=None,
 ):
     def run(job):
         cost(5)
@@ -235,28 +280,39 @@ def check(
                 OF_MODELS[name](job.owned)
             job.owned.model.config.sizes.append(0)
         for name in of_the_user:
-            OF_THE_USER[name](job.mine[name])
+            OF_THE_USER[name](mine[name])
+        for name in of_files:
+            OF_FILES[name](folder)
+        if ending and next(calls) >= ending[1]:
+            raise ending[0]
 
-    job = make_job()
-    owned, mine = describe(job.owned), {name: describe(v) for name, v in job.mine.items()}
-    with pytest.MonkeyPatch.context() as patch:
-        if is_large:
-            patch.setattr(snapshot, "SMALL_BYTES", 0)
-        result = PLACES[place](HOLDERS[holder](job, run))
+    (job, mine), calls = make_job(), itertools.count(1)
+    owned, before = describe(job.owned), {name: describe(v) for name, v in mine.items()}
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("run").mkdir()
+        for file in ("best.pt", "notes.txt", "old.pt", "run/last.pt"):
+            (folder / file).write_text(file)
+        files = files_in(folder)
+        for limit in {"medium": ["SMALL"], "large": ["SMALL", "MEDIUM"]}.get(size, ()):
+            patch.setattr(snapshot, f"{limit}_BYTES", 0)
+        with contextlib.suppress(*(ending or ())[:1]):
+            result = PLACES[place](HOLDERS[holder](job, run))
+        assert files_in(folder) == files
     assert describe(job.owned) == owned
-    assert {name for name, value in job.mine.items() if describe(value) != mine[name]} == set(
-        of_the_user
-    )
-    losses = [note for note in result.notes if note.code in OF_ALL_VARIANTS]
-    assert bool(losses) == bool(of_the_user), losses
-    if holder != "chain":  # There the way is too long to spell out, and its start is named.
-        assert {name for name in job.mine if name in " ".join(losses)} == set(of_the_user)
+    if not ending:
+        kept = {name for name, value in mine.items() if describe(value) != before[name]}
+        losses = " ".join(note for note in result.notes if note.code in OF_ALL_VARIANTS)
+        assert kept == {name for name in mine if name in losses} and bool(losses) == bool(kept)
+        # An object with no tensor goes back only where the calls differ.
+        assert kept == set(of_the_user) or (
+            result.environment["reset"] and kept == set(of_the_user) - {"my_object"}
+        )
     trained = [train(job.owned) for _ in range(3)]
-    untimed = make_job()
+    untimed, _ = make_job()
     assert trained == [train(untimed.owned) for _ in range(3)]
 
 
-@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(
     first=some(FIRST, 2),
     writes=st.lists(
@@ -266,20 +322,22 @@ def check(
     of_the_user=some(OF_THE_USER, 2),
     holder=st.sampled_from(sorted(HOLDERS)),
     place=st.sampled_from(sorted(PLACES)),
-    is_large=st.booleans(),
+    size=st.sampled_from(["small", "medium", "large"]),
+    of_files=some(OF_FILES, 3),
+    ending=st.sampled_from(ENDINGS),
 )
-def test_any_program_obeys_the_rule(first, writes, of_models, of_the_user, holder, place, is_large):
-    check(first, writes, of_models, of_the_user, holder, place, is_large)
+def test_any_program_obeys_the_rule(**program):
+    check(**program)
 
 
 @pytest.mark.parametrize("alias", ALIASES)
 def test_each_alias_past_the_copy_limit(alias):
-    check(writes=[(tensor, alias) for tensor in TENSORS], is_large=True)
+    check(writes=[(tensor, alias) for tensor in TENSORS], size="large")
 
 
 @pytest.mark.parametrize("name", OF_MODELS)
 def test_each_change_is_a_change_and_goes_back(name):
-    job = make_job()
+    job, _ = make_job()
     before = describe(job.owned)
     OF_MODELS[name](job.owned)
     assert describe(job.owned) != before
@@ -290,3 +348,9 @@ def test_the_check_fails_when_nothing_is_put_back(monkeypatch):
     monkeypatch.setattr(snapshot.Snapshot, "write", lambda self, changes: None)
     with pytest.raises(AssertionError):
         check(writes=[("buffer", "data")])
+
+
+def test_the_check_fails_when_files_are_not_put_back(monkeypatch):
+    monkeypatch.setattr(backups.Backups, "restore", lambda self: None)
+    with pytest.raises(AssertionError):
+        check(of_files=["save"])

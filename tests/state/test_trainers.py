@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.notes import OF_ALL_VARIANTS, Code
+from nbtime.notes import LEADING, OF_ALL_VARIANTS, Code
+from tests.state.deep import files_in
 from tests.zoo import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,7 +31,7 @@ def assert_no_trace(make, tool):
     result = TOOLS[tool](timed)
     assert_identical(train(), expected)
     assert len(expected[0]) > 1
-    assert [note for note in result.notes if note.code in OF_ALL_VARIANTS] == []
+    assert {note.code for note in result.notes} & (OF_ALL_VARIANTS | LEADING) <= {Code.FILES_KEPT}
     return result
 
 
@@ -42,9 +43,7 @@ def tiny_gpt2():
     )
 
 
-@WAYS
-@pytest.mark.parametrize("epochs_before", [0, 1])
-def test_lightning(tool, size, epochs_before, tmp_path):
+def lightning_model():
     lightning = pytest.importorskip("lightning")
 
     class Model(lightning.LightningModule):
@@ -63,8 +62,15 @@ def test_lightning(tool, size, epochs_before, tmp_path):
             optimizer = torch.optim.Adam(self.parameters(), 0.1)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
+    return lightning, Model()
+
+
+@WAYS
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_lightning(tool, size, epochs_before, tmp_path):
     def make():
-        model, loader = Model(), torch.utils.data.DataLoader(torch.randn(12, 4), 4, shuffle=True)
+        lightning, model = lightning_model()
+        loader = torch.utils.data.DataLoader(torch.randn(12, 4), 4, shuffle=True)
         trainer = lightning.Trainer(
             max_epochs=epochs_before or 2, accelerator="cpu", default_root_dir=tmp_path
         )
@@ -78,8 +84,62 @@ def test_lightning(tool, size, epochs_before, tmp_path):
 
         return lambda: trainer.fit(model, loader), train
 
-    note = assert_no_trace(make, tool).notes[0]
-    assert note.code is Code.FIRST_CALL_ONLY and "trainer ran no" in note and "--once" in note
+    result = assert_no_trace(make, tool)
+    assert result.environment["reset"]  # Otherwise the later fits would find nothing left to do.
+
+
+def assert_earlier_files_stay(folder, resume, tool):
+    """`resume` trains on from a checkpoint, and changes those files when run plainly."""
+    before = files_in(folder)
+    result = TOOLS[tool](resume)
+    after = files_in(folder)
+    assert {path: after.get(path) for path in before} == before
+    assert not {note.code for note in result.notes} & LEADING
+    for path in after.keys() - before.keys():
+        path.unlink()
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+    resume()
+    assert not before.items() <= files_in(folder).items()
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_lightning_resumes_from_a_folder_of_checkpoints(tool, tmp_path):
+    lightning, model = lightning_model()
+    loader = torch.utils.data.DataLoader(torch.randn(12, 4), 4)
+
+    def trainer(epochs):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_last=True)
+        return lightning.Trainer(
+            max_epochs=epochs, accelerator="cpu", logger=False, callbacks=saving
+        )
+
+    trainer(1).fit(model, loader)
+    later = trainer(3)
+    assert_earlier_files_stay(
+        tmp_path, lambda: later.fit(model, loader, ckpt_path=tmp_path / "last.ckpt"), tool
+    )
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_transformers_trainer_resumes_from_a_folder_of_checkpoints(tool, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    model, data = tiny_gpt2(), [{"input_ids": i, "labels": i} for i in torch.randint(50, (8, 8))]
+
+    def trainer(steps):
+        arguments = transformers.TrainingArguments(
+            tmp_path, use_cpu=True, max_steps=steps, save_steps=1, save_total_limit=2
+        )
+        return transformers.Trainer(model, arguments, train_dataset=data)
+
+    (first := trainer(2)).train()
+    first.save_model()
+    later = trainer(5)
+    assert_earlier_files_stay(
+        tmp_path, lambda: [later.train(resume_from_checkpoint=True), later.save_model()], tool
+    )
 
 
 @WAYS
@@ -148,11 +208,14 @@ def test_a_resized_vocabulary_goes_back_with_its_configuration(size):
     assert (model.config.to_dict(), model.config._attn_implementation) == before[1:]
 
 
-def test_a_key_value_cache_that_grows_is_named():
+@pytest.mark.parametrize("length", [0, 2])
+def test_each_call_gets_the_users_key_value_cache(length):
     model, ids = tiny_gpt2().eval(), torch.arange(2)[None]
+    cache = pytest.importorskip("transformers").DynamicCache()
     with torch.no_grad():
-        cache = model(ids).past_key_values
-        timing = nbtime.measure(
-            lambda: model(ids[:, :1], past_key_values=cache), number=1, repeat=2
-        )
-    assert timing.notes[0].code is Code.GROWING and "cache" in timing.notes[0]
+        if length:
+            model(ids, past_key_values=cache)
+        # The model has only eight positions.
+        timing = nbtime.measure(lambda: model(ids, past_key_values=cache), number=2, repeat=9)
+    assert timing.environment["reset"] and cache.get_seq_length() == length
+    assert not {note.code for note in timing.notes} & (OF_ALL_VARIANTS | LEADING)

@@ -10,6 +10,7 @@ from torch import nn
 
 import nbtime
 from nbtime.capture.state import snapshot
+from nbtime.capture.state.guard import Guard
 from nbtime.notes import LEADING, Code
 from tests.zoo import MS, Calls, Layer, cost, rows
 
@@ -66,12 +67,19 @@ def test_a_variant_is_timed_as_if_it_were_alone(change, order, size):
     assert list(order([round(cell.tree.total_s / MS) for cell in trees.cells])) == [4, 1]
 
 
-def test_a_variants_state_goes_on_from_its_own_last_call(size):
+def test_a_training_variants_state_goes_on_from_its_own_last_call(size):
     model, seen = nn.Linear(1, 1), {1: [], 10: []}
     nn.init.zeros_(model.bias)
+    optimizer = torch.optim.SGD([model.bias], 1)
 
     def adding(step):
-        return lambda: [cost(5), seen[step].append(model.bias.data.add_(step).item())]
+        def train():
+            optimizer.zero_grad()
+            (-step * model.bias).sum().backward()
+            optimizer.step()
+            return cost(5), seen[step].append(model.bias.item())
+
+        return train
 
     nbtime.sweep({"ones": adding(1), "tens": adding(10)}, number=1, repeat=4)
     assert (seen, model.bias.item()) == ({1: [1, 2, 3, 4, 5], 10: [10, 20, 30, 40, 50]}, 0)
@@ -84,18 +92,11 @@ def test_switching_is_outside_the_timed_span(monkeypatch):
     assert [cell.timing.max for cell in sweep.cells] == approx([2 * MS, 3 * MS])
 
 
-def test_a_used_up_iterator_a_cache_and_a_conversion_lead():
-    batches, model = iter(range(30)), nn.Linear(2, 2)
-    cached = functools.cache(lambda: cost(30))
-
-    def convert():
-        cost(30 if model.weight.dtype == torch.float32 else 0.1)
-        model.half()
-
+def test_a_used_up_iterator_and_a_cached_function_lead():
+    batches, cached = iter(range(30)), functools.cache(lambda: cost(30))
     for name, work in {
         "batches": lambda: [cost(0.1), [cost(1) for _ in batches]],
         "cached": lambda: [cost(0.1), cached()],
-        "model": convert,
     }.items():
         note = lead(nbtime.measure(work))
         assert (
@@ -113,48 +114,6 @@ def test_a_slow_start_is_not_taken_for_the_work():
         globals()["AMOUNTS"] = itertools.chain([500], itertools.repeat(5))
         timing = nbtime.measure(lambda work=work: [cost(next(globals()["AMOUNTS"])), work()])
         assert timing.notes == []
-
-
-def test_a_trainer_goes_back_whole_and_is_named():
-    class Trainer:
-        epoch = 0
-
-        def __init__(self):
-            self.history = []
-
-        def fit(self, model):
-            cost(1)
-            while self.epoch < 1:
-                model(X).sum().backward()
-                self.epoch += 1
-                self.history.append(self.epoch)
-
-    model, trainer = Layer(), Trainer()
-    for tool in (nbtime.measure, nbtime.profile):
-        result = tool(lambda: trainer.fit(model))
-        assert "trainer ran no backward pass" in lead(result) and len(result.notes) == 1
-        assert (trainer.epoch, trainer.history) == (0, [])
-
-
-class Cache:
-    def __init__(self):
-        self.layers = []
-
-    def grow(self):
-        self.layers[:] = self.layers or [Cache()]
-        layer = self.layers[0]
-        layer.keys = torch.cat([getattr(layer, "keys", X), X])
-
-
-@pytest.mark.parametrize("is_the_models", [False, True])
-def test_a_growing_cache_leads(is_the_models):
-    cache = Cache()
-    model = Calls(lambda self, x: [cost(5), self.cache.grow()], cache=cache)
-    timing = nbtime.measure(
-        (lambda: model(X)) if is_the_models else (lambda: [cost(5), cache.grow()])
-    )
-    assert lead(timing).code is Code.GROWING and "cache.layers grew" in timing.notes[0]
-    assert cache.layers == []
 
 
 def test_a_list_leads_only_if_the_calls_slow_down_and_renewing_it_ends_that():
@@ -272,16 +231,10 @@ def test_late_writes_and_random_draws_stay_with_their_variant():
     assert [weight for weight, _ in seen] == [1]
 
 
-def test_hooks_that_pile_up_lead():
-    model = Layer(5)
-    note = lead(nbtime.measure(lambda: [model.register_forward_hook(lambda *_: None), model(X)]))
-    assert note.code is Code.GROWING
-
-
 def test_every_sample_of_several_variants_follows_a_switch(monkeypatch):
-    order, take_back = [], snapshot.Snapshot.take_back
+    order, take_back = [], Guard._take_back
     monkeypatch.setattr(
-        snapshot.Snapshot, "take_back", lambda *args: order.append("switch") or take_back(*args)
+        Guard, "_take_back", lambda *a, **k: order.append("switch") or take_back(*a, **k)
     )
     variants = {name: lambda: order.append("call") or cost(5) for name in "ab"}
     nbtime.sweep(variants, number=1, repeat=9)
@@ -289,27 +242,9 @@ def test_every_sample_of_several_variants_follows_a_switch(monkeypatch):
 
 
 def test_the_call_after_a_switch_is_no_sample(monkeypatch):
-    take_back = snapshot.Snapshot.take_back
+    take_back = Guard._take_back
     monkeypatch.setattr(
-        snapshot.Snapshot, "take_back", lambda *args: globals().update(COLD=1) or take_back(*args)
+        Guard, "_take_back", lambda *a, **k: globals().update(COLD=1) or take_back(*a, **k)
     )
     sweep = nbtime.sweep(dict.fromkeys("ab", lambda: cost(2 + globals().pop("COLD", 0))), repeat=6)
     assert medians(sweep) == [2, 2]
-
-
-@pytest.mark.parametrize("run", [nbtime.measure, nbtime.profile])
-def test_a_loop_that_stops_once_it_has_converged_is_noticed(run):
-    model = nn.Linear(2, 1, bias=False)
-    nn.init.ones_(model.weight)
-    optimizer = torch.optim.SGD(model.parameters(), 0.125)
-
-    def train():
-        while True:
-            cost(1)
-            (loss := model(X).square().sum()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if loss < 0.01:
-                return
-
-    assert "it ran 6 backward passes, and no later one more than 1" in lead(run(train, repeat=3))

@@ -67,6 +67,7 @@ class AllocationWatch(private.DispatchMode):
         tracer: StatementTracer,
         outermost: types.FrameType | None,
         reach: Reach,
+        dropped: Callable[[], list[int]] = list,
     ) -> None:
         super().__init__()
         self.log = AllocationLog(limit=MAX_ENTRIES)
@@ -83,7 +84,7 @@ class AllocationWatch(private.DispatchMode):
         self._backward_stack: RawStack = ()
         #: Each account's place, and the number of its site for each stack.
         self._sites: dict[Account, tuple[Place, dict[RawStack, int]]] = {}
-        self._live = self._totals.live
+        self._live, self._dropped = self._totals.live, dropped
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._ran_uncompiled = False
         self._run_uncompiled(session.undo)
@@ -127,6 +128,9 @@ class AllocationWatch(private.DispatchMode):
         if kind == _NEVER_NEW:
             return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
+        for key in self._dropped():
+            if live := self._live.get(key):
+                self._totals.destroyed(live)
         if kind == _MAYBE_NEW and self._lane.account is self._outside:
             self._census.count_operands(_tensors(args))
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
@@ -279,7 +283,7 @@ class AllocationProbe(Probe):
             with session.pause():
                 # Searched anew, since earlier calls may have replaced what the code holds.
                 watch = AllocationWatch(
-                    session, target.tracer, sys._getframe(), Reach([target.scope])
+                    session, target.tracer, sys._getframe(), Reach([target.scope]), target.dropped
                 )
             watch.restart_clock()
             value = call()

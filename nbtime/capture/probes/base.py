@@ -26,6 +26,8 @@ class Target:
     variables: Callable[[], Iterable[tuple[str, Any]]]
     #: The profiler, which the probes of one run share.
     recording: Callable[[], Recording]
+    #: The storages that the code has just dropped, which nbtime holds so as to put them back.
+    dropped: Callable[[], list[int]]
     #: What a call takes with nothing watching it, where that was measured.
     unobserved_s: float | None = None
     #: With `once`, the run is also the one that is timed.

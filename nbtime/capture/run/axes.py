@@ -96,6 +96,8 @@ def make(name: str, values: object) -> Axis:
         raise UsageError(f"The axis {name} is endless or has more than {MAX_POINTS:,} values.")
     labelled: dict[Value, Any] = {}
     for source, value in taken:
+        if units.is_too_large(source):
+            raise UsageError(f"The axis {name} has a value beyond {units.LARGEST:g}.")
         text = first = label(source)
         if text in labelled and isinstance(source, int | float | str | torch.dtype | torch.device):
             raise UsageError(f"The axis {name} has the value {text} twice.")

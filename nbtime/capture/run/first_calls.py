@@ -39,7 +39,7 @@ class FirstCalls:
                 point.agree()
             slow = not variant.compiled and (variant.first_call or 0.0) > point.options.max_call
             # A first call may load something. Whoever names a count of samples wants them.
-            variant.is_slow = slow and point.options.repeat is None
+            variant.is_slow = bool(variant.exit) or (slow and point.options.repeat is None)
         if point.interrupt:
             return
         point.agree_on_variants()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import types
 from collections import ChainMap
@@ -82,7 +83,9 @@ class Inspector:
 
     def _holders(self) -> list[tuple[str, Any]]:
         reach = self._variant.reach
-        return [*_variables(self._point.program.namespace), *reach.modules, *reach.training_state]
+        namespaces = (self._point.program.namespace, *reach.namespaces.values())
+        variables = [pair for namespace in namespaces for pair in _variables(namespace)]
+        return [*variables, *reach.modules, *reach.training_state]
 
     def shared_first_call(self, first_calls: FirstCalls) -> None:
         text = f"The code ran once, so its times include the cost of {self._titles}."
@@ -93,10 +96,9 @@ class Inspector:
     def extra_runs(self, call_s: float) -> None:
         """Run again for each probe, now that the timing is over and has found `call_s`."""
         point, variant, code = self._point, self._variant, self._variant.code
-        if variant.is_slow and self._probes:
-            text = (
-                f"Left out, since it takes another run: {self._titles}. Raise max-call to get it."
-            )
+        if variant.is_slow and self._probes and not self.shares_first_call:
+            remedy = "Use --once" if variant.exit else "Raise max-call"
+            text = f"Left out, since it takes another run: {self._titles}. {remedy} to get it."
             variant.notes.append(Note(Code.PROBES_SKIPPED, text))
         elif point.interrupt and (lacking := self._lacking()):
             text = f"Left out, since the interrupt came first: {lacking}."
@@ -112,7 +114,7 @@ class Inspector:
                     variant.awaits_profile = True
                     continue
                 point.tell(Status(f"recording {probe.title.lower()}{point.of(variant)}"))
-                with self._watched([probe], call_s) as call:
+                with self._without_leaks(probe), self._watched([probe], call_s) as call:
                     for _ in range(max(1, min(probe.max_runs, int(affordable)))):
                         code.reset()
                         point.prepare(variant, lines_up=False)
@@ -123,6 +125,25 @@ class Inspector:
                 point.agree()
         if log := self.results.get("allocations"):
             log.notes += self._new_optimizer_state()
+            variant.notes += self._leaks(log)
+
+    def _without_leaks(self, probe: type[Probe]) -> contextlib.AbstractContextManager[None]:
+        """What the repeats have piled up is no part of one call's memory."""
+        guard, work = self._point.guard, self._variant.work
+        if probe is not AllocationProbe or not (guard and work and work.leaks):
+            return contextlib.nullcontext()
+        return guard.without_changes_to(work.leaks)
+
+    def _leaks(self, log: AllocationLog) -> Iterator[Note]:
+        leaks = self._variant.work.leaks.values() if self._variant.work else ()
+        for name in dict.fromkeys(change.name for change in leaks):
+            is_its = re.compile(rf"(?<![\w.]){re.escape(name)}(?!\w)").search
+            if nbytes := sum(one.nbytes for one in log.storages if is_its(one.holder or "")):
+                text = (
+                    f"Possible leak: {name} grows with every call, and keeps {units.size(nbytes)} "
+                    "of each call's tensors alive."
+                )
+                yield Note(Code.LEAK, text, topic=name)
 
     def _new_optimizer_state(self) -> Iterator[Note]:
         if (made := census.optimizer_bytes(self._variant.reach) - self._optimizer_bytes) > 0:
@@ -156,6 +177,7 @@ class Inspector:
             scope=self._variant.code.scope,
             variables=self._holders,
             recording=functools.cache(lambda: Recording(session, tracer.lane, used)),
+            dropped=self._point.guard.dropped if self._point.guard else list,
             unobserved_s=call_s or None,
             shares_the_only_run=self.shares_first_call,
         )
@@ -168,6 +190,7 @@ class Inspector:
             result.environment = self._point.environment(self._variant)
             result.source = self._point.program.source
             self.results.update(probe.further_fields())
+            del probe.target  # A probe and its profiler are a cycle, which would hold the code.
 
 
 class LogAllocations:

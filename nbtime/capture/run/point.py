@@ -1,12 +1,17 @@
 """One point of a measurement: set-up, the guard, the devices, and what its ranks agree on."""
 
 import contextlib
+import dataclasses
+import functools
+import itertools
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from nbtime import units
+from nbtime.capture.run import resets
 from nbtime.capture.run.pace import Pace
 from nbtime.capture.run.program import BoundVariant, Program
 from nbtime.capture.run.status import Listener, Status
@@ -31,8 +36,8 @@ from nbtime.results.base import Value
 _Result = TypeVar("_Result")
 
 
-class Regrouped(BaseException):
-    """Further ranks turned out to be linked in the middle of the sampling."""
+class StartAgain(BaseException):
+    """In the middle of the sampling, further ranks turned out to be linked or calls to differ."""
 
 
 class PointRun:
@@ -48,25 +53,29 @@ class PointRun:
         point: Mapping[str, Any],
         options: Options,
         ranks: Ranks,
+        wanted: Container[str],
         listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
         self.ranks, self._listener = ranks, listener
         self.tell(Status("setting up"))
         self.reads: set[str] = set()
+        self.variants: list[VariantRun] = []
         self.used = devices.Devices(options.device)
         #: None with `once`, which puts nothing back.
         self.guard: Guard | None = None
         if not options.once:
-            self.guard = Guard(session, self.used, program.namespace, registry.checkpoint)
+            self.guard = Guard(
+                session, self.used, program.namespace, registry.checkpoint, self._tell_of_copying
+            )
         with ranks.links.hearing_pairs(session.undo):
             bound = self._set_up(point)
         self.work = program.work(point)
         with session.without_collection():
-            self.variants = [self._variant(code) for code in bound]
+            self.variants = [self._variant(code) for code in bound if code.name in wanted]
             if self.guard:
-                self.guard.remember(variant.reach for variant in self.variants)
-        self._others_follow = bool(point) or len(self.variants) > 1
+                self.guard.remember([variant.reach for variant in self.variants])
+        self._others_follow = bool(point) or len(bound) > 1
         #: How many ranks agreed on the state of the variants.
         self._agreed_ranks = 1
         self.budget = options.budget
@@ -77,6 +86,14 @@ class PointRun:
         self.interrupt: KeyboardInterrupt | None = None
         #: Whether the sampling came to its own end.
         self.has_sampled = False
+        #: Whether the samples so far are of calls that differed, and must be dropped.
+        self.starts_again = False
+
+    def close(self) -> None:
+        """Let go of the user's objects, once the results and errors have been taken."""
+        for variant in self.variants:
+            variant.close()
+        self.program, self.guard, self.interrupt = Program(), None, None
 
     @property
     def has_listener(self) -> bool:
@@ -87,6 +104,9 @@ class PointRun:
         if self._listener:
             with self.session.pause():
                 self._listener(status)
+
+    def _tell_of_copying(self, nbytes: int) -> None:
+        self.tell(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
 
     @contextlib.contextmanager
     def until_interrupted(self) -> Iterator[None]:
@@ -152,7 +172,19 @@ class PointRun:
     def _variant(self, code: BoundVariant) -> VariantRun:
         reach = Reach([code.scope])
         self.reads |= reach.reads
-        variant = VariantRun(code, reach, devices.Devices(self.options.device), Pace(self.ranks))
+        used = devices.Devices(self.options.device)
+
+        def call() -> Any:
+            try:
+                return code.call()
+            except SystemExit as ending:
+                if variant.has_made_first_call:
+                    raise
+                variant.exit = SystemExit(ending.code)
+                return None
+
+        until_exit = dataclasses.replace(code, call=call)
+        variant = VariantRun(until_exit, reach, used, Pace(self.ranks), call)
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
@@ -183,17 +215,20 @@ class PointRun:
         conditions = environment.describe(variant.used)
         if variant.pace.communicates and self.ranks.are_several:
             conditions["ranks"] = self.ranks.count
+        if variant.resets_each_call:
+            conditions["reset"] = True
         return conditions
 
     def agree(self, *numbers: float, lines_up: bool = True) -> list[float]:
         """Meet the linked ranks, and give each number's largest value among them."""
         agreed = self.ranks.largest(*numbers, lines_up=lines_up)
-        self.check_ranks()
+        self.check_samples()
         return agreed
 
-    def check_ranks(self) -> None:
-        if self.ranks.is_sampling and self.ranks.count != self._agreed_ranks:
-            raise Regrouped
+    def check_samples(self) -> None:
+        """Raise StartAgain if the samples so far are of no use."""
+        if self.ranks.is_sampling and (self.starts_again or self.ranks.count != self._agreed_ranks):
+            raise StartAgain
 
     def prepare(self, variant: VariantRun, lines_up: bool = True) -> None:
         """Before a later call. No rank goes on alone into code that may communicate."""
@@ -210,18 +245,67 @@ class PointRun:
         self.switch_to(variant)
         before = self.guard.events.copy()
         with self.attempt(variant):
-            yield
-            variant.work.add_sample(count, self.guard.events - before)
+            try:
+                yield
+            except UsageError:
+                raise
+            except (Exception, SystemExit) as error:
+                logs = [other.work for other in self.variants if other.work]
+                calls = count + sum(1 + sum(made for made, _ in log.samples) for log in logs)
+                if self.ranks.are_several or not resets.cures(self.guard, variant, error, calls):
+                    raise
+                self._reset_everything(variant, hides_new_files=True)
+            else:
+                variant.work.add_sample(count, self.guard.events - before)
+                self.guard.sample_ends()
         if variant.accumulating and variant.work.has_stepped and not self.options.backward:
             variant.accumulating = []  # It accumulates on purpose.
+
+    def choose_resets(self) -> None:
+        """Linked ranks could not agree on the calls that this takes."""
+        for variant in self.active() if self.guard and not self.ranks.are_several else ():
+            assert self.guard and variant.work
+            has_changes = variant.work.state_changes() or self.guard.files.backups
+            if has_changes and not variant.work.first_events:
+                self.switch_to(variant)
+                resets.choose(self.guard, variant, functools.partial(self._time_a_call, variant))
+        self.starts_again = False
+
+    def _time_a_call(self, variant: VariantRun) -> float | None:
+        took = None
+        with self.later_calls(variant, 1), variant.pace.of_calls(1, variant.whole_call):
+            variant.prepare()
+            variant.used.wait()
+            start = self.session.now()
+            variant.code.loop(1)
+            variant.used.wait()
+            took = self.session.now() - start
+        variant.code.reset()
+        return took
+
+    def check_calls(self, variant: VariantRun, times: Sequence[float]) -> None:
+        """Raise StartAgain if the later calls differed, and resetting state may mend that."""
+        assert self.guard and variant.work
+        if variant.work.first or variant.work.first_events:
+            self.switch_to(variant)
+        if self.agree(resets.calls_differ(variant, times), lines_up=False)[0]:
+            self._reset_everything(variant, variant.work.passes_have_changed())
+            raise StartAgain
+
+    def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:
+        """An object that goes back only from now on was shared by all the variants until now."""
+        assert self.guard
+        for one in self.active() if self.guard.adopt_all() or self.ranks.are_several else [variant]:
+            resets.reset_everything(self.guard, one, hides_new_files)
+        self.starts_again = True
 
     def finish_sampling(self, variant: VariantRun, times: Sequence[float]) -> None:
         """Note whether the later calls, which took these times, did what the first did."""
         if variant.work and variant.first_call is not None and times:
             self.switch_to(variant)
-            # Compiling makes a first call slow, and says nothing of its work.
-            first_call = None if variant.compiled else variant.first_call
-            variant.notes += variant.work.notes(first_call, times, self.program.repeat_hint)
+            first_call, advice = variant.first_call_without_compiling, self.program.repeat_hint
+            notes = (one.note for one in variant.work.differences(first_call, times, advice))
+            variant.notes += itertools.islice(filter(None, notes), 1)
 
     @contextlib.contextmanager
     def attempt(self, variant: VariantRun) -> Iterator[None]:
@@ -231,7 +315,8 @@ class PointRun:
         """
         self.ranks.place["variant"] = f"variant {self.variants.index(variant) + 1}"
         try:
-            with self.ranks.sharing(Extent.VARIANT):
+            refusing = self.guard.refusing() if self.guard else contextlib.nullcontext()
+            with self.ranks.sharing(Extent.VARIANT), refusing:
                 yield
         except UsageError:
             raise
@@ -246,7 +331,8 @@ class PointRun:
                     "The first run worked and a later one failed. If the code uses something up "
                     f"or makes it grow, {self.program.repeat_hint}.",
                 )
-            if self._others_follow:  # They may need the memory that its frames hold.
+            # Other variants, or the state that goes back, may need the memory that its frames hold.
+            if self._others_follow or (self.guard and "memory" in repr(error).lower()):
                 traceback.clear_frames(error.__traceback__)
             variant.error = error
             variant.code.reset()
@@ -254,9 +340,10 @@ class PointRun:
             self.ranks.place.pop("variant", None)
 
     def agree_on_variants(self) -> None:
-        self._agreed_ranks = self.ranks.count
+        self._agreed_ranks, self.starts_again = self.ranks.count, False
         for variant in self.variants:
-            own = variant.is_slow, bool(variant.code.each), bool(variant.error), not variant.error
+            prepares = bool(variant.code.each) or variant.resets_each_call
+            own = variant.is_slow, prepares, bool(variant.error), not variant.error
             variant.is_slow, variant.has_each, fails, works = map(bool, self.agree(*own))
             if fails and works:  # It failed before these ranks knew of each other.
                 self._share_failure(variant)

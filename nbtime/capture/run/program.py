@@ -40,6 +40,10 @@ class BoundVariant:
     #: Names that it counts with and branches on, although each call starts from their first values.
     counters: Sequence[str] = ()
 
+    def emptied(self) -> "BoundVariant":
+        """One that holds nothing of the user's, and runs nothing."""
+        return BoundVariant(name=self.name, scope=Scope(), call=_nothing, loop=lambda _: None)
+
 
 class Program:
     """Set-up and variants that can be made ready at any point of a sweep."""
@@ -60,8 +64,11 @@ class Program:
     def keep_names(self, undo: Undo) -> None:
         """Have the names that the code assigns put back."""
 
-    def pin(self, names: Iterable[str]) -> Mapping[str, Any]:
-        """From now on, run with what these global variables hold at present. Returns that."""
+    def pin(self, names: Iterable[str]) -> None:
+        """From now on, run with what these global variables hold at present, while that lives."""
+
+    def pinned(self) -> Mapping[str, Any]:
+        """Those values. Refuses if one of them is gone."""
         return {}
 
     def prepare(self, point: Mapping[str, Any]) -> list[BoundVariant]:

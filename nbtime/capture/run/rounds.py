@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from nbtime.capture.run.point import PointRun, Regrouped
+from nbtime.capture.run.point import PointRun, StartAgain
 from nbtime.capture.run.status import Status
 from nbtime.capture.run.variant import VariantRun
 
@@ -88,14 +88,18 @@ class Rounds(Generic[_Meter]):
         """Have `take_samples` run the rounds, up to an interrupt."""
         if not self._point.interrupt:
             with self._point.until_interrupted(), self._kept_whole():
-                while not self._ends_with_the_same_ranks(take_samples):
+                self._point.choose_resets()
+                self._start = self._point.session.now()
+                while not self._finishes(take_samples):
                     self._start_again()
 
-    def _ends_with_the_same_ranks(self, take_samples: Callable[[], None]) -> bool:
+    def _finishes(self, take_samples: Callable[[], None]) -> bool:
         try:
             self._point.ranks.is_sampling = True
             take_samples()
-        except Regrouped:
+            for meter in self.live:
+                self._point.check_calls(meter.variant, meter.samples)
+        except StartAgain:
             return False
         finally:
             self._point.ranks.is_sampling = False
@@ -167,7 +171,7 @@ class Rounds(Generic[_Meter]):
             meter.sample()
             now, is_too_long = point.session.now(), meter.samples[-1] > point.options.max_call
             took, is_slow, self.elapsed = point.agree(now - began, is_too_long, now - self._start)
-        point.check_ranks()
+        point.check_samples()
         self._took[meter] = took
         # One slow call among many, such as a pause of the whole process, does not end sampling.
         if meter.judges_slowness and len(meter.samples) == 1 and is_slow:

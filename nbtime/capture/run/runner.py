@@ -84,6 +84,8 @@ class Runner:
         self._keeps_partial = False
         #: Raised once the point that it cut short has joined the result.
         self._interrupt: KeyboardInterrupt | None = None
+        #: The first `sys.exit` of the code, to be raised once the result is safe.
+        self.exit: SystemExit | None = None
         #: Made anew for each call of `measure`.
         self._ranks: Ranks
 
@@ -135,12 +137,13 @@ class Runner:
 
     def raise_if_hopeless(self) -> None:
         """Raise the first error of a variant that failed at every point of the grid."""
-        errors, self._errors = self._errors, {}
-        if self.missing():  # Under `live`, the sliders may yet reach points that work.
-            return
-        for variant, error in errors.items():
-            if all(cell.error for cell in self.result.cells if cell.variant == variant):
-                raise error
+        try:
+            # Under `live`, the sliders may yet reach points that work.
+            for variant in () if self.missing() else list(self._errors):
+                if all(cell.error for cell in self.result.cells if cell.variant == variant):
+                    raise self._errors.pop(variant)
+        finally:
+            self.forget_errors()
 
     @property
     def awaits_profiles(self) -> int:
@@ -156,7 +159,8 @@ class Runner:
         self._changes.append(Note(Code.CHANGED_SINCE, text, topic=str(len(self._changes))))
 
     def forget_errors(self) -> None:
-        self._errors.clear()
+        while self._errors:  # An error and its frames are a cycle, which would hold the code.
+            self._errors.popitem()[1].__traceback__ = None
 
     def only_result(self) -> Result:
         """The result of a run with no axes and one variant."""
@@ -205,7 +209,8 @@ class Runner:
     def _point_run(
         self, current: session.Session, point: Point, variants: list[str], options: Options
     ) -> Iterator[PointRun]:
-        ranks = self._ranks
+        ranks, closing = self._ranks, session.Undo()
+        current.undo.push(closing.unwind)  # Only once the caller has read the run.
         with ranks.ending_together(Extent.POINT), current.undo.scope():
             current.undo.push(ranks.forget_starting_lines)
             if options.threads:
@@ -214,8 +219,8 @@ class Runner:
                 count = point["threads"] if options.sweeps_threads else options.threads[0]
                 torch.set_num_threads(int(count))
             values = axes_module.values_at(self._user_axes, point)
-            run = PointRun(current, self.program, values, options, ranks, self._listener)
-            run.variants = [variant for variant in run.variants if variant.code.name in variants]
+            run = PointRun(current, self.program, values, options, ranks, variants, self._listener)
+            closing.push(run.close)
             yield run
 
     def _profile_next(self, current: session.Session) -> None:
@@ -312,7 +317,9 @@ class Runner:
                 self._fallen_back.add(name)
             if name in self._fallen_back:
                 result.notes.append(_FELL_BACK)
-            if variant.is_slow and not options.once and (size := self._size(point)) is not None:
+            self.exit = self.exit or variant.exit
+            is_too_slow = variant.is_slow and not (options.once or variant.exit)
+            if is_too_slow and (size := self._size(point)) is not None:
                 self._too_slow[self._slow_key(name, point)] = size
         if waiting := [variant.code.name for variant in results if variant.awaits_profile]:
             self._unprofiled.append((point, waiting))
@@ -325,7 +332,8 @@ class Runner:
             notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
             self._collector.add(point, variant, None, error=f"skipped: {why}", skipped=True)
         elif isinstance(outcome, Exception):
-            self._errors.setdefault(variant, outcome)
+            if self._errors.setdefault(variant, outcome) is not outcome:
+                outcome.__traceback__ = None
             error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
             text = " · ".join([f"Failed with {error}", *hints])
             notes = [Note(Code.FAILED, text, topic=failures.cause(outcome))]
@@ -333,9 +341,10 @@ class Runner:
         else:
             notes = outcome.notes
             threads = None if self._options.sweeps_threads else outcome.environment["threads"]
-            ranks = {key: n for key, n in self.result.environment.items() if key == "ranks"}
+            known = self.result.environment
+            of_any_point = {key: known[key] for key in ("ranks", "reset") if key in known}
             conditions = outcome.environment | environment.describe(self._used)
-            self.result.environment = ranks | conditions | {"threads": threads}
+            self.result.environment = of_any_point | conditions | {"threads": threads}
             self._collector.add(point, variant, outcome)
         for note in notes:
             self._remarks.add(variant, point, note)

@@ -24,6 +24,9 @@ REWARM_S = 10e-3
 CONFIRM_S = 0.03
 RESTART_S = 0.15
 WARM_UP_TOLERANCE = 0.05
+#: Calls in a block are like a single one unless they are this much slower, or unless that one
+#: takes this many times as long, plus this share of a block for being timed alone.
+BLOCK_TOLERANCE, BLOCK_FACTOR, SINGLE_CALL_SHARE = 1.2, 2, 0.02
 
 
 class BlockMeter(Meter):
@@ -60,7 +63,7 @@ class BlockMeter(Meter):
         if self.variant.needs_preparing or self._flush:
             spans = [self._single_call() for _ in range(number)]
         else:
-            spans = [self._span(number)]
+            spans = [self._block(number)]
         wall, host, device = (sum(column) / number for column in zip(*spans, strict=True))
         self.samples.append(wall)
         if self.variant.used.used:
@@ -75,6 +78,28 @@ class BlockMeter(Meter):
     def start_again(self) -> None:
         super().start_again()
         self.number = self._point.options.number or 1
+
+    def try_blocks(self, target: float) -> None:
+        """Timing short calls one at a time inflates them. So a reset comes only before each block,
+        if calls in a block take as long as one straight after a reset."""
+        variant = self.variant
+        with self._point.later_calls(variant, 6):
+            single = self._single_call()[0]
+            if single < target:
+                single = median(self._single_call()[0] for _ in range(5))
+        if not (variant.may_run_in_blocks and self._point.is_active(variant) and single < target):
+            return
+        most_calls = self._point.options.number or MAX_NUMBER
+        number = min(math.ceil(2 * target / max(single, 1e-7)), most_calls)
+        with self._point.later_calls(variant, 3 * number):
+            in_block = min(self._block(number)[0] for _ in range(3)) / number
+            most = BLOCK_FACTOR * in_block + SINGLE_CALL_SHARE * target
+            variant.runs_in_blocks = in_block / BLOCK_TOLERANCE <= single <= most
+
+    def _block(self, number: int) -> tuple[float, float, float]:
+        if self.variant.reset:
+            self.variant.reset()
+        return self._span(number)
 
     def _prepare(self) -> None:
         self._point.prepare(self.variant)
@@ -133,6 +158,10 @@ def sample_calls(point: PointRun) -> dict[VariantRun, BlockMeter]:
 
 def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
     options, warm_up = point.options, min(WARM_UP_S, point.budget / 2)
+    for meter in rounds.live:
+        if meter.variant.may_run_in_blocks and options.number != 1 and not point.ranks.are_several:
+            meter.try_blocks(meter.block_target())
+            point.check_samples()
     if options.number is None:
         for meter in rounds.live:
             _calibrate(point, rounds, meter)

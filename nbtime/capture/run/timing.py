@@ -122,9 +122,13 @@ def _periodic_step(variant: VariantRun, samples: list[float]) -> Iterator[Note]:
 def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
     work = {}
     for name, amount in amounts.items():
-        to_float = getattr(amount, "__float__", None)
-        work[name] = to_float() if to_float else -1.0
-        if not 0 <= work[name] < float("inf"):
+        try:
+            work[name] = float(amount) if hasattr(amount, "__float__") else -1.0
+        except OverflowError:
+            work[name] = float("inf")
+        if work[name] > units.LARGEST:
+            raise UsageError(f"{name} is too large: it must come to less than {units.LARGEST:g}.")
+        if not work[name] >= 0:
             raise UsageError(f"{name} must come to a number of 0 or more, not {amount!r}.")
     return work
 

@@ -1,5 +1,6 @@
 """Module trees of the variants of one point."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -75,6 +76,13 @@ def back_propagate(value: Any) -> None:
     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
 
 
+def _whole_call(variant: VariantRun, backward: bool) -> Any:
+    value = variant.code.call()
+    if backward and not variant.exit:
+        back_propagate(value)
+    return value
+
+
 class _Subject:
     """One variant, from its first call to its tree."""
 
@@ -85,18 +93,13 @@ class _Subject:
         self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
         self._tracer.sees_phases = True
         self._insides = Insides(point.session, self._tracer) if point.options.compiled else None
-        self._call = point.keeping_profile(variant, self._whole_call)
+        variant.whole_call = functools.partial(_whole_call, variant, point.options.backward)
+        self._call = point.keeping_profile(variant, variant.whole_call)
         self._inspector = Inspector(point, variant, self._tracer, self._call)
         self._found_device_late = False
         self._timed_device = variant.used.name
         self.traced = TracedMeter(point, variant, self._call, self._tracer)
         self.untraced = UntracedMeter(point, variant, self._call)
-
-    def _whole_call(self) -> Any:
-        value = self._variant.code.call()
-        if self._point.options.backward:
-            back_propagate(value)
-        return value
 
     def first_call(self) -> None:
         """Traced too, since it may be the only one. The compiler does not see the tracer."""

@@ -1,5 +1,6 @@
 """What became of one variant at one point."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -23,12 +24,16 @@ class VariantRun:
     reach: Reach
     used: devices.Devices
     pace: Pace
+    #: One call, with the backward pass that a tree may add to it.
+    whole_call: Callable[[], object]
     first_call: float | None = None
     has_made_first_call: bool = False
     #: Whether an interrupt ended its only run, whose profile so far is kept.
     is_cut_short: bool = False
     #: Whether a call took longer than `max_call`, so that it is not run again.
     is_slow: bool = False
+    #: The `sys.exit` that ended its first call, after which it is not run again either.
+    exit: SystemExit | None = None
     compiled: bool = False
     compile_s: float = 0.0
     #: Whether the compiler gave up on a function here, and left it eager.
@@ -43,8 +48,23 @@ class VariantRun:
     work: WorkLog | None = None
     #: The tensors that the first call gave a gradient, and that later calls would add to.
     accumulating: list[torch.Tensor] = field(default_factory=list)
-    #: Whether there is an each-section, here or on a linked rank.
+    #: Whether there is an each-section or a reset, here or on a linked rank.
     has_each: bool = False
+    #: Puts back the state that a call changes, where the calls would otherwise differ.
+    reset: Callable[[], None] | None = None
+    resets_everything: bool = False
+    #: Whether a reset before each block of short calls may do, and whether it was found to.
+    may_run_in_blocks: bool = False
+    runs_in_blocks: bool = False
+
+    @property
+    def first_call_without_compiling(self) -> float | None:
+        """Compiling makes a first call slow, and says nothing of its work."""
+        return None if self.compiled else self.first_call
+
+    @property
+    def resets_each_call(self) -> bool:
+        return self.reset is not None and not self.runs_in_blocks
 
     @property
     def has_compiled_code(self) -> bool:
@@ -52,10 +72,19 @@ class VariantRun:
 
     @property
     def needs_preparing(self) -> bool:
-        return bool(self.has_each or self.accumulating)
+        return bool(self.has_each or self.accumulating or self.resets_each_call)
+
+    def close(self) -> None:
+        """Let go of the user's objects. Much that refers to a variant is freed only by `gc`."""
+        self.reach.clear()
+        self.code = self.code.emptied()
+        self.whole_call, self.reset, self.work, self.error = self.code.call, None, None, None
+        self.accumulating = []
 
     def prepare(self) -> None:
         """Untimed, before a call, so that it starts as the first did."""
+        if self.reset:
+            self.reset()
         for tensor in self.accumulating:
             tensor.grad = None
         if self.code.each:
@@ -81,7 +110,10 @@ def call_notes(variant: VariantRun, options: Options) -> list[str]:
                 f"{units.seconds(variant.first_call)}{spent}.",
             )
         )
-    if variant.is_slow and not options.once:
+    if variant.exit and (variant.exit.code or not options.once):
+        text = f"The code ended in sys.exit({variant.exit.code!r}), and ran a single time."
+        notes.append(Note(Code.EXITED, text))
+    elif variant.is_slow and not options.once:
         limit = units.seconds(options.max_call)
         notes.append(
             Note(

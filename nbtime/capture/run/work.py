@@ -1,13 +1,15 @@
-"""Noticing that a variant's calls do not all do the same work, and saying what to type."""
+"""Noticing that a variant's calls do not all do the same work."""
 
 import collections
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean, median
 
 from nbtime import units
-from nbtime.capture.state import footprint
-from nbtime.capture.state.footprint import Change, Footprint
+from nbtime.capture.state import footprint, records
+from nbtime.capture.state.footprint import Footprint, Size
 from nbtime.capture.state.guard import BACKWARD, Guard
+from nbtime.capture.state.memory import Memory
 from nbtime.notes import Code, Note
 from nbtime.stats.summary import drift, heavy_tail
 
@@ -19,9 +21,21 @@ EVEN_SHARE = 0.75
 RARE = 0.6
 #: Later calls with this many times fewer backward passes found the training done.
 FEWER_PASSES = 2
+#: Calls that change an object and become this many times slower are slowed by it.
+SLOWING = 1.5
 #: So many rare steps show their rhythm.
 CYCLES = 3
 Events = collections.Counter[object]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A way in which the later calls did other work than the first."""
+
+    #: Whether putting state back before each call may end it.
+    can_be_undone: bool
+    #: What to say if that is not so, or did not help.
+    note: Note | None
 
 
 class WorkLog:
@@ -29,19 +43,25 @@ class WorkLog:
 
     def __init__(self, guard: Guard, reaches_an_optimizer: bool) -> None:
         self._guard, self._reaches_an_optimizer = guard, reaches_an_optimizer
-        self._before = footprint.of(guard.snapshot) if guard.has_run_code else {}
+        self._before = footprint.of(guard.snapshot, values=False) if guard.has_run_code else {}
         self._events_before = guard.events.copy()
-        self._first: Footprint = {}
+        #: What the first call changed. For code that trains, that leaves out tensors' values.
+        self.first: Footprint = {}
         self.first_events: Events = collections.Counter()
         #: For each later sample, warm-up included: its calls, and its backward passes and steps.
         self.samples: list[tuple[int, Events]] = []
         self._samples_with_a_step = 0
+        #: The objects that held more tensors, or a larger graph, after each call.
+        self.leaks: Footprint = {}
 
     def first_call_ends(self) -> None:
-        self._first = footprint.of(self._guard.snapshot)
-        self.first_events = self._guard.events - self._events_before
-        if self._first and not self.first_events:
-            self._guard.expect_other_work()
+        guard = self._guard
+        guard.adopt()
+        self.first_events = guard.events - self._events_before
+        changes = footprint.of(guard.snapshot, values=not self.first_events)
+        self.first = {r: c for r, c in changes.items() if not c.is_same_as(self._before.get(r))}
+        if self.first or self.first_events or guard.files.backups or guard.has_drawn():
+            guard.expect_any_write()
 
     def add_sample(self, calls: int, events: Events) -> None:
         self.samples.append((calls, events))
@@ -50,6 +70,36 @@ class WorkLog:
     @property
     def has_stepped(self) -> bool:
         return _has_a_step(self.first_events) or self._samples_with_a_step > 0
+
+    @property
+    def wrote_values(self) -> bool:
+        return any(isinstance(record, Memory) for record in self.first)
+
+    @property
+    def has_lasting_effects(self) -> bool:
+        """Whether each call changes a file, or something that is not put back."""
+        return bool(self._guard.files.backups) or not all(c.is_owned for c in self.first.values())
+
+    def state_changes(self) -> Footprint:
+        """Those that go back. A global variable that only counts the calls is left to do so."""
+        return {
+            record: change
+            for record, change in self.first.items()
+            if change.is_owned and not (isinstance(record, records.Variables) and record.is_plain())
+        }
+
+    def look_again(self) -> Footprint:
+        """What the first call changed, as it is now. The variant's own state must be in place."""
+        last = footprint.of(self._guard.snapshot, self.first)
+        for record, change in last.items():
+            if self._has_grown(record, last, "elements") or self._has_grown(record, last, "nodes"):
+                self.leaks[record] = change
+        return last
+
+    def _has_grown(self, record: records.Record, last: Footprint, measure: str) -> bool:
+        moments = (one.get(record) for one in (self._before, self.first, last))
+        before, first, later = (getattr(m.size if m else Size(), measure) for m in moments)
+        return bool(before < first < later)
 
     def may_show_more(self, times: Sequence[float]) -> bool:
         """Whether there are signs of a rare step that these samples do not yet show well."""
@@ -72,75 +122,64 @@ class WorkLog:
                 periods.append(_period(counts, number))
         return max(periods, default=None)
 
-    def notes(
+    def differences(
         self, first_call: float | None, times: Sequence[float], advice: str
-    ) -> Iterator[Note]:
+    ) -> Iterator[Difference]:
         """Call it with the variant's own state in place, once its `times` are sampled."""
-        last = footprint.of(self._guard.snapshot) if self._first else {}
-        own = {
-            r: change
-            for r, change in self._first.items()
-            if not change.is_same_as(self._before.get(r))
-        }
-        if why := self._why_only_the_first(own, last, first_call, median(times)):
-            yield Note(
+
+        def first_only(why: str) -> Note:
+            return Note(
                 Code.FIRST_CALL_ONLY,
                 f"Only the first call did the work: {why}. The times here are those of the later "
                 f"calls. If the code uses something up, {advice}.",
             )
-        elif grown := self._grown(own, last, is_slowing=(drift(times) or 1) > 1):
-            yield Note(
-                Code.GROWING,
-                f"The calls do not do the same work: {units.listing(grown)} grew with each of "
-                f"them. To time one size, {advice}.",
-            )
 
-    def _why_only_the_first(
-        self, first: Footprint, last: Footprint, first_call: float | None, later: float
-    ) -> str | None:
-        if self.first_events[BACKWARD] and not any(events for _, events in self.samples):
-            trainers = list(self._guard.trainers.values())[-1:]
-            return (
-                f"{trainers[0] if trainers else 'the code'} ran no backward pass in the later ones"
-            )
-        most = max((events[BACKWARD] / calls for calls, events in self.samples), default=0.0)
-        if most >= 1 and most * FEWER_PASSES <= self.first_events[BACKWARD]:
-            return (
-                f"it ran {self.first_events[BACKWARD]:,} backward passes, and no later one more "
-                f"than {units.count(most)}"
-            )
-        if first_call is None or first_call < max(
-            FIRST_CALL_FACTOR * later, later + FIRST_CALL_EXCESS_S
-        ):
-            return None
-        # An optimizer makes its state in the first call, and that is only a part of each step.
-        still_trains = any(
-            change.is_owned and change.is_of_a_tensor and not change.is_same_as(first.get(record))
+        last, later = self.look_again(), median(times)
+        if self.passes_have_changed():
+            why = self._too_few_passes()
+            yield Difference(True, first_only(why) if why else None)
+        is_slow = (first_call or 0) >= max(FIRST_CALL_FACTOR * later, later + FIRST_CALL_EXCESS_S)
+        once = [c for r, c in self.first.items() if not c.is_owned and c.is_same_as(last.get(r))]
+        if is_slow and once:
+            names = units.listing(list({change.name: None for change in once}))
+            why = f"it took {units.seconds(first_call)}, and was the only one to change {names}"
+            yield Difference(any(change.can_go_back for change in once), first_only(why))
+        slowing = drift(times) or 1
+        grown = [
+            change
             for record, change in last.items()
-        )
-        names = {
-            change.name: None
-            for record, change in first.items()
-            if change.is_same_as(last.get(record)) and not (change.is_owned and still_trains)
-        }
-        if not names:
-            return None
-        changed = units.listing(list(names))
-        return f"it took {units.seconds(first_call)}, and was the only one to change {changed}"
+            if self._has_grown(record, last, "elements")
+            or (slowing > 1 and self._has_grown(record, last, "items"))
+        ]
+        if grown:
+            names = units.listing(list({change.name: None for change in grown}))
+            text = (
+                f"The calls do not do the same work: {names} grew with each of them. To time one "
+                f"size, {advice}."
+            )
+            yield Difference(any(change.can_go_back for change in grown), Note(Code.GROWING, text))
+        counting = (c for r, c in last.items() if c.can_go_back and not c.is_same_as(self.first[r]))
+        if slowing > SLOWING and not self.first_events and any(counting):
+            yield Difference(True, None)
 
-    def _grown(self, first: Footprint, last: Footprint, is_slowing: bool) -> list[str]:
-        names: dict[str, None] = {}
-        for record, change in first.items():
-            before = self._before.get(record) or Change("", False, False, False, 0, 0, ())
-            if (later := last.get(record)) is None:
-                continue
-            has_more_elements = before.elements < change.elements < later.elements
-            has_more_items = before.items < change.items < later.items
-            # A list of the user's that merely logs the calls has its own note.
-            is_models_own = change.is_owned and not change.is_in_library
-            if has_more_elements or (has_more_items and (is_models_own or is_slowing)):
-                names[change.name] = None
-        return list(names)
+    def passes_have_changed(self) -> bool:
+        """Whether the count of backward passes left the first call's, and never came back."""
+        first = self.first_events[BACKWARD]
+        counts = [events[BACKWARD] / calls for calls, events in self.samples]
+        tail = next((counts[i:] for i, count in enumerate(counts) if count != first), [])
+        # A single call with more of them may be one that comes now and then.
+        return bool(first and tail) and (max(tail) < first or (len(tail) > 1 and min(tail) > first))
+
+    def _too_few_passes(self) -> str | None:
+        first = self.first_events[BACKWARD]
+        most = max(events[BACKWARD] / calls for calls, events in self.samples)
+        if not most:
+            return "the later ones ran no backward pass"
+        if most >= 1 and most * FEWER_PASSES <= first:
+            return (
+                f"it ran {first:,} backward passes, and no later one more than {units.count(most)}"
+            )
+        return None
 
 
 def _has_a_step(events: Events) -> bool:

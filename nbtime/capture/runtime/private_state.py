@@ -39,6 +39,16 @@ COMPILERS_MARKS = (
 )
 #: Compiled code calls this function with the inputs that it is about to write.
 COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
+#: The method that counts a tensor's references in C++. Without it nothing is freed early.
+USE_COUNT = Name("torch:Tensor._use_count")
+#: Whether a storage is in use by other tensors is asked of this function.
+STORAGE_USE_COUNT = Name("torch._C:_storage_Use_Count")
+#: The methods of torch's C++ classes that write to a path, which is their first argument.
+FILE_WRITERS = (
+    Name("torch._C:PyTorchFileWriter.__init__", Feature.REPEATS),
+    Name("torch._C:ScriptModule.save"),
+    Name("torch._C:ScriptFunction.save"),
+)
 
 
 @contextlib.contextmanager

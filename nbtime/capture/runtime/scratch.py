@@ -1,7 +1,10 @@
 """Room for work of nbtime's own on a device, which the user's code must not notice."""
 
 import contextlib
+import functools
+import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,9 @@ from nbtime.capture.runtime import devices, private
 
 HOST_MEMORY = Path("/proc/meminfo")
 CONTAINER = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+#: Where no limit can be read, as on macOS and Windows, this much RAM is taken to be free.
+_ASSUMED_FREE_BYTES = 2**31
 
 
 def _number(path: Path, pattern: str) -> int | None:
@@ -23,12 +29,40 @@ def _number(path: Path, pattern: str) -> int | None:
 
 
 def _free_on_host() -> list[int]:
-    """By each limit that can be read."""
-    kibibytes = _number(HOST_MEMORY, r"^MemAvailable:\s+(\d+)")
-    limit = _number(CONTAINER / "memory.max", r"^(\d+)")
-    held = _number(CONTAINER / "memory.stat", r"^anon (\d+)")
-    free = [] if kibibytes is None else [kibibytes * 1024]
-    return free if limit is None or held is None else [*free, limit - held]
+    """By each limit that can be read: the machine's, the container's and the process's."""
+    available = _number(HOST_MEMORY, r"^MemAvailable:\s+(\d+)")
+    free = [] if available is None else [available * 1024]
+    for limit_file, limit_pattern, use_file, use_pattern, unit in (
+        (CONTAINER / "memory.max", "^", CONTAINER / "memory.stat", "^anon ", 1),
+        (_PROCESS / "limits", r"^Max address space\s+", _PROCESS / "status", r"^VmSize:\s+", 1024),
+        (_PROCESS / "limits", r"^Max data size\s+", _PROCESS / "status", r"^VmData:\s+", 1024),
+    ):
+        if (limit := _number(limit_file, limit_pattern + r"(\d+)")) is not None:
+            free.append(limit - unit * (_number(use_file, use_pattern + r"(\d+)") or 0))
+    return free
+
+
+def free_on_host() -> int:
+    return min(_free_on_host(), default=_ASSUMED_FREE_BYTES)
+
+
+@functools.lru_cache(maxsize=8)
+def is_in_memory(folder: str) -> bool:
+    """Whether files there take up RAM, as on a tmpfs."""
+    try:
+        mounts = [line.split()[1:3] for line in (_PROCESS / "mounts").read_text().splitlines()]
+    except OSError:
+        return False
+    path = Path(folder).resolve()
+    kinds = {Path(place): kind for place, kind in mounts if path.is_relative_to(place)}
+    return bool(kinds) and kinds[max(kinds)] in ("tmpfs", "ramfs")
+
+
+def temporary_folder() -> str:
+    """The usual one, unless that is in RAM and /var/tmp is on a disk."""
+    usual, other = tempfile.gettempdir(), "/var/tmp"
+    is_better = is_in_memory(usual) and os.access(other, os.W_OK) and not is_in_memory(other)
+    return other if is_better else usual
 
 
 def require(device: torch.device, nbytes: int) -> None:

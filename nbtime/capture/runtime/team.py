@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
+import torch
 from torch import distributed
 
 from nbtime import units
@@ -20,6 +21,8 @@ PATIENCE_S, PATIENCE_GAPS = 10.0, 3
 #: How often a waiting rank looks whether a meeting in another room was called off.
 LOOK_ROUND_S = 0.1
 FAREWELL_S = 1.0
+#: How often a waiting rank checks that the next one is alive, and a tag that no message has.
+CHECK_ALIVE_S, _UNUSED_TAG = 2.0, 2**31 - 1019
 
 
 def _union(messages: list[Message]) -> Message:
@@ -27,6 +30,24 @@ def _union(messages: list[Message]) -> Message:
         key: hex(functools.reduce(operator.or_, (int(one[key], 16) for one in messages)))
         for key in ("known", "heard")
     }
+
+
+def _next_rank(ranks: RankSet) -> int:
+    """Each rank looks after the next, and the last after the first."""
+    later = ranks >> (shift := distributed.get_rank() + 1) << shift or ranks
+    return (later & -later).bit_length() - 1
+
+
+def _has_exited(rank: int) -> bool:
+    """Gloo refuses at once to receive over a closed connection. No other backend can tell."""
+    world: Any = distributed.group.WORLD
+    if "cpu:gloo" not in distributed.get_backend_config(world):
+        return False
+    try:
+        world.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+    except RuntimeError:
+        return True
+    return False
 
 
 class Team:
@@ -37,7 +58,7 @@ class Team:
         self.ranks: RankSet = 0 if group is None else links.members(group)
         self._rooms: dict[RankSet, Room] = {}
         self._last_met, self._longest_gap = time.monotonic(), 0.0
-        self._next_look = 0.0
+        self._next_look = self._next_check = 0.0
 
     @property
     def size(self) -> int:
@@ -83,8 +104,9 @@ class Team:
             return merge(messages)
         self._open([ranks])
         room, self._next_look = self._rooms[ranks], LOOK_ROUND_S
+        self._next_check = CHECK_ALIVE_S
         try:
-            return room.meet(message, merge, functools.partial(self._doubt, room))
+            return room.meet(message, merge, functools.partial(self._doubt, ranks))
         except CalledOff as off:
             self.call_off(cast(Trouble, off.notice), but_in=room)
             raise
@@ -92,13 +114,18 @@ class Team:
             self.call_off(troubles.of(interrupt, Extent.RUN))
             raise
 
-    def _doubt(self, room: Room, waited: float) -> Message | None:
+    def _doubt(self, ranks: RankSet, waited: float) -> Message | None:
         if waited < self._next_look:
             return None
         self._next_look = waited + LOOK_ROUND_S
         for other in self._rooms.values():
-            if other is not room and (notice := other.notice()):
+            if other is not self._rooms[ranks] and (notice := other.notice()):
                 return notice
+        if waited > self._next_check:
+            self._next_check = waited + CHECK_ALIVE_S
+            if _has_exited(peer := _next_rank(ranks)):
+                text = f"Rank {peer} has exited or was killed: its connection is closed."
+                return dict(troubles.new(Extent.RUN, text))
         if waited > PATIENCE_S + PATIENCE_GAPS * self._longest_gap and (worry := self._worry()):
             return dict(worry)
         if 0 < meetings.building().timeout_s < waited:

@@ -10,13 +10,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
 
 from nbtime.capture.runtime import compiled_regions, patches, private, private_state
 from nbtime.capture.runtime.session import Undo
+from nbtime.capture.runtime.threads import Threads
 from nbtime.capture.state import memory
 
 #: The norms write these, although their schemas do not say so.
@@ -25,7 +25,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 class Listener(Protocol):
     def before_write(self, storage: torch.UntypedStorage) -> None: ...
-    def before_read(self, storage: torch.UntypedStorage) -> None: ...
+    def after_operator(self, results: list[torch.UntypedStorage]) -> None: ...
     def before_compiled_code(self) -> None: ...
 
 
@@ -46,6 +46,15 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     return written
 
 
+@functools.cache
+def _makes_new_tensors(operator: Any) -> bool:
+    if not hasattr(operator, "overloadpacket"):
+        return True
+    schema = private.schema(operator)
+    is_filled_outside = schema.name == "aten::lift_fresh"  # as by torch.tensor()
+    return is_filled_outside or not any(result.alias_info for result in schema.returns)
+
+
 def _storages(value: object) -> Iterator[torch.UntypedStorage]:
     if isinstance(value, torch.Tensor) and memory.is_usual(value):
         with contextlib.suppress(RuntimeError):  # Some, such as lazy ones, have no storage.
@@ -60,7 +69,7 @@ def _storages(value: object) -> Iterator[torch.UntypedStorage]:
 class Barrier(private.DispatchMode):
     """Watches from now until the undo scope ends."""
 
-    def __init__(self, undo: Undo, listener: Listener) -> None:
+    def __init__(self, undo: Undo, threads: Threads, listener: Listener) -> None:
         super().__init__()
         self._listener: Listener | None = listener
         self._process = os.getpid()
@@ -68,7 +77,7 @@ class Barrier(private.DispatchMode):
         self._in_eager_code = Undo()
         self._thread = threading.get_ident()
         undo.push(self._stop)
-        self._follow_threads(undo)
+        undo.add_to(threads.contexts, self._on_another_thread)
         patches.compiled_writes(undo, self._announce)
         compiled_regions.watch(undo, self._step_aside, self._come_back)
         self._come_back()
@@ -93,10 +102,11 @@ class Barrier(private.DispatchMode):
             return func(*args, **kwargs)
         for position, name in _written_arguments(func):
             self._announce(args[position] if position < len(args) else kwargs.get(name))
-        with private_state.no_torch_functions():
-            for storage in _storages(args):
-                listener.before_read(storage)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _makes_new_tensors(func):
+            with private_state.no_torch_functions():
+                listener.after_operator(list(_storages(result)))
+        return result
 
     def _leave_this_thread(self) -> None:
         """For a thread or process that outlives the watch. It cannot leave inside an operator."""
@@ -129,7 +139,7 @@ class Barrier(private.DispatchMode):
 
             return watched
 
-        for name in ("numpy", "__dlpack__"):
+        for name in ("numpy", "__dlpack__", "data_ptr"):
             undo.set_on_class(torch.Tensor, name, giving_away(getattr(torch.Tensor, name)))
         resize = torch.UntypedStorage.resize_
 
@@ -140,39 +150,10 @@ class Barrier(private.DispatchMode):
 
         undo.set_on_class(torch.UntypedStorage, "resize_", watched_resize)
 
-    def _on_its_thread(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def _on_another_thread(self) -> Iterator[None]:
         try:
-            if self._listener:
-                self.switch_on_beneath()
-            return work(*args, **kwargs)
+            self.switch_on_beneath()
+            yield
         finally:
             self.switch_off()
-
-    def _follow_threads(self, undo: Undo) -> None:
-        start, submit, inside = threading.Thread.start, ThreadPoolExecutor.submit, threading.local()
-
-        def watched_start(thread: threading.Thread) -> None:
-            # A pool's workers are watched task by task.
-            if self.is_on and not getattr(inside, "submit", False):
-                run, own = thread.run, vars(thread)
-
-                def watched_run() -> None:
-                    del own["run"]
-                    self._on_its_thread(run)
-
-                own["run"] = watched_run
-            start(thread)
-
-        def watched_submit(
-            pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any
-        ) -> Any:
-            if not self.is_on:
-                return submit(pool, work, *args, **kwargs)
-            try:
-                inside.submit = True
-                return submit(pool, functools.partial(self._on_its_thread, work), *args, **kwargs)
-            finally:
-                inside.submit = False
-
-        undo.set_on_class(threading.Thread, "start", watched_start)
-        undo.set_on_class(ThreadPoolExecutor, "submit", watched_submit)

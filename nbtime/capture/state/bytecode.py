@@ -12,6 +12,8 @@ class Names:
 
     reads: dict[str, None] = field(default_factory=dict)
     writes: set[str] = field(default_factory=set)
+    #: Those that it assigns before it reads them.
+    assigned_first: set[str] = field(default_factory=set)
     #: Every global name, attribute name and short string.
     words: set[str] = field(default_factory=set)
 
@@ -24,6 +26,8 @@ def names_in(code: types.CodeType) -> Names:
             names.reads[step.argval] = None
         elif step.opname in ("STORE_GLOBAL", "STORE_NAME", "DELETE_GLOBAL", "DELETE_NAME"):
             names.writes.add(step.argval)
+            if step.argval not in names.reads:
+                names.assigned_first.add(step.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)

@@ -1,128 +1,155 @@
-"""Copying large tensors only when needed: just before a write, or where one could go unseen."""
+"""Large tensors: copying them before they may be written, and freeing those that were dropped."""
 
 import contextlib
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from nbtime.capture.runtime import devices, private
+from nbtime.capture.runtime import devices, private, private_state
 from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.runtime.session import Session
-from nbtime.capture.state.adoption import Adopter
+from nbtime.capture.runtime.session import Undo
+from nbtime.capture.runtime.threads import Threads
+from nbtime.capture.state import release
 from nbtime.capture.state.barrier import Barrier
 from nbtime.capture.state.memory import Memory
-from nbtime.capture.state.ownership import is_owner
-from nbtime.capture.state.snapshot import Snapshot
+from nbtime.capture.state.randomness import RandomState
+from nbtime.capture.state.reach import Reach
+from nbtime.capture.state.snapshot import Changes, Snapshot
+from nbtime.capture.state.store import Store
 
-#: The most that is copied only in case a later call writes it, such as a teacher's weights.
-PRECAUTION_BYTES = 4 * 2**30
+#: Dropped tensors are looked for each time that operators have made this share of all the bytes.
+_SHARE_BETWEEN_LOOKS = 1 / 32
+Pause = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Copier:
+    """A barrier's listener. `announce` is told how many bytes are about to be copied."""
+
     def __init__(
         self,
-        session: Session,
-        used: devices.Devices,
         snapshots: Sequence[Snapshot],
-        adopter: Adopter,
+        store: Store,
+        paused: Pause,
+        announce: Callable[[int], None],
     ) -> None:
-        self._session, self._used, self._snapshots, self._adopter = (
-            session,
-            used,
-            snapshots,
-            adopter,
-        )
-        self._lock = threading.RLock()
+        self._snapshots, self._store, self._paused = snapshots, store, paused
+        self._announce = announce
         self._barrier: Barrier | None = None
-        #: Storages that an operator read. Frozen ones that a backward pass read are constants.
-        self._read: set[int] = set()
-        self._read_in_backward: set[int] = set()
-        self._room = PRECAUTION_BYTES
-        self._has_seen_compiled_code = False
+        #: The storages that the watched code made, while some of the user's data is unexamined.
+        self._made: set[int] = set()
+        self._made_bytes = 0
+        self._drops: release.DropWatch | None = None
+        #: The memory that was freed here, and so must be part of whatever is put back.
+        self.released: set[Memory] = set()
 
-    def start_again(self) -> None:
-        self._has_seen_compiled_code = False
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keep remembering and copying out of every time, and to one thread at once."""
-        with self._lock:
-            self._used.wait()
-            with self._session.pause():
-                yield
-
-    def watch_writes(self) -> None:
-        """Until the undo scope ends. Where all is copied already, there is nothing to watch."""
-        undo = self._session.undo
-        if self._barrier is None and any(snapshot.uncopied() for snapshot in self._snapshots):
+    def watch_writes(self, undo: Undo, threads: Threads) -> None:
+        """Until the undo scope ends. A small model is copied whole, and needs no watching."""
+        is_needed = any(s.is_large or s.uncopied() or s.unexamined for s in self._snapshots)
+        if self._barrier is None and is_needed:
             private.require(private.Feature.LARGE_TENSORS)
-            undo.set_attribute(self, "_barrier", Barrier(undo, self))
-
-    @property
-    def is_watching_this_thread(self) -> bool:
-        return self._barrier is not None and self._barrier.is_on
+            undo.push(self._made.clear)
+            undo.set_attribute(self, "_barrier", Barrier(undo, threads, self))
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         key = private.storage_id(storage)
+        if devices.is_capturing(storage.device):
+            return
+        latest = self._snapshots[-1]
+        if latest.unexamined and key not in self._made and key not in latest.memory:
+            self._made.add(key)
+            with self._paused():
+                self._examine_everything()
         for snapshot in self._snapshots:
             for one in list(snapshot.memory.get(key, {}).values()):
-                if not (one.is_touched or one.has_copy or devices.is_capturing(storage.device)):
-                    with self.paused():
-                        # What an object holds may yet turn out to be a trainer's.
-                        may_be_owned = one in snapshot.owned or snapshot.records[one].is_in_object
-                        if may_be_owned or self._adopter.is_a_models(one):
-                            one.take_copy()
-                        one.is_touched = True
+                if not one.has_copy:
+                    with self._paused():
+                        snapshot.copy([one])
+                one.is_touched = True
 
-    def before_read(self, storage: torch.UntypedStorage) -> None:
-        self._read.add(key := private.storage_id(storage))
-        if private.backward_pass_id() != -1:
-            self._read_in_backward.add(key)
+    def _examine_everything(self) -> None:
+        """The code writes to a tensor that the search had no time for, and may write to more."""
+        snapshot = self._snapshots[-1]
+        partial = [reach for reach in snapshot.reaches if reach.unexamined]
+        snapshot.unexamined.clear()
+        for reach in partial:
+            reach.unexamined = {}
+            snapshot.add(Reach(reach.scopes, is_limited=False))
+
+    def after_operator(self, results: list[torch.UntypedStorage]) -> None:
+        latest = self._snapshots[-1]
+        if latest.unexamined:
+            self._made.update(map(private.storage_id, results))
+        self._made_bytes += sum(storage.nbytes() for storage in results)
+        if latest.is_large and self._made_bytes > _SHARE_BETWEEN_LOOKS * latest.nbytes:
+            self._made_bytes = 0
+            self.release_dropped()
 
     def before_compiled_code(self) -> None:
-        """A compiled optimizer runs no hook, and not every backend says what it writes."""
-        if not self._has_seen_compiled_code:
-            self._has_seen_compiled_code = True
-            found = [one for snapshot in self._snapshots for one in snapshot.found.values()]
-            if optimizers := [f.value for f in found if is_a(f.value, torch.optim.Optimizer)]:
-                buffers = [f.value for f in found if f.is_registered and not is_owner(f.value)]
-                with self.paused():
-                    self.copy_holdings([*optimizers, *buffers])
-
-    def copy_holdings(self, owners: Sequence[object]) -> None:
+        """Not every backend says what it writes. Without an optimizer that is rarely a weight."""
         for snapshot in self._snapshots:
-            if snapshot.uncopied():
-                held = snapshot.records_of(snapshot.holdings(owners))
-                _copy(record for record in held if isinstance(record, Memory))
+            found = ((one, snapshot.records[one].value) for one in snapshot.uncopied())
+            if wanted := [one for one, tensor in found if not is_a(tensor, torch.nn.Parameter)]:
+                with self._paused():
+                    snapshot.copy(wanted)
 
-    def copy_all_that_may_change(self) -> None:
-        """For code that trains, or that hands work to a thread: its next write may go unseen."""
+    def copy_all(self) -> None:
+        """For code whose next write may go unseen."""
         for snapshot in self._snapshots:
-            if not snapshot.uncopied():
-                continue
-            values = (found.value for found in snapshot.found.values())
-            trained = [
-                v for v in values if is_a(v, torch.Tensor) and is_owner(v) and v.requires_grad
-            ]
-            self.copy_holdings(trained)
-            self._copy_in_case(snapshot, self._read_in_backward)
+            if uncopied := snapshot.uncopied():
+                self._announce(sum(one.nbytes for one in uncopied))
+                snapshot.copy(uncopied)
 
-    def copy_what_was_not_used(self) -> None:
-        """Such as a moving average that is updated now and then. Compiled code reads unseen."""
-        if not self._has_seen_compiled_code:
-            for snapshot in self._snapshots:
-                self._copy_in_case(snapshot, self._read)
+    def watch_drops(self, only_released: bool = False) -> None:
+        """Call it with the snapshot's own state in place."""
+        self._drops = None  # Its references would be counted.
+        values = (found.value for snapshot in self._snapshots for found in snapshot.found.values())
+        tensors = {id(value): value for value in values if is_a(value, torch.Tensor)}
+        only = {private.storage_id(one.value) for one in self.released} if only_released else None
+        self._drops = release.DropWatch(tensors.values(), only)
+        del tensors
+        self._drops.start()
 
-    def _copy_in_case(self, snapshot: Snapshot, but: set[int]) -> None:
-        for one in snapshot.uncopied():
-            is_wanted = one in snapshot.owned and private.storage_id(one.value) not in but
-            if is_wanted and one.nbytes <= self._room:
-                self._room -= one.nbytes
-                one.take_copy()
+    def forget(self) -> None:
+        self._drops, self.released = None, set()
 
+    def release_dropped(self) -> list[int]:
+        """Free what the code has dropped, as it would have been without nbtime. Gives their ids."""
+        if not (self._drops and self._drops.has_seen_a_drop()):
+            return []
+        with self._paused(), private_state.plain_torch():
+            unused = release.unused_storages(self._own_references(), heeds_weak_references=True)
+            for storage in unused:
+                self._release(storage)
+        return list(map(private.storage_id, unused))
 
-def _copy(memory: Iterable[Memory]) -> None:
-    for one in memory:
-        one.take_copy()
-        one.is_touched = True
+    def _own_references(self) -> list[object]:
+        own: list[object] = [self._drops.tensors] if self._drops else []
+        for snapshot in self._snapshots:
+            own += snapshot.records
+            for reach in snapshot.reaches:
+                own += [*reach.found.values(), reach.tensors, reach.modules, reach.training_state]
+        return own
+
+    def _release(self, storage: torch.UntypedStorage) -> None:
+        key, whole = private.storage_id(storage), (0, storage.nbytes())
+        known = [(s, s.memory[key]) for s in self._snapshots if key in s.memory]
+        if known and all(whole in spans for _, spans in known):
+            for snapshot, spans in known:
+                snapshot.copy([one for one in spans.values() if not one.has_copy])
+            parts = [one for _, spans in known for one in spans.values()]
+            if all(one.has_copy for one in parts):
+                for one in parts:
+                    one.is_touched = True
+                self.released.update(self._snapshots[-1].memory.get(key, {}).values())
+                storage.resize_(0)
+
+    def move_out(self, changes: Changes) -> None:
+        """Move the tensors that only a waiting variant uses to the store, as further changes."""
+        # The tensors in the states of these are nbtime's own, and are read when they are written.
+        states = [state for record, state in changes if not isinstance(record, Memory | RandomState)]
+        for storage in release.unused_storages(states, heeds_weak_references=False):
+            one = Memory((storage, 0, storage.nbytes()))
+            one.copy_to(self._store)
+            changes.append((one, one.saved))
+            one.saved = ()
+            storage.resize_(0)

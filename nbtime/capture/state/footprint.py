@@ -1,5 +1,6 @@
 """What the code has changed so far, in a form that can be compared with a later moment's."""
 
+import contextlib
 import operator
 import weakref
 from collections.abc import Iterable
@@ -11,14 +12,28 @@ import torch
 
 from nbtime.capture.runtime import objects, private_state
 from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import losses, ownership, records, tensors
+from nbtime.capture.state import adoption, losses, ownership, records, tensors
+from nbtime.capture.state.memory import Memory
 from nbtime.capture.state.records import Record, State
 from nbtime.capture.state.snapshot import Snapshot
 
 _MAX_OBJECTS = 10_000
-_OF_TENSORS = (tensors.Layout, tensors.Version)
-_OF_OBJECTS = (records.Attributes, records.Items, records.Members, records.Entries)
-_OTHERS = (records.Empties, records.Progress, records.Cell, records.Variables)
+_CONTAINERS = (records.Items, records.Members, records.Entries)
+_OF_TENSORS = (tensors.Layout, tensors.Gradient, tensors.History)
+_OTHERS = (
+    *(records.Attributes, records.Empties, records.Progress, records.Cell, records.Variables),
+    *(records.ClassMembers, records.Named, records.Elements, records.Table),
+)
+
+
+@dataclass(frozen=True)
+class Size:
+    """How much more an object holds than in the snapshot."""
+
+    items: int = 0
+    #: The elements of its tensors, and the nodes of their autograd graphs.
+    elements: int = 0
+    nodes: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,12 +42,10 @@ class Change:
 
     name: str
     is_owned: bool
-    is_of_a_tensor: bool
-    is_in_library: bool
-    #: How many more items it has, and how many more elements its tensors have.
-    items: int
-    elements: int
-    #: Its state, holding no tensor alive.
+    #: Whether it is owned, or part of an object that could be.
+    can_go_back: bool
+    size: Size
+    #: Its state, holding nothing alive.
     marks: State
 
     def is_same_as(self, other: "Change | None") -> bool:
@@ -42,42 +55,52 @@ class Change:
 Footprint = dict[Record, Change]
 
 
-def of(snapshot: Snapshot) -> Footprint:
-    wanted = (r for r in snapshot.records if isinstance(r, (*_OF_TENSORS, *_OF_OBJECTS, *_OTHERS)))
+def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool = True) -> Footprint:
+    """`values` has the bytes of tensors compared too, unless they are many and none was written."""
+
+    def is_wanted(record: Record) -> bool:
+        if isinstance(record, Memory):
+            return values and record.has_copy and (record.is_touched or not record.is_stored)
+        return isinstance(record, (*_CONTAINERS, *_OF_TENSORS, *_OTHERS))
+
+    changed = snapshot.changed(filter(is_wanted, snapshot.records if among is None else among))
     with private_state.no_torch_functions():
-        changes = {record: _change(snapshot, record) for record in snapshot.changed(wanted)}
+        changes = {record: _change(snapshot, record) for record in changed}
     return {record: change for record, change in changes.items() if change}
 
 
 def _change(snapshot: Snapshot, record: Record) -> Change | None:
-    found, before, now = snapshot.records[record], record.saved, record.read()
+    found, is_owned = snapshot.records[record], record in snapshot.owned
     name = losses.name_of(record, found)
     if name is None or (
         isinstance(record, records.Attributes) and record.changed_names() == ["training"]
     ):
         return None
-    items = len(now) - len(before) if isinstance(record, _OF_OBJECTS[1:]) else 0
-    elements = _elements(_lacking(now, before)) - _elements(_lacking(before, now))
-    marks = now[:1] if isinstance(record, tensors.Layout) else tuple(map(_mark, now))
+    can_go_back = is_owned or adoption.object_behind(record, found) is not None
+    if isinstance(record, Memory):
+        return Change(found.root, is_owned, can_go_back, Size(), (record.fingerprint(),))
+    before, now = record.saved, record.read()
     if isinstance(record, records.Empties):  # such as hooks that pile up
-        items, elements = sum(map(len, record.value)), 0
-        marks = (items,)
-    is_owned, is_of_a_tensor = record in snapshot.owned, isinstance(record, _OF_TENSORS)
-    return Change(
-        found.root if is_of_a_tensor else name,
-        is_owned,
-        is_of_a_tensor,
-        found.is_in_library,
-        items,
-        elements,
-        marks,
-    )
+        count = sum(map(len, record.value))
+        return Change(name, is_owned, can_go_back, Size(count), (count,))
+    items = len(now) - len(before) if isinstance(record, _CONTAINERS) else 0
+    new, old = _size(_lacking(now, before)), _size(_lacking(before, now))
+    size = Size(items, new.elements - old.elements, new.nodes - old.nodes)
+    if isinstance(record, tensors.Gradient | tensors.History):
+        size = Size(nodes=_size([record.value]).nodes)
+    marks = now[:1] if isinstance(record, tensors.Layout) else tuple(map(_mark, now))
+    name = found.root if isinstance(record, _OF_TENSORS) else name
+    return Change(name, is_owned, can_go_back, size, marks)
 
 
 def _mark(item: object) -> object:
-    if type(item) is torch.Tensor:
+    if type(item) is tuple:
+        return tuple(map(_mark, item))
+    if type(item) in objects.PLAIN:
+        return item
+    with contextlib.suppress(TypeError):
         return weakref.ref(item)
-    return tuple(map(_mark, item)) if type(item) is tuple else item
+    return id(item)
 
 
 def _lacking(state: State, other: State) -> list[Any]:
@@ -85,18 +108,21 @@ def _lacking(state: State, other: State) -> list[Any]:
     return [item for item in state if id(item) not in known]
 
 
-def _elements(values: Iterable[Any]) -> int:
-    """In the tensors and arrays that these hold. A scalar, such as a loss, counts as none."""
-    total, todo, seen = 0, list(values), set[int]()
+def _size(values: Iterable[Any]) -> Size:
+    """Of the tensors and arrays that these hold. A scalar, such as a loss, has no elements."""
+    roots: list[Any] = []
+    elements, todo, seen = 0, list(values), set[int]()
     while todo and len(seen) < _MAX_OBJECTS:
         value = todo.pop()
         if type(value) in objects.PLAIN or id(value) in seen:
             continue
         seen.add(id(value))
         if is_a(value, torch.Tensor):
-            total += value.numel() if value.dim() else 0
+            elements += value.numel() if value.dim() else 0
+            with contextlib.suppress(RuntimeError):  # a view whose base was written since
+                roots += filter(None, [value.grad_fn])
         elif is_a(value, numpy.ndarray):
-            total += value.size
+            elements += value.size
         elif not (is_a(value, ownership.OWNERS) or ownership.is_machinery(value)):
             todo += map(operator.itemgetter(1), objects.parts(value, _MAX_OBJECTS))
-    return total
+    return Size(elements=elements, nodes=len(tensors.graph_nodes(roots, limit=10 * _MAX_OBJECTS)))

@@ -3,33 +3,41 @@
 import collections
 import contextlib
 import gc
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import devices, objects, patches, private
+from nbtime.capture.runtime import devices, patches, private
 from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.runtime.session import Session
-from nbtime.capture.runtime.session import run as session_run
-from nbtime.capture.state import adoption, losses, ownership, settings, tensors
+from nbtime.capture.runtime.threads import Threads
+from nbtime.capture.state import adoption, losses, ownership, randomness, settings, tensors
 from nbtime.capture.state.copier import Copier
+from nbtime.capture.state.files import FileGuard
+from nbtime.capture.state.memory import Memory
+from nbtime.capture.state.randomness import RandomState
 from nbtime.capture.state.reach import Reach, Scope
+from nbtime.capture.state.records import Record
 from nbtime.capture.state.snapshot import Changes, Snapshot, is_lazy
+from nbtime.capture.state.store import Store
+from nbtime.errors import UsageError
 
 #: The key of backward passes in `Guard.events`. All other keys stand for optimizers.
 BACKWARD = "backward"
+#: So little memory is compared in full whenever variants take turns.
+FEW_BYTES = 2**18
 
 
 class Guard:
     """Remembers what code can reach, and puts back what is owned when the session's undo unwinds.
 
     What reading the code shows is remembered at once. The rest is met as it runs: modules as
-    they are called, leaves at a backward pass, and optimizers at their step.
+    they are called, leaves at a backward pass, optimizers at their step, and files at a write.
 
     `checkpoint` gives a function that takes back what decorated models accumulate from then on.
+    `announce` is told how many bytes are about to be copied, where that takes a while.
     """
 
     def __init__(
@@ -38,16 +46,19 @@ class Guard:
         used: devices.Devices,
         namespace: Mapping[str, Any],
         checkpoint: Callable[[], Callable[[], None]],
+        announce: Callable[[int], None],
     ) -> None:
         self._session, self._used, self._thread = session, used, threading.get_ident()
+        self._namespace, undo = namespace, session.undo
         #: One from before the set-up, if there is one, and one from after it.
         self._snapshots: list[Snapshot] = []
-        self._adopter = adoption.Adopter(namespace)
-        self._copier = Copier(session, used, self._snapshots, self._adopter)
-        self._is_observing = False
+        self._lock, self._store = threading.RLock(), Store()
+        self._copier = Copier(self._snapshots, self._store, self._paused, announce)
+        self._threads, self._other_threads = Threads(undo), randomness.OtherThreads()
+        self.files = FileGuard(undo, self._threads, self._paused)
+        self._is_observing = self._expects_drops = self._has_adopted_all = False
         self._current: object = None
         self._put_aside: dict[object, Changes] = {}
-        self._lazy: list[str] = []
         #: Every optimizer, scheduler and scaler in the process, by id, once the code has trained.
         self._training_state: dict[int, object] | None = None
         #: The optimizers, by id, and BACKWARD, once each has been prepared for.
@@ -57,52 +68,79 @@ class Guard:
         self.events: collections.Counter[object] = collections.Counter()
         self._late_leaves: set[int] = set()
         self.has_run_code = False
-        #: The names of the objects whose methods trained a model, by id.
-        self.trainers: dict[int, str] = {}
-        session.undo.push(checkpoint())
-        patches.backward_passes(session.undo, self._before_backward)
-        patches.optimizer_steps(session.undo, self._before_step)
-        session.undo.push(self._restore)
+        #: Why a write was stopped. The code may have caught the error.
+        self._refusal: str | None = None
+        undo.push(checkpoint())
+        patches.backward_passes(undo, self._before_backward)
+        patches.optimizer_steps(undo, self._before_step)
+        undo.push(self._restore)
+        undo.push(self.files.wait_for_writers)
 
     @property
     def snapshot(self) -> Snapshot:
         return self._snapshots[-1]
 
-    def remember(self, reaches: Iterable[Reach]) -> None:
+    def remember(self, reaches: list[Reach]) -> None:
         """Take a new snapshot, which `switch` then starts from."""
-        snapshot = Snapshot(self._snapshots[-1] if self._snapshots else None)
-        snapshot.add_owned("torch's settings", settings.of_process(self._used))
-        talks_to_threads = False
+        self.files.start_layer(reaches, self._namespace)
+        snapshot = Snapshot(self._store, self._snapshots[-1] if self._snapshots else None)
+        snapshot.add_owned("torch's settings", settings.of_process())
+        for name, generator in randomness.of_process(self._used).items():
+            snapshot.add_owned(name, [generator])
         for reach in reaches:
             snapshot.add(reach)
-            talks_to_threads |= reach.talks_to_threads
-            self._adopter.look_in(reach.namespaces.values())
         self._snapshots.append(snapshot)
         self._prepared.clear()
         self.has_run_code = False
-        self._copier.start_again()
-        if talks_to_threads:
-            self._copier.copy_all_that_may_change()
+        # A fused optimizer, or a thread that is already running, writes unannounced.
+        if any(reach.training_state or reach.channels for reach in reaches):
+            self._copier.copy_all()
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Keep remembering and copying out of every time, and to one thread at once."""
+        with self._lock, contextlib.ExitStack() as stack:
+            # On a GPU, a backward pass has a thread of its own, which the measuring one waits for.
+            if threading.get_ident() == self._thread or private.backward_pass_id() != -1:
+                if not any(map(devices.is_capturing, self._used.used)):
+                    self._used.wait()
+                stack.enter_context(self._session.pause())
+            try:
+                yield
+            except UsageError as refusal:
+                self._refusal = str(refusal)
+                raise
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Raise the error that stopped a write, whatever the code has made of it."""
+        try:
+            yield
+        except Exception:
+            if self._refusal is None:
+                raise
+        if self._refusal is not None:
+            raise UsageError(self._refusal)
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """Look closely at the set-up or a first call, as would be too slow for the repeats."""
-        undo, events = self._session.undo, self.events.total()
+        undo = self._session.undo
         self.has_run_code = True
-        with undo.scope():
+        with undo.scope(), self.refusing():
             undo.set_attribute(self, "_is_observing", True)
             for found in self.snapshot.waiting.values():
                 self._meet_once_initialised(found.name, found.value)
-            self._copier.watch_writes()
+            self._copier.watch_drops()
+            self._copier.watch_writes(undo, self._threads)
             yield
-        if self.events.total() > events:
-            self._copier.copy_all_that_may_change()
+        self._copier.release_dropped()
 
     def _meet_once_initialised(self, name: str, module: torch.nn.Module) -> None:
         @private.outside_compiler
         def initialised(*_: object) -> None:
             handle.remove()
-            self._lazy.append(name)
+            self._losses.lazy_modules.append(name)
             with self._session.pause():
                 for snapshot in self._snapshots:
                     if found := snapshot.waiting.pop(id(module), None):
@@ -113,28 +151,115 @@ class Guard:
         handle = module.register_forward_pre_hook(initialised)
         self._session.undo.push(handle.remove)
 
+    def adopt(self) -> None:
+        adoption.adopt(self.snapshot, self._namespace)
+
+    def adopt_all(self) -> bool:
+        """Have changed objects go back although they hold no tensor. Says whether any ever did."""
+        count = len(self.snapshot.owned)
+        adoption.adopt_all(self.snapshot)
+        self._has_adopted_all |= len(self.snapshot.owned) > count
+        return self._has_adopted_all
+
+    def has_drawn(self) -> bool:
+        """Whether any random generator has moved since the snapshot."""
+        return bool(self.snapshot.changed(_generators(self.snapshot)))
+
+    def expect_any_write(self) -> None:
+        """A first call changed something, so a later one may take another path."""
+        with self._paused():
+            self._copier.copy_all()
+
     def switch(self, variant: object) -> None:
         """Put a variant's own state in place, which at first is the state after the set-up."""
         # Switching cools the caches. So that it favours no variant, one that follows itself
         # switches too.
         if variant is self._current and not self._put_aside:
             return
-        snapshot = self.snapshot
         if self._current is not None:
             # What a first call changed is not yet known.
-            is_thorough = self._current not in self._put_aside
-            if is_thorough:
-                self._adopter.adopt(snapshot)
-            self._put_aside[self._current] = snapshot.take_back(is_thorough)
+            is_first = self._current not in self._put_aside
+            if is_first:
+                self.files.reset(hides_new_files=False)
+            self._put_aside[self._current] = self._take_back(is_thorough=is_first)
             if variant in self._put_aside:
-                snapshot.write(self._put_aside[variant])
+                self.snapshot.write(self._put_aside[variant])
                 self._put_aside[variant] = []
             self._used.wait()
         self._current = variant
 
-    def expect_other_work(self) -> None:
-        """The first call changed something, so a later one may take another path."""
-        self._copier.copy_what_was_not_used()
+    def _take_back(self, is_thorough: bool) -> Changes:
+        """Undo what a variant changed, and return what must be written to do it again."""
+        snapshot = self.snapshot
+        objects = snapshot.to_put_back(
+            record for record in snapshot.owned if not isinstance(record, Memory | RandomState)
+        )
+        # Comparing many bytes before every sample would push the model out of the caches.
+        is_thorough |= bool(objects) or snapshot.nbytes <= FEW_BYTES
+        memory = (record for record in snapshot.owned if isinstance(record, Memory))
+        written = snapshot.to_put_back(one for one in memory if is_thorough or one.is_touched)
+        for one in written:
+            assert isinstance(one, Memory)
+            one.is_touched = True
+        objects += self._own_generators(snapshot)[0]
+        changes = snapshot.read([*objects, *written])
+        snapshot.put_back(objects)
+        if snapshot.is_large:
+            self._copier.move_out(changes)
+        snapshot.put_back(written)
+        return changes
+
+    def _own_generators(self, snapshot: Snapshot) -> tuple[list[RandomState], list[RandomState]]:
+        """Of those that moved: the ones to put back, and the ones that another thread uses."""
+        moved = [generator for generator in _generators(snapshot) if generator.has_changed()]
+        shared = self._other_threads.shared(moved)
+        return [generator for generator in moved if generator not in shared], shared
+
+    def resetter(self, hides_new_files: bool = False) -> Callable[[], None]:
+        """A quick function that puts back what a call changes, apart from random state."""
+        known: set[Record] = set()
+        looks = 0
+
+        def reset() -> None:
+            nonlocal looks
+            snapshot = self.snapshot
+            # The first look finds what many calls changed, and the second what a single one does.
+            if looks < 2:
+                looks += 1
+                known.update(snapshot.to_put_back(snapshot.owned - {*_generators(snapshot)}))
+            if self.files.backups:
+                self.files.reset(hides_new_files)
+            snapshot.put_back(known | self._copier.released)
+            self._watch_released()
+
+        self._session.undo.push(known.clear)
+        return reset
+
+    def _watch_released(self) -> None:
+        """Tensors that the code dropped are in place again, and it is about to drop them again."""
+        if self._copier.released:
+            self._copier.watch_drops(only_released=True)
+            self._expects_drops = True
+
+    def dropped(self) -> list[int]:
+        """The storages that the code has just dropped, and that only nbtime kept alive."""
+        return self._copier.release_dropped() if self._expects_drops else []
+
+    def sample_ends(self) -> None:
+        if self.snapshot.is_large:
+            self._copier.release_dropped()
+
+    @contextlib.contextmanager
+    def without_changes_to(self, wanted: Iterable[Record]) -> Iterator[None]:
+        """Put some objects back for a while, lists of the user's among them."""
+        snapshot = self.snapshot
+        changes = snapshot.read(record for record in wanted if record.is_writable)
+        freed = [one for one in self._copier.released if changes and one.is_freed]
+        with self._session.undo.scope():
+            self._session.undo.push(lambda: snapshot.write(changes))
+            snapshot.put_back([*(record for record, _ in changes), *freed])
+            self._watch_released()
+            yield
 
     def new_gradients(self) -> list[torch.Tensor]:
         """The tensors that had no gradient after the set-up, and have one now."""
@@ -143,19 +268,26 @@ class Guard:
 
     def _restore(self) -> None:
         self._put_aside.clear()
-        while self._snapshots:
-            snapshot = self._snapshots[-1]
-            try:
-                self._adopter.adopt(snapshot)
-            finally:
-                snapshot.restore()
-            self._losses.add(snapshot)
-            self._snapshots.pop()
-        self._session.notes = self._losses.notes(self._lazy)
+        self._copier.forget()
+        self._other_threads.look_again()
+        try:
+            self.files.close(self._losses.add_files)  # First, since tensors may be mapped to them.
+        finally:
+            while self._snapshots:
+                self._restore_latest()
+        self._store.close()
+        self._session.notes = self._losses.notes()
+        self._training_state, self._namespace = None, {}
 
-    def _is_ours(self) -> bool:
-        """Work on another thread may be a job of its own, whose progress must not be undone."""
-        return threading.get_ident() == self._thread or self._copier.is_watching_this_thread
+    def _restore_latest(self) -> None:
+        snapshot = self.snapshot
+        own, shared = self._own_generators(snapshot)
+        try:
+            self.adopt()
+        finally:
+            snapshot.restore([*(snapshot.owned - {*_generators(snapshot)}), *own])
+        self._losses.add(snapshot, shared)
+        self._snapshots.pop().clear()
 
     def _meet(self, values: Iterable[object]) -> None:
         for value in values:
@@ -165,39 +297,43 @@ class Guard:
 
     def meet(self, module: torch.nn.Module) -> None:
         """Take note of a module that is about to be called."""
-        if id(module) in self.snapshot or not self._is_ours() or _has_borrowed_weights(module):
+        if id(module) in self.snapshot or not self._threads.is_followed:
             return
-        with self._copier.paused():
-            self._meet([module])
-            if is_lazy(module):
-                self._meet_once_initialised(type(module).__name__, module)
-            if self._is_observing and threading.get_ident() == self._thread:
-                self._copier.watch_writes()
+        if not _has_borrowed_weights(module):
+            with self._paused():
+                self._meet([module])
+                if is_lazy(module):
+                    self._meet_once_initialised(type(module).__name__, module)
+                if self._is_observing and threading.get_ident() == self._thread:
+                    self._copier.watch_writes(self._session.undo, self._threads)
 
     def _before_backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        if threading.get_ident() == self._thread:  # Other threads are seen in the first call only.
-            self.events[BACKWARD] += 1
-        if (self._is_observing or BACKWARD not in self._prepared) and self._is_ours():
-            with self._copier.paused():
+        """Work on another thread may be a job of its own, whose progress must not be undone."""
+        if not (self._threads.is_followed and self._snapshots):
+            return run()
+        self.events[BACKWARD] += 1
+        if self._is_observing or BACKWARD not in self._prepared:
+            with self._paused():
                 self._prepared.add(BACKWARD)
                 leaves = _leaves(roots)
                 self._late_leaves |= {id(leaf) for leaf in leaves if id(leaf) not in self.snapshot}
                 self._meet(leaves)
-                self._start_training(leaves)
+                self._start_training()
+                self._copier.release_dropped()
+        self.dropped()
         return run()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (self._is_ours() or id(optimizer) in self.snapshot):
+        if not (self._snapshots and (self._threads.is_followed or id(optimizer) in self.snapshot)):
             return
         if id(optimizer) not in self._prepared:
-            with self._copier.paused():
-                weights = [p for group in optimizer.param_groups for p in group["params"]]
+            with self._paused():
                 # An optimizer that each call makes anew has nothing of its own to lose.
                 if self._is_observing or id(optimizer) in self._find_training_state():
                     self._prepared.add(id(optimizer))
                     self._meet([optimizer])
-                self._meet(weights)
-                self._start_training([optimizer, *weights])
+                self._meet(p for group in optimizer.param_groups for p in group["params"])
+                self._start_training()
         self.events[id(optimizer) if id(optimizer) in self._prepared else type(optimizer)] += 1
 
     def _find_training_state(self) -> dict[int, object]:
@@ -210,20 +346,16 @@ class Guard:
             self._training_state = {id(o): o for o in everything if type(o) in kinds}
         return self._training_state
 
-    def _start_training(self, about_to_change: list[Any]) -> None:
+    def _start_training(self) -> None:
         for helper in self._find_training_state().values():
             optimizer = vars(helper).get("optimizer")
             if is_a(helper, torch.amp.GradScaler) or id(optimizer) in self.snapshot:
                 self._meet([helper])
-        for trainer in _callers():
-            if found := self.snapshot.found.get(id(trainer)):
-                if not is_a(trainer, (torch.Tensor, *ownership.OWNERS)):
-                    self.trainers.setdefault(id(trainer), found.name)
-                for snapshot in self._snapshots:
-                    snapshot.own([trainer])
-        self._copier.copy_holdings(about_to_change)
-        if not self._is_observing:
-            self._copier.copy_all_that_may_change()
+        self._copier.copy_all()
+
+
+def _generators(snapshot: Snapshot) -> list[RandomState]:
+    return [record for record in snapshot.owned if isinstance(record, RandomState)]
 
 
 def _is_part_of_a_module(value: object) -> bool:
@@ -236,24 +368,6 @@ def _has_borrowed_weights(module: torch.nn.Module) -> bool:
     return any(w is not None and not isinstance(w, torch.nn.Parameter) for _, w in weights.items())
 
 
-def _callers() -> Iterator[object]:
-    """The objects whose methods are running in the timed code, innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code is not session_run.__code__:
-        code = frame.f_code
-        is_method = code.co_argcount and code.co_varnames[0] == "self"
-        if is_method and not code.co_filename.startswith(objects.PACKAGE_FOLDER):
-            yield objects.local_variables(frame).get("self")
-        frame = frame.f_back
-
-
 def _leaves(roots: list[Any]) -> list[torch.Tensor]:
-    leaves, seen, todo = [], set(roots), list(roots)
-    while todo:
-        node = todo.pop()
-        if isinstance(getattr(node, "variable", None), torch.Tensor):
-            leaves.append(node.variable)
-        new = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= new
-        todo += new
-    return leaves
+    variables = (getattr(node, "variable", None) for node in tensors.graph_nodes(roots))
+    return [variable for variable in variables if isinstance(variable, torch.Tensor)]

@@ -1,11 +1,12 @@
 """The notes on what code changed and nbtime did not put back."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable
 
 from nbtime import units
 from nbtime.capture.runtime import private_state
 from nbtime.capture.state import records, tensors
-from nbtime.capture.state.memory import Memory
+from nbtime.capture.state.backups import Backups
 from nbtime.capture.state.reach import Found
 from nbtime.capture.state.records import Record
 from nbtime.capture.state.snapshot import Snapshot
@@ -15,11 +16,9 @@ MAX_NAMES = 20
 #: A longer way to an object is named by the variable that it starts from.
 MAX_NAME = 60
 _SENTENCES = {
-    Code.LOST: "Could not be put back: {}. These were written where nbtime could not copy them "
-    "first, and keep those writes.",
-    Code.WRITTEN_IN_PLACE: "Written in place: {}. Each call sees the last one's values, and they "
-    "are not put back.",
+    Code.LOST: "Could not be put back: {}.",
     Code.NOT_PUT_BACK: "Changed and not put back: {}.",
+    Code.FILES_KEPT: "Files that the code made or appended to, and that stay: {}.",
     Code.UNEXAMINED: "Too large or too unusual to check for changes: {}.",
     Code.LAZY_MODULES: "Lazy modules were initialised by the first call, and stay so: {}.",
 }
@@ -33,6 +32,10 @@ def name_of(record: Record, found: Found) -> str | None:
         if not changed:
             return None
         name += f".{changed[0]}" if len(changed) == 1 else ""
+    elif isinstance(record, records.Variables) and found.value is None:
+        name = ", ".join(record.changed_names()) or name
+    elif isinstance(record, tensors.History):
+        name = f"{name}.grad_fn"
     name = name if len(name) <= MAX_NAME else found.root
     return name.replace("<function>", "the function").replace("<each>", "each")
 
@@ -49,33 +52,44 @@ def summary_of(names_by_root: dict[str, dict[str, None]]) -> list[str]:
 class Losses:
     def __init__(self) -> None:
         self._names: dict[Code, dict[str, dict[str, None]]] = {code: {} for code in _SENTENCES}
+        self.lazy_modules: list[str] = []
 
     def _add(self, code: Code, found: Found, name: str | None) -> None:
         if name is not None:
             self._names[code].setdefault(found.root, {})[name] = None
 
-    def add(self, snapshot: Snapshot) -> None:
-        """Call it once the snapshot has been restored."""
-        for record in snapshot.lost:
-            self._add(Code.LOST, snapshot.records[record], snapshot.records[record].name)
-        for record in snapshot.changed(_unowned(snapshot)):
+    def add(self, snapshot: Snapshot, generators: Iterable[Record]) -> None:
+        """Call it once the snapshot has been restored, with the generators that were left."""
+        for found in filter(None, map(snapshot.records.get, snapshot.lost)):
+            self._add(Code.LOST, found, found.name)
+        for found in map(snapshot.records.__getitem__, generators):
+            self._add(Code.NOT_PUT_BACK, found, f"{found.name} (another thread may draw from it)")
+        for record in snapshot.changed(r for r in snapshot.records if r not in snapshot.owned):
             found = snapshot.records[record]
-            if isinstance(record, Memory):
-                self._add(Code.WRITTEN_IN_PLACE, found, name_of(record, found))
-            elif not found.is_from_setup:
+            if not found.is_from_setup:
                 self._add(Code.NOT_PUT_BACK, found, name_of(record, found))
         for root, found in snapshot.unexamined.items():
             if not found.is_from_setup:
                 self._add(Code.UNEXAMINED, found, root)
 
-    def notes(self, lazy_modules: Sequence[str]) -> list[Note]:
+    def add_files(self, backups: Backups) -> None:
+        """Call it once the files have been put back."""
+        kept = map(_short_path, [*backups.new_paths(), *backups.appended_paths()])
+        self._names[Code.FILES_KEPT].update((name, {name: None}) for name in kept)
+        for path, copy in backups.lost.items():
+            name = f"{_short_path(path)} (its earlier content is in {copy})"
+            self._names[Code.LOST][name] = {name: None}
+
+    def notes(self) -> list[Note]:
         named = {code: summary_of(by_root) for code, by_root in self._names.items()}
-        named[Code.LAZY_MODULES] = list(lazy_modules)
+        named[Code.LAZY_MODULES] = self.lazy_modules
         listings = {code: units.listing(names, MAX_NAMES) for code, names in named.items() if names}
         return [Note(code, _SENTENCES[code].format(text), text) for code, text in listings.items()]
 
 
-def _unowned(snapshot: Snapshot) -> Iterable[Record]:
-    """Without the count of writes, which rises also for a write that changes nothing."""
-    kept = (record for record in snapshot.records if record not in snapshot.owned)
-    return (record for record in kept if not isinstance(record, tensors.Version))
+def _short_path(path: str) -> str:
+    """From the working folder, or else with its own folder alone: notes travel with exports."""
+    here = os.path.join(os.path.realpath(os.curdir), "")
+    if path.startswith(here) and here != os.sep:
+        return path.removeprefix(here)
+    return os.path.join("…", *path.split(os.sep)[-2:])

@@ -13,6 +13,7 @@ import torch
 
 from nbtime.capture.runtime import objects, private, private_state
 from nbtime.capture.state.records import Record, State
+from nbtime.capture.state.store import Store, Stored, are_equal
 
 #: A checksum is the sums of rows of this many 8-byte words. The count is odd, so that flipping
 #: every sign does not cancel out, and a sum for each row shows when values only change places.
@@ -88,19 +89,21 @@ def array_extents(array: numpy.ndarray[Any, Any]) -> list[Extent]:
 class Memory(Record):
     """A stretch of one storage. It starts with no copy, and its owner takes one or a checksum.
 
-    FSDP frees a tensor by shrinking its storage to nothing, so the size is checked at each access.
+    A storage can be freed by shrinking it to nothing, as FSDP and release.py do. So the size is
+    checked at each access, and the state of freed memory is the empty tuple.
     """
 
-    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy", "_is_direct")
-    order = 0
+    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy", "_is_direct", "_store")
+    order = 4
 
     def __init__(self, extent: Extent) -> None:
         self.value, self.start, self.end = extent
-        #: Whether anything is known or likely to write to it.
+        #: Whether it was seen to change.
         self.is_touched = False
         self._checksum: list[torch.Tensor] | None = None
         self._has_copy = not self._is_there()
         self._is_direct = self.nbytes <= DIRECT_BYTES and self.value.device.type == "cpu"
+        self._store: Store | None = None
         self.saved = ()
 
     @property
@@ -115,17 +118,20 @@ class Memory(Record):
     def is_secured(self) -> bool:
         return self._has_copy or self._checksum is not None
 
-    def make_readable(self) -> None:
-        """For memory that was freed with no copy. Zeros are wrong, but do not end the process."""
-        if not self._is_there():
-            self.write((torch.zeros((), dtype=torch.uint8, device="cpu"),))
+    @property
+    def is_stored(self) -> bool:
+        return self._store is not None
 
-    def overlaps(self, other: Memory) -> bool:
-        ours, theirs = self.value.data_ptr(), other.value.data_ptr()
-        is_apart = (
-            ours + self.end <= theirs + other.start or theirs + other.end <= ours + self.start
-        )
-        return self.value.device == other.value.device and not is_apart
+    @property
+    def is_freed(self) -> bool:
+        return not self._is_there()
+
+    def fingerprint(self) -> int:
+        """A number that changes with the bytes."""
+        if self._is_direct or self.is_freed:
+            return hash(self.read())
+        with private_state.plain_torch():
+            return hash(tuple(part.cpu().numpy().tobytes() for part in self._sums()))
 
     def _is_there(self) -> bool:
         return bool(self.value.nbytes() >= self.end)
@@ -148,8 +154,16 @@ class Memory(Record):
             self._checksum = self._sums()
 
     def take_copy(self) -> None:
-        """Unless it is too late, and the bytes have changed already."""
+        """Into RAM, unless it is too late and the bytes have changed already."""
+        self._copy(None)
+
+    def copy_to(self, store: Store) -> None:
+        """Likewise into the store, where later readings then go too."""
+        self._copy(store)
+
+    def _copy(self, store: Store | None) -> None:
         if not (self._has_copy or self.has_changed()):
+            self._store, self._is_direct = store, self._is_direct and store is None
             self.saved = self.read()
             self._has_copy, self._checksum = True, None
 
@@ -159,7 +173,8 @@ class Memory(Record):
         if self._is_direct:
             return (ctypes.string_at(self.value.data_ptr() + self.start, self.nbytes),)
         with private_state.plain_torch():
-            return (self._bytes().to("cpu", copy=True),)
+            data = self._bytes()
+            return (self._store.put(data) if self._store else data.to("cpu", copy=True),)
 
     def write(self, state: State) -> None:
         if not state:
@@ -171,7 +186,10 @@ class Memory(Record):
             ctypes.memmove(self.value.data_ptr() + self.start, state[0], self.nbytes)
             return
         with private_state.plain_torch():
-            self._bytes().copy_(state[0])
+            if self._store and isinstance(state[0], Stored):
+                self._store.load(state[0], self._bytes())
+            else:
+                self._bytes().copy_(state[0])
 
     def has_changed(self) -> bool:
         if not self._is_there():
@@ -179,14 +197,12 @@ class Memory(Record):
         if self._has_copy and self._is_direct:
             return self.read() != self.saved
         if not self.is_secured:
-            return self.is_touched
+            return False
         with private_state.plain_torch():
             if self._checksum is not None:
                 return not all(map(torch.equal, self._sums(), self._checksum))
-            return not (self.saved and _are_equal(self._bytes().cpu(), self.saved[0]))
-
-
-def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.numel() % 8 == 0 and first.storage_offset() % 8 == 0:  # Eight times fewer steps.
-        return torch.equal(first.view(torch.int64), second.view(torch.int64))
-    return torch.equal(first, second)
+            if not self.saved:
+                return True
+            if self._store and isinstance(self.saved[0], Stored):
+                return not self._store.equals(self.saved[0], self._bytes())
+            return not are_equal(self._bytes().cpu(), self.saved[0])

@@ -1,4 +1,6 @@
-"""Which objects belong to a model or optimizer, and so go back with it, and which never do."""
+"""The rule: whatever holds a tensor, an array or a random generator goes back whole."""
+
+from __future__ import annotations
 
 import collections
 import concurrent.futures
@@ -15,13 +17,18 @@ import sys
 import threading
 import types
 import weakref
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 
 from nbtime.capture.runtime import objects, private, private_state
 from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import records
+from nbtime.capture.state import randomness, records
+
+if TYPE_CHECKING:
+    from nbtime.capture.state.reach import Found
 
 #: Objects whose state a training step changes.
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -62,31 +69,58 @@ _MODULE_REGISTRIES = [
 ]
 
 
-_OWNERS_AND_GENERATORS = (*OWNERS, *records.GENERATORS, torch.nn.Parameter)
-_NEVER_OWNED = (torch.utils.data.Dataset, queue.Queue, types.FunctionType, types.ModuleType, type)
+_STATE = (torch.Tensor, numpy.ndarray, *randomness.GENERATORS, *OWNERS)
 _PLAIN_CONTAINERS = frozenset({list, tuple, dict, set, collections.OrderedDict})
 
 
-def is_owner(value: Any) -> bool:
-    """Whether it is put back with all that it holds, however the code reaches it."""
-    if is_a(value, _OWNERS_AND_GENERATORS):
+def is_model_state(value: Any) -> bool:
+    """A model, an optimizer, a weight or their like. No limit applies to what these hold."""
+    if is_a(value, (*OWNERS, torch.nn.Parameter)):
         return True
     if is_a(value, torch.Tensor):
         return bool(value.requires_grad and value.is_leaf)
     return is_a(value, type) and issubclass(value, OWNERS)
 
 
-def can_be_owned(value: object, parts: list[object]) -> bool:
-    """Data sets are the user's. And putting back one side of a running job would break it."""
-    if type(value) in _PLAIN_CONTAINERS or is_a(value, (torch.Tensor, *OWNERS)):
+def is_state(value: object) -> bool:
+    """Whether it goes back for its own sake, and makes whatever holds it go back."""
+    return is_a(value, _STATE) or is_model_state(value) or records.is_table(value)
+
+
+def is_running(value: object, attributes: Collection[object]) -> bool:
+    """An iterator, or one side of a job whose other side goes on. It would break if put back."""
+    if records.is_built_in_iterator(value) or is_a(value, _OUTSIDE_HANDLES):
         return True
-    if is_a(value, _NEVER_OWNED):
+    if is_a(value, _STATE) or any(is_a(part, OWNERS) for part in attributes):
         return False
     is_iterator = hasattr(type(value), "__next__")
-    return not any(
+    return any(
         is_a(part, _OUTSIDE_HANDLES) or (is_iterator and records.is_built_in_iterator(part))
-        for part in parts
+        for part in attributes
     )
+
+
+def goes_with_its_holder(found: Found) -> bool:
+    value = found.value
+    if type(value) in _PLAIN_CONTAINERS or is_state(value):
+        return True
+    is_code = is_a(value, type | types.ModuleType | types.FunctionType)
+    return not (is_code or is_running(value, found.parts))
+
+
+def holders(everything: Iterable[Found]) -> Iterator[object]:
+    """The state among these, and each object that holds some at any depth."""
+    todo, held_by = [], collections.defaultdict(list)
+    for found in everything:
+        if is_state(found.value):
+            todo.append(found.value)
+        elif not found.is_in_running:
+            is_cell = is_a(found.value, types.CellType)
+            for part in records.Cell(found.value).saved if is_cell else found.parts:
+                held_by[id(part)].append(found.value)
+    while todo:
+        yield (value := todo.pop())
+        todo += held_by.pop(id(value), ())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,12 +177,3 @@ def lives_outside_python(module: torch.nn.Module) -> bool:
 def empty_registries(module: torch.nn.Module) -> dict[str, Any]:
     own = vars(module)
     return {name: own[name] for name in _MODULE_REGISTRIES if name in own and not own[name]}
-
-
-def has_methods(value: object) -> bool:
-    """Unlike a namespace or a plain dataclass, which only carries things."""
-    return not is_a(value, dict | list | tuple) and any(
-        is_a(member, types.FunctionType) and not name.startswith("_")
-        for cls in type(value).__mro__
-        for name, member in vars(cls).items()
-    )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import sys
 import types
 from collections.abc import Container, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ import torch
 
 from nbtime.capture.runtime import objects, private, private_state, session
 from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import ownership, records, tensors
+from nbtime.capture.state import ownership, randomness, records, tensors
 from nbtime.capture.state.bytecode import names_in
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
@@ -61,10 +62,13 @@ class Found:
     #: The variable that the way starts from.
     root: str
     is_from_setup: bool = False
-    #: What the way passes through: a model or optimizer, any other object, a library's object.
+    #: What the way passes through: a model or optimizer, a library's object, and an iterator or
+    #: the like that cannot go back.
     is_in_model: bool = False
-    is_in_object: bool = False
     is_in_library: bool = False
+    is_in_running: bool = False
+    #: The outermost object that has it among its attributes, at any depth.
+    holder: object = None
     #: Whether a module has it as a parameter, buffer or child.
     is_registered: bool = False
     #: What it holds, as opposed to what its code refers to.
@@ -72,14 +76,17 @@ class Found:
 
     def inner(self, suffix: str, value: object) -> Found:
         name = self.name if len(self.name) > _MAX_NAME else self.name + suffix
-        passed = self.is_from_setup, self.is_in_model, self.is_in_object, self.is_in_library
+        passed = self.is_from_setup, self.is_in_model, self.is_in_library, self.is_in_running
         return Found(value, name, self.root, *passed)
 
 
 class Reach:
     """The objects that some scopes lead to, leaving out the `known` ones and what they hold."""
 
-    def __init__(self, scopes: Iterable[Scope], known: Container[int] = ()) -> None:
+    def __init__(
+        self, scopes: Iterable[Scope], known: Container[int] = (), is_limited: bool = True
+    ) -> None:
+        self.scopes = list(scopes)
         self.found: dict[int, Found] = {}
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.modules: list[tuple[str, torch.nn.Module]] = []
@@ -92,13 +99,15 @@ class Reach:
         self.namespaces: dict[int, dict[str, Any]] = {}
         #: The variables that lead to more than was looked at.
         self.unexamined: dict[str, Found] = {}
-        self.has_compiled_code = self.talks_to_threads = False
-        self._known, self._room = known, MAX_OBJECTS
+        #: The queues and the like through which the code can hand work to a running thread.
+        self.channels: list[object] = []
+        self.has_compiled_code = False
+        self._known, self._room = known, MAX_OBJECTS if is_limited else sys.maxsize
         self._queue: collections.deque[Found] = collections.deque()
         self._later: collections.deque[Found] = collections.deque()
         self._unnamed: dict[str, list[Found]] = collections.defaultdict(list)
         self._hear(["__call__", "forward", "__getitem__", "__iter__", "__next__"])
-        for scope in scopes:
+        for scope in self.scopes:
             self._start(scope.values.items(), scope.from_setup)
             for code in scope.code:
                 self._read(code, scope.namespace, scope.from_setup)
@@ -106,8 +115,15 @@ class Reach:
             while self._queue or self._later:
                 self._visit((self._queue or self._later).popleft())
         self._unnamed.clear()
+        self._known = ()
         if self.has_compiled_code or "compile" in self.words:
             private.require(private.Feature.COMPILED)
+
+    def clear(self) -> None:
+        """Let go of all the user's objects."""
+        for held in (self.scopes, self.tensors, self.modules, self.training_state, self.channels):
+            held.clear()
+        self.found, self.namespaces, self.unexamined, self.written_globals = {}, {}, {}, []
 
     def _start(
         self, variables: Iterable[tuple[str, object]], from_setup: Set[str] = frozenset()
@@ -148,11 +164,12 @@ class Reach:
             return
         if (target := ownership.weakly_held_model(value)) is not None:
             return self._queue.append(found.inner("", target))
-        if ownership.leads_to_a_thread(value):
-            self.talks_to_threads |= not found.is_in_library
+        if ownership.leads_to_a_thread(value) and not found.is_in_library:
+            self.channels.append(value)
         if value is session.clock or ownership.is_machinery(value):
             return
-        found.is_in_model |= ownership.is_owner(value)
+        if ownership.is_model_state(value):
+            found.is_in_model, found.is_in_running = True, False
         if not (found.is_in_model or self._has_room_for(found)):
             return
         self.found[id(value)] = found
@@ -166,7 +183,7 @@ class Reach:
             self._offer(vars(value), name)
         elif is_a(value, type):
             self._visit_class(value)
-        elif not (is_a(value, (numpy.ndarray, *records.GENERATORS)) or records.is_table(value)):
+        elif not (is_a(value, (numpy.ndarray, *randomness.GENERATORS)) or records.is_table(value)):
             self._visit_object(found)
 
     def _visit_parameter(self, found: Found) -> None:
@@ -186,7 +203,9 @@ class Reach:
 
     def _hold(self, holder: Found, parts: Iterable[tuple[str, Any]]) -> list[Found]:
         inner = [holder.inner(s, part) for s, part in parts if type(part) not in objects.PLAIN]
-        holder.parts += [found.value for found in inner]
+        for found in inner:
+            holder.parts.append(found.value)
+            found.holder = holder.holder
         is_bulk = len(inner) >= MANY_ITEMS and not holder.is_in_model
         (self._later if is_bulk else self._queue).extend(inner)
         return inner
@@ -199,7 +218,7 @@ class Reach:
         if not holder.is_in_model:
             self._hear_devices(attributes.values())
         for found in self._hold(holder, ((f".{n}", part) for n, part in attributes.items())):
-            found.is_in_object = True
+            found.holder = holder.value if holder.holder is None else holder.holder
             found.is_in_library |= is_library
 
     def _visit_tensor(self, found: Found) -> None:
@@ -244,11 +263,12 @@ class Reach:
             self.unexamined.setdefault(found.root, found)
             rest = (pair for pair in items[MANY_ITEMS:] if is_a(pair[1], ownership.OWNERS))
             items = [*items[:MANY_ITEMS], *rest]
+        attributes = {} if ownership.is_plain_value(value) else objects.attributes(value)
+        found.is_in_running |= ownership.is_running(value, attributes.values())
         self._hold(found, items)
         if type(value) in (dict, list, tuple):
             return
-        if not ownership.is_plain_value(value):
-            self._hold_attributes(found, objects.attributes(value))
+        self._hold_attributes(found, attributes)
         self._queue += [found.inner(suffix, target) for suffix, target in _targets(value)]
         self._follow_class(type(value))
 
@@ -289,7 +309,9 @@ def _targets(value: Any) -> list[tuple[str, object]]:
     if is_a(value, types.MethodType | types.BuiltinMethodType):
         return [("", value.__self__), ("", getattr(value, "__func__", None))]
     if is_a(value, functools.partial):
-        return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
+        keywords = ((f".keywords[{name!r}]", one) for name, one in value.keywords.items())
+        arguments = ((f".args[{position}]", one) for position, one in enumerate(value.args))
+        return [("", value.func), *arguments, *keywords]
     if is_a(value, staticmethod | classmethod):
         return [("", value.__func__)]
     if is_a(value, property):

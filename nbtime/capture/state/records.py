@@ -11,7 +11,6 @@ import gc
 import io
 import itertools
 import operator
-import random
 import sys
 import types
 from collections.abc import Iterable, Set
@@ -20,7 +19,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.runtime import objects
+from nbtime.capture.runtime import objects, scratch
 from nbtime.capture.runtime.objects import is_a
 
 #: What a record reads: a flat tuple, whose items are compared by identity unless they are plain.
@@ -55,11 +54,10 @@ def _pairs(state: State) -> Iterable[tuple[Any, Any]]:
 
 class Record:
     __slots__ = ("value", "saved")
-    #: Records are written in rising order: memory, then tensors, their gradients, and the rest.
+    #: Records are written in rising order: tensors, their gradients, other objects, and memory.
+    #: What the code made is then freed before what it replaced is loaded again.
     order = 3
     is_writable = True
-    #: Otherwise it is written every time, with no look at whether it changed.
-    is_compared = True
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -271,6 +269,14 @@ class Variables(Record):
             else:
                 self.value[name] = item
 
+    def changed_names(self) -> list[str]:
+        changes = zip(self._names, self.saved, self.read(), strict=True)
+        return [name for name, then, now in changes if not _is_same(then, now)]
+
+    def is_plain(self) -> bool:
+        """Whether they hold only numbers, strings and the like."""
+        return all(item is _ABSENT or type(item) in objects.PLAIN for item in self.read())
+
 
 class ClassMembers(Record):
     """What a class defines, leaving out what Python and torch add to classes as they go."""
@@ -320,7 +326,6 @@ class Cell(Record):
     """A variable of an enclosing function."""
 
     __slots__ = ()
-    is_writable = False
 
     def read(self) -> State:
         try:
@@ -328,45 +333,11 @@ class Cell(Record):
         except ValueError:  # not assigned yet
             return ()
 
-
-GENERATORS = (
-    torch.Generator,
-    random.Random,
-    numpy.random.Generator,
-    numpy.random.RandomState,
-    numpy.random.BitGenerator,
-)
-
-
-class RandomState(Record):
-    """A generator of random numbers. Writing is as quick as comparing, so it is always written."""
-
-    __slots__ = ()
-    is_compared = False
-
-    def read(self) -> State:
-        generator = self.value
-        if is_a(generator, torch.Generator):
-            return (generator.get_state(),)
-        if is_a(generator, random.Random):
-            return (random.Random.getstate(generator),)
-        if is_a(generator, numpy.random.RandomState):
-            return (generator.get_state(legacy=False),)
-        bits = getattr(generator, "bit_generator", generator)
-        # Spawning children moves the seed sequence on, and not the state.
-        return bits.state, getattr(getattr(bits, "seed_seq", None), "state", None)
-
     def write(self, state: State) -> None:
-        generator = self.value
-        if is_a(generator, torch.Generator | numpy.random.RandomState):
-            generator.set_state(state[0])
-        elif is_a(generator, random.Random):
-            random.Random.setstate(generator, state[0])
+        if state:
+            self.value.cell_contents = state[0]
         else:
-            bits = getattr(generator, "bit_generator", generator)
-            bits.state = state[0]
-            if state[1] and bits.seed_seq.n_children_spawned != state[1]["n_children_spawned"]:
-                bits.seed_seq.__init__(**state[1])
+            del self.value.cell_contents
 
 
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -412,10 +383,6 @@ def _signs_of_progress(value: Any, depth: int) -> Iterable[object]:
                 yield part if type(part) in objects.PLAIN else id(part)
 
 
-#: A larger table is compared by its shape and labels alone.
-MAX_CELLS = 1_000_000
-
-
 def is_table(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and is_a(value, (pandas.DataFrame, pandas.Series))
@@ -425,14 +392,21 @@ class Table(Record):
     """A pandas object, by its contents. Its attributes change when it is merely read."""
 
     __slots__ = ()
-    is_writable = False
 
     def read(self) -> State:
-        table = self.value
-        outline = table.shape, str(list(getattr(table, "columns", ())))
-        if table.size <= MAX_CELLS:
-            with contextlib.suppress(TypeError):  # Cells such as lists have no hash.
-                return *outline, hash(
-                    sys.modules["pandas"].util.hash_pandas_object(table).values.tobytes()
-                )
-        return outline
+        return (_copy_of_table(self.value),)
+
+    def write(self, state: State) -> None:
+        pandas = sys.modules["pandas"]
+        kind = pandas.Series if is_a(self.value, pandas.Series) else pandas.DataFrame
+        kind.__init__(self.value, _copy_of_table(state[0]))
+
+    def has_changed(self) -> bool:
+        return not self.value.equals(self.saved[0])
+
+
+def _copy_of_table(table: Any) -> Any:
+    copies_on_write = int(sys.modules["pandas"].__version__.partition(".")[0]) >= 3
+    if not copies_on_write:
+        scratch.require(torch.device("cpu"), int(numpy.sum(table.memory_usage())))
+    return table.copy(deep=not copies_on_write)

@@ -1,13 +1,11 @@
-"""Records of what belongs to the whole process: torch's settings, global hooks and random state."""
+"""Records of what belongs to the whole process: torch's settings and global hooks."""
 
 import functools
-import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 import torch.utils.deterministic
 
@@ -171,38 +169,10 @@ class CompilerSettings(Record):
         private_state.choose_stance(state[1])
 
 
-class GlobalRandomState(Record):
-    """The generators that torch, NumPy and Python use when they are given none."""
-
-    __slots__ = ()
-    is_compared = False
-
-    def read(self) -> State:
-        backends = {module: module.get_rng_state_all() for module in devices.started_backends()}
-        on_mps = any(device.type == "mps" for device in self.value.used)
-        mps = torch.mps.get_rng_state() if on_mps else None
-        return torch.get_rng_state(), backends, mps, random.getstate(), numpy.random.get_state()
-
-    def write(self, state: State) -> None:
-        host, backends, mps, of_python, of_numpy = state
-        torch.set_rng_state(host)
-        for module in devices.started_backends():
-            if module in backends:
-                module.set_rng_state_all(backends[module])
-            else:  # The code started this backend, so its generators were still at their seeds.
-                for generator in module.default_generators:
-                    generator.manual_seed(generator.initial_seed())
-        if mps is not None:
-            torch.mps.set_rng_state(mps)
-        random.setstate(of_python)
-        numpy.random.set_state(of_numpy)
-
-
-def of_process(used: devices.Devices) -> list[Record]:
+def of_process() -> list[Record]:
     found = [
         Settings([*_settings(), *_device_settings()]),
         CompilerSettings(None),
-        GlobalRandomState(used),
         records.Attributes(private_state.print_options()),
     ]
     for namespace in private_state.global_hook_namespaces():

@@ -3,57 +3,64 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy
 import torch
 
-from nbtime.capture.runtime import objects, private, private_state
+from nbtime.capture.runtime import objects, private, private_state, scratch
 from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import memory, ownership, records, tensors
+from nbtime.capture.state import memory, ownership, randomness, records, tensors
 from nbtime.capture.state.memory import Memory
 from nbtime.capture.state.reach import Found, Reach
 from nbtime.capture.state.records import Record, State
+from nbtime.capture.state.store import Store
 
-#: Memory up to this much in all is copied at once, which catches every write. The rest gets a
-#: checksum, and is copied when something is about to write to it.
+#: Memory up to this much in all is copied into RAM, and never more than a sixty-fourth of what
+#: is free.
 SMALL_BYTES = 32 * 2**20
-#: So little is compared in full whenever variants take turns.
-FEW_BYTES = 2**18
-#: The most of the user's own tensors and arrays that get a checksum. They may lie on a disk.
-CHECKED_BYTES = 2 * 2**30
+#: If the rest is no more than this, it is copied to the store at once. Otherwise it gets a
+#: checksum, and is copied when something may write to it.
+MEDIUM_BYTES = 256 * 2**20
 #: What torch and Python raise for an object that will not be read or written.
-_REFUSALS = (RuntimeError, TypeError, AttributeError, ValueError)
+_REFUSALS = (RuntimeError, TypeError, AttributeError, ValueError, MemoryError)
 #: Records with the states to write to them.
 Changes = list[tuple[Record, State]]
 
 
 class Snapshot:
-    """Every record is compared. Those that are *owned*, by a model or the like, are put back.
+    """Every record is compared. Those that are *owned* by a holder of tensors are put back.
 
     `earlier` is the snapshot from before the set-up, if this one is from after it.
     """
 
-    def __init__(self, earlier: Snapshot | None = None) -> None:
+    def __init__(self, store: Store, earlier: Snapshot | None = None) -> None:
+        self.reaches: list[Reach] = []
         self.found: dict[int, Found] = {}
         #: Each record, with the object that it is named after.
         self.records: dict[Record, Found] = {}
         self.owned: set[Record] = set()
         #: The memory in each storage.
         self.memory: dict[int, dict[tuple[int, int], Memory]] = {}
+        self.nbytes = 0
         self.unexamined: dict[str, Found] = {}
         #: Owned records that could not be put back.
         self.lost: set[Record] = set()
         #: Lazy modules, which are recorded only once they have been initialised.
         self.waiting: dict[int, Found] = {}
-        self._earlier = earlier
+        self._store, self._earlier = store, earlier
         self._records_of: dict[int, list[Record]] = {}
         self._owned_ids: set[int] = set()
-        self._room_to_copy, self._room_to_check = SMALL_BYTES, CHECKED_BYTES
+        self._room_in_ram = min(SMALL_BYTES, scratch.free_on_host() // 64)
+        self._room_in_store = MEDIUM_BYTES
 
     def __contains__(self, key: object) -> bool:
         return key in self.found
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes > SMALL_BYTES
 
     def add_owned(self, name: str, more: Iterable[Record]) -> None:
         for record in more:
@@ -61,6 +68,7 @@ class Snapshot:
             self.owned.add(record)
 
     def add(self, reach: Reach) -> None:
+        self.reaches.append(reach)
         new = [found for key, found in reach.found.items() if key not in self.found]
         self.found.update((id(found.value), found) for found in new)
         self.unexamined |= reach.unexamined
@@ -77,13 +85,14 @@ class Snapshot:
                 new_memory += [r for r in made if isinstance(r, Memory) and r not in self.records]
                 for record in made:
                     self.records.setdefault(record, found)
-            owned_before = self._earlier._owned_ids if self._earlier else set()
-            self.own(
-                f.value for f in new if ownership.is_owner(f.value) or id(f.value) in owned_before
-            )
-        if self._earlier:
-            self.own_memory(r for r in self._earlier.owned if isinstance(r, Memory))
-        self._secure(new_memory)
+            holders = {id(value): value for value in ownership.holders(reach.found.values())}
+        owned_before = self._earlier._owned_ids if self._earlier else set()
+        self.own([*holders.values(), *(f.value for f in new if id(f.value) in owned_before)])
+        # A class or a Python module goes back without the plain containers that it names.
+        for record in self.records_of(f for f in new if is_a(f.value, type | types.ModuleType)):
+            if not holders.keys().isdisjoint(map(id, record.saved)):
+                self.owned.add(record)
+        self._secure(list(dict.fromkeys(new_memory)))
 
     def _record(self, found: Found, reach: Reach) -> Iterator[Record]:
         value = found.value
@@ -91,17 +100,21 @@ class Snapshot:
             if not torch.nn.parameter.is_lazy(value):
                 kinds = (records.Attributes, tensors.Layout, tensors.Version, tensors.Gradient)
                 yield from (kind(value) for kind in kinds)
-                yield from map(self._memory_at, memory.extents(value))
+                if not value.is_leaf and private.view_base(value) is None:
+                    yield tensors.History(value)
+                for extent in memory.extents(value):
+                    yield self._memory_at(private.storage_id(extent[0]), extent)
         elif is_a(value, numpy.ndarray):
-            yield from map(self._memory_at, memory.array_extents(value))
+            for extent in memory.array_extents(value):  # Each has a new storage object.
+                yield self._memory_at(-extent[0].data_ptr(), extent)
             if value.dtype == object:
                 yield records.Elements(value)
         elif is_a(value, torch.nn.Module):
             yield from self._record_module(found)
-        elif is_a(value, records.GENERATORS):
-            yield records.RandomState(value)
+        elif is_a(value, randomness.GENERATORS):
+            yield randomness.RandomState(value)
         elif is_a(value, type):
-            if ownership.is_owner(value) or not objects.is_library_class(value):
+            if ownership.is_state(value) or not objects.is_library_class(value):
                 found.name = found.root = value.__name__
                 yield records.ClassMembers(value)
         elif is_a(value, types.ModuleType):
@@ -129,31 +142,52 @@ class Snapshot:
             yield records.Attributes(module)
         yield records.Empties(list(ownership.empty_registries(module).values()))
 
-    def _memory_at(self, extent: memory.Extent) -> Memory:
-        key, span = private.storage_id(extent[0]), extent[1:]
-        known = self.memory.setdefault(key, {})
+    def _memory_at(self, key: int, extent: memory.Extent) -> Memory:
+        span, known = extent[1:], self.memory.setdefault(key, {})
         if span not in known:
-            # What the set-up left alone needs no second checksum, nor later a second copy.
+            # What the set-up left alone needs no second copy.
             shared = self._earlier.memory.get(key, {}).get(span) if self._earlier else None
-            known[span] = shared if shared and not shared.has_copy else Memory(extent)
+            is_stale = shared is None or (shared.has_copy and shared.has_changed())
+            known[span] = shared if shared and not is_stale else Memory(extent)
+            self.nbytes += known[span].nbytes
         return known[span]
 
-    def _secure(self, new: Iterable[Memory]) -> None:
-        unsecured = [one for one in dict.fromkeys(new) if not one.is_secured]
-        for one in sorted(unsecured, key=lambda one: (one not in self.owned, one.nbytes)):
-            if one.nbytes <= self._room_to_copy:
-                self._room_to_copy -= one.nbytes
+    def _secure(self, new: list[Memory]) -> None:
+        rest = []
+        for one in sorted((one for one in new if not one.is_secured), key=lambda one: one.nbytes):
+            if one.nbytes <= self._room_in_ram:
+                self._room_in_ram -= one.nbytes
                 one.take_copy()
-            elif one in self.owned:
+            else:
+                rest.append(one)
+        # NumPy writes without an operator, so nothing would announce a write to an array.
+        arrays = [one for one in rest if is_a(self.records[one].value, numpy.ndarray)]
+        for one in arrays:
+            one.is_touched = True
+        self.copy(arrays)
+        wanted = [one for one in rest if not (one.has_copy or self._was_made_by_set_up(one))]
+        if (nbytes := sum(one.nbytes for one in wanted)) <= self._room_in_store:
+            self._room_in_store -= nbytes
+            self.copy(wanted)
+        for one in rest:
+            if not one.has_copy:
                 one.take_checksum()
-            elif one.nbytes <= self._room_to_check:
-                self._room_to_check -= one.nbytes
-                one.take_checksum()
-        # NumPy writes without an operator, and torch cannot resize what it borrows from NumPy.
-        borrowed = [one for one in unsecured if one not in self.owned and not one.value.resizable()]
-        for one in self.uncopied() if borrowed else ():
-            if one in self.owned and any(map(one.overlaps, borrowed)):
-                one.take_copy()
+
+    def _was_made_by_set_up(self, one: Memory) -> bool:
+        return self._earlier is not None and self.records[one].is_from_setup
+
+    def copy(self, wanted: list[Memory]) -> None:
+        """Copy these to the store, or refuse at once if they do not all fit."""
+        if wanted:
+            self._store.require(sum(one.nbytes for one in wanted))
+        for one in wanted:
+            one.copy_to(self._store)
+
+    def clear(self) -> None:
+        """Let go of the user's objects at once, whoever still has the snapshot."""
+        for held in (self.found, self.records, self.owned, self.memory, self._records_of):
+            held.clear()
+        self.reaches, self.unexamined, self.lost, self.waiting = [], {}, set(), {}
 
     def forget(self, value: object) -> None:
         """So that it can be added again as it is by then."""
@@ -163,30 +197,16 @@ class Snapshot:
             self.records.pop(record, None)
             self.owned.discard(record)
 
-    def own(self, owners: Iterable[object]) -> None:
-        """Have these put back, with all that they hold."""
-        for found in self.holdings(owners, self._owned_ids):
-            self._owned_ids.add(id(found.value))
-            self.owned.update(r for r in self._records_of[id(found.value)] if r.is_writable)
-
-    def own_memory(self, owned: Iterable[Memory]) -> None:
-        """Have all memory put back that is an alias of this."""
-        for theirs in owned:
-            aliases = self.memory.get(private.storage_id(theirs.value), {}).values()
-            self.owned.update(alias for alias in aliases if alias.overlaps(theirs))
-
-    def holdings(self, owners: Iterable[object], but: Container[int] = ()) -> Iterator[Found]:
-        """These objects, and all that they held when they were recorded."""
-        todo = [self.found[id(owner)] for owner in owners if id(owner) in self.found]
-        seen = set[int]()
+    def own(self, holders: Iterable[object]) -> None:
+        """Have these put back, with all that they held when they were recorded."""
+        todo = [self.found[id(holder)] for holder in holders if id(holder) in self.found]
         while todo:
             found = todo.pop()
-            if id(found.value) not in seen and id(found.value) not in but:
-                seen.add(id(found.value))
-                yield found
-                for part in map(self.found.get, map(id, found.parts)):
-                    if part and ownership.can_be_owned(part.value, part.parts):
-                        todo.append(part)
+            if id(found.value) not in self._owned_ids:
+                self._owned_ids.add(id(found.value))
+                self.owned.update(r for r in self._records_of[id(found.value)] if r.is_writable)
+                parts = map(self.found.get, map(id, found.parts))
+                todo += [part for part in parts if part and ownership.goes_with_its_holder(part)]
 
     def records_of(self, found: Iterable[Found]) -> list[Record]:
         return [record for one in found for record in self._records_of[id(one.value)]]
@@ -199,53 +219,56 @@ class Snapshot:
         with private_state.no_torch_functions():
             return list(filter(_has_changed, among))
 
-    def _to_put_back(self, among: Iterable[Record]) -> list[Record]:
+    def to_put_back(self, among: Iterable[Record]) -> list[Record]:
         """Those that changed. Giving a tensor its old data may reset its flags, so these follow."""
-        changed = self.changed(among)
+        changed = self.changed(r for r in among if not isinstance(r, Memory) or r.has_copy)
         moved = self.records_of(self.records[r] for r in changed if isinstance(r, tensors.Layout))
         flags = (
             record for record in moved if isinstance(record, tensors.Gradient | tensors.Version)
         )
         return list(dict.fromkeys([*changed, *flags]))
 
-    def take_back(self, is_thorough: bool) -> Changes:
-        """Undo what a variant changed, and return what `write` needs to do it again."""
-        mine = [record for record in self.owned if record.is_compared]
-        changed = self._to_put_back(record for record in mine if not isinstance(record, Memory))
-        # Comparing many bytes before every sample would push the model out of the caches.
-        is_thorough |= bool(changed) or SMALL_BYTES - self._room_to_copy <= FEW_BYTES
-        copied = (record for record in mine if isinstance(record, Memory) and record.has_copy)
-        for record in self.changed(one for one in copied if is_thorough or one.is_touched):
-            assert isinstance(record, Memory)
-            record.is_touched = True
-            changed.append(record)
-        changed += [record for record in self.owned if not record.is_compared]
+    def read(self, wanted: Iterable[Record]) -> Changes:
         with private_state.no_torch_functions():
-            changes = [(record, record.read()) for record in changed]
-        self.write([(record, record.saved) for record in changed])
-        return changes
+            return [(record, record.read()) for record in wanted]
 
-    def restore(self) -> None:
-        changed = self._to_put_back(record for record in self.owned if record.is_compared)
-        lost = {one for one in changed if isinstance(one, Memory) and not one.has_copy}
-        self.lost |= lost
+    def put_back(self, wanted: Iterable[Record]) -> None:
+        self.write([(record, record.saved) for record in wanted])
+
+    def restore(self, wanted: Iterable[Record]) -> None:
+        """Put these back for good, and find the memory that changed with no copy."""
+        changed = self.to_put_back(wanted)
+        self.put_back(record for record in changed if not isinstance(record, tensors.Version))
+        self.lost.update(self.changed(self.uncopied()))
+        for one in self.lost:
+            if isinstance(one, Memory) and one.is_freed and one in self.records:
+                _make_readable(one, self.records[one].value)
         # A tensor that keeps its writes keeps their count, so that autograd still knows of them.
-        spoilt = self.records_of(self.records[one] for one in lost)
-        lost_too = lost | {record for record in spoilt if isinstance(record, tensors.Version)}
-        for one in lost:
-            one.make_readable()
-        self.write([(record, record.saved) for record in changed if record not in lost_too])
-        self.write([(record, record.saved) for record in self.owned if not record.is_compared])
+        spoilt = set(self.records_of(self.records[r] for r in self.lost if isinstance(r, Memory)))
+        self.put_back(r for r in changed if isinstance(r, tensors.Version) and r not in spoilt)
 
     def write(self, changes: Changes) -> None:
         with private_state.no_torch_functions():
-            for record, state in sorted(changes, key=lambda change: change[0].order):
+            for record, state in sorted(changes, key=_order):
                 try:
                     record.write(state)
                 except _REFUSALS:
                     self.lost.add(record)
         if changes:
             torch.clear_autocast_cache()  # It holds casts of the weights as they were.
+
+
+def _make_readable(freed: Memory, tensor: torch.Tensor) -> None:
+    """Zeros are wrong, and so is an empty tensor, but reading freed memory ends the process."""
+    try:
+        freed.write((torch.zeros((), dtype=torch.uint8, device="cpu"),))
+    except RuntimeError:
+        tensor.data = tensor.new_empty(0)
+
+
+def _order(change: tuple[Record, State]) -> int:
+    frees_memory = isinstance(change[0], Memory) and not change[1]
+    return 0 if frees_memory else change[0].order
 
 
 def _has_changed(record: Record) -> bool:

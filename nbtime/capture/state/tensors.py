@@ -1,5 +1,9 @@
 """Records of what a tensor is apart from its bytes: its layout, flags, hooks and gradient."""
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
 from nbtime.capture.runtime import private, private_state
@@ -91,6 +95,27 @@ class Gradient(Record):
             if present is not None and not records.are_same(tuple(present.items()), pairs):
                 present.clear()
                 present.update(pairs)
+
+
+class History(Record):
+    """How a tensor that is no leaf was computed. A write in place adds to that for good."""
+
+    __slots__ = ()
+    is_writable = False
+
+    def read(self) -> State:
+        return (self.value.grad_fn,)
+
+
+def graph_nodes(roots: Iterable[Any], limit: float = math.inf) -> set[Any]:
+    """The autograd nodes that these lead to."""
+    seen = set(roots)
+    todo = list(seen)
+    while todo and len(seen) < limit:
+        new = {child for child, _ in todo.pop().next_functions if child is not None} - seen
+        seen |= new
+        todo += new
+    return seen
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -40,6 +40,9 @@ class Roots:
         #: Only a tree shows them.
         self.counts_parameters = True
 
+    def forget_variables(self) -> None:
+        self._namespace = {}
+
     @property
     def has_model(self) -> bool:
         return any(root.kind == "module" for root in self._owners)

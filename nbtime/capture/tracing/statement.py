@@ -94,6 +94,13 @@ class StatementTracer:
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
         #: Classes with a `__call__` of their own, which the watch on `Module`'s does not hear.
         self._class_calls = {cls: self._class_call(cls) for cls in set(classes) if cls}
+        session.undo.push(self._forget_variables)
+
+    def _forget_variables(self) -> None:
+        """A tracer is full of cycles, so it lives on until the next collection of garbage."""
+        self.roots.forget_variables()
+        self._models, self.on_module = [], None
+        self._calls.clear()
 
     def use_device(self, used: devices.Devices) -> None:
         """Time by the device's events or, where it has none, by waiting for it at each switch."""

@@ -4,6 +4,7 @@ from nbtime.errors import UsageError
 from nbtime.render.files import (
     figure_files,
     pages,
+    portable,
     rank_traces,
     sections,
     table_files,
@@ -28,6 +29,7 @@ def _refuse_layout(selection: Selection, suffix: str) -> None:
 
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:
     """Every format but .json holds only the slice that `selection` shows."""
+    result = portable.of(result)
     if rank_traces.is_folder(result, path):
         return rank_traces.write_folder(sections.on_show(result, selection), path)
     target = targets.check(path)

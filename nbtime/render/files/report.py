@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from nbtime.errors import UsageError
-from nbtime.render.files import pages, pdf_report, sections, targets
+from nbtime.render.files import pages, pdf_report, portable, sections, targets
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import PathLike, Result
 
@@ -23,6 +23,9 @@ def write(
     if not named:
         raise UsageError("A report needs at least one result.")
     is_pdf = target.suffix.lower() == ".pdf"
-    parts = [sections.section(*pair, Selection(), on_paper=is_pdf) for pair in named]
+    parts = [
+        sections.section(name, portable.of(result), Selection(), on_paper=is_pdf)
+        for name, result in named
+    ]
     document = pdf_report.document if is_pdf else pages.html_page
     targets.write(target, document(parts, title))

@@ -77,7 +77,7 @@ class _Writer:
         first = rows[0]
         name, file = function_name(self._table, first), short_file(first.file)
         detail = f"{file} · {self.spent(rows)}" if name else self.spent(rows)
-        return Passage(name or file, detail, first.file, list(self._lines(rows)), is_open=False)
+        return Passage(name or file, detail, file, list(self._lines(rows)), is_open=False)
 
     def _lines(self, rows: list[SourceLine]) -> Iterator[CodeLine]:
         listing = None if rows[0].listing is None else self._table.listings[rows[0].listing]
