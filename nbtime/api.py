@@ -87,7 +87,7 @@ def measure(
     timeline: bool = False,
     save: _Paths = None,
 ) -> Timing:
-    """Time `fn()`, and afterwards put back the model state that it changed.
+    """Time `fn()`, and afterwards put back the tensors, objects and files that it changed.
 
     Args:
         fn: the function to time, which takes no arguments

@@ -10,8 +10,8 @@ from nbtime.capture.probes.line_clock import LineClock
 from nbtime.capture.probes.switches import SwitchLog
 from nbtime.capture.probes.totals import Totals
 from nbtime.capture.run import sampler
-from nbtime.capture.runtime import chunks, patches, session
-from nbtime.capture.state import snapshot
+from nbtime.capture.runtime import chunks, patches, scratch, session
+from nbtime.capture.state import release, snapshot
 from nbtime.capture.tracing import schedule
 from nbtime.capture.tracing.accounts import BACKWARD
 from nbtime.capture.tracing.attachments import Switchboard
@@ -71,8 +71,18 @@ def wide_dead_zone(ratio):
     return mock.patch.object(verdicts, "DEAD_ZONE", ratio)
 
 
+@contextlib.contextmanager
 def copying_everything():
-    return mock.patch.object(snapshot, "SMALL_BYTES", 2**62)
+    """Into RAM, however little is free."""
+    with (
+        mock.patch.object(snapshot, "SMALL_BYTES", 2**62),
+        mock.patch.object(scratch, "free_on_host", lambda: 2**62),
+    ):
+        yield
+
+
+def dropped_tensors_kept():
+    return mock.patch.object(release, "unused_storages", lambda *_, **__: [])
 
 
 def comparing_all_at_once():

@@ -1,8 +1,11 @@
 """What leaving no trace costs. Each case runs in a fresh process, which reads its own peak size."""
 
 import contextlib
+import functools
+import gc
 import json
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -14,15 +17,20 @@ from torch import nn
 import nbtime
 from nbtime import units
 from tests.benchmarks import faults
-from tests.benchmarks.tools import PERCENT, Figure, at_most, must_miss, seconds
+from tests.benchmarks.tools import PERCENT, Figure, at_least, at_most, must_miss, seconds
 
 LAYERS, WIDTH = 120, 2048
+TRAINED_LAYERS, CAP = 24, 1.2
 VALUE_ELEMENTS = 50_000_000
+
+
+def status_bytes(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_bytes():
     """Not `ru_maxrss`, which starts at the peak of the process that started this one."""
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return status_bytes("VmHWM")
 
 
 def inference():
@@ -36,6 +44,41 @@ def inference():
     timed = seconds(lambda: nbtime.measure(infer, number=1, repeat=2))
     size = sum(weight.nbytes for weight in model.parameters())
     return {"growth": (peak_bytes() - before) / size, "added_s": timed - plain, "size": size}
+
+
+def capped_training():
+    """What the plain step needs is the growth of the address space, from before its model."""
+
+    def job(layers):
+        model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH) for _ in range(layers)])
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(4, WIDTH)
+
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        return model, step
+
+    nbtime.profile(job(1)[1], repeat=1)  # Imports and threads are no part of the step.
+    gc.collect()
+    base = status_bytes("VmSize")
+    model, step = job(TRAINED_LAYERS)
+    plain = min(seconds(step) for _ in range(3))
+    needed, before = status_bytes("VmPeak") - base, [w.sum().item() for w in model.parameters()]
+    resource.setrlimit(resource.RLIMIT_AS, (base + int(CAP * needed), resource.RLIM_INFINITY))
+    tools = (
+        nbtime.measure,
+        nbtime.profile,
+        lambda fn, **rest: nbtime.sweep({"a": fn, "b": fn}, **rest),
+    )
+    ran, waits = 0, []
+    for tool in tools:
+        with contextlib.suppress(RuntimeError, MemoryError):
+            waits.append(seconds(functools.partial(tool, step, repeat=2, max_call=60)))
+            ran += before == [w.sum().item() for w in model.parameters()]
+    peak = (status_bytes("VmPeak") - base) / needed
+    return {"ran": ran, "needed": needed, "peak": peak, "steps": (waits or [0])[0] / plain}
 
 
 def values():
@@ -65,6 +108,25 @@ def guarding():
         )
 
 
+def memory_cap():
+    """an AdamW step with its address space capped at 1.2 times what the plain step needs"""
+
+    def figure(run):
+        return at_least(
+            "timing, tree and two variants that ran, of 3", run["ran"], 3, "{:.0f}".format
+        )
+
+    run = in_processes(capped_training)
+    yield Figure("what the plain step needs", units.size(run["needed"]))
+    yield (sound := figure(run))
+    yield Figure("their peak, over that", f"{run['peak']:.3f}×")
+    yield Figure("the wait for two samples, in plain steps", f"{run['steps']:.1f}")
+    for fault in ("copying_everything", "dropped_tensors_kept"):
+        yield must_miss(
+            fault.replace("_", " "), figure(in_processes(capped_training, fault)), sound
+        )
+
+
 def comparing_values():
     """two variants that each give 200 MB; the live value counts too"""
     sound, faulty = (
@@ -75,7 +137,7 @@ def comparing_values():
     yield must_miss("values compared in one piece", faulty, sound)
 
 
-ALL = [guarding, comparing_values]
+ALL = [guarding, memory_cap, comparing_values]
 
 if __name__ == "__main__":
     case, fault = sys.argv[1:]

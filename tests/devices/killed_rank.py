@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 
-import torch
 from torch import distributed
 
 import nbtime

@@ -77,7 +77,9 @@ def test_a_rank_whose_peer_is_killed_raises(when, tmp_path):
     """The job's own timeout is half an hour."""
     command = [sys.executable, "-m", "tests.devices.killed_rank", when, str(tmp_path / "store")]
     ranks = [
-        subprocess.Popen([*command, rank], cwd=ROOT, env=os.environ | LOOPBACK, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [*command, rank], cwd=ROOT, env=os.environ | LOOPBACK, stdout=subprocess.PIPE
+        )
         for rank in "01"
     ]
     try:

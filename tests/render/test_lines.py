@@ -74,7 +74,7 @@ def test_html_keeps_code_as_text_and_sets_no_text_colour(table):
     assert "<b>x</b>" not in html and "        y = &#34;&lt;b&gt;x&lt;/b&gt;" in html
     assert not re.search(r"[;\"]color:|<script", html)
     assert (html.count("<details open"), html.count("<details")) == (2, 3)
-    assert 'title="/home/me/net.py"' in html
+    assert "net.py" in html and "/home/me" not in html
 
 
 def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():

@@ -21,7 +21,10 @@ def test_no_export_holds_an_absolute_path(suffix, tmp_path):
     tree = results["ModuleTree"]
     tree.graph_breaks = [GraphBreak(file=__file__, line=1, reason=f"print() at {__file__}:1")]
     failing = nbtime.sweep(
-        lambda n: cost(5) or n == 1 or missing.read_bytes(), axes={"n": [1, 2]}, lines=True, repeat=2
+        lambda n: cost(5) or n == 1 or missing.read_bytes(),
+        axes={"n": [1, 2]},
+        lines=True,
+        repeat=2,
     )
     assert all(ROOT in text for text in (tree.lines.rows[0].file, failing.cells[1].error))
     for result in (tree, tree.lines, failing, results["Comparison"]):

@@ -82,7 +82,7 @@ def test_gradients_that_the_code_drops_are_freed_unless_the_user_holds_them(is_h
     model, seen = nn.Linear(4, 4, bias=False), []
     model(X).sum().backward()
     globals()["HELD"] = model.weight.grad if is_held else None
-    identity, values = id(model.weight.grad), model.weight.grad.clone()
+    values = model.weight.grad.clone()
     globals()["OLD"] = [weakref.ref(model.weight.grad.untyped_storage())]
 
     def step():
@@ -91,7 +91,7 @@ def test_gradients_that_the_code_drops_are_freed_unless_the_user_holds_them(is_h
         return cost(5), seen.append(bytes_alive(globals()["OLD"]))
 
     nbtime.measure(step, number=1, repeat=2)
-    assert seen == [64 * is_held] * 3 and id(model.weight.grad) == identity
+    assert seen == [64 * is_held] * 3 and (model.weight.grad is globals()["HELD"]) == is_held
     assert_identical(model.weight.grad, values)
 
 

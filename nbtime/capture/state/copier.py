@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from nbtime.capture.runtime import devices, private, private_state
 from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.runtime.threads import Threads
-from nbtime.capture.state import release
+from nbtime.capture.state import release, tensors
 from nbtime.capture.state.barrier import Barrier
 from nbtime.capture.state.memory import Memory
 from nbtime.capture.state.randomness import RandomState
@@ -39,6 +40,7 @@ class Copier:
         self._made: set[int] = set()
         self._made_bytes = 0
         self._drops: release.DropWatch | None = None
+        self._only_released = False
         #: The memory that was freed here, and so must be part of whatever is put back.
         self.released: set[Memory] = set()
 
@@ -101,12 +103,12 @@ class Copier:
 
     def watch_drops(self, only_released: bool = False) -> None:
         """Call it with the snapshot's own state in place."""
-        self._drops = None  # Its references would be counted.
+        self._drops, self._only_released = None, only_released  # Its references would be counted.
         values = (found.value for snapshot in self._snapshots for found in snapshot.found.values())
-        tensors = {id(value): value for value in values if is_a(value, torch.Tensor)}
+        found = {id(value): value for value in values if is_a(value, torch.Tensor)}
         only = {private.storage_id(one.value) for one in self.released} if only_released else None
-        self._drops = release.DropWatch(tensors.values(), only)
-        del tensors
+        self._drops = release.DropWatch(found.values(), only)
+        del found
         self._drops.start()
 
     def forget(self) -> None:
@@ -118,9 +120,13 @@ class Copier:
             return []
         with self._paused(), private_state.plain_torch():
             unused = release.unused_storages(self._own_references(), heeds_weak_references=True)
-            for storage in unused:
-                self._release(storage)
-        return list(map(private.storage_id, unused))
+            keys = {private.storage_id(storage) for storage in unused if self._release(storage)}
+            if keys:
+                for snapshot in self._snapshots:
+                    snapshot.let_go_of_gradients(keys)
+                self.released &= self._snapshots[-1].records.keys()
+                self.watch_drops(self._only_released)
+        return list(keys)
 
     def _own_references(self) -> list[object]:
         own: list[object] = [self._drops.tensors] if self._drops else []
@@ -130,7 +136,7 @@ class Copier:
                 own += [*reach.found.values(), reach.tensors, reach.modules, reach.training_state]
         return own
 
-    def _release(self, storage: torch.UntypedStorage) -> None:
+    def _release(self, storage: torch.UntypedStorage) -> bool:
         key, whole = private.storage_id(storage), (0, storage.nbytes())
         known = [(s, s.memory[key]) for s in self._snapshots if key in s.memory]
         if known and all(whole in spans for _, spans in known):
@@ -142,14 +148,25 @@ class Copier:
                     one.is_touched = True
                 self.released.update(self._snapshots[-1].memory.get(key, {}).values())
                 storage.resize_(0)
+        return not storage.nbytes()
 
     def move_out(self, changes: Changes) -> None:
         """Move the tensors that only a waiting variant uses to the store, as further changes."""
         # The tensors in the states of these are nbtime's own, and are read when they are written.
-        states = [state for record, state in changes if not isinstance(record, Memory | RandomState)]
+        states = [
+            state for record, state in changes if not isinstance(record, Memory | RandomState)
+        ]
+        moved = {}
         for storage in release.unused_storages(states, heeds_weak_references=False):
-            one = Memory((storage, 0, storage.nbytes()))
+            moved[private.storage_id(storage)] = one = Memory((storage, 0, storage.nbytes()))
             one.copy_to(self._store)
+        for position, (record, state) in enumerate(changes):
+            gradient: Any = state[2] if isinstance(record, tensors.Gradient) else None
+            if tensors.StoredGradient.suits(gradient):
+                layout = tensors.description(gradient)
+                if layout[1][0] in moved and release.users(gradient.untyped_storage()) == 1:
+                    stored = tensors.StoredGradient(layout, moved.pop(layout[1][0]))
+                    changes[position] = record, tensors.Gradient.replace_in(state, stored)
+        for one in moved.values():
             changes.append((one, one.saved))
-            one.saved = ()
-            storage.resize_(0)
+            one.value.resize_(0)

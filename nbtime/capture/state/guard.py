@@ -203,10 +203,14 @@ class Guard:
             one.is_touched = True
         objects += self._own_generators(snapshot)[0]
         changes = snapshot.read([*objects, *written])
-        snapshot.put_back(objects)
+        # What the variant made leaves the device before the user's own tensors are loaded again.
+        gradients = [record for record in objects if isinstance(record, tensors.Gradient)]
+        snapshot.put_back(record for record in objects if not isinstance(record, tensors.Gradient))
         if snapshot.is_large:
+            for record in gradients:
+                record.value.grad = None
             self._copier.move_out(changes)
-        snapshot.put_back(written)
+        snapshot.put_back([*gradients, *written])
         return changes
 
     def _own_generators(self, snapshot: Snapshot) -> tuple[list[RandomState], list[RandomState]]:

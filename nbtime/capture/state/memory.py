@@ -5,6 +5,7 @@ All of it works on storages, so a tensor's dtype, class and version counter play
 
 from __future__ import annotations
 
+import copy
 import ctypes
 from typing import Any
 
@@ -132,6 +133,17 @@ class Memory(Record):
             return hash(self.read())
         with private_state.plain_torch():
             return hash(tuple(part.cpu().numpy().tobytes() for part in self._sums()))
+
+    def detached(self) -> Memory:
+        """One with the same copy, and an empty storage of its own."""
+        other = copy.copy(self)
+        other.value = torch.UntypedStorage(0, device=self.value.device)
+        return other
+
+    def new_storage(self) -> torch.UntypedStorage:
+        """With the copy's bytes."""
+        (other := self.detached()).write(self.saved)
+        return other.value  # type: ignore[no-any-return]
 
     def _is_there(self) -> bool:
         return bool(self.value.nbytes() >= self.end)

@@ -27,7 +27,7 @@ def _references(objects: dict[int, object], key: int) -> int:
     return sys.getrefcount(objects[key])
 
 
-def _users(storage: torch.UntypedStorage) -> int:
+def users(storage: torch.UntypedStorage) -> int:
     """The tensors that share it."""
     return int(_storage_use_count(private.storage_id(storage))) - 1
 
@@ -49,11 +49,13 @@ def _held_only_by(roots: Iterable[object]) -> Iterator[object]:
         yield from layer
 
 
-def unused_storages(roots: Iterable[object], heeds_weak_references: bool) -> list[torch.UntypedStorage]:
+def unused_storages(
+    roots: Iterable[object], heeds_weak_references: bool
+) -> list[torch.UntypedStorage]:
     """Those that nothing can reach but through the roots, and that can be shrunk."""
     if not (_use_count and _storage_use_count):
         return []
-    storages, users = {}, collections.Counter[int]()
+    storages, counts = {}, collections.Counter[int]()
     with private_state.no_torch_functions():
         for value in _held_only_by(roots):
             if not (isinstance(value, torch.Tensor) and memory.is_usual(value)):
@@ -62,11 +64,11 @@ def unused_storages(roots: Iterable[object], heeds_weak_references: bool) -> lis
                 continue
             for storage, _, _ in memory.extents(value):
                 storages[key := private.storage_id(storage)] = storage
-                users[key] += 1
+                counts[key] += 1
     return [
         storage
         for key, storage in storages.items()
-        if users[key] == _users(storage) and storage.nbytes() and _can_shrink(storage)
+        if counts[key] == users(storage) and storage.nbytes() and _can_shrink(storage)
     ]
 
 
@@ -101,7 +103,7 @@ class DropWatch:
             return [
                 *map(sys.getrefcount, self.tensors),
                 *map(_use_count, self.tensors),
-                *map(_users, self._storages),
+                *map(users, self._storages),
             ]
 
     def start(self) -> None:

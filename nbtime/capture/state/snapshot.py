@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -197,6 +197,24 @@ class Snapshot:
             self.records.pop(record, None)
             self.owned.discard(record)
 
+    def let_go_of_gradients(self, storages: Container[int]) -> None:
+        """Keep only the copies of the gradients on these storages, which nothing else holds."""
+        for record in [r for r in self.owned if isinstance(r, tensors.Gradient)]:
+            gradient = record.saved[2]
+            own = {type(r): r for r in self._records_of.get(id(gradient), ())}
+            copy: Any = own.get(Memory)
+            if not (copy and copy.has_copy and tensors.StoredGradient.suits(gradient)):
+                continue
+            if (key := private.storage_id(copy.value)) in storages and len(self.memory[key]) == 1:
+                stored = tensors.StoredGradient(own[tensors.Layout].saved[0], copy)
+                record.saved = record.replace_in(record.saved, stored)
+                self.forget(gradient)
+                del self.memory[key]
+                for reach in self.reaches:
+                    reach.found.pop(id(gradient), None)
+                    if owner := reach.found.get(id(record.value)):
+                        owner.parts = [part for part in owner.parts if part is not gradient]
+
     def own(self, holders: Iterable[object]) -> None:
         """Have these put back, with all that they held when they were recorded."""
         todo = [self.found[id(holder)] for holder in holders if id(holder) in self.found]
@@ -249,6 +267,13 @@ class Snapshot:
 
     def write(self, changes: Changes) -> None:
         with private_state.no_torch_functions():
+            # All new gradients are freed first, which leaves one block of memory for the old ones.
+            for record, state in changes:
+                if (
+                    isinstance(record, tensors.Gradient)
+                    and type(state[2]) is tensors.StoredGradient
+                ):
+                    record.value.grad = None
             for record, state in sorted(changes, key=_order):
                 try:
                     record.write(state)

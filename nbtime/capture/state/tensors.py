@@ -11,7 +11,7 @@ from nbtime.capture.state import memory, records
 from nbtime.capture.state.records import Record, State
 
 
-def _description(tensor: torch.Tensor) -> State:
+def description(tensor: torch.Tensor) -> State:
     """What differs once a tensor has been reshaped, cast, moved or given other data."""
     if memory.is_usual(tensor):
         place = private.storage_id(tensor.untyped_storage()), tensor.storage_offset()
@@ -34,10 +34,10 @@ class Layout(Record):
             alias = self.value.data
         except (RuntimeError, TypeError):  # a subclass that cannot be detached
             alias = None
-        return _description(self.value), alias
+        return description(self.value), alias
 
     def has_changed(self) -> bool:
-        return bool(_description(self.value) != self.saved[0])
+        return bool(description(self.value) != self.saved[0])
 
     def write(self, state: State) -> None:
         tensor, alias = self.value, state[1]
@@ -67,6 +67,33 @@ class Version(Record):
             private.set_version(self.value, state[0])
 
 
+class StoredGradient:
+    """Stands in for a gradient that nothing else held, and makes its like again.
+
+    Shrinking its storage would not do. Its small C++ objects would stay between the freed blocks,
+    and glibc's allocator could not use those for the next step's gradients.
+    """
+
+    def __init__(self, layout: State, copy: memory.Memory) -> None:
+        self._dtype, (_, offset), *rest = layout
+        self._place, self._copy = (offset, *rest), copy.detached()
+
+    @staticmethod
+    def suits(gradient: Any) -> bool:
+        """Whether its bytes and layout are all there is to it."""
+        if type(gradient) is not torch.Tensor or not memory.is_usual(gradient):
+            return False
+        return not (
+            vars(gradient) or gradient.requires_grad or gradient.is_conj() or gradient.is_neg()
+        )
+
+    def load(self) -> torch.Tensor:
+        storage = self._copy.new_storage()
+        with private_state.plain_torch(), torch.inference_mode(False):
+            empty = torch.empty(0, dtype=self._dtype, device=storage.device)
+            return empty.set_(storage, *self._place)
+
+
 class Gradient(Record):
     """Whether a tensor needs a gradient, the one it has, and the hooks on it."""
 
@@ -83,12 +110,18 @@ class Gradient(Record):
     def is_new(self) -> bool:
         return self.saved[2] is None and gradient_of(self.value) is not None
 
+    @staticmethod
+    def replace_in(state: State, gradient: StoredGradient) -> State:
+        return (*state[:2], gradient, *state[3:])
+
     def write(self, state: State) -> None:
         tensor, (requires_grad, is_leaf, grad, *hooks) = self.value, state
         if is_leaf and not tensor.is_leaf:  # Written in place with a value that has a history.
             tensor.detach_()
         if tensor.is_leaf and tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
+        if isinstance(grad, StoredGradient):
+            grad = grad.load()
         if gradient_of(tensor) is not grad:
             tensor.grad = grad
         for present, pairs in zip(private_state.tensor_hooks(tensor), hooks, strict=True):

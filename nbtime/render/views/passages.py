@@ -131,15 +131,16 @@ def source(table: LineTable) -> Source:
     first, *others = groups.values()
     ranked = [first, *sorted(others, key=lambda rows: -_self_s(rows))]
     writer, costliest = _Writer(table), by_self_time(table.rows)[0]
-    listed = [rows for i, rows in enumerate(ranked) if i < MAX_PASSAGES or costliest in rows]
+    hottest = next(rows for rows in ranked if any(row is costliest for row in rows))
+    listed = [rows for i, rows in enumerate(ranked) if i < MAX_PASSAGES or rows is hottest]
     shown, room = Source(writer.columns, []), HEIGHT
     for rows in listed:
         passage = writer.passage(rows)
         fits = len(passage.lines) <= room and not writer.is_cheap(_self_s(rows))
-        passage.is_open = fits or rows is first or costliest in rows
+        passage.is_open = fits or rows is first or rows is hottest
         room -= len(passage.lines) if passage.is_open else 0
         shown.passages.append(passage)
-    if rest := [rows for rows in ranked if rows not in listed]:
+    if rest := [rows for rows in ranked[MAX_PASSAGES:] if rows is not hottest]:
         spent = writer.spent([row for rows in rest for row in rows])
         more = units.plural(len(rest), "more function")
         shown.left_out = f"… and {more}, {spent}"
