@@ -120,11 +120,13 @@ class Copier:
             return []
         with self._paused(), private_state.plain_torch():
             unused = release.unused_storages(self._own_references(), heeds_weak_references=True)
-            keys = {private.storage_id(storage) for storage in unused if self._release(storage)}
+            keys = {private.storage_id(storage) for storage in unused if self._copy_whole(storage)}
+            del unused
             if keys:
+                self._drops = None
                 for snapshot in self._snapshots:
                     snapshot.let_go_of_gradients(keys)
-                self.released &= self._snapshots[-1].records.keys()
+                self._shrink(keys)
                 self.watch_drops(self._only_released)
         return list(keys)
 
@@ -136,19 +138,23 @@ class Copier:
                 own += [*reach.found.values(), reach.tensors, reach.modules, reach.training_state]
         return own
 
-    def _release(self, storage: torch.UntypedStorage) -> bool:
+    def _copy_whole(self, storage: torch.UntypedStorage) -> bool:
+        """Says whether each snapshot that knows the storage can now put all of it back."""
         key, whole = private.storage_id(storage), (0, storage.nbytes())
         known = [(s, s.memory[key]) for s in self._snapshots if key in s.memory]
-        if known and all(whole in spans for _, spans in known):
-            for snapshot, spans in known:
-                snapshot.copy([one for one in spans.values() if not one.has_copy])
-            parts = [one for _, spans in known for one in spans.values()]
-            if all(one.has_copy for one in parts):
-                for one in parts:
-                    one.is_touched = True
-                self.released.update(self._snapshots[-1].memory.get(key, {}).values())
-                storage.resize_(0)
-        return not storage.nbytes()
+        if not (known and all(whole in spans for _, spans in known)):
+            return False
+        for snapshot, spans in known:
+            snapshot.copy([one for one in spans.values() if not one.has_copy])
+        return all(one.has_copy for _, spans in known for one in spans.values())
+
+    def _shrink(self, keys: set[int]) -> None:
+        for snapshot in self._snapshots:
+            for one in (one for key in keys for one in snapshot.memory.get(key, {}).values()):
+                one.is_touched = True
+                if snapshot is self._snapshots[-1]:
+                    self.released.add(one)
+                one.write(())
 
     def move_out(self, changes: Changes) -> None:
         """Move the tensors that only a waiting variant uses to the store, as further changes."""

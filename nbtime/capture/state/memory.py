@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -134,16 +135,18 @@ class Memory(Record):
         with private_state.plain_torch():
             return hash(tuple(part.cpu().numpy().tobytes() for part in self._sums()))
 
-    def detached(self) -> Memory:
-        """One with the same copy, and an empty storage of its own."""
-        other = copy.copy(self)
-        other.value = torch.UntypedStorage(0, device=self.value.device)
-        return other
+    def loader(self) -> Callable[[], torch.UntypedStorage]:
+        """A function that makes a new storage from the copy. It does not hold this one."""
+        device, blank = self.value.device, copy.copy(self)
+        blank.value = None
 
-    def new_storage(self) -> torch.UntypedStorage:
-        """With the copy's bytes."""
-        (other := self.detached()).write(self.saved)
-        return other.value  # type: ignore[no-any-return]
+        def load() -> torch.UntypedStorage:
+            other = copy.copy(blank)
+            other.value = storage = torch.UntypedStorage(other.end, device=device)
+            other.write(other.saved)
+            return storage
+
+        return load
 
     def _is_there(self) -> bool:
         return bool(self.value.nbytes() >= self.end)

@@ -76,7 +76,7 @@ class StoredGradient:
 
     def __init__(self, layout: State, copy: memory.Memory) -> None:
         self._dtype, (_, offset), *rest = layout
-        self._place, self._copy = (offset, *rest), copy.detached()
+        self._place, self._load = (offset, *rest), copy.loader()
 
     @staticmethod
     def suits(gradient: Any) -> bool:
@@ -88,7 +88,7 @@ class StoredGradient:
         )
 
     def load(self) -> torch.Tensor:
-        storage = self._copy.new_storage()
+        storage = self._load()
         with private_state.plain_torch(), torch.inference_mode(False):
             empty = torch.empty(0, dtype=self._dtype, device=storage.device)
             return empty.set_(storage, *self._place)
