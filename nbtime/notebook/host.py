@@ -140,13 +140,18 @@ def skip_echo(shell: Any, result: object) -> None:
 
 def show_users_frames_only(shell: Any, error: BaseException) -> None:
     """Have IPython show this error's traceback without nbtime's frames, and with our hint."""
-    kept, entry = [], error.__traceback__
+    kept, ours, entry = [], [], error.__traceback__
     while entry:
         if not entry.tb_frame.f_code.co_filename.startswith(objects.PACKAGE_FOLDER):
             kept.append(entry)
+        else:
+            ours.append(entry.tb_frame)
         entry = entry.tb_next
     if not kept and not isinstance(error, KeyboardInterrupt):
         return  # The fault is nbtime's own.
+    for frame in ours:  # IPython keeps the error, and the user's frames lead back to these.
+        with contextlib.suppress(RuntimeError):  # It is still running.
+            frame.clear()
     files = (entry.tb_frame.f_code.co_filename for entry in kept)
     if isinstance(error, KeyboardInterrupt) and all(map(objects.is_library_file, files)):
         kept = []  # None of the user's code was running.

@@ -96,6 +96,7 @@ class TimingMagics(Magics):
     ) -> Result | None:
         from nbtime.notebook.command import Command
 
+        command: Command | None
         try:
             command = Command(self.shell, magic, line, cell, local_ns)
             if not command.asks_for_help:
@@ -106,6 +107,8 @@ class TimingMagics(Magics):
         except (Exception, KeyboardInterrupt) as error:
             host.show_users_frames_only(self.shell, error)
             raise
+        finally:
+            command = None  # This frame is in an error's traceback, which IPython keeps.
         print((inspect.getdoc(getattr(self, magic)) or "").replace("::\n\n", ":\n"))
         return None
 

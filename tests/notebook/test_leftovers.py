@@ -34,6 +34,8 @@ PROBES = "--ops --memory --lines --timeline"
         f"%optime --once {PROBES} step()",
         "%%optime n=1..2 -r2\nz = n\n# optime: a\nstep()\n# optime: b\nstep()",
         "%%modeltree n=0..1:1 -r2\nstep(); 1 / n",
+        "%optime step(); 1 / 0",
+        "%modeltree -r9 step(); 1 / (next(batches) < 4)",
         "nbtime.profile(lambda: model(x), backward=True, repeat=2);",
     ],
 )
@@ -43,7 +45,7 @@ def test_del_frees_at_once(notebook, cell):
     watched = {name: weakref.ref(notebook.names[name]) for name in names}
     gc.disable()
     try:
-        notebook.run(cell)
+        assert bool(notebook.attempt(cell).error) == ("; 1 / " in cell and "%%" not in cell)
         notebook.run(f"del {', '.join(names)}")
         assert [name for name, find in watched.items() if find() is not None] == []
     finally:

@@ -172,7 +172,15 @@ def test_code_that_cannot_make_its_file_twice(folder):
     numbers = itertools.count()
     timing = measure(lambda: [os.mkdir("out"), Path(f"{next(numbers)}.txt").touch()])
     assert len(timing.samples) == 2 and Path("out").is_dir()
-    assert len(list(folder.glob("*.txt"))) == next(numbers)
+    assert {path.stem for path in folder.glob("*.txt")} == {"0", str(next(numbers) - 1)}
+
+
+def test_a_log_that_is_open_already_is_named(folder):
+    logger = logging.Logger("training")
+    logger.addHandler(handler := logging.FileHandler("a.npy"))
+    with contextlib.closing(handler), open("run/b", "a") as log:
+        timing = measure(lambda: [logger.warning("loss"), log.write("loss")])
+    assert [n.topic for n in timing.notes if n.code is Code.FILES_KEPT] == ["run/b, a.npy"]
 
 
 def test_what_the_set_up_wrote_stays_for_its_variants(folder):

@@ -187,6 +187,12 @@ def test_closure_variables_and_class_members_that_hold_tensors_go_back():
     assert (hidden is first, total, Cache.keys.item()) == (True, 0, 1)
 
 
+def test_a_dict_goes_back_once_a_tensor_replaces_one_of_its_values():
+    best, seen = {"loss": 9.0, "weights": None}, {"calls": "many"}
+    timing = measure(lambda: [best.update(loss=1.0, weights=torch.ones(1)), seen.update(x=best)])
+    assert best == {"loss": 9.0, "weights": None} and timing.notes[0].topic == "seen"
+
+
 def test_an_iterator_goes_on_and_the_batches_that_it_gives_go_back(size):
     data = torch.zeros(50, 2)
     batches = iter(data.unbind())
@@ -210,6 +216,9 @@ def test_a_write_to_more_tensors_than_are_examined(monkeypatch):
     assert codes(measure(lambda: data[-1].neg().add_(1))) == [Code.UNEXAMINED]
     (note,) = measure(lambda: data[next(positions)].add_(1)).notes
     assert note.topic == "positions" and not torch.cat(data).any()
+    rows, positions = [{"x": numpy.ones(1)} for _ in range(2000)], itertools.count(0, 500)
+    measure(lambda: rows[next(positions)]["x"].fill(0))
+    assert all(row["x"] for row in rows)
 
 
 def test_a_teacher_updated_only_on_later_calls(large):
@@ -410,7 +419,7 @@ def test_too_much_to_check_is_said_and_a_model_beside_it_is_not_missed(monkeypat
     data, models = [[i] for i in range(2000)], [[[nn.Linear(1, 1)]]]
     timing = measure(lambda: [data[0], models[0][0][0].eval()])
     assert (
-        timing.notes == ["Too large or too unusual to check for changes: data."]
+        timing.notes == ["Too large or too unusual to check, so any change to it stays: data."]
         and models[0][0][0].training
     )
 

@@ -109,6 +109,30 @@ def finished_trainer():
     return lambda: trainer.fit(model)
 
 
+def loop_that_resumes_from_its_history():
+    model, history = Layer(1), []
+
+    def fit():
+        cost(1)
+        while len(history) < 4:
+            history.append(model(X).sum().backward())
+
+    return fit
+
+
+def curriculum(factor):
+    class Trainer:
+        def __init__(self):
+            self.model, self.ms = Layer(0), 5
+
+        def step(self):
+            cost(self.ms)
+            self.ms = min(max(self.ms * factor, 0.1), 40)
+            self.model(X).sum().backward()
+
+    return Trainer().step
+
+
 def loop_that_converges():
     model = nn.Linear(2, 1, bias=False)
     nn.init.ones_(model.weight)
@@ -132,7 +156,8 @@ def loop_that_converges():
     [
         *(growing_cache, empty_cache, converging_values, conversion, hooks_that_pile_up),
         *(counted_steps, counted_steps_with_no_tensor, exhausted_scheduler),
-        *(finished_trainer, loop_that_converges),
+        *(finished_trainer, loop_that_converges, loop_that_resumes_from_its_history),
+        *(lambda: curriculum(8), lambda: curriculum(1 / 50)),
     ],
 )
 def test_every_sample_is_the_call_that_the_user_would_get_next(make, tool, clock):

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -156,7 +156,7 @@ OF_MODELS = {
 }
 OF_THE_USER = {
     "my_list": lambda items: items.append(1),
-    "my_dict": lambda entries: entries.update(key=object()),
+    "my_dict": lambda entries: entries.update({len(entries): 1}),
     "my_set": lambda members: members.add(1),
     "my_object": lambda thing: setattr(thing, "n", thing.n + 1),
     "my_items": next,
@@ -312,7 +312,7 @@ def check(
     assert trained == [train(untimed.owned) for _ in range(3)]
 
 
-@settings(max_examples=120, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(
     first=some(FIRST, 2),
     writes=st.lists(

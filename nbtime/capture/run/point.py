@@ -6,6 +6,7 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -173,10 +174,11 @@ class PointRun:
         reach = Reach([code.scope])
         self.reads |= reach.reads
         used = devices.Devices(self.options.device)
+        plain = code.call  # A traceback keeps this function's closure alive.
 
         def call() -> Any:
             try:
-                return code.call()
+                return plain()
             except SystemExit as ending:
                 if variant.has_made_first_call:
                     raise
@@ -288,8 +290,17 @@ class PointRun:
         assert self.guard and variant.work
         if variant.work.first or variant.work.first_events:
             self.switch_to(variant)
-        if self.agree(resets.calls_differ(variant, times), lines_up=False)[0]:
-            self._reset_everything(variant, variant.work.passes_have_changed())
+        work, later = variant.work, median(times or [0.0])
+        do_differ = resets.calls_differ(variant, times)
+        if times and not (do_differ or self.ranks.are_several):
+            time_a_call = functools.partial(self._time_a_call, variant)
+            do_differ = resets.did_more_at_first(self.guard, variant, later, time_a_call)
+        if self.agree(do_differ, lines_up=False)[0]:
+            if has_finished := work.passes_have_changed():
+                self.guard.adopt_records(work.used_up())
+            self._reset_everything(
+                variant, has_finished or work.has_slowed(variant.first_call, later)
+            )
             raise StartAgain
 
     def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:

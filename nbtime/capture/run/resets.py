@@ -11,6 +11,8 @@ from nbtime.capture.state.guard import Guard
 
 #: Work that only the first call does is a warm-up, unless it makes the call this much slower.
 FIRST_CALL_FACTOR, FIRST_CALL_EXCESS_S = 2, 1e-4
+#: More for a training step, which may also have to make its optimizer's state.
+TRAINING_FACTOR, TRAINING_EXCESS_S = 4, 1e-3
 
 
 def choose(guard: Guard, variant: VariantRun, time_a_call: Callable[[], float | None]) -> None:
@@ -44,6 +46,20 @@ def calls_differ(variant: VariantRun, times: Sequence[float]) -> bool:
         return False
     differences = variant.work.differences(variant.first_call_without_compiling, times, "")
     return any(difference.can_be_undone for difference in differences)
+
+
+def did_more_at_first(
+    guard: Guard, variant: VariantRun, later: float, time_a_call: Callable[[], float | None]
+) -> bool:
+    """For a training step whose first call was far slower: whether that was more than a warm-up."""
+    work, limit = variant.work, TRAINING_FACTOR * later + TRAINING_EXCESS_S
+    assert work
+    if variant.reset or not (work.first_events and work.changes_users_objects):
+        return False
+    if (variant.first_call_without_compiling or 0) <= limit:
+        return False
+    guard.resetter()()
+    return (time_a_call() or 0) > limit
 
 
 def reset_everything(guard: Guard, variant: VariantRun, hides_new_files: bool) -> None:

@@ -61,7 +61,7 @@ class WorkLog:
         changes = footprint.of(guard.snapshot, values=not self.first_events)
         self.first = {r: c for r, c in changes.items() if not c.is_same_as(self._before.get(r))}
         if self.first or self.first_events or guard.files.backups or guard.has_drawn():
-            guard.expect_any_write()
+            guard.expect_any_write(r for r, change in self.first.items() if not change.size.items)
 
     def add_sample(self, calls: int, events: Events) -> None:
         self.samples.append((calls, events))
@@ -158,9 +158,29 @@ class WorkLog:
                 f"size, {advice}."
             )
             yield Difference(any(change.can_go_back for change in grown), Note(Code.GROWING, text))
-        counting = (c for r, c in last.items() if c.can_go_back and not c.is_same_as(self.first[r]))
-        if slowing > SLOWING and not self.first_events and any(counting):
+        counts = any(c.can_go_back and not c.is_same_as(self.first[r]) for r, c in last.items())
+        if counts and slowing > SLOWING and not self.first_events:
             yield Difference(True, None)
+        if self.has_slowed(first_call, later):
+            yield Difference(True, None)
+
+    def has_slowed(self, first_call: float | None, later: float) -> bool:
+        """Whether calls that change the user's objects or files became far slower."""
+        has_cause = self.changes_users_objects or bool(self._guard.files.backups)
+        # A step that comes only now and then accounts for it too.
+        has_cause &= all(n * self.first_events.total() == e.total() for n, e in self.samples)
+        return has_cause and first_call is not None and later > 2 * first_call + FIRST_CALL_EXCESS_S
+
+    @property
+    def changes_users_objects(self) -> bool:
+        return any(c.is_users_attribute and c.can_go_back for c in self.first.values())
+
+    def used_up(self) -> list[records.Record]:
+        """What only the first call changed, such as the history that a loop resumes from."""
+        last = self.look_again()
+        return [
+            record for record, change in self.first.items() if change.is_same_as(last.get(record))
+        ]
 
     def passes_have_changed(self) -> bool:
         """Whether the count of backward passes left the first call's, and never came back."""

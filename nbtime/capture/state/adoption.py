@@ -34,8 +34,9 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
     """Objects that have come to hold a tensor, such as a cache, and parts of other models."""
     others: list[Found] = []
     for record, found in _changes(snapshot):
-        is_variable = is_a(found.value, types.CellType)
-        value = found.value if is_variable else object_behind(record, found)
+        is_own_holder = is_a(found.value, types.CellType) or _has_replaced_entries(record)
+        value = object_behind(record, found)
+        value = found.value if value is None and is_own_holder else value
         if record in snapshot.owned:
             continue
         if value is not None and _holds_state(value):
@@ -51,6 +52,12 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
         held = {id(part) for one in Reach([Scope(models)]).found.values() if one.is_in_model
                 for part in one.parts}  # fmt: skip
         snapshot.own(found.value for found in others if id(found.value) in held)
+
+
+def _has_replaced_entries(record: Record) -> bool:
+    """As `best = {"loss": inf, "weights": None}` has, unlike a dict that only gains items."""
+    is_dict = isinstance(record, records.Entries)
+    return is_dict and not records.are_same(record.saved, record.read()[: len(record.saved)])
 
 
 def _holds_state(value: Any) -> bool:

@@ -37,6 +37,7 @@ class _Entry:
     was_open: bool = False
     #: Where a new file was moved so that the next call can make it again.
     moved_to: str | None = None
+    is_of_a_first_call: bool = False
 
 
 def _tree(path: str) -> Iterator[str]:
@@ -153,13 +154,19 @@ class Backups:
             if then and now and stat.S_ISREG(now.st_mode) and now.st_size > then.st_size
         ]
 
+    def first_call_ends(self) -> None:
+        for entry in self._entries.values():
+            entry.is_of_a_first_call = True
+
     def hide_new_paths(self) -> None:
-        """Until `close`, which brings back those that the code has not made again."""
+        """`close` brings back those of a first call. The others are the work of the repeats."""
         for path in self.new_paths():
-            entry = self._entries[path]
-            entry.moved_to = self._place_for(f"{os.sep}new{path}")
-            _remove(entry.moved_to)
-            shutil.move(path, entry.moved_to)
+            if (entry := self._entries[path]).is_of_a_first_call:
+                entry.moved_to = self._place_for(f"{os.sep}new{path}")
+                _remove(entry.moved_to)
+                shutil.move(path, entry.moved_to)
+            else:
+                _remove(path)
 
     def restore(self) -> None:
         for path in sorted(self._entries):  # A folder comes before what is in it.

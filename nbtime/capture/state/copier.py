@@ -60,7 +60,7 @@ class Copier:
         if latest.unexamined and key not in self._made and key not in latest.memory:
             self._made.add(key)
             with self._paused():
-                self._examine_everything()
+                self.examine_everything()
         for snapshot in self._snapshots:
             for one in list(snapshot.memory.get(key, {}).values()):
                 if not one.has_copy:
@@ -68,8 +68,8 @@ class Copier:
                         snapshot.copy([one])
                 one.is_touched = True
 
-    def _examine_everything(self) -> None:
-        """The code writes to a tensor that the search had no time for, and may write to more."""
+    def examine_everything(self) -> None:
+        """The code writes to data that the search had no time to finish, and may write to more."""
         snapshot = self._snapshots[-1]
         partial = [reach for reach in snapshot.reaches if reach.unexamined]
         snapshot.unexamined.clear()

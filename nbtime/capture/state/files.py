@@ -124,9 +124,22 @@ class FileGuard:
         values = (found.value for reach in reaches for found in reach.found.values())
         with writers.unwatched():
             for file in (value for value in values if is_a(value, _OPEN_FILES)):
-                if path := _path_if_it_can_overwrite(file):
-                    self._open_files.append(file)
-                    self.backups.keep(path, was_open=True)
+                with contextlib.suppress(OSError, AttributeError, TypeError):
+                    if not file.closed and file.writable():
+                        self._watch_open_file(file)
+
+    def _watch_open_file(self, file: Any) -> None:
+        """No patch sees the writes to it."""
+        path = _absolute(("write", file.name, None))
+        if path is None or not os.path.isfile(path):
+            return
+        file.flush()
+        self._open_files.append(file)
+        is_at_end = file.tell() >= os.path.getsize(path) and not file.readable()
+        if "a" in file.mode or is_at_end:
+            self.backups.note(path)
+        else:
+            self.backups.keep(path, was_open=True)
 
     def _serves_the_code(self) -> bool:
         """Whether the current thread, which was already running, uses a queue of the code's."""
@@ -184,15 +197,3 @@ class FileGuard:
                 report(self.backups)
                 self._layers.pop()
         self._channels, self._open_files = [], []
-
-
-def _path_if_it_can_overwrite(file: Any) -> str | None:
-    """Of a file that is already open, unless writes to it can only go to its end."""
-    try:
-        if not file.writable() or "a" in file.mode or not os.path.isfile(file.name):
-            return None
-        file.flush()
-        is_at_end = file.tell() >= os.path.getsize(file.name)
-        return None if is_at_end and not file.readable() else _absolute(("write", file.name, None))
-    except (OSError, ValueError, AttributeError, TypeError):
-        return None

@@ -44,6 +44,8 @@ class Change:
     is_owned: bool
     #: Whether it is owned, or part of an object that could be.
     can_go_back: bool
+    #: Whether it is an attribute of one of the user's own objects, such as a count of steps.
+    is_users_attribute: bool
     size: Size
     #: Its state, holding nothing alive.
     marks: State
@@ -77,20 +79,25 @@ def _change(snapshot: Snapshot, record: Record) -> Change | None:
     ):
         return None
     can_go_back = is_owned or adoption.object_behind(record, found) is not None
+    is_users = isinstance(record, records.Attributes) and not objects.is_library_class(
+        record.saved[0]
+    )
+    kinds = is_owned, can_go_back, is_users
     if isinstance(record, Memory):
-        return Change(found.root, is_owned, can_go_back, Size(), (record.fingerprint(),))
+        return Change(found.root, *kinds, Size(), (record.fingerprint(),))
     before, now = record.saved, record.read()
     if isinstance(record, records.Empties):  # such as hooks that pile up
         count = sum(map(len, record.value))
-        return Change(name, is_owned, can_go_back, Size(count), (count,))
+        return Change(name, *kinds, Size(count), (count,))
     items = len(now) - len(before) if isinstance(record, _CONTAINERS) else 0
     new, old = _size(_lacking(now, before)), _size(_lacking(before, now))
     size = Size(items, new.elements - old.elements, new.nodes - old.nodes)
     if isinstance(record, tensors.Gradient | tensors.History):
-        size = Size(nodes=_size([record.value]).nodes)
+        hooks = sum(map(len, now[3:])) - sum(map(len, before[3:]))
+        size = Size(hooks, nodes=_size([record.value]).nodes)
     marks = now[:1] if isinstance(record, tensors.Layout) else tuple(map(_mark, now))
     name = found.root if isinstance(record, _OF_TENSORS) else name
-    return Change(name, is_owned, can_go_back, size, marks)
+    return Change(name, *kinds, size, marks)
 
 
 def _mark(item: object) -> object:

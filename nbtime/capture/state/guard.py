@@ -135,6 +135,7 @@ class Guard:
             self._copier.watch_writes(undo, self._threads)
             yield
         self._copier.release_dropped()
+        self.files.backups.first_call_ends()
 
     def _meet_once_initialised(self, name: str, module: torch.nn.Module) -> None:
         @private.outside_compiler
@@ -161,13 +162,24 @@ class Guard:
         self._has_adopted_all |= len(self.snapshot.owned) > count
         return self._has_adopted_all
 
+    def adopt_records(self, wanted: Iterable[Record]) -> None:
+        """Have these lists and dicts go back, although they hold no tensor."""
+        found = (self.snapshot.records[r] for r in wanted if r not in self.snapshot.owned)
+        values = [
+            one.value for one in found if is_a(one.value, list | dict) and not one.is_in_running
+        ]
+        self.snapshot.own(values)
+        self._has_adopted_all |= bool(values)
+
     def has_drawn(self) -> bool:
         """Whether any random generator has moved since the snapshot."""
         return bool(self.snapshot.changed(_generators(self.snapshot)))
 
-    def expect_any_write(self) -> None:
+    def expect_any_write(self, changed: Iterable[Record]) -> None:
         """A first call changed something, so a later one may take another path."""
         with self._paused():
+            if any(self.snapshot.records[r].root in self.snapshot.unexamined for r in changed):
+                self._copier.examine_everything()
             self._copier.copy_all()
 
     def switch(self, variant: object) -> None:
@@ -280,7 +292,7 @@ class Guard:
             while self._snapshots:
                 self._restore_latest()
         self._store.close()
-        self._session.notes = self._losses.notes()
+        self._session.notes = self._losses.notes(has_trained=bool(self.events))
         self._training_state, self._namespace = None, {}
 
     def _restore_latest(self) -> None:

@@ -19,7 +19,7 @@ _SENTENCES = {
     Code.LOST: "Could not be put back: {}.",
     Code.NOT_PUT_BACK: "Changed and not put back: {}.",
     Code.FILES_KEPT: "Files that the code made or appended to, and that stay: {}.",
-    Code.UNEXAMINED: "Too large or too unusual to check for changes: {}.",
+    Code.UNEXAMINED: "Too large or too unusual to check, so any change to it stays: {}.",
     Code.LAZY_MODULES: "Lazy modules were initialised by the first call, and stay so: {}.",
 }
 
@@ -80,11 +80,14 @@ class Losses:
             name = f"{_short_path(path)} (its earlier content is in {copy})"
             self._names[Code.LOST][name] = {name: None}
 
-    def notes(self) -> list[Note]:
+    def notes(self, has_trained: bool) -> list[Note]:
         named = {code: summary_of(by_root) for code, by_root in self._names.items()}
         named[Code.LAZY_MODULES] = self.lazy_modules
         listings = {code: units.listing(names, MAX_NAMES) for code, names in named.items() if names}
-        return [Note(code, _SENTENCES[code].format(text), text) for code, text in listings.items()]
+        sentences = dict(_SENTENCES)
+        if has_trained:
+            sentences[Code.FILES_KEPT] += " Do not resume from them: that training was undone."
+        return [Note(code, sentences[code].format(text), text) for code, text in listings.items()]
 
 
 def _short_path(path: str) -> str:

@@ -117,8 +117,6 @@ def _threads_in_users_code() -> Iterator[threading.Thread]:
 
 def _turns(thread: threading.Thread) -> object:
     """A value that changes whenever the thread runs. Outside Linux it always does."""
-    if not thread.is_alive():
-        return None
     try:
         return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
     except OSError:
@@ -138,7 +136,7 @@ class OtherThreads:
 
     def shared(self, generators: list[RandomState]) -> list[RandomState]:
         """Those that the threads may draw from. Call it while none of the timed code runs."""
-        active = [thread for thread, turns in self._threads.items() if _turns(thread) != turns]
+        active = [t for t, turns in self._threads.items() if t.is_alive() and _turns(t) != turns]
         known = self._shared | self._unshared
         if active and (unknown := {g: g.read() for g in generators if id(g.value) not in known}):
             # A thread that does not run again cannot show that it draws nothing.
@@ -152,10 +150,10 @@ class OtherThreads:
 def _wait_for_turns(threads: list[threading.Thread]) -> bool:
     seen = {thread: {_turns(thread)} for thread in threads}
     start = time.monotonic()
-    while time.monotonic() - start < LISTEN_S and all(thread.is_alive() for thread in threads):
+    while time.monotonic() - start < LISTEN_S:
         time.sleep(LISTEN_S / 25)
         for thread, turns in seen.items():
             turns.add(_turns(thread))
-        if all(len(turns) > TURNS for turns in seen.values()):
+        if all(len(turns) > TURNS or not thread.is_alive() for thread, turns in seen.items()):
             return True
     return False

@@ -24,7 +24,7 @@ from nbtime.capture.state import ownership, randomness, records, tensors
 from nbtime.capture.state.bytecode import names_in
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
-MAX_OBJECTS = 20_000
+MAX_OBJECTS = 200_000
 #: So many items of a container count as one object.
 ITEMS_PER_OBJECT = 100
 #: The items of a larger container wait until all else has been looked at.

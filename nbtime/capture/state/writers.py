@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import io
+import logging
 import os
 import shutil
 import sys
@@ -76,6 +77,10 @@ def _link(src: Any, dst: Any, *_: Any, **options: Any) -> list[Access]:
 
 def _second_argument(_: Any = None, filename: Any = None, *__: Any, **___: Any) -> list[Access]:
     return [("write", filename, None)]
+
+
+def _log_file(handler: logging.FileHandler, *_: Any, **__: Any) -> list[Access]:
+    return [("append", handler.baseFilename, None)]
 
 
 @private.outside_compiler
@@ -226,16 +231,17 @@ def watch(undo: Undo, listener: Listener) -> None:
             undo.set_on_class(accessor, name, _to_patches()[id(vars(accessor)[name])])
     for method in private_state.FILE_WRITERS:
         if owner := method.owner():
-            _patch_method(undo, owner, method.attribute)
+            _patch_method(undo, owner, method.attribute, _second_argument)
+    _patch_method(undo, logging.FileHandler, "emit", _log_file)
     undo.add_to(_listeners, listener)
 
 
-def _patch_method(undo: Undo, owner: type, name: str) -> None:
+def _patch_method(undo: Undo, owner: type, name: str, read: _Reader) -> None:
     original, method = vars(owner)[name], getattr(owner, name)
 
     @private.outside_compiler
     def patched(*args: Any, **kwargs: Any) -> Any:
-        _announce(_second_argument, args, kwargs)
+        _announce(read, args, kwargs)
         return method(*args, **kwargs)
 
     undo.push(lambda: setattr(owner, name, original))
