@@ -13,6 +13,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import numpy
@@ -198,6 +199,19 @@ def test_an_iterator_goes_on_and_the_batches_that_it_gives_go_back(size):
     batches = iter(data.unbind())
     (note,) = measure(lambda: next(batches).add_(1)).notes
     assert note.topic == "batches" and not data.any() and len(list(batches)) < 50
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_loader_with_workers_goes_on_with_no_batch_lost():
+    def collate(rows):
+        time.sleep(0.02 * (rows[0] % 3 == 0))  # The other workers' batches arrive out of order.
+        return torch.tensor(rows[0])
+
+    batches = iter(torch.utils.data.DataLoader(range(40), num_workers=3, collate_fn=collate))
+    seen = []
+    for _ in range(4):
+        measure(lambda: seen.append(int(next(batches))), repeat=3)
+    assert seen + list(map(int, batches)) == list(range(40))
 
 
 def test_the_buffer_of_a_running_job_is_left_alone():

@@ -22,6 +22,7 @@ def object_behind(record: Record, found: Found) -> object:
 
 def _changes(snapshot: Snapshot) -> Iterator[tuple[Record, Found]]:
     unowned = (r for r in snapshot.records if r.is_writable and r not in snapshot.owned)
+    unowned = (r for r in unowned if not snapshot.records[r].is_in_running)
     return ((record, snapshot.records[record]) for record in snapshot.changed(unowned))
 
 
