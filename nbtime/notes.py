@@ -46,6 +46,7 @@ class Code(enum.Enum):
 
     # Devices.
     LAUNCH_BOUND = "launch-bound"
+    CUDA_GRAPH = "cuda-graph"
     OTHER_STREAM = "other-stream"
     LAUNCH_TIMES = "launch-times"
     WAITED_AT_MODULES = "waited-at-modules"
@@ -60,6 +61,7 @@ class Code(enum.Enum):
     SINGLE_RUN = "single-run"
     HEAVY_TRACING = "heavy-tracing"
     OTHER_THREADS = "other-threads"
+    SUMMED_OVER_THREADS = "summed-over-threads"
     UNSEEN_COMPILED = "unseen-compiled"
     NOTHING_RECORDED = "nothing-recorded"
     ADDED_LATER = "added-later"
@@ -110,6 +112,7 @@ class Code(enum.Enum):
 
     # Comparisons.
     CONDITIONS_DIFFER = "conditions-differ"
+    BUSY_MACHINE = "busy-machine"
     NOT_INTERLEAVED = "not-interleaved"
     UNMATCHED_POINTS = "unmatched-points"
     PER_CALL = "per-call"

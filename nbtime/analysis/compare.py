@@ -52,7 +52,8 @@ def compare(before: Result, after: Result, margin: float | None = None) -> Compa
     margin = None if margin is None else _checked_margin(margin)
     notes: list[str] = []
     if isinstance(before, Timing) and isinstance(after, Timing):
-        rows = [_change({"variant": after.variant}, before.summary, after.summary, margin)]
+        judge = _Judge(margin, before, after)
+        rows = [_change({"variant": after.variant}, before.summary, after.summary, judge)]
     elif isinstance(before, Sweep) and isinstance(after, Sweep):
         rows = _sweep_changes(before, after, margin, notes)
     elif isinstance(before, ModuleTree) and isinstance(after, ModuleTree):
@@ -109,20 +110,38 @@ def _verdict_notes(comparison: Comparison) -> Iterator[Note]:
         )
 
 
-def _verdict(before: Summary, after: Summary, margin: float | None, drift: float = 1.0) -> Verdict:
-    """The user's margin is the whole allowance for drift."""
-    if margin is None:
-        return verdicts.unpaired(before, after, drift).verdict
-    return verdicts.by_margin(before, after, margin)
+@dataclass(frozen=True)
+class _Judge:
+    """Gives verdicts on the figures of two results, and none that their machines could explain."""
+
+    margin: float | None
+    before: Result
+    after: Result
+    #: The change that most of a tree's leaves share.
+    shared_drift: float = 1.0
+
+    def __call__(self, old: Summary, new: Summary) -> Verdict:
+        verdict = self._by_times(old, new)
+        if comparability.is_the_machines_doing(verdict, self.before, self.after):
+            return "unclear"
+        drift = comparability.machine_drift(self.before, self.after)
+        if verdict in ("faster", "slower") and (drift > 1) == (verdict == "slower"):
+            return verdict if self._by_times(old.times(drift), new, 1.0) == verdict else "unclear"
+        return verdict
+
+    def _by_times(self, old: Summary, new: Summary, drift: float | None = None) -> Verdict:
+        if self.margin is None:
+            return verdicts.unpaired(old, new, drift or self.shared_drift).verdict
+        return verdicts.by_margin(old, new, self.margin)
 
 
-def _change(key: dict[str, Any], before: Summary, after: Summary, margin: float | None) -> Change:
+def _change(key: dict[str, Any], before: Summary, after: Summary, judge: _Judge) -> Change:
     return Change(
         key=key,
         before_s=before.median,
         after_s=after.median,
         ratio=after.median / before.median if before.median > 0 else None,
-        verdict=_verdict(before, after, margin),
+        verdict=judge(before, after),
     )
 
 
@@ -130,7 +149,12 @@ def _sweep_changes(
     before: Sweep, after: Sweep, margin: float | None, notes: list[str]
 ) -> list[Change]:
     rows = [
-        _change({**new.point, "variant": new.variant}, old.summary, new.summary, margin)
+        _change(
+            {**new.point, "variant": new.variant},
+            old.summary,
+            new.summary,
+            _Judge(margin, old.timing or before, new.timing or after),
+        )
         for old, new in comparability.cell_pairs(before, after)
         if old and new and old.summary and new.summary
     ]
@@ -240,15 +264,14 @@ def _times(old: _Timed, new: _Timed, margin: float | None) -> tuple[float, float
     return medians
 
 
-def _row_change(
-    old: _Timed, new: _Timed, margin: float | None, drift: float, whole: float
-) -> Change:
+def _row_change(old: _Timed, new: _Timed, judge: _Judge, whole: float) -> Change:
+    margin = judge.margin
     before_s, after_s = _times(old, new, margin)
     ratio = after_s / before_s if before_s else None
-    verdict = _verdict(old.summary, new.summary, margin, drift)
+    verdict = judge(old.summary, new.summary)
     if old.shared or new.shared:  # A verdict must hold however the shared kernels divide.
         extremes = ((old.summary, new.at_most), (old.at_most, new.summary))
-        if any(_verdict(*pair, margin, drift) != verdict for pair in extremes):
+        if any(judge(*pair) != verdict for pair in extremes):
             verdict = "unclear"
     # With a margin, a slowdown counts however many calls it is spread over.
     floor = max(MIN_SHARE * whole, MIN_SECONDS_PER_CALL * (new.calls if margin is None else 1))
@@ -285,7 +308,12 @@ def _whole_change(before: ModuleTree, after: ModuleTree, margin: float) -> Chang
     is_untraced = all(len(tree.untraced_samples) >= verdicts.FEW_RUNS for tree in trees)
     old, new = (summarize(t.untraced_samples if is_untraced else _traced_runs(t)) for t in trees)
     key = {"kind": WHOLE, "model": None, "path": None, "parent": None}
-    return _change(key | {"type": "untraced" if is_untraced else "traced"}, old, new, margin)
+    return _change(
+        key | {"type": "untraced" if is_untraced else "traced"},
+        old,
+        new,
+        _Judge(margin, before, after),
+    )
 
 
 def _tree_changes(
@@ -299,9 +327,9 @@ def _tree_changes(
         for key in list(removed)
         if matches.get(key) in added
     ]
-    drift = _common_drift(pairs, after)
+    judge = _Judge(margin, before, after, _common_drift(pairs, after))
     whole = max(map(seconds_per_run, (before, after)))
-    rows = [_row_change(old, new, margin, drift, whole) for old, new in pairs]
+    rows = [_row_change(old, new, judge, whole) for old, new in pairs]
     hidden_before, hidden_after = _hidden_rows(before), _hidden_rows(after)
     went_hidden = {old: hidden_after[new] for old, new in matches.items() if new in hidden_after}
     were_hidden = {new: hidden_before[old] for old, new in matches.items() if old in hidden_before}

@@ -10,6 +10,7 @@ from nbtime.analysis import folding
 from nbtime.analysis.fusion import Sharing
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results.base import Result
+from nbtime.results.comparability import BUSY
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.stats.summary import TAIL_FACTOR, TAIL_SHARE, drift, heavy_tail, summarize
@@ -24,7 +25,19 @@ SHORT_CALL_S = 100e-6
 HEAVY_TRACING, RUNS_TO_JUDGE_TRACING = 0.15, 5
 
 
-def _unsteady(samples: Sequence[float]) -> Iterator[Note]:
+def _cause(result: Result) -> str:
+    """Of samples that differ."""
+    waited = result.environment.get("cpu_wait")
+    if not units.is_number(waited):
+        return "Other programs may be running, or the calls differ."
+    if waited > BUSY:
+        return (
+            f"The machine was busy: the code waited for a CPU {units.percent(waited)} of the time."
+        )
+    return "No other program took the CPUs: the calls differ, or the machine's speed does."
+
+
+def _unsteady(samples: Sequence[float], cause: str) -> Iterator[Note]:
     if len(samples) < 4:
         return
     summary = summarize(samples)
@@ -39,17 +52,17 @@ def _unsteady(samples: Sequence[float]) -> Iterator[Note]:
         yield Note(
             Code.NOISY,
             f"Noisy: the middle half of the samples spans "
-            f"{units.percent(summary.iqr / summary.median)} of the median. "
-            "Other programs may be running, or the calls differ.",
+            f"{units.percent(summary.iqr / summary.median)} of the median. {cause}",
         )
 
 
 def unsteady_calls(timing: Timing) -> Iterator[Note]:
-    return _unsteady(timing.samples)
+    return _unsteady(timing.samples, _cause(timing))
 
 
 def unsteady_runs(tree: ModuleTree) -> Iterator[Note]:
-    return _unsteady(tree.traced_samples)
+    if not tree.environment.get("sustained"):  # Then the runs are known to differ.
+        yield from _unsteady(tree.traced_samples, _cause(tree))
 
 
 def slow_calls(timing: Timing) -> Iterator[Note]:
@@ -68,7 +81,7 @@ def slow_calls(timing: Timing) -> Iterator[Note]:
         yield Note(
             Code.HEAVY_TAIL,
             f"Heavy tail: {len(slow):,} of {len(timing.samples):,} samples took over {TAIL_FACTOR} "
-            f"times the median, and {mean}. Other programs may be running, or the calls differ.",
+            f"times the median, and {mean}. {_cause(timing)}",
         )
 
 
@@ -181,6 +194,8 @@ def recomputation(tree: ModuleTree) -> Iterator[Note]:
 
 def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
     fewest = min(len(tree.traced_samples), len(tree.untraced_samples))
+    if Code.SUMMED_OVER_THREADS in map(code_of, tree.notes):
+        return
     if not tree.untraced_s or fewest < RUNS_TO_JUDGE_TRACING:
         return
     traced, untraced = summarize(tree.traced_samples), summarize(tree.untraced_samples)

@@ -16,6 +16,7 @@ from nbtime.capture.runtime import objects
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
+from nbtime.capture.tracing import loop_code
 from nbtime.errors import UsageError
 from nbtime.notebook import doubts, endings, ranges
 from nbtime.notebook.sections import Sections, Statements
@@ -81,7 +82,7 @@ class _Variant:
     """A timed section as two functions: one call, and a loop with the code written inside it."""
 
     def __init__(self, statements: Statements, filename: str, local_names: Iterable[str]) -> None:
-        body: Statements = [_ForFunction().visit(endings.copied(s)) for s in statements]
+        body: Statements = [_ForFunction().visit(loop_code.copied(s)) for s in statements]
         self.code = _module_code(body, filename)
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
@@ -112,7 +113,9 @@ class _Variant:
         )
         # Named like a cell's own code, so that tracebacks show it as a cell.
         names: dict[str, Any] = {n: "<module>" for n in _CODE_NAMES if hasattr(code, n)}
-        return code.replace(**names)
+        code = code.replace(**names)
+        loop_code.trees[code] = ast.Module([function], [])
+        return code
 
 
 def _is_plain(value: object) -> bool:
@@ -213,7 +216,7 @@ class CellProgram(Program):
         bound = {name: namespace[name] for name in changed if name in namespace}
         known = {**vars(builtins), **bound, **own}
         firsts = [known.get(name) for name in variant.writes] + list(own.values())
-        loop = types.FunctionType(variant.loop, namespace)
+        call, loop = (types.FunctionType(code, namespace) for code in (variant.call, variant.loop))
 
         def reset() -> None:
             for name in changed:
@@ -232,7 +235,8 @@ class CellProgram(Program):
                 {**namespace, **own},
                 names_in(self._setup).writes if self._setup else frozenset(),
             ),
-            call=functools.partial(types.FunctionType(variant.call, namespace), **own),
+            call=functools.partial(call, **own),
+            functions=[call],
             loop=lambda number: loop(itertools.repeat(None, number), *firsts),
             each=each if each_code else None,
             reset=reset,

@@ -2,20 +2,9 @@
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
+from nbtime.capture.tracing.loop_code import copied
 from nbtime.notebook.sections import Statements
-
-
-def copied(value: Any) -> Any:
-    """A copy of syntax trees. After a traceback, the nodes that all trees share have a parent in
-    a library's tree, and `deepcopy` would copy that too."""
-    if isinstance(value, list):
-        return list(map(copied, value))
-    if not isinstance(value, ast.AST):
-        return value
-    names = [name for name in (*value._fields, *value._attributes) if hasattr(value, name)]
-    return type(value)(**{name: copied(getattr(value, name)) for name in names})
 
 
 def _last_blocks(block: Statements) -> Iterator[Statements]:

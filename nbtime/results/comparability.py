@@ -1,5 +1,6 @@
 """What two results have in common, and what keeps a slowdown between them from showing."""
 
+import math
 from collections.abc import Iterator
 
 from nbtime import units
@@ -10,11 +11,14 @@ from nbtime.results.sweep import Sweep, SweepCell
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.stats import verdicts
+from nbtime.stats.verdicts import Verdict
 
 _MACHINE = {"device": "device", "device_name": "hardware", "threads": "thread count"}
 _SOFTWARE = {"torch": "torch version"}
 #: An environment holds these only when they are on.
 _SWITCHES = {"autocast": "autocast setting", "cold": "cold option"}
+#: A machine was busy if the code waited for a CPU for this share of the time.
+BUSY = 0.05
 #: With these notes, the median call is not all of the work.
 _UNEVEN_WORK = (Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC)
 
@@ -29,8 +33,61 @@ def cell_pairs(before: Sweep, after: Sweep) -> list[tuple[SweepCell | None, Swee
     return [(earlier.get(key), later.get(key)) for key in later | earlier]
 
 
+def _figure(result: Result, name: str) -> float:
+    value = result.environment.get(name)
+    return value if units.is_number(value) else 0.0
+
+
+def machine_drift(before: Result, after: Result) -> float:
+    """How many times as long the same work took on the later machine; 1 if that is unknown."""
+    old, new = (_figure(result, "reference_s") for result in (before, after))
+    is_on_cpu = before.environment.get("device") == after.environment.get("device") == "cpu"
+    return new / old if old > 0 and new > 0 and is_on_cpu else 1.0
+
+
+def was_busy(result: Result) -> bool:
+    return _figure(result, "cpu_wait") > BUSY
+
+
+def is_the_machines_doing(verdict: Verdict, before: Result, after: Result) -> bool:
+    """Threads that wait for one another can lose any amount of time to a busy machine."""
+    return was_busy(after) if verdict == "slower" else verdict == "faster" and was_busy(before)
+
+
+def _pairs(before: Result, after: Result) -> list[tuple[Result, Result]]:
+    if not (isinstance(before, Sweep) and isinstance(after, Sweep)):
+        return [(before, after)]
+    cells = cell_pairs(before, after)
+    return [(a.timing, b.timing) for a, b in cells if a and b and a.timing and b.timing]
+
+
+def busy_notes(before: Result, after: Result) -> Iterator[Note]:
+    for which, results in zip(
+        ("earlier", "later"), zip(*_pairs(before, after), strict=True), strict=False
+    ):
+        if (waited := max(_figure(result, "cpu_wait") for result in results)) > BUSY:
+            yield Note(
+                Code.BUSY_MACHINE,
+                f"The machine was busy during the {which} run: the code waited for a CPU "
+                f"{units.percent(waited)} of the time. Measure it again.",
+            )
+
+
+def drift_notes(before: Result, after: Result) -> Iterator[Note]:
+    drifts = [machine_drift(*pair) for pair in _pairs(before, after)]
+    drift = max(drifts, key=lambda one: abs(math.log(one)), default=1.0)
+    if (factor := max(drift, 1 / drift)) > 1 + BUSY:
+        yield Note(
+            Code.BUSY_MACHINE,
+            f"The machine itself was {units.ratio(factor)} {'slower' if drift > 1 else 'faster'} "
+            "during the later run, and no verdict rests on that.",
+        )
+
+
 def condition_notes(before: Result, after: Result) -> Iterator[Note]:
-    return _differences(before, after, _MACHINE | _SOFTWARE)
+    yield from _differences(before, after, _MACHINE | _SOFTWARE)
+    yield from busy_notes(before, after)
+    yield from drift_notes(before, after)
 
 
 def backward_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
@@ -46,6 +103,7 @@ def backward_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
 def obstacles(before: Result, after: Result) -> Iterator[Note]:
     """Why the later result could be any amount slower with no verdict saying so."""
     yield from _differences(before, after, _MACHINE)
+    yield from busy_notes(before, after)
     if before.environment and after.environment:
         yield from _differences(before, after, _SWITCHES, absent="off")
     if isinstance(before, Sweep) and isinstance(after, Sweep):

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy
 
+from nbtime.notes import Code, code_of
 from nbtime.results import grid
 from nbtime.results.base import Grid, Point
 from nbtime.results.timing import Timing
@@ -151,8 +152,13 @@ class Forest:
         usual = stragglers.usual(calls)
         return list(map(int, numpy.flatnonzero(abs(calls - usual) <= SAME_CALLS * usual)))
 
+    @property
+    def has_unseen_waiting(self) -> bool:
+        return any(Code.WAITING_UNKNOWN in map(code_of, tree.notes) for tree in self.trees)
+
     def slow_ranks(self, sweep: Grid) -> list[Finding]:
-        found = [*self._slow_in_rows(sweep), *self._slow_between_calls(sweep)]
+        in_rows = () if self.has_unseen_waiting else self._slow_in_rows(sweep)
+        found = [*in_rows, *self._slow_between_calls(sweep)]
         return sorted(found, key=lambda finding: -finding.value)
 
     def _slow_between_calls(self, sweep: Grid) -> Iterator[Finding]:

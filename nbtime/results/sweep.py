@@ -68,8 +68,11 @@ class SweepCell(grid.Cell):
         """
         if self.timing and baseline.timing:
             ours, theirs = self.timing.samples, baseline.timing.samples
-            if len(ours) == len(theirs):
-                return verdicts.paired(theirs, ours)
+            took_turns = not any(
+                t.environment.get("sustained") for t in (self.timing, baseline.timing)
+            )
+            if len(ours) == len(theirs) and took_turns:
+                return verdicts.beside_medians(theirs, ours)
         if is_first and (given := self.given_ratio):
             return given
         before, after = baseline.summary, self.summary
@@ -86,6 +89,8 @@ class Sweep(Grid):
     allocations: AllocationLog | None = None
     #: The memory that `fit` was given.
     fit_bytes: int | None = None
+    #: The sizes that `fit` logged beyond the axis. These cells hold only their memory.
+    further: list[SweepCell] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         grid.check(self, self.cells)
@@ -185,11 +190,11 @@ def logged_sizes(sweep: Sweep, variant: str, where: Point) -> list[capacity.Meas
     """In order, along x with the further axes held at `where`."""
     found = (
         capacity.Measured(x, cell.total_peak_bytes, cell.levels)
-        for cell in sweep.cells
+        for cell in (*sweep.further, *sweep.cells)
         if cell.variant == variant and grid.within(cell.point, where)
         if cell.total_peak_bytes is not None and units.is_number(x := cell.point[sweep.x or ""])
     )
-    return sorted(found, key=lambda size: size.x)
+    return sorted({size.x: size for size in found}.values(), key=lambda size: size.x)
 
 
 def _fit(variant: str, measured: list[capacity.Measured], limit: int) -> Iterator[Finding]:

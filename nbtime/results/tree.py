@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nbtime.notes import Code, code_of
 from nbtime.results import steps as stepping
 from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
@@ -177,7 +178,7 @@ class ModuleTree(Result):
             time = row.total_s
             record["share"] = time / total if time is not None and total else None
             if self.samples:
-                record["per_sample_s"] = None if time is None else time / self.samples
+                record["per_sample_s"] = time_per_sample(self, time)
             if self.operators:
                 record["flops_per_s"] = row.flops / time if row.flops and time else None
             records.append(record)
@@ -187,3 +188,10 @@ class ModuleTree(Result):
 def calls_in(tree: ModuleTree) -> int:
     """The calls that a tree's times are the sum of."""
     return max(tree.runs, 1) if tree.accumulated else 1
+
+
+def time_per_sample(tree: ModuleTree, seconds: float | None) -> float | None:
+    """Unknown while the totals leave out calls, whose samples the user has counted."""
+    if seconds is None or not tree.samples or Code.NOT_SAMPLED in map(code_of, tree.notes):
+        return None
+    return seconds / tree.samples

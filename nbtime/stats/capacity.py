@@ -16,6 +16,10 @@ Levels = Mapping[str, Sequence[int]]
 CUBIC_EVIDENCE = 0.01
 #: Memory that still fits at this many times the measured sizes does not grow.
 FARTHEST = 2**40
+#: A peak is predicted exactly within this share of its growth.
+EXACT = 1e-4
+#: A measured size is near the answer from this share of it.
+NEAR = 0.93
 
 
 class Measured(NamedTuple):
@@ -54,7 +58,21 @@ def _peak_curve(sizes: Sequence[Measured]) -> Callable[[float], float]:
     return peak
 
 
+def is_exact(measured: Sequence[Measured]) -> bool:
+    """Whether the smaller sizes predict the largest one's peak, all but to the byte."""
+    *others, last = measured
+    growth = last.peak - others[-1].peak
+    return len(others) > 1 and abs(_peak_curve(others[-4:])(last.x) - last.peak) <= EXACT * growth
+
+
 def largest(measured: Sequence[Measured], limit: int) -> float | None:
+    """As `predicted`, but a size that is known to fit is preferred to a doubtful one near it."""
+    answer = predicted(measured, limit)
+    known = max((size.x for size in measured if size.peak <= limit), default=0)
+    return known if answer and known >= NEAR * answer and not is_exact(measured) else answer
+
+
+def predicted(measured: Sequence[Measured], limit: int) -> float | None:
     """0 if no size fits, and None if every size would. It takes two sizes or more, in order."""
     too_large = max((n + 1 for n, size in enumerate(measured) if size.peak <= limit), default=0)
     first = max(min(too_large + 1, len(measured)) - 4, 0)

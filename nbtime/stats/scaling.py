@@ -19,8 +19,8 @@ TAIL_SPAN = 8
 MIN_FIT = 3
 #: Where no interval is known, a variant leads only by more than this.
 LEAD_WITHOUT_INTERVAL = 1.25
-#: The largest errors at which an exponent has two decimals, has one, and is given at all.
-TWO_DECIMALS, ONE_DECIMAL, MAX_ERROR = 0.03, 0.3, 0.5
+#: The largest errors at which an exponent has two decimals, and is given at all.
+TWO_DECIMALS, MAX_ERROR = 0.03, 0.3
 
 
 class Reading(NamedTuple):
@@ -70,7 +70,7 @@ def mean_exponent(values: Sequence[float]) -> Exponent:
 def exponent_text(value: float) -> str:
     """An exponent with the decimals that its error supports."""
     error = _error_of(value)
-    decimals = 2 if error <= TWO_DECIMALS else 1 if error <= ONE_DECIMAL else 0
+    decimals = 2 if error <= TWO_DECIMALS else 1
     # Adding zero turns a negative zero into a plain one.
     return f"{round(value, decimals) + 0.0:.{decimals}f}"
 
@@ -183,10 +183,15 @@ def _is_clear(contest: Contest) -> bool:
 
 def crossovers(first: str, second: str, contests: Sequence[Contest]) -> Iterator[Finding]:
     """Where the lead changes hands while neither changes regime. `contests` go by rising x."""
-    for _, run in groupby(contests, key=lambda c: (c.first.regime, c.second.regime)):
+    for _, group in groupby(contests, key=lambda c: (c.first.regime, c.second.regime)):
+        run = list(group)
         clear = [
             (c.first.x, math.log(c.ratio.value)) for c in run if c.ratio.value and _is_clear(c)
         ]
+        # A lead that the times at the largest size do not show is no finding.
+        last = run[-1].second.time.median - run[-1].first.time.median
+        while clear and clear[-1][1] * last < 0:
+            clear.pop()
         for (x0, lead0), (x1, lead1) in pairwise(clear):
             if lead0 * lead1 < 0:
                 part = lead0 / (lead0 - lead1)

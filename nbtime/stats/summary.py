@@ -29,6 +29,13 @@ class Summary:
     def iqr(self) -> float | None:
         return None if self.q1 is None or self.q3 is None else self.q3 - self.q1
 
+    def times(self, factor: float) -> "Summary":
+        ends = (
+            None if one is None else one * factor for one in (self.q1, self.q3, self.min, self.max)
+        )
+        q1, q3, least, most = ends
+        return Summary(self.median * factor, q1, q3, least, most, self.runs)
+
     @property
     def band(self) -> tuple[float, float]:
         """The quartiles, or the median twice where the spread is unknown."""

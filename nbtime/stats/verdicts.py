@@ -1,5 +1,6 @@
 """Whether one set of times is faster than another."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -16,6 +17,8 @@ DRIFT_MARGIN = 1.25
 MIN_RUNS = 3
 #: Quartiles of fewer runs than this understate the spread, so the extremes stand in for them.
 FEW_RUNS = 8
+#: The median of the rounds' ratios agrees with the ratio of the medians within this share.
+AGREEMENT = 0.1
 #: A ratio within this factor of a margin is on it, not beyond it.
 ROUNDING = 1 + 1e-6
 
@@ -57,6 +60,20 @@ def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
     if interval is None:
         return Ratio(median(ratios))
     return _judge(median(ratios), *interval, DEAD_ZONE)
+
+
+def beside_medians(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
+    """As `paired`, unless a reader who divides the two medians would get another answer."""
+    ratio = paired(baseline, other)
+    if not ratio.value or not (usual := median(baseline)):
+        return ratio
+    plain = median(other) / usual
+    is_opposite = ratio.verdict in ("faster", "slower") and (plain > 1) != (ratio.value > 1)
+    if math.isclose(plain, ratio.value, rel_tol=AGREEMENT) and not is_opposite:
+        return ratio
+    if ratio.low is None or ratio.high is None:
+        return Ratio(plain)
+    return Ratio(plain, min(ratio.low, plain), max(ratio.high, plain))
 
 
 def _range(summary: Summary) -> tuple[float, float]:

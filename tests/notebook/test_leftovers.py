@@ -11,7 +11,8 @@ import torch
 from pytest import approx
 
 import nbtime
-from nbtime.notebook import display, endings, panel
+from nbtime.capture.tracing import loop_code
+from nbtime.notebook import display, panel
 from nbtime.notes import Code
 from nbtime.render import html
 from tests.zoo import MS, Layer, cost
@@ -62,7 +63,7 @@ def test_only_one_panel_keeps_its_canvases(notebook):
 def test_a_cell_is_copied_without_what_a_traceback_hung_on_shared_nodes(monkeypatch):
     statement = ast.parse("y = x + x").body[0]
     monkeypatch.setattr(statement.value.op, "parent", ast.parse("library()"), raising=False)
-    copy = endings.copied(statement)
+    copy = loop_code.copied(statement)
     assert ast.dump(copy, include_attributes=True) == ast.dump(statement, include_attributes=True)
     assert copy is not statement and not hasattr(copy.value.op, "parent")
 

@@ -1,5 +1,6 @@
 """The allocation log: a dispatch mode sees storages appear, and weak references see them go."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -71,6 +72,7 @@ class AllocationWatch(private.DispatchMode):
     ) -> None:
         super().__init__()
         self.log = AllocationLog(limit=MAX_ENTRIES)
+        self._tracer, self._lock, self._is_logging = tracer, threading.RLock(), True
         self._lane, self._outside = tracer.lane, tracer.roots.outside.accounts[OUTSIDE]
         self._start = session.now()
         self._clock = lambda: session.clock() - session.paused_s - self._start
@@ -88,8 +90,17 @@ class AllocationWatch(private.DispatchMode):
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._ran_uncompiled = False
         self._run_uncompiled(session.undo)
-        session.undo.push(self._stop)
+        session.undo.push_hook(self._stop)
+        session.undo.add_to(session.worker_contexts, self._on_worker)
         self.switch_on()
+
+    @contextlib.contextmanager
+    def _on_worker(self) -> Iterator[None]:
+        try:
+            self.switch_on_beneath()
+            yield
+        finally:
+            self.switch_off()
 
     def restart_clock(self) -> None:
         self._start += self._clock()
@@ -111,6 +122,7 @@ class AllocationWatch(private.DispatchMode):
         undo.set_item(place, private.STANCE_FILTER, notice)
 
     def _stop(self) -> None:
+        self._is_logging = False  # A thread of the code's may go on under this mode.
         self.switch_off()
         self._stacks.close()
 
@@ -125,13 +137,13 @@ class AllocationWatch(private.DispatchMode):
         if known is None:
             known = self._kinds[id(func)] = *_classify(func), private.direct_call(func)
         kind, name, call = known
-        if kind == _NEVER_NEW:
+        if kind == _NEVER_NEW or not self._is_logging:
             return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
         for key in self._dropped():
             if live := self._live.get(key):
                 self._totals.destroyed(live)
-        if kind == _MAYBE_NEW and self._lane.account is self._outside:
+        if kind == _MAYBE_NEW and self._lane.account is self._outside and self._is_on_main_lane():
             self._census.count_operands(_tensors(args))
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
@@ -140,7 +152,8 @@ class AllocationWatch(private.DispatchMode):
             storage = result.untyped_storage()
             key, references = private.storage_id_and_references(storage)
             if references == 1 and key not in self._live and id(result) not in map(id, args):
-                self._created(result, storage, key, references, name)
+                with self._lock:
+                    self._created(result, storage, key, references, name)
                 return result
         for output in (result,) if type(result) is torch.Tensor else _tensors([result]):
             for tensor, storage in storages_of(output):
@@ -160,17 +173,24 @@ class AllocationWatch(private.DispatchMode):
                     is_alone = is_plain and references == 1 and id(output) not in map(id, args)
                     is_new = is_alone or key not in self._sizes(args, kwargs)
                 if is_new:
-                    self._created(tensor, storage, key, references, name)
+                    with self._lock:
+                        self._created(tensor, storage, key, references, name)
         return result
 
     def _sizes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, int]:
         pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in storages_of(t))
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
+    def _is_on_main_lane(self) -> bool:
+        return self._tracer.lane_here() is self._lane
+
     def _site(self) -> int:
         stack, account = self._stacks.take(), self._lane.account
-        if threading.get_ident() != self._thread:  # Autograd's worker has no frames of the user's.
-            stack += self._backward_stack
+        if threading.get_ident() != self._thread:
+            lane = self._tracer.lane_here() or self._lane
+            account = lane.account if lane.account.node else self._outside
+            # Autograd's own thread has no frames of the user's.
+            stack += self._backward_stack if lane is self._lane else ()
         if (known := self._sites.get(account)) is None:
             known = self._sites[account] = place_of(account), {}
         place, numbers = known

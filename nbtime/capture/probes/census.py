@@ -48,6 +48,13 @@ def optimizer_bytes(reach: Reach) -> int:
     return sum(storage.nbytes() for tensor in state for _, storage in storages_of(tensor))
 
 
+def _packed_bytes(module: torch.nn.Module) -> int:
+    unpack = next(filter(None, (getattr(module, name, None) for name in private.UNPACKERS)), list)
+    sizes = (t.numel() * t.element_size() for _, t in objects.tensors_in(unpack()))
+    # Half-precision weights are unpacked as single-precision ones.
+    return sum(sizes) // (2 if getattr(module, "dtype", None) is torch.float16 else 1)
+
+
 class Census:
     """A tracer's `Watcher`. It keeps no tensor alive."""
 
@@ -57,6 +64,7 @@ class Census:
         self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         #: The gradients from before the code ran.
         self._old_gradients: list[Live] = []
+        self._packed: dict[int, torch.UntypedStorage] = {}
         self._seen_nodes: set[int] = set()
         self._first_node = private.next_node_number()
         self._open: list[tuple[Phase, float]] = []
@@ -106,11 +114,26 @@ class Census:
             parameters += [tensor for _, tensor in members.registered(module, private.PARAMETERS)]
             buffers += [tensor for _, tensor in members.registered(module, private.BUFFERS)]
             others += [v for v in vars(module).values() if type(v) is torch.Tensor]
+        for module in members.walk(model):
+            self._count_packed(module)
         self._count_leaves(
             [p for p in parameters if not torch.nn.parameter.is_lazy(p)], "parameters"
         )
         # What forward leaves on a module has another use, such as being saved for backward.
         self._count([*buffers, *(t for t in others if not self._is_logged(t))], "buffers")
+
+    def _count_packed(self, module: torch.nn.Module) -> None:
+        """Quantized weights are inside C++ objects. A storage with no memory stands for each."""
+        for packed in vars(module).values():
+            if objects.is_a(packed, private.SCRIPT_OBJECT) and id(packed) not in self._packed:
+                with private_state.plain_torch():
+                    nbytes = _packed_bytes(module)
+                    self._packed[id(packed)] = stand_in = torch.UntypedStorage(
+                        nbytes, device="meta"
+                    )
+                key = private.storage_id(stand_in)
+                if live := self._totals.add_resident(stand_in, key, "parameters", False, "cpu"):
+                    _give(live, "parameters")
 
     def _known(self, tensor: torch.Tensor) -> list[Live]:
         keys = (private.storage_id(storage) for _, storage in storages_of(tensor))

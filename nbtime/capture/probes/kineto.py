@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import gc
 import os
 import re
@@ -21,7 +22,7 @@ from nbtime.errors import UsageError
 
 _STDERR = 2
 _ROUTINE_LOG_LINE = re.compile(
-    rb"^(STAGE|USDT|INFO|WARNING):[\d\-: ]+ \w+\.(cpp|h):\d+\] .*\n", re.M
+    rb"^(STAGE|USDT|INFO|WARNING):[\d\-: ]+ \w+\.(cpp|h):\d+\] (?!.*(?i:cupti|roctracer)).*\n", re.M
 )
 
 
@@ -104,6 +105,11 @@ class Profile:
     def __init__(self, undo: Undo, recorded: Sequence[torch.device]) -> None:
         self._device_type = recorded[0].type if recorded else None
         self._running: Any = None
+        # The profiler waits for the current device, and would start that if the code uses another.
+        choose = getattr(devices.backend(recorded[0]), "device", None) if recorded else None
+        self._on_device = (
+            functools.partial(choose, recorded[0]) if choose else contextlib.nullcontext
+        )
         undo.keep_item(*private.profiler_flag_place())
         undo.push(self._stop)
 
@@ -111,12 +117,12 @@ class Profile:
         self._running = torch.autograd.profiler.profile(
             record_shapes=with_arguments, use_kineto=True, use_device=self._device_type
         )
-        with _without_log_lines():
+        with _without_log_lines(), self._on_device():
             self._running.__enter__()
 
     def _stop(self) -> None:
         if self._running and private.profiler_is_running():
-            with _without_log_lines():
+            with _without_log_lines(), self._on_device():
                 self._running.__exit__(None, None, None)
         self._running = None
 

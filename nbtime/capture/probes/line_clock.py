@@ -56,7 +56,7 @@ class LineClock:
     def charge(self, now: float) -> None:
         self.account.host_s += now - self._since
 
-    def start(self, account: Account, since: float | None = None) -> None:
+    def start(self, account: Account) -> None:
         marks, number = self._local.marks, next_node_number()
         if marks.numbers and marks.numbers[-1] == number:
             marks.owners[-1] = account
@@ -65,7 +65,7 @@ class LineClock:
         if self._stopwatch and (account is not self.account or self._event is None):
             self._lap(self._stopwatch, is_last=False)
         self.account = account
-        self._since = self._clock() if since is None else since
+        self._since = self._clock()
 
     def stop(self) -> None:
         """For longer than a moment, so that the device's clock stops too."""

@@ -40,9 +40,6 @@ class Callee:
 
     def __init__(self, code: types.CodeType, caller: Place, phase: int) -> None:
         self.caller, self.phase = caller, phase
-        #: A busy wait ends on time however slow its turns are. Leaving the observer's time out of
-        #: it would leave out part of the wait.
-        self.keeps_clock_running = line_sources.may_poll_clock(code)
         #: By an instruction's offset: its line's account, and whether the line starts anew there.
         self.steps: dict[int, tuple[Account, bool]] = {}
 

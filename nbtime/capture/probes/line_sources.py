@@ -12,9 +12,6 @@ from nbtime.results.lines import Listing
 TOP_LEVEL = "<module>"
 #: Code that was typed at a prompt. Other names in angle brackets are of generated code.
 _PROMPTS = ("<stdin", "<python-input", "<ipython-input", "<doctest")
-_CLOCKS = frozenset(
-    "perf_counter monotonic time process_time thread_time default_timer timer clock now".split()
-)
 
 
 def is_users(frame: types.FrameType) -> bool:
@@ -61,14 +58,6 @@ def _first_statement(code: types.CodeType) -> int:
         n for start, end, n in code.co_lines() if n and not (start in entries and end == start + 2)
     )
     return min(lines, default=code.co_firstlineno)
-
-
-def may_poll_clock(code: types.CodeType) -> bool:
-    """Whether it has a `while` and names a clock, as a busy wait does."""
-    names = (*code.co_names, *code.co_freevars, *code.co_varnames)
-    return any(name.removesuffix("_ns") in _CLOCKS for name in names) and any(
-        text(code.co_filename, number).lstrip().startswith("while ") for number in span(code)
-    )
 
 
 def home(code: types.CodeType, others: Sequence[types.CodeType]) -> types.CodeType:

@@ -85,7 +85,7 @@ class LineTracer:
                 session, "on_pause", functools.partial(self._pause, session.on_pause)
             )
             session.undo.set_attribute(_thread, "trace", self._trace)
-            session.undo.push(lambda: sys.settrace(earlier))
+            session.undo.push_hook(lambda: sys.settrace(earlier))
             try:
                 sys.settrace(self._trace)
                 clock.resume(self.places.outside.accounts[FORWARD])
@@ -171,10 +171,9 @@ class LineTracer:
     def _follow(self, callee: Callee, outer: Account) -> Trace:
         clock, steps, learn = self.clock, callee.steps, self.places.step
         read, charge, start = clock.read, clock.charge, clock.start
-        keeps_running = callee.keeps_clock_running
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
-            charge(now := read())
+            charge(read())
             if event == "line":
                 account, is_new = steps.get(frame.f_lasti) or learn(callee, frame)
                 account.calls += is_new
@@ -183,7 +182,7 @@ class LineTracer:
             else:
                 account = clock.account
             trace = frame.f_trace
-            start(account, now if keeps_running else None)
+            start(account)
             return trace
 
         return follow

@@ -85,12 +85,17 @@ class Totals:
         return live
 
     def add_resident(
-        self, storage: torch.UntypedStorage, key: int, role: Role, arrives_now: bool
+        self,
+        storage: torch.UntypedStorage,
+        key: int,
+        role: Role,
+        arrives_now: bool,
+        device: str = "",
     ) -> Live | None:
         if not (nbytes := storage.nbytes()):
             return None
         now = self._clock() if arrives_now else None
-        live = self.add(storage, key, nbytes, _device_name(storage.device), now)
+        live = self.add(storage, key, nbytes, device or _device_name(storage.device), now)
         if len(self._log.residents) < self._log.limit:
             position = self.events if arrives_now else 0
             live.entry = Resident(nbytes, live.level.name, role, position, now or 0.0)

@@ -1,6 +1,7 @@
 """The calls in which the host waited for a device, and the lines that made them."""
 
 import bisect
+import re
 import sys
 import threading
 import time
@@ -16,6 +17,8 @@ from nbtime.capture.runtime.session import Undo
 from nbtime.results.allocations import Frame
 
 SAMPLE_S = 1e-3
+#: Such a copy never blocks the host, although it may be over before its call returns.
+_WITHIN_DEVICES = re.compile("DtoD|PtoP|DeviceToDevice")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class LineSamples:
 def _blocks(call: Span) -> bool:
     """A copy blocks if it was over when its call returned. Freeing memory waits for the device."""
     if "Memcpy" in call.name:
-        return any(copy.end_ns <= call.end_ns for copy in call.children)
+        copies = (copy for copy in call.children if not _WITHIN_DEVICES.search(copy.name))
+        return any(copy.end_ns <= call.end_ns for copy in copies)
     return "Synchronize" in call.name or call.name.endswith(("Free", "FreeHost"))
 
 
@@ -80,8 +84,8 @@ def _driver_calls(spans: Sequence[Span], operator: Span | None) -> Iterator[tupl
 def waits_in(chunk: Chunk, samples: LineSamples) -> list[Wait]:
     """In order. All that one operator waits for is one wait."""
     calls = list(_driver_calls(chunk.spans, None))
-    # Other threads wait too, as a loader's does for its pinned memory. They run no operator here.
-    threads = {call.track for call, outer in calls if outer is not call}
+    # Other threads wait too, as a loader's does for its pinned memory. They launch no kernel here.
+    threads = {call.track for call, outer in calls if outer is not call or call.children}
     waits: dict[int, Wait] = {}
     for call, outer in sorted(calls, key=lambda pair: pair[0].start_ns):
         place = chunk.place_at(call.start_ns)

@@ -85,21 +85,26 @@ class FirstCalls:
         with session.pause():
             point.agree(lines_up=False)
         allocations, counts = devices.allocation_counts(), private.compiler_counts()
-        for device in {*allocations, *point.used.used}:
+        others = devices.in_use()
+        for device in {*others, *point.used.used}:
             devices.wait(device)
         with session.undo.scope(), variant.pace.of_calls(1, call):
             self._time_compilation(variant)
+            session.undo.set_attribute(session, "is_busy_elsewhere", point.threads.are_busy)
             start = session.now()
             value = call()
             variant.used.wait()
             end = session.now()
+        # A replayed CUDA graph, for one, allocates nothing and returns nothing.
+        found = devices.still_working(others - set(variant.used.used), session.now)
+        variant.has_background_work |= point.threads.are_busy()
         if inspect.iscoroutine(value):
             value.close()
             raise UsageError(
                 "This code makes a coroutine and does not run it; nbtime cannot await."
             )
         outputs = list(objects.tensors_in(value))
-        found = {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
+        found |= {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
         found.update(tensor.device for _, tensor in outputs)
         found.update(devices_of(self._called.values()))
         point.used.add(found)
@@ -146,7 +151,11 @@ class FirstCalls:
             variant.notes.append(Note(Code.NOT_COMPARED, f"Its value was not compared ({why})."))
 
     def _compare_value(self, variant: VariantRun, value: object) -> None:
-        if (contents := agreement.contents(value)) is None:
+        reached = (one.value for one in variant.reach.found.values())
+        dtypes = {one.dtype for one in reached if objects.is_a(one, torch.Tensor)}
+        is_on_gpu = any(device.type == "cuda" for device in variant.used.used)
+        epsilon = agreement.arithmetic_epsilon(variant.reach.words, is_on_gpu)
+        if (contents := agreement.contents(value, epsilon, dtypes)) is None:
             return
         if self._baseline is None:
             self._baseline = variant.code.name, agreement.freeze(contents)
@@ -157,6 +166,8 @@ class FirstCalls:
                     f"Mismatch: its value differs from {self._baseline[0]}'s ({difference}).",
                 )
             )
+        else:
+            variant.has_same_value = True
 
 
 def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:

@@ -26,6 +26,7 @@ from nbtime.capture.run.status import Status
 from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import devices, environment, objects, private
 from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.threads import Threads
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.notes import Code, Note
@@ -203,6 +204,7 @@ class LogAllocations:
         self._session = session = Session()
         try:
             session.open()
+            Threads(session)
             named = torch.nn.Module | torch.optim.Optimizer
             own = objects.local_variables(frame)
             models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})

@@ -24,17 +24,26 @@ from nbtime.capture.runtime import (
     patches,
     values,
 )
+from nbtime.capture.runtime.machine import Machine
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.threads import Threads
 from nbtime.capture.runtime.troubles import Extent
+from nbtime.capture.state import ownership
 from nbtime.capture.state.guard import Guard
-from nbtime.capture.state.reach import Reach
+from nbtime.capture.state.reach import Reach, Scope
 from nbtime.capture.tracing import registry
 from nbtime.errors import RankError, UsageError, add_hint
+from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.base import Value
 
 _Result = TypeVar("_Result")
+_CUDA_GRAPH = Note(
+    Code.CUDA_GRAPH,
+    "nbtime cannot see what a CUDA graph writes. It puts back the models, optimizers and tensors "
+    "that your variables name; any other tensor keeps the graph's writes.",
+)
 
 
 class StartAgain(BaseException):
@@ -63,11 +72,20 @@ class PointRun:
         self.reads: set[str] = set()
         self.variants: list[VariantRun] = []
         self.used = devices.Devices(options.device)
+        self.threads = Threads(session)
+        #: Made when the sampling starts.
+        self.machine: Machine | None = None
+        self.machine_conditions: dict[str, float] = {}
         #: None with `once`, which puts nothing back.
         self.guard: Guard | None = None
         if not options.once:
             self.guard = Guard(
-                session, self.used, program.namespace, registry.checkpoint, self._tell_of_copying
+                session,
+                self.used,
+                self.threads,
+                program.namespace,
+                registry.checkpoint,
+                self._tell_of_copying,
             )
         with ranks.links.hearing_pairs(session.undo):
             bound = self._set_up(point)
@@ -172,6 +190,11 @@ class PointRun:
 
     def _variant(self, code: BoundVariant) -> VariantRun:
         reach = Reach([code.scope])
+        if reach.has_cuda_graph:  # It writes to addresses, so any of the user's tensors may change.
+            variables = list(self.program.namespace.items())
+            state = {n: v for n, v in variables if ownership.is_state(v) and not n.startswith("_")}
+            reach = Reach([code.scope, Scope(state)])
+        reach.functions += code.functions
         self.reads |= reach.reads
         used = devices.Devices(self.options.device)
         plain = code.call  # A traceback keeps this function's closure alive.
@@ -190,6 +213,10 @@ class PointRun:
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
+        if reach.has_cuda_graph and torch.cuda.is_initialized():
+            found.add(devices.indexed(torch.device("cuda")))
+            variant.notes += [_CUDA_GRAPH] if self.guard else []
+        variant.has_background_work = reach.has_background_work or self.threads.are_busy()
         variant.used.add(found)
         self.used.add(found)
         self.used.refuse_unwaitable()
@@ -219,6 +246,13 @@ class PointRun:
             conditions["ranks"] = self.ranks.count
         if variant.resets_each_call:
             conditions["reset"] = True
+        if variant.is_sustained:
+            conditions["sustained"] = True
+        if variant.has_same_value:
+            conditions["same_value"] = True
+        conditions.update(self.machine_conditions)
+        if variant.has_background_work:  # Its own workers keep the CPUs busy.
+            conditions.pop("cpu_wait", None)
         return conditions
 
     def agree(self, *numbers: float, lines_up: bool = True) -> list[float]:
@@ -291,6 +325,7 @@ class PointRun:
         if variant.work.first or variant.work.first_events:
             self.switch_to(variant)
         work, later = variant.work, median(times or [0.0])
+        times = () if variant.is_sustained else times  # Such calls are known to differ.
         do_differ = resets.calls_differ(variant, times)
         if times and not (do_differ or self.ranks.are_several):
             time_a_call = functools.partial(self._time_a_call, variant)

@@ -6,6 +6,7 @@ import io
 import itertools
 import sys
 import textwrap
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,8 @@ class BoundVariant:
     is_comparable: bool = True
     #: Names that it counts with and branches on, although each call starts from their first values.
     counters: Sequence[str] = ()
+    #: Functions that hold the code, and that its scope does not lead to.
+    functions: Sequence[types.FunctionType] = ()
 
     def emptied(self) -> "BoundVariant":
         """One that holds nothing of the user's, and runs nothing."""
@@ -85,7 +88,7 @@ class Program:
 
     def mute(self, undo: Undo) -> None:
         for stream in ("stdout", "stderr"):
-            undo.set_attribute(sys, stream, _Sink(getattr(sys, stream)))
+            undo.set_item(vars(sys), stream, _Sink(getattr(sys, stream)))
 
 
 class _Sink(io.TextIOBase):

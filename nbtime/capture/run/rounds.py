@@ -1,6 +1,7 @@
 """The sampling loop: meters take turns, each round in a new random order."""
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -8,12 +9,19 @@ from typing import Any, Generic, TypeVar
 from nbtime.capture.run.point import PointRun, StartAgain
 from nbtime.capture.run.status import Status
 from nbtime.capture.run.variant import VariantRun
+from nbtime.capture.runtime.machine import Machine, seconds_waited
+from nbtime.stats import sustained
+from nbtime.stats.summary import heavy_tail
 
 MAX_ROUNDS = 20_000
 #: Samples from this long after the first call may belong to a warm-up.
 WARM_UP_S = 0.155
 #: Sampling stops early once every median is known to within this share of itself.
 PRECISION = 0.01
+#: A call is part of the warm-up if the next is this many times quicker, and by this much.
+UNSTEADY_FACTOR, UNSTEADY_S, MAX_UNSTEADY_CALLS = 2, 1e-4, 5
+#: Sustained sampling may take this many times its share of the budget, until its blocks agree.
+SUSTAINED_BUDGETS = 3
 
 
 class Meter:
@@ -35,6 +43,10 @@ class Meter:
         raise NotImplementedError
 
     @property
+    def may_be_sustained(self) -> bool:
+        return True
+
+    @property
     def may_show_more(self) -> bool:
         return self.variant.work is not None and self.variant.work.may_show_more(self.samples)
 
@@ -47,6 +59,10 @@ class Meter:
         """Forget the first samples."""
         for column in self.columns:
             del column[:count]
+
+    def join(self, blocks: sustained.Blocks) -> None:
+        """Keep the samples of these blocks."""
+        self.drop(blocks.start)
 
     def keep(self, count: int) -> None:
         """Forget all but the first samples."""
@@ -73,6 +89,17 @@ class Meter:
 _Meter = TypeVar("_Meter", bound=Meter)
 
 
+def _recurs(meter: Meter, preempted_s: float) -> bool:
+    """Whether it has slow calls that other processes do not account for."""
+    samples, work = meter.samples, meter.variant.work
+    if work and work.period():
+        return True
+    if not sustained.slow_calls_recur(samples):
+        return False
+    tail_s = meter.number * sum(samples[position] for position in heavy_tail(samples))
+    return not tail_s or preempted_s < tail_s / 4
+
+
 class Rounds(Generic[_Meter]):
     """All that it decides by is agreed between the ranks of a distributed job."""
 
@@ -83,6 +110,8 @@ class Rounds(Generic[_Meter]):
         self.elapsed = 0.0
         #: How long each meter's latest turn took.
         self._took: dict[Meter, float] = {}
+        #: How long this thread had waited for a CPU when the sampling started.
+        self._waited: float | None = None
 
     def sample(self, take_samples: Callable[[], None]) -> None:
         """Have `take_samples` run the rounds, up to an interrupt."""
@@ -90,20 +119,89 @@ class Rounds(Generic[_Meter]):
             with self._point.until_interrupted(), self._kept_whole():
                 self._point.choose_resets()
                 self._start = self._point.session.now()
+                self._point.machine = machine = Machine(self._point.session.clock)
                 while not self._finishes(take_samples):
                     self._start_again()
+                self._point.machine_conditions = machine.conditions()
 
     def _finishes(self, take_samples: Callable[[], None]) -> bool:
         try:
             self._point.ranks.is_sampling = True
+            self._waited = seconds_waited(is_of_this_thread=True)
             take_samples()
             for meter in self.live:
                 self._point.check_calls(meter.variant, meter.samples)
+            self._check_for_slow_calls()
         except StartAgain:
             return False
         finally:
             self._point.ranks.is_sampling = False
         return True
+
+    def _check_for_slow_calls(self) -> None:
+        """Where slow calls recur, start again for the sustained time."""
+        waited = seconds_waited(is_of_this_thread=True)
+        preempted_s = 0.0 if waited is None or self._waited is None else waited - self._waited
+        variants = [
+            m.variant for m in self.live if m.may_be_sustained and not m.variant.is_sustained
+        ]
+        recur = [
+            any(_recurs(m, preempted_s) for m in self._meters if m.variant is variant)
+            for variant in variants
+        ]
+        agreed = self._point.agree(*recur, lines_up=False) if variants else []
+        for variant in itertools.compress(variants, agreed):
+            variant.is_sustained = True
+        if any(agreed):
+            raise StartAgain
+
+    def are_sustained(self) -> bool:
+        """Whether the meters must be sampled one after another, and not in turns.
+
+        Workers get ahead while another meter has its turn, and a slow call may always fall in the
+        same meter's.
+        """
+        variants = list(dict.fromkeys(meter.variant for meter in self.live))
+        own = [variant.is_sustained or variant.has_background_work for variant in variants]
+        agreed = self._point.agree(*own, lines_up=False) if variants else []
+        for variant, is_sustained in zip(variants, agreed, strict=True):
+            variant.is_sustained = bool(is_sustained)
+        return any(agreed)
+
+    def sustain(self, meter: _Meter, seconds: float) -> sustained.Blocks:
+        """Sample one meter with no break, until blocks of its samples agree."""
+        start, next_look = self.elapsed, seconds
+        while self._is_live(meter):
+            self.take(meter)
+            spent, count = self.elapsed - start, len(meter.samples)
+            if (spent >= next_look and count > 1) or count >= MAX_ROUNDS:
+                next_look = spent + seconds / 4
+                is_late = spent >= SUSTAINED_BUDGETS * seconds or count >= MAX_ROUNDS
+                is_open = not (is_late or sustained.blocks(meter.samples).do_agree)
+                if not self._point.agree(is_open, lines_up=False)[0]:
+                    break
+        blocks = sustained.blocks(meter.samples)
+        first, length = self._point.agree(blocks.start, blocks.length, lines_up=False)
+        first = max(min(int(first), len(meter.samples) - int(length)), 0)
+        return sustained.Blocks(first, int(length), blocks.do_agree)
+
+    def steady(self, meter: _Meter) -> None:
+        """Call until a call is no slower than the next, as one that records a CUDA graph is.
+
+        Those before are a warm-up, and no part of the budget. The last two stay as samples.
+        """
+        for _ in range(MAX_UNSTEADY_CALLS):
+            while len(meter.samples) < 2 and self._is_live(meter):
+                self.take(meter)
+            if len(meter.samples) < 2:
+                return
+            earlier, later = meter.samples
+            is_unsteady = earlier > UNSTEADY_FACTOR * later + UNSTEADY_S
+            spent = self._point.agree(earlier * meter.number * is_unsteady, lines_up=False)[0]
+            if not spent:
+                return
+            meter.drop(1)
+            self._start, self.elapsed = self._start + spent, self.elapsed - spent
 
     def _start_again(self) -> None:
         for meter in self._meters:
@@ -166,6 +264,9 @@ class Rounds(Generic[_Meter]):
         point, took, is_slow = self._point, 0.0, 0.0
         if point.has_listener:
             point.tell(self._status())
+        if point.machine and point.machine.is_due:
+            with point.session.pause():
+                point.machine.time_reference()
         with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):
             began = point.session.now()
             meter.sample()
@@ -177,6 +278,10 @@ class Rounds(Generic[_Meter]):
         if meter.judges_slowness and len(meter.samples) == 1 and is_slow:
             meter.variant.is_slow = True
         return took
+
+    def took(self, meter: _Meter) -> float:
+        """How long its latest turn took."""
+        return self._took.get(meter, 0.0)
 
     def run_one(self) -> None:
         live = self.live

@@ -7,19 +7,21 @@ import gc
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
 from nbtime import units
+from nbtime.analysis import levels
 from nbtime.capture.run import axes as axes_module
-from nbtime.capture.run import failures, inspection, interrupts
+from nbtime.capture.run import failures, fitting, inspection, interrupts
 from nbtime.capture.run.axes import Axis
 from nbtime.capture.run.collector import Collector
 from nbtime.capture.run.point import PointRun
 from nbtime.capture.run.program import Program
 from nbtime.capture.run.status import Listener
 from nbtime.capture.run.variant import VariantRun
-from nbtime.capture.runtime import devices, environment, needs, session
+from nbtime.capture.runtime import devices, environment, needs, scratch, session
 from nbtime.capture.runtime.ranks import Ranks
 from nbtime.capture.runtime.troubles import Extent
 from nbtime.errors import UsageError, add_hint, one_line
@@ -28,6 +30,8 @@ from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
 from nbtime.results.remarks import Remarks
+from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
+from nbtime.stats.capacity import Measured
 
 _FELL_BACK = Note(
     Code.FELL_BACK,
@@ -130,10 +134,59 @@ class Runner:
                 raise self._interrupt
             if after_each:
                 after_each()
+        if self._options.fit and points and not self._options.once:
+            self._log_further_sizes(points)
         while self._unprofiled:
             session.run(self._profile_next)
             if after_each:
                 after_each()
+
+    def _log_further_sizes(self, points: list[Point]) -> None:
+        sweep, x = self.result, self.axes[0].name
+        assert isinstance(sweep, Sweep)
+        slices = [
+            where for where in grid.slices(sweep) if any(grid.within(p, where) for p in points)
+        ]
+        for where, variant in itertools.product(slices, sweep.variants):
+            seconds = 0.0
+            for _ in range(0 if self.missing(where) else fitting.MAX_SIZES):
+                size = self._further_size(logged_sizes(sweep, variant, where), seconds)
+                # Every rank must have room for it.
+                if not (size := -int(self._ranks.largest(-size)[0])):
+                    break
+                log = functools.partial(self._log, point={x: size, **where}, variant=variant)
+                if (took := session.run(log)) is None:
+                    break
+                seconds = took
+
+    def _further_size(self, measured: list[Measured], seconds: float) -> int:
+        """0 for none. `seconds` is what a call took at the last further size."""
+        limit, room = self._options.fit, scratch.free_on(self._used.used)
+        if len(measured) < 2 or seconds * fitting.GROWTH > self._options.max_call:
+            return 0
+        return fitting.next_size(measured, limit, measured[0].peak + room // 2) or 0
+
+    def _log(self, current: session.Session, point: Point, variant: str) -> float | None:
+        """Log a size that is not on the axis. Gives the time of a call, or None if that fails."""
+        probes: dict[str, Any] = {probe.option: False for probe in inspection.PROBES} | {
+            "memory": True
+        }
+        options = dataclasses.replace(self._options, number=1, repeat=1, cold=False, **probes)
+        self._ranks.place["point"] = f"the further size {point[self.axes[0].name]}"
+        current.undo.set_item(self.axes[0].values, size := point[self.axes[0].name], size)
+        try:
+            with self._point_run(current, point, [variant], options) as run:
+                timings = list(self._collector.measure(run).values())
+        except Exception:  # The code need not work at a size that the user did not choose.
+            if self._ranks.has_ended:
+                raise
+            return None
+        timing: Any = next(iter(timings), None)
+        if not (timing and (log := timing.allocations)):
+            return None
+        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
+        cast(Sweep, self.result).further.append(SweepCell(point=point, variant=variant, **memory))
+        return float(timing.median)
 
     def raise_if_hopeless(self) -> None:
         """Raise the first error of a variant that failed at every point of the grid."""
@@ -342,9 +395,13 @@ class Runner:
             notes = outcome.notes
             threads = None if self._options.sweeps_threads else outcome.environment["threads"]
             known = self.result.environment
-            of_any_point = {key: known[key] for key in ("ranks", "reset") if key in known}
+            of_any_point = {
+                key: known[key] for key in ("ranks", "reset", "sustained") if key in known
+            }
             conditions = outcome.environment | environment.describe(self._used)
             self.result.environment = of_any_point | conditions | {"threads": threads}
+            for of_one_point in ("same_value", "reference_s", "cpu_wait"):
+                self.result.environment.pop(of_one_point, None)
             self._collector.add(point, variant, outcome)
         for note in notes:
             self._remarks.add(variant, point, note)

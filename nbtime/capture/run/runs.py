@@ -45,6 +45,13 @@ class _RunMeter(Meter):
     def columns(self) -> list[list[Any]]:
         return [self.samples, self.turns]
 
+    @property
+    def may_be_sustained(self) -> bool:
+        """Runs that differ by their optimizer steps are weighted instead; see weights.py."""
+        return not (
+            self._point.options.repeat or (self.variant.work and self.variant.work.period())
+        )
+
     def rehearse(self) -> None:
         """A run before all samples, which is not one of them."""
         if self._point.is_active(self.variant):
@@ -112,6 +119,8 @@ def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMete
 def _sample(
     point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
 ) -> None:
+    if rounds.are_sustained():
+        return _sustain(point, rounds)
     if repeat := point.options.repeat:
         rounds.run_while(lambda: rounds.count < repeat)
     else:
@@ -128,14 +137,27 @@ def _sample(
         rounds.run_one()
 
 
+def _sustain(point: PointRun, rounds: Rounds[Meter]) -> None:
+    meters = rounds.live
+    for meter in meters:
+        meter.join(rounds.sustain(meter, point.budget / len(meters)))
+        if repeat := point.options.repeat:
+            while len(meter.samples) < repeat and meter in rounds.live:
+                rounds.take(meter)
+            meter.drop(max(len(meter.samples) - repeat, 0))
+
+
 def _sample_within_budget(
     point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
 ) -> None:
+    for traced, _ in pairs:
+        rounds.steady(traced)
     warm_up = min(WARM_UP_S, point.budget / 4)
     first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
     if point.agree(min(first_calls, default=0.0))[0] < warm_up:
         rounds.run_until(warm_up)
-        rounds.drop(rounds.count)
+        for meter in rounds.live:
+            meter.keep(0)
 
     def is_known_closely() -> bool:
         if rounds.count < ENOUGH_RUNS or rounds.elapsed < ENOUGH_S:

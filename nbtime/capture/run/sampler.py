@@ -12,8 +12,8 @@ from nbtime.capture.run.rounds import MAX_ROUNDS, PRECISION, WARM_UP_S, Meter, R
 from nbtime.capture.run.variant import VariantRun
 from nbtime.capture.runtime import devices
 from nbtime.notes import Code, Note
-from nbtime.stats import verdicts
-from nbtime.stats.summary import MIN_FOR_INTERVAL, drift, is_tight
+from nbtime.stats import sustained, verdicts
+from nbtime.stats.summary import MIN_FOR_INTERVAL, TAIL_FACTOR, drift, is_tight
 
 #: A sample lasts at least this long, and a hundred times as long as an idle wait for the device.
 BLOCK_S = 1e-3
@@ -45,6 +45,7 @@ class BlockMeter(Meter):
         trains = variant.work is not None and bool(variant.work.first_events)
         is_free = point.options.number is None and not point.options.cold
         self._rewarms = len(point.variants) > 1 and is_free and not trains
+        self._slow_rewarms = 0
         self._events = [devices.new_event(self._device) for _ in "ab"] if self._device else []
 
     def block_target(self) -> float:
@@ -57,9 +58,11 @@ class BlockMeter(Meter):
 
     def sample(self) -> None:
         number = self.number
-        rewarms = self._rewarms and not self._point.ranks.are_several
+        rewarms = self._rewarms and not (self._point.ranks.are_several or self.variant.is_sustained)
         if rewarms and self.samples and self.samples[-1] < REWARM_S:
-            self._single_call()
+            # A slow call that recurs could fall in this one every time.
+            self._slow_rewarms += self._single_call()[0] > TAIL_FACTOR * self.samples[-1] + BLOCK_S
+            self._rewarms = self._slow_rewarms < 2
         if self.variant.needs_preparing or self._flush:
             spans = [self._single_call() for _ in range(number)]
         else:
@@ -74,6 +77,16 @@ class BlockMeter(Meter):
     @property
     def columns(self) -> list[list[Any]]:
         return [self.samples, self.host_samples, self.device_samples]
+
+    @property
+    def may_be_sustained(self) -> bool:
+        return self._point.options.number is None
+
+    def join(self, blocks: sustained.Blocks) -> None:
+        """Make each block one sample."""
+        for column in self.columns:
+            column[:] = blocks.means(column)
+        self.number *= blocks.length
 
     def start_again(self) -> None:
         super().start_again()
@@ -162,10 +175,16 @@ def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
         if meter.variant.may_run_in_blocks and options.number != 1 and not point.ranks.are_several:
             meter.try_blocks(meter.block_target())
             point.check_samples()
-    if options.number is None:
+    if options.number is None or options.repeat is None:
         for meter in rounds.live:
-            _calibrate(point, rounds, meter)
-    if (repeat := options.repeat) is None:
+            rounds.steady(meter)
+            if options.number is None:
+                _calibrate(point, rounds, meter)
+            if len(rounds.live) > 1:  # Samples pair by their place.
+                meter.drop(len(meter.samples) - 1)
+    if options.number is None and rounds.are_sustained():
+        _sustain(point, rounds)
+    elif (repeat := options.repeat) is None:
         _warm_up(point, rounds, warm_up)
         _settle(point, rounds)
     else:
@@ -175,16 +194,27 @@ def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
         rounds.run_while(lambda: rounds.count < repeat)
 
 
+def _sustain(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
+    meters = rounds.live
+    for meter in meters:
+        blocks = rounds.sustain(meter, point.budget / len(meters))
+        if meter.variant.is_sustained:
+            meter.join(blocks)
+        if repeat := point.options.repeat:
+            meter.drop(max(len(meter.samples) - repeat, 0))
+            while len(meter.samples) < repeat and meter in rounds.live:
+                rounds.take(meter)
+
+
 def _calibrate(point: PointRun, rounds: Rounds[BlockMeter], meter: BlockMeter) -> None:
-    """Find the calls per sample. The last try stays, as part of the first round."""
+    """Find the calls per sample, from the samples so far. The last try stays as a sample."""
     target = point.agree(meter.block_target())[0]
-    while True:
-        took = rounds.take(meter)
-        if took >= target or meter.number >= MAX_NUMBER or meter not in rounds.live:
-            return
+    took = rounds.took(meter)
+    while took < target and meter.number < MAX_NUMBER and meter in rounds.live:
         growth = min(1.2 * target / took, 10) if took > 0 else 10
-        meter.drop(1)
+        meter.keep(0)
         meter.number = min(math.ceil(meter.number * growth), MAX_NUMBER)
+        took = rounds.take(meter)
 
 
 def _warm_up(point: PointRun, rounds: Rounds[BlockMeter], seconds: float) -> None:
@@ -198,6 +228,11 @@ def _warm_up(point: PointRun, rounds: Rounds[BlockMeter], seconds: float) -> Non
     differences = [_early_samples_differ(meter, early) for meter in rounds.live]
     if point.agree(any(differences))[0]:
         rounds.drop(early)
+        for meter in rounds.live if point.options.number is None else ():
+            if point.agree(rounds.took(meter) < meter.block_target() / 2)[0]:  # It has sped up.
+                _calibrate(point, rounds, meter)
+        for meter in rounds.live:
+            meter.drop(len(meter.samples) - rounds.count)
         rounds.run_until(min(warm + RESTART_S, point.budget))
 
 

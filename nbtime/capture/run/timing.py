@@ -110,7 +110,7 @@ def _timing(
 
 
 def _periodic_step(variant: VariantRun, samples: list[float]) -> Iterator[Note]:
-    if variant.work and (period := variant.work.period()):
+    if variant.work and not variant.is_sustained and (period := variant.work.period()):
         yield Note(
             Code.PERIODIC,
             f"A step comes only once in about {period} calls, so the median is not the time per "

@@ -29,6 +29,12 @@ from nbtime.results.base import Point
 from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
+_WAITING_UNKNOWN = Note(
+    Code.WAITING_UNKNOWN,
+    "Compiled code communicates, so its rows include waiting for other ranks, and no straggler "
+    "can be named from them.",
+)
+
 
 class TreeCollector(Collector):
     #: The column `model` gives way to an axis of that name.
@@ -106,16 +112,25 @@ class _Subject:
         tracer, variant = self._tracer, self._variant
         tracer.on_module = self._meet
         tracer.use_device(variant.used)
-        if self._inspector.shares_first_call:
-            self._inspector.shared_first_call(self._first_calls)
-        else:
-            self._first_calls.time(variant, lambda: tracer.run(self._call))
+        undo = self._point.session.undo
+        with undo.scope():
+            self._point.ranks.links.watch_compiled_code(undo, self._communicated_when_compiled)
+            if self._inspector.shares_first_call:
+                self._inspector.shared_first_call(self._first_calls)
+            else:
+                self._first_calls.time(variant, lambda: tracer.run(self._call))
         tracer.on_module = None
         self._first = self.traced.read()
         self._found_device_late = variant.used.name != self._timed_device
         tracer.use_device(variant.used)
         if not self._insides:
             self._require_a_module()
+
+    def _communicated_when_compiled(self) -> None:
+        """DDP's own collectives are timed, also in a compiled model."""
+        modules = (module for _, model in self._variant.reach.modules for module in model.modules())
+        if not any(isinstance(one, torch.nn.parallel.DistributedDataParallel) for one in modules):
+            self._variant.notes.append(_WAITING_UNKNOWN)
 
     def look_into_compiled_code(self) -> None:
         if self._insides:
@@ -125,7 +140,9 @@ class _Subject:
     def _require_a_module(self) -> None:
         tracer = self._tracer
         has_module_in_phase = tracer.has_met_module and not tracer.missed_other_threads
-        if not (tracer.roots.has_model or has_module_in_phase):
+        is_update = tracer.saw_backward or any(n.kind == "optimizer" for n in tracer.roots.nodes())
+        is_update &= not (self._variant.has_compiled_code or tracer.missed_other_threads)
+        if not (tracer.roots.has_model or has_module_in_phase or is_update):
             raise UsageError(self._why_no_module())
 
     def _meet(self, module: torch.nn.Module) -> None:
@@ -139,7 +156,10 @@ class _Subject:
 
     def _why_no_module(self) -> str:
         if self._tracer.missed_other_threads:
-            return "This code calls modules only on other threads: use nbtime.decorate(model)."
+            return (
+                "This code calls modules only on threads that were already running: use "
+                "nbtime.decorate(model)."
+            )
         if self._variant.has_compiled_code:
             if self._insides:
                 return f"{self._insides.why_no_module()} Call the uncompiled code for a tree."
@@ -160,10 +180,12 @@ class _Subject:
         point.finish_sampling(variant, traced)
         calls = [run.reading[..., rows.CALLS].tobytes().rstrip(b"\0") for run in self.traced.runs]
         shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
-        runs = [self.traced.runs[i] for i in shares] or [self._first]
         untraced_shares = weights.of_runs(
             variant.work, self.untraced.turns, untraced, [0] * len(untraced)
         )
+        if variant.is_sustained:
+            shares, untraced_shares = weights.equal(len(traced)), weights.equal(len(untraced))
+        runs = [self.traced.runs[i] for i in shares] or [self._first]
         self._inspector.extra_runs(fmean(untraced or traced or [0.0]))
         self._tracer.roots.count_again()
         typical = sorted(runs, key=lambda run: rows.self_times(run.reading).sum())[len(runs) // 2]
@@ -236,10 +258,17 @@ class _Subject:
                 f"{tree.device} has no single event clock, so nbtime waited at each module. "
                 "That ends any overlap between host and device.",
             )
+        if self._tracer.has_workers:
+            yield Note(
+                Code.SUMMED_OVER_THREADS,
+                "The rows are summed over threads, without the time spent waiting for those. So "
+                "they can add up to more or less than the untraced time.",
+            )
         if self._tracer.missed_other_threads:
             yield Note(
                 Code.OTHER_THREADS,
-                "Modules called on other threads were not traced; nbtime.decorate counts them.",
+                "Modules called on threads that were already running were not traced; "
+                "nbtime.decorate counts them.",
             )
         if self._tracer.roots.has_too_many_regions:
             yield Note(

@@ -52,6 +52,12 @@ class VariantRun:
     has_each: bool = False
     #: Puts back the state that a call changes, where the calls would otherwise differ.
     reset: Callable[[], None] | None = None
+    #: Whether threads or processes work for it between its calls.
+    has_background_work: bool = False
+    #: Whether it is sampled in one stretch, for the mean over whole cycles of its calls.
+    is_sustained: bool = False
+    #: Whether its value was found to equal the first variant's.
+    has_same_value: bool = False
     resets_everything: bool = False
     #: Whether a reset before each block of short calls may do, and whether it was found to.
     may_run_in_blocks: bool = False

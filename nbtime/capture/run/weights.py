@@ -23,6 +23,11 @@ def lacks_a_kind(work: WorkLog | None, turns: Sequence[int]) -> bool:
     return bool(recurring - {kinds[turn] for turn in turns})
 
 
+def equal(count: int) -> dict[int, float]:
+    """For runs in a row that make whole cycles, of which none is an outlier."""
+    return dict.fromkeys(range(count), 1 / max(count, 1))
+
+
 def of_runs(
     work: WorkLog | None, turns: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
 ) -> dict[int, float]:

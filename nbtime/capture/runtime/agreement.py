@@ -1,8 +1,9 @@
 """Whether variants give the same value. Only the baseline's is copied."""
 
 import contextlib
+import functools
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 import numpy
@@ -13,6 +14,7 @@ from nbtime import units
 from nbtime.capture.runtime import chunks, objects
 from nbtime.errors import one_line
 
+_PRECISION_SWITCHES = {"allow_tf32", "fp32_precision", "set_float32_matmul_precision"}
 #: A tensor, or the components of a nested one.
 _Part = Tensor | tuple[Tensor, ...]
 
@@ -27,6 +29,8 @@ class Contents:
 
     parts: list[_Part]
     text: str | bytes | None = None
+    #: The rounding of the arithmetic that made them, where that may be coarser than their dtype's.
+    epsilon: float = 0.0
 
 
 @contextlib.contextmanager
@@ -75,15 +79,30 @@ def _part(tensor: Tensor) -> _Part:
     return tensor.to_dense() if tensor.is_mkldnn else tensor
 
 
-def contents(value: object) -> Contents | None:
-    """None for a value that holds nothing to compare."""
+def arithmetic_epsilon(words: Set[str], is_on_gpu: bool) -> float:
+    """The rounding that autocast or TF32 may have brought in, given the names in the code."""
+    if "autocast" in words or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        return torch.finfo(torch.bfloat16).eps
+    # cuDNN uses TF32 by default, and the code may switch it on for products.
+    return torch.finfo(torch.float16).eps if is_on_gpu or words & _PRECISION_SWITCHES else 0.0
+
+
+def contents(value: object, epsilon: float, dtypes: Iterable[torch.dtype]) -> Contents | None:
+    """None for a value that holds nothing to compare. `dtypes` are of the code's own tensors."""
     if isinstance(value, str | bytes):
         return Contents([], value)
     if isinstance(value, torch.nn.Module):
         raise Incomparable("it is a module")
     with _reading():
-        tensors = list(_all_tensors(value)) or _numbers(value)
-        return Contents(list(map(_part, tensors))) if tensors else None
+        if tensors := list(_all_tensors(value)):
+            return Contents(list(map(_part, tensors)), epsilon=epsilon)
+        if not (numbers := _numbers(value)):
+            return None
+    # `.item()` gives a double whatever computed it.
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    if numbers[0].dtype is torch.float64 and torch.equal(numbers[0].float().double(), numbers[0]):
+        floats.append(torch.float32)
+    return Contents([numbers[0]], epsilon=max([epsilon, *(torch.finfo(d).eps for d in floats)]))
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -97,7 +116,7 @@ def freeze(live: Contents) -> Contents:
     """A copy on the host, which later calls cannot change."""
     with _reading():
         parts = [tuple(map(_copy, p)) if isinstance(p, tuple) else _copy(p) for p in live.parts]
-    return Contents(parts, live.text)
+    return Contents(parts, live.text, live.epsilon)
 
 
 def difference(expected: Contents, actual: Contents) -> str | None:
@@ -107,15 +126,17 @@ def difference(expected: Contents, actual: Contents) -> str | None:
     if len(expected.parts) != len(actual.parts):
         return f"{units.plural(len(actual.parts), 'tensor')} against {len(expected.parts)}"
     with _reading():
-        return next(filter(None, map(_part_difference, expected.parts, actual.parts)), None)
+        compare = functools.partial(_part_difference, max(expected.epsilon, actual.epsilon))
+        return next(filter(None, map(compare, expected.parts, actual.parts)), None)
 
 
-def _part_difference(expected: _Part, actual: _Part) -> str | None:
+def _part_difference(epsilon: float, expected: _Part, actual: _Part) -> str | None:
+    compare = functools.partial(_tensor_difference, epsilon)
     if isinstance(expected, Tensor) and isinstance(actual, Tensor):
-        return _tensor_difference(expected, actual)
+        return compare(expected, actual)
     if len(expected) != len(actual):
         return f"{units.plural(len(actual), 'component')} against {len(expected)}"
-    return next(filter(None, map(_tensor_difference, expected, actual)), None)
+    return next(filter(None, map(compare, expected, actual)), None)
 
 
 def _mean_magnitude(tensor: Tensor, wide: torch.dtype) -> float:
@@ -124,7 +145,7 @@ def _mean_magnitude(tensor: Tensor, wide: torch.dtype) -> float:
     return sum(map(float, sums)) / max(elements.numel(), 1)
 
 
-def _tensor_difference(expected: Tensor, actual: Tensor) -> str | None:
+def _tensor_difference(epsilon: float, expected: Tensor, actual: Tensor) -> str | None:
     if expected.numel() == actual.numel() == 1:
         expected, actual = (tensor.to_dense().reshape(()) for tensor in (expected, actual))
     if expected.shape != actual.shape:
@@ -136,7 +157,7 @@ def _tensor_difference(expected: Tensor, actual: Tensor) -> str | None:
         wrong = sum(int((ours != theirs).sum()) for ours, theirs in pairs)
         return f"{wrong:,} of {expected.numel():,} elements differ" if wrong else None
     # Another order of summation can cost half the digits, on the scale of the typical element.
-    tolerance = max(torch.finfo(dtype).eps for dtype in inexact) ** 0.5
+    tolerance = max(epsilon, *(torch.finfo(dtype).eps for dtype in inexact)) ** 0.5
     wide = torch.complex128 if any(dtype.is_complex for dtype in inexact) else torch.float64
     scale = _mean_magnitude(expected, wide)
     gaps = []

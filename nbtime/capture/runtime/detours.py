@@ -90,7 +90,7 @@ class Functions:
         ]
 
     def take(self, undo: Undo) -> None:
-        undo.push(self._restore)
+        undo.push_hook(self._restore)
         for attributes, plain in self._unwrapped:
             attributes["__wrapped__"] = plain
         for one in self._diverted:
@@ -141,7 +141,7 @@ def prepare_methods(undo: Undo, methods: Iterable[tuple[type, str]]) -> None:
         if not isinstance(vars(cls).get(name), _Method):
             method = _Method(cls, name)
             if name in vars(cls):
-                undo.push(functools.partial(setattr, cls, name, vars(cls)[name]))
+                undo.push_hook(functools.partial(setattr, cls, name, vars(cls)[name]))
                 setattr(cls, name, method)
             else:
                 undo.set_on_class(cls, name, method)
@@ -155,7 +155,7 @@ def take_methods(undo: Undo, routes: Mapping[tuple[type, str], Route]) -> None:
         for method, route in methods.items():
             method.route = route if is_on else None
 
-    undo.push(lambda: set_routes(False))
+    undo.push_hook(lambda: set_routes(False))
     set_routes(True)
     # The compiler's guards check the type of a tensor's bound methods.
     compiled_regions.watch(undo, entered=lambda: set_routes(False), left=lambda: set_routes(True))

@@ -19,6 +19,8 @@ _COUNTING = ("cuda", "xpu")
 _DEFERRING = ("xla", "lazy")
 _WITHOUT_QUEUE = ("cpu", "meta")
 _NAME = re.compile(r"[a-z]+(:\d{1,2})?")
+#: A wait for an idle device may take this much longer than the ones that follow it.
+_IDLE_WAIT_SPREAD_S = 50e-6
 _cuda_streams: dict[tuple[int, int], Any] = {}
 
 
@@ -49,7 +51,7 @@ def _refusal(device: torch.device) -> UsageError:
     )
 
 
-def _indexed(device: torch.device) -> torch.device:
+def indexed(device: torch.device) -> torch.device:
     if device.type == "cpu" or device.index is not None:
         return device
     current = getattr(backend(device), "current_device", lambda: 0)
@@ -71,16 +73,16 @@ def parse(name: str | torch.device) -> torch.device:
     count = getattr(backend(device), "device_count", lambda: 1)()
     if (device.index or 0) >= count:
         raise UsageError(f"There is no {device}: this machine has {count} {device.type} device(s).")
-    return _indexed(device)
+    return indexed(device)
 
 
 def mentioned(words: Iterable[str]) -> set[torch.device]:
     """The devices named in code, for backends whose allocations cannot be counted."""
-    uncounted = (_kind(module) for module in started_backends() if _statistics(module, 0) is None)
+    uncounted = (_kind(module) for module in started_backends() if not _has_counts(module))
     kinds = ("mps", custom_backend_name(), *uncounted)
     names = {word for word in words if word.startswith(kinds) and _NAME.fullmatch(word)}
     found = (torch.device(name) for name in names if name.partition(":")[0] in kinds)
-    return {_indexed(d) for d in found if is_accelerator(d) and backend(d).is_available()}
+    return {indexed(d) for d in found if is_accelerator(d) and backend(d).is_available()}
 
 
 def started_backends() -> list[Any]:
@@ -97,6 +99,37 @@ def _statistics(module: Any, index: int) -> dict[str, Any] | None:
         return dict(module.memory_stats(index))
     except RuntimeError:  # A pluggable allocator keeps none.
         return None
+
+
+def _has_counts(module: Any) -> bool:
+    """Not with a pluggable allocator or cudaMallocAsync, nor before the first allocation."""
+    return any(device.type == _kind(module) for device in allocation_counts())
+
+
+def in_use() -> set[torch.device]:
+    """The devices on which the process may have work. Waiting for them starts none."""
+    found = set(allocation_counts())
+    for module in started_backends():
+        index = module.current_device()
+        if not _has_counts(module) and (_kind(module) != "cuda" or private.has_cuda_context(index)):
+            found.add(torch.device(_kind(module), index))
+    return found
+
+
+def still_working(
+    candidates: Iterable[torch.device], clock: Callable[[], float]
+) -> set[torch.device]:
+    """Wait for these, and give those that took longer than when idle."""
+    found = set()
+    for device in candidates:
+        waits = []
+        for _ in range(3):
+            start = clock()
+            wait(device)
+            waits.append(clock() - start)
+        if waits[0] > 3 * min(waits) + _IDLE_WAIT_SPREAD_S:
+            found.add(device)
+    return found
 
 
 def allocation_counts() -> dict[torch.device, int]:
@@ -121,7 +154,9 @@ def reserved_bytes(device: torch.device) -> int | None:
 
 
 def wait(device: torch.device) -> None:
-    """Wait for all streams of one device."""
+    """Wait for all streams of one device, unless that would break the capture of a graph."""
+    if is_capturing(device):
+        return
     if device.type == "mps":
         torch.mps.synchronize()
     else:
@@ -166,6 +201,11 @@ def can_capture(device: torch.device) -> bool:
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured, when events may not be timed or queried."""
     return can_capture(device) and torch.cuda.is_current_stream_capturing()
+
+
+def is_any_capturing() -> bool:
+    """Then no operator really runs, and nothing may be copied from the device."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def hardware_name(device: torch.device) -> str | None:

@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import distributed
 
-from nbtime.capture.runtime import detours, private, private_distributed
+from nbtime.capture.runtime import compiled_regions, detours, private, private_distributed
 from nbtime.capture.runtime.session import Undo
 
 #: Some ranks of the job, with a bit for each.
@@ -96,6 +96,22 @@ class Links:
             self._link(group)
             if group.group_name not in self._latest:  # Its backend will give no other sign.
                 self.signs += 1
+
+    def watch_compiled_code(self, undo: Undo, communicated: Callable[[], None]) -> None:
+        """Be told when a stretch of compiled code has started a collective."""
+        signs: list[int] = []
+
+        def entered() -> None:
+            self.look()
+            signs.append(self.signs)
+
+        def left() -> None:
+            self.look()
+            if signs and signs.pop() < self.signs:
+                communicated()
+
+        if is_distributed():
+            compiled_regions.watch(undo, entered, left)
 
     @contextlib.contextmanager
     def hearing_pairs(self, outer: Undo) -> Iterator[None]:

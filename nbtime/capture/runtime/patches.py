@@ -129,13 +129,15 @@ def optimizer_steps(undo: Undo, before: StepListener, after: StepListener | None
         for hooks, hook in pairs:
             hooks[_HOOK_KEY] = hook
 
-    for hooks, _ in pairs:
-        undo.keep_item(hooks, _HOOK_KEY)
+    def remove_hooks() -> None:
+        for hooks, _ in pairs:
+            hooks.pop(_HOOK_KEY, None)
+
+    if _HOOK_KEY not in pairs[0][0]:
+        undo.push_hook(remove_hooks)
     add_hooks()
     # A compiled step would compile again for other hooks.
-    compiled_regions.watch(
-        undo, entered=lambda: [hooks.pop(_HOOK_KEY, None) for hooks, _ in pairs], left=add_hooks
-    )
+    compiled_regions.watch(undo, entered=remove_hooks, left=add_hooks)
     undo.add_to(_before_step, before)
     if after:
         undo.add_to(_after_step, after)

@@ -69,6 +69,8 @@ _SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())
 #: The class of the objects in which quantized modules keep their weights, and their usual name.
 SCRIPT_OBJECT = Name("torch:ScriptObject").get(())
 PACKED_WEIGHTS = "_packed_params"
+#: The methods by which their modules give those weights as tensors.
+UNPACKERS = ("_weight_bias", "_weight")
 is_script_tracing: Callable[[], bool] = Name("torch.jit:is_tracing").get(lambda: False)
 
 
@@ -348,6 +350,9 @@ def block_opener_place() -> tuple[Any, str]:
 cuda_stream_number: Callable[[int], int] = Name("torch._C:_cuda_getCurrentRawStream").get(
     lambda index: torch.accelerator.current_stream(index).stream_id
 )
+has_cuda_context: Callable[[int], bool] = Name("torch._C:_cuda_hasPrimaryContext").get(
+    lambda index: True
+)
 
 
 # Distributed jobs
@@ -360,11 +365,24 @@ _COLLECTIVES = Name(
 
 def collectives_so_far() -> dict[Any, int]:
     """For each process group of this rank, a number that every collective raises."""
-    counts = {}
+    counts: dict[Any, int] = {}
     for group in list(_groups.get()):
-        with contextlib.suppress(RuntimeError):  # Some backends keep no such number.
-            counts[group] = getattr(group, _COLLECTIVES)()
+        for backend in _backends_of(group):
+            with contextlib.suppress(RuntimeError):  # Some backends keep no such number.
+                counts[group] = getattr(backend, _COLLECTIVES)() + counts.get(group, 0)
     return counts
+
+
+_DEVICE_TYPES = Name("torch.distributed:ProcessGroup._device_types").attribute
+_GET_BACKEND = Name("torch.distributed:ProcessGroup._get_backend").attribute
+
+
+def _backends_of(group: Any) -> list[Any]:
+    """With "cpu:gloo,cuda:nccl", the group itself counts the collectives of only one."""
+    devices = getattr(group, _DEVICE_TYPES, ()) if hasattr(group, _GET_BACKEND) else ()
+    found = {type(one := getattr(group, _GET_BACKEND)(device)): one for device in devices}
+    can_count = all(hasattr(backend, _COLLECTIVES) for backend in found.values())
+    return list(found.values()) if len(found) > 1 and can_count else [group]
 
 
 # The compiler

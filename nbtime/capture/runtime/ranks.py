@@ -284,4 +284,8 @@ class Ranks:
 def _device_for(group: Any, used: devices.Devices) -> torch.device | None:
     """Where the group's backend takes tensors, among the devices that the code uses."""
     backends = dict(pair.split(":") for pair in distributed.get_backend_config(group).split(","))
-    return next((d for d in (torch.device("cpu"), *used.used) if d.type in backends), None)
+    # On another device than the rank's own, NCCL would make a new communicator, or hang.
+    own = getattr(group, "bound_device_id", None)
+    current = (d for d in used.used if d == devices.indexed(torch.device(d.type)))
+    choices = (torch.device("cpu"), own, *current, *used.used)
+    return next((device for device in choices if device and device.type in backends), None)

@@ -46,6 +46,17 @@ def free_on_host() -> int:
     return min(_free_on_host(), default=_ASSUMED_FREE_BYTES)
 
 
+def free_on(used: list[torch.device]) -> int:
+    """The least that is free on any of these accelerators, or with none on the host."""
+    free = []
+    for device in used:
+        backend = devices.backend(device)
+        if hasattr(backend, "mem_get_info"):
+            cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+            free.append(backend.mem_get_info(device)[0] + cached)
+    return min(free, default=free_on_host())
+
+
 @functools.lru_cache(maxsize=8)
 def is_in_memory(folder: str) -> bool:
     """Whether files there take up RAM, as on a tmpfs."""

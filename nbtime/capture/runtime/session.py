@@ -1,9 +1,12 @@
 """One measurement's hold on the process: the lock, the clock, and the list of things to undo."""
 
 import contextlib
+import functools
 import gc
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
@@ -23,6 +26,10 @@ _thread = threading.local()
 MANY_OBJECTS = 50_000
 
 
+class _Removal(functools.partial[object]):
+    pass
+
+
 class Undo:
     """A stack of steps that put things back.
 
@@ -32,9 +39,19 @@ class Undo:
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
+        _stacks.add(self)
 
     def push(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
+
+    def push_hook(self, remove: Callable[[], object]) -> None:
+        """A step that removes a hook or a patch. It also runs at once in a forked child."""
+        self._steps.append(_Removal(remove))
+
+    def remove_hooks(self) -> None:
+        for step in reversed(self._steps.copy()):
+            if isinstance(step, _Removal):
+                step()
 
     def keep_item(self, mapping: MutableMapping[Any, Any], key: object) -> None:
         """Put `mapping[key]` back later, or remove it if it is not there now."""
@@ -47,18 +64,18 @@ class Undo:
 
     def set_attribute(self, owner: object, name: str, value: object) -> None:
         old = getattr(owner, name)
-        self.push(lambda: setattr(owner, name, old))
+        self.push_hook(lambda: setattr(owner, name, old))
         setattr(owner, name, value)
 
     def set_on_class(self, cls: type, name: str, value: object) -> None:
         """Unlike `set_attribute`, this leaves an inherited member inherited."""
         if name in vars(cls):
             return self.set_attribute(cls, name, value)
-        self.push(lambda: delattr(cls, name) if name in vars(cls) else None)
+        self.push_hook(lambda: delattr(cls, name) if name in vars(cls) else None)
         setattr(cls, name, value)
 
     def add_to(self, items: list[Any], item: object) -> None:
-        self.push(lambda: items.remove(item) if item in items else None)
+        self.push_hook(lambda: items.remove(item) if item in items else None)
         items.append(item)
 
     @contextlib.contextmanager
@@ -84,6 +101,19 @@ class Undo:
                 self._steps.pop()
         if failure:
             raise failure
+
+
+_stacks: weakref.WeakSet[Undo] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A loader's worker must not run nbtime's hooks: they use CUDA, which it cannot."""
+    for stack in list(_stacks):
+        stack.remove_hooks()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_measuring() -> bool:
@@ -116,6 +146,12 @@ class Session:
         #: What could not be put back. Known once the undo steps have run.
         self.notes: list[Note] = []
         self._pausing = False
+        #: Whether the code has work under way elsewhere, which a pause would give a head start.
+        self.is_busy_elsewhere: Callable[[], bool] = bool
+        #: Whether this is a thread that the code started or submitted to.
+        self.is_on_worker: Callable[[], bool] = bool
+        #: Each is entered on such a thread, around the whole of its work or one task.
+        self.worker_contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
         #: Entered round each pause, for a tracer to stop its own accounts.
         self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]
         self.on_pause = contextlib.nullcontext
@@ -139,17 +175,17 @@ class Session:
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
         """Keep nbtime's own work, done in the middle of the user's code, out of every time."""
-        if self._pausing:
+        if self._pausing or self.is_on_worker():  # The measuring thread goes on meanwhile.
             yield
             return
         with self.on_pause():
-            start = self.clock()
+            start, stops_clock = self.clock(), not self.is_busy_elsewhere()
             try:
                 self._pausing = True
                 yield
             finally:
                 self._pausing = False
-                self.paused_s += self.clock() - start
+                self.paused_s += (self.clock() - start) * stops_clock
 
 
 def _release() -> None:

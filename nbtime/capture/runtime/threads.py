@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nbtime.capture.runtime.session import Undo
+from nbtime.capture.runtime.session import Session, Undo
 
 
 class _Local(threading.local):
@@ -21,13 +21,17 @@ class _Local(threading.local):
 class Threads:
     """The measuring thread and those that work for it, until the undo scope ends."""
 
-    def __init__(self, undo: Undo) -> None:
-        #: Each is entered on the other thread, around the whole of its work or one task.
-        self.contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+    def __init__(self, session: Session) -> None:
+        self.contexts, self._thread, undo = (
+            session.worker_contexts,
+            threading.get_ident(),
+            session.undo,
+        )
         self._local = _Local()
         self._local.is_followed = True
         self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._futures: weakref.WeakSet[concurrent.futures.Future[Any]] = weakref.WeakSet()
+        undo.set_attribute(session, "is_on_worker", self._is_on_worker)
         self._patch_start(undo)
         self._patch_submit(undo)
 
@@ -35,6 +39,16 @@ class Threads:
     def is_followed(self) -> bool:
         """Whether the current thread is working for the timed code."""
         return self._local.is_followed
+
+    def _is_on_worker(self) -> bool:
+        return self._local.is_followed and threading.get_ident() != self._thread
+
+    def are_busy(self) -> bool:
+        """Whether any of the code's threads or tasks is still under way."""
+        with contextlib.suppress(RuntimeError):  # Another thread has just added to them.
+            is_running = any(thread.is_alive() for thread in self._started)
+            return is_running or not all(future.done() for future in self._futures)
+        return True
 
     def wait(self, timeout_s: float, for_daemons: bool) -> None:
         """Wait for the work that the code has left running."""

@@ -6,7 +6,6 @@ dispatch mode holds for one thread only, so the barrier watches those ways out a
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -72,11 +71,10 @@ class Barrier(private.DispatchMode):
     def __init__(self, undo: Undo, threads: Threads, listener: Listener) -> None:
         super().__init__()
         self._listener: Listener | None = listener
-        self._process = os.getpid()
         #: What compiled code must not find, since it would compile again.
         self._in_eager_code = Undo()
         self._thread = threading.get_ident()
-        undo.push(self._stop)
+        undo.push_hook(self._stop)
         undo.add_to(threads.contexts, self._on_another_thread)
         patches.compiled_writes(undo, self._announce)
         compiled_regions.watch(undo, self._step_aside, self._come_back)
@@ -97,7 +95,7 @@ class Barrier(private.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, listener = kwargs or {}, self._listener
-        if listener is None or os.getpid() != self._process:
+        if listener is None:
             self._leave_this_thread()
             return func(*args, **kwargs)
         for position, name in _written_arguments(func):
@@ -109,7 +107,7 @@ class Barrier(private.DispatchMode):
         return result
 
     def _leave_this_thread(self) -> None:
-        """For a thread or process that outlives the watch. It cannot leave inside an operator."""
+        """For a thread that outlives the watch. It cannot leave inside an operator."""
 
         def leave(*_: object) -> None:
             if self.is_on:

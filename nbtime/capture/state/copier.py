@@ -116,7 +116,7 @@ class Copier:
 
     def release_dropped(self) -> list[int]:
         """Free what the code has dropped, as it would have been without nbtime. Gives their ids."""
-        if not (self._drops and self._drops.has_seen_a_drop()):
+        if not self._drops or devices.is_any_capturing() or not self._drops.has_seen_a_drop():
             return []
         with self._paused(), private_state.plain_torch():
             unused = release.unused_storages(self._own_references(), heeds_weak_references=True)

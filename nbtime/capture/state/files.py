@@ -94,7 +94,7 @@ class FileGuard:
         self._patches, self._threads, self._paused = Undo(), threads, paused
         #: Those of the set-up, if there is one, and those of the variants.
         self._layers: list[Backups] = []
-        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._thread = threading.get_ident()
         self._channels: list[object] = []
         self._open_files: list[Any] = []
         self._has_seen_another_thread = False
@@ -154,7 +154,7 @@ class FileGuard:
         return False
 
     def _before(self, accesses: Iterable[Access]) -> None:
-        if not self._layers or os.getpid() != self._process:
+        if not self._layers:
             return
         if not (self._threads.is_followed or self._serves_the_code()) or _is_a_managers_write():
             return

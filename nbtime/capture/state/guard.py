@@ -44,6 +44,7 @@ class Guard:
         self,
         session: Session,
         used: devices.Devices,
+        threads: Threads,
         namespace: Mapping[str, Any],
         checkpoint: Callable[[], Callable[[], None]],
         announce: Callable[[int], None],
@@ -54,7 +55,7 @@ class Guard:
         self._snapshots: list[Snapshot] = []
         self._lock, self._store = threading.RLock(), Store()
         self._copier = Copier(self._snapshots, self._store, self._paused, announce)
-        self._threads, self._other_threads = Threads(undo), randomness.OtherThreads()
+        self._threads, self._other_threads = threads, randomness.OtherThreads()
         self.files = FileGuard(undo, self._threads, self._paused)
         self._is_observing = self._expects_drops = self._has_adopted_all = False
         self._current: object = None
@@ -85,25 +86,25 @@ class Guard:
         self.files.start_layer(reaches, self._namespace)
         snapshot = Snapshot(self._store, self._snapshots[-1] if self._snapshots else None)
         snapshot.add_owned("torch's settings", settings.of_process())
-        for name, generator in randomness.of_process(self._used).items():
+        for name, generator in randomness.of_process().items():
             snapshot.add_owned(name, [generator])
         for reach in reaches:
             snapshot.add(reach)
         self._snapshots.append(snapshot)
         self._prepared.clear()
         self.has_run_code = False
-        # A fused optimizer, or a thread that is already running, writes unannounced.
-        if any(reach.training_state or reach.channels for reach in reaches):
+        # A fused optimizer, a CUDA graph and a thread that is already running write unannounced.
+        if any(reach.training_state or reach.channels or reach.has_cuda_graph for reach in reaches):
             self._copier.copy_all()
+        if any(reach.training_state for reach in reaches):
+            self._find_training_state()  # It takes a while, in which other threads would go on.
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         """Keep remembering and copying out of every time, and to one thread at once."""
         with self._lock, contextlib.ExitStack() as stack:
-            # On a GPU, a backward pass has a thread of its own, which the measuring one waits for.
-            if threading.get_ident() == self._thread or private.backward_pass_id() != -1:
-                if not any(map(devices.is_capturing, self._used.used)):
-                    self._used.wait()
+            if not self._session.is_on_worker():
+                self._used.wait()
                 stack.enter_context(self._session.pause())
             try:
                 yield
@@ -315,7 +316,7 @@ class Guard:
         """Take note of a module that is about to be called."""
         if id(module) in self.snapshot or not self._threads.is_followed:
             return
-        if not _has_borrowed_weights(module):
+        if not (_has_borrowed_weights(module) or devices.is_any_capturing()):
             with self._paused():
                 self._meet([module])
                 if is_lazy(module):
@@ -328,6 +329,8 @@ class Guard:
         if not (self._threads.is_followed and self._snapshots):
             return run()
         self.events[BACKWARD] += 1
+        if devices.is_any_capturing():
+            return run()
         if self._is_observing or BACKWARD not in self._prepared:
             with self._paused():
                 self._prepared.add(BACKWARD)
@@ -342,7 +345,7 @@ class Guard:
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not (self._snapshots and (self._threads.is_followed or id(optimizer) in self.snapshot)):
             return
-        if id(optimizer) not in self._prepared:
+        if id(optimizer) not in self._prepared and not devices.is_any_capturing():
             with self._paused():
                 # An optimizer that each call makes anew has nothing of its own to lose.
                 if self._is_observing or id(optimizer) in self._find_training_state():

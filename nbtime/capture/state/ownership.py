@@ -62,6 +62,8 @@ _OUTSIDE_HANDLES = (
     multiprocessing.process.BaseProcess,
     multiprocessing.queues.Queue,
 )
+#: What an iterator may draw its items from.
+SOURCES = (*_OUTSIDE_HANDLES, *filter(None, [private.LOADER_ITERATOR]))
 #: These come from those packages, and hold whatever the user puts in them.
 _HOLDERS_OF_DATA = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _MODULE_REGISTRIES = [
@@ -160,6 +162,15 @@ def weakly_held_model(value: Any) -> object:
 def leads_to_a_thread(value: object) -> bool:
     """Whether code can hand work through it to a thread that is already running."""
     return is_a(value, _CHANNELS) and threading.active_count() > 1
+
+
+def is_at_work(value: Any) -> bool:
+    """A running thread or process, or a queue that one fills while the code does other things."""
+    if is_a(value, (threading.Thread, multiprocessing.process.BaseProcess)):
+        with contextlib.suppress(AssertionError, ValueError):  # another process's, or closed
+            return value is not threading.main_thread() and bool(value.is_alive())
+    is_bounded_queue = is_a(value, queue.Queue) and vars(value).get("maxsize", 0) > 0
+    return is_bounded_queue and threading.active_count() > 1
 
 
 def is_plain_value(value: object) -> bool:

@@ -79,8 +79,8 @@ class DeviceRandomState(RandomState):
 
     def read(self) -> State:
         backends = {module: module.get_rng_state_all() for module in devices.started_backends()}
-        on_mps = any(device.type == "mps" for device in self.value.used)
-        return backends, torch.mps.get_rng_state() if on_mps else None
+        # Nothing says whether MPS has started, and a set-up may be about to draw on it.
+        return backends, torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
 
     def write(self, state: State) -> None:
         backends, mps = state
@@ -94,12 +94,12 @@ class DeviceRandomState(RandomState):
             torch.mps.set_rng_state(mps)
 
 
-def of_process(used: devices.Devices) -> dict[str, Record]:
+def of_process() -> dict[str, Record]:
     """The generators that torch, NumPy and Python use when they are given none."""
     functions: dict[str, Any] = {"Python": random.random, "NumPy": numpy.random.get_state}
     return {
         "torch's random state": RandomState(torch.default_generator),
-        "the device's random state": DeviceRandomState(used),
+        "the device's random state": DeviceRandomState(None),
         **{f"{name}'s random state": RandomState(f.__self__) for name, f in functions.items()},
     }
 

@@ -101,7 +101,12 @@ class Reach:
         self.unexamined: dict[str, Found] = {}
         #: The queues and the like through which the code can hand work to a running thread.
         self.channels: list[object] = []
-        self.has_compiled_code = False
+        self.has_compiled_code = self.has_cuda_graph = False
+        #: Whether it leads to a running thread or process, such as a loader's worker.
+        self.has_background_work = False
+        #: The user's own functions, and whether any code calls a module's `forward` itself.
+        self.functions: list[types.FunctionType] = []
+        self.calls_forward = False
         self._known, self._room = known, MAX_OBJECTS if is_limited else sys.maxsize
         self._queue: collections.deque[Found] = collections.deque()
         self._later: collections.deque[Found] = collections.deque()
@@ -123,6 +128,7 @@ class Reach:
         """Let go of all the user's objects."""
         for held in (self.scopes, self.tensors, self.modules, self.training_state, self.channels):
             held.clear()
+        self.functions = []
         self.found, self.namespaces, self.unexamined, self.written_globals = {}, {}, {}, []
 
     def _start(
@@ -145,6 +151,7 @@ class Reach:
         self.reads.update(names.reads)
         self._start(((n, namespace[n]) for n in names.reads if n in namespace), from_setup)
         self._hear(names.words)
+        self.calls_forward |= "forward" in names.words and "super" not in names.words
 
     def _offer(self, members: Mapping[str, Any], prefix: str) -> None:
         """Follow each member of a class or a Python module once some code names it."""
@@ -166,6 +173,7 @@ class Reach:
             return self._queue.append(found.inner("", target))
         if ownership.leads_to_a_thread(value) and not found.is_in_library:
             self.channels.append(value)
+        self.has_background_work |= ownership.is_at_work(value)
         if value is session.clock or ownership.is_machinery(value):
             return
         if ownership.is_model_state(value):
@@ -252,6 +260,7 @@ class Reach:
 
     def _visit_object(self, found: Found) -> None:
         value = found.value
+        self.has_cuda_graph |= is_a(value, torch.cuda.CUDAGraph)
         if is_a(value, ownership.TRAINING_STATE):
             self.training_state.append((found.name, value))
         if is_a(value, dict):
@@ -292,6 +301,7 @@ class Reach:
         if objects.is_library_file(code.co_filename):
             self._queue += [found.inner("", v) for v in closure.values() if is_a(v, _WRAPPED)]
             return
+        self.functions.append(function)
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         variables = {**closure, **defaults, **(function.__kwdefaults__ or {})}
@@ -302,6 +312,17 @@ class Reach:
         self.namespaces[id(function.__globals__)] = function.__globals__
         if written := names_in(code).writes:
             self.written_globals.append((function.__globals__, written))
+
+
+def _inside_iterator(value: object) -> list[object]:
+    """A generator's variables, or those of the iterators that a `zip` or its like reads."""
+    parts = gc.get_referents(value)
+    for part in parts:  # It grows meanwhile. On Python 3.10 a generator's are in its frame.
+        if len(parts) < MANY_ITEMS and (
+            records.is_built_in_iterator(part) or is_a(part, types.FrameType)
+        ):
+            parts += gc.get_referents(part)
+    return parts
 
 
 def _targets(value: Any) -> list[tuple[str, object]]:
@@ -317,6 +338,6 @@ def _targets(value: Any) -> list[tuple[str, object]]:
     if is_a(value, property):
         return [("", value.fget), ("", value.fset)]
     if records.is_built_in_iterator(value):  # It may yield the weights of a model.
-        wanted = (torch.Tensor, list, tuple, *ownership.OWNERS)
-        return [("", part) for part in gc.get_referents(value) if is_a(part, wanted)]
+        wanted = (torch.Tensor, list, tuple, *ownership.OWNERS, *ownership.SOURCES)
+        return [("", part) for part in _inside_iterator(value) if is_a(part, wanted)]
     return []

@@ -215,7 +215,7 @@ def is_writer(value: object) -> bool:
 def patch_in(undo: Undo, holders: Iterable[object]) -> None:
     """Patch these namespaces, closure variables and objects too."""
     for holder in holders:
-        undo.push(functools.partial(_swap_in, holder, _to_originals()))
+        undo.push_hook(functools.partial(_swap_in, holder, _to_originals()))
         _swap_in(holder, _to_patches())
 
 
@@ -224,7 +224,7 @@ def watch(undo: Undo, listener: Listener) -> None:
         for namespace, names in _places_in_modules():
             _swap(namespace, names, swaps)
 
-    undo.push(functools.partial(swap_in_modules, _to_originals()))
+    undo.push_hook(functools.partial(swap_in_modules, _to_originals()))
     swap_in_modules(_to_patches())
     if accessor := getattr(sys.modules["pathlib"], "_NormalAccessor", None):  # Python 3.10
         for name in _names_holding(dict(vars(accessor)), _replacements()):
@@ -244,5 +244,5 @@ def _patch_method(undo: Undo, owner: type, name: str, read: _Reader) -> None:
         _announce(read, args, kwargs)
         return method(*args, **kwargs)
 
-    undo.push(lambda: setattr(owner, name, original))
+    undo.push_hook(lambda: setattr(owner, name, original))
     setattr(owner, name, patched)

@@ -92,6 +92,8 @@ class Node:
         self.new_tokens: int | None = None
         #: Set for a module that its parent holds outside the registries.
         self.is_helper = False
+        #: Set for an item of a container that runs its items in order.
+        self.is_in_sequence = False
         #: The first place of the same module, which may be this one.
         self.first_place: Node = self
 
@@ -153,11 +155,15 @@ def outline(
     """
     placed: list[tuple[Node, torch.nn.Module]] = []
     todo: list[tuple[torch.nn.Module, str, Node | None, set[int]]] = [(model, name, under, set())]
+    sequences: set[Node] = set()
     while todo:
         module, path, parent, above = todo.pop()
         node = Node("module", path, type_name(module), parent)
         node.opaque = opacity(module)
         node.may_fuse = isinstance(module, torch.nn.TransformerEncoderLayer)
+        node.is_in_sequence = parent in sequences
+        if isinstance(module, torch.nn.Sequential | torch.nn.ModuleList):
+            sequences.add(node)
         placed.append((node, module))
         is_open = not node.opaque or (opens_compiled and node.opaque == "compiled")
         children = members.registered(unwrapped(module), private.CHILDREN) if is_open else []
@@ -191,8 +197,11 @@ class Routes:
 
             ranked = [(closeness(node), node) for node in self.nodes]
             best = max(rank for rank, _ in ranked)
-            self._nearest[caller.node] = [node for rank, node in ranked if rank == best]
-        # Equally near places, as in Sequential(act, linear, act), take turns.
+            nearest = [node for rank, node in ranked if rank == best]
+            # Equally near places take turns where they are run in order, as in
+            # Sequential(act, linear, act). Under several names a module has the first.
+            in_order = [node for node in nearest if node.is_in_sequence]
+            self._nearest[caller.node] = nearest if in_order == nearest else nearest[:1]
         phases = (BACKWARD,) if caller.phase == BACKWARD else (FIRST, LATER)
         nearest = self._nearest[caller.node]
         return min(nearest, key=lambda node: sum(node.accounts[phase].calls for phase in phases))

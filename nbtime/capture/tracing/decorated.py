@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -66,6 +66,7 @@ class ModelTracer:
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
         self.witness: Callable[[], torch.Tensor | None] = lambda: None
+        self.side_outputs: Callable[[], Iterable[torch.Tensor]] = list
         self.pass_listener: PassListener | None = None
         self._on_entry = on_entry
         self._backward = functools.cache(functools.partial(_Backward, self))
@@ -165,7 +166,10 @@ class _Backward:
         outputs = [tensor for _, tensor in objects.tensors_in(value)]
         # Writing in place to an output that is a view cuts the view's own node out of the graph.
         outputs += [base for base in map(private.view_base, outputs) if base is not None]
-        found = backward.borders([t.grad_fn for t in outputs if t.grad_fn is not None], marks)
+        roots = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+        stored = (tensor.grad_fn for tensor in self._tracer.side_outputs())
+        roots += [node for node in stored if backward.number_of(node) >= marks.numbers[0]]
+        found = backward.borders(roots, marks)
         if not found.starts:
             return
         edges, carriers = _Edges(self._local, found), self._carriers

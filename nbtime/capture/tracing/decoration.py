@@ -28,6 +28,7 @@ from nbtime.capture.tracing.decorated import ModelTracer, Trained
 from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.lane import Call, TimedCall
 from nbtime.capture.tracing.sampled import CallSampler, Tally
+from nbtime.capture.tracing.side_outputs import SideOutputs
 from nbtime.capture.tracing.windows import Times, Windows
 from nbtime.results.tree import ModuleTree
 
@@ -96,6 +97,7 @@ class Decoration:
         held = [p for module in walk for _, p in members.registered(module, private.PARAMETERS)]
         if held:
             self._tracer.witness = weakref.ref(held[0])
+        self._tracer.side_outputs = SideOutputs(model).tensors
         self._tracer.trained = Trained(next((p for p in held if p.requires_grad), None))
 
     def _call_wrap(self, module: torch.nn.Module, routes: Routes) -> tuple[str, attachments.Wrap]:
@@ -191,6 +193,8 @@ class Decoration:
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts the accumulated times back as they are now."""
+        self._tracer.look_for_step()
+        trained = copy.copy(self._tracer.trained)
         saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_accounts()]
         entries, windows = self._entries, copy.copy(self._windows)
         restore_steps = self._tracer.steps.checkpoint()
@@ -200,6 +204,7 @@ class Decoration:
 
         def restore() -> None:
             restore_steps()
+            self._tracer.trained = copy.copy(trained)
             for account in self._all_accounts():
                 account.clear()
             if self._sampler is not sampler:  # The modules get their earlier wrappers back too.

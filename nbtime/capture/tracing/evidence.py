@@ -43,7 +43,7 @@ class Gradients:
 
     def see(self, node: Node, module: torch.nn.Module | None, output: object) -> None:
         self._seen.add(node)
-        is_inference = module is not None and not module.training
+        is_inference = module is not None and not getattr(module, "training", False)
         if is_inference and any(t.grad_fn is not None for _, t in objects.tensors_in(output)):
             node.root.evidence = "unused gradients"
 

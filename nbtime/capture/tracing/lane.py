@@ -96,6 +96,11 @@ class Lane:
             elif account is not self.idle:
                 self.event = self.stopwatch.event()
 
+    def turn(self) -> None:
+        """Bring the log of steps up to now."""
+        if self.steps:
+            self.steps.turn(self.account.part, self.clock(), self.stopwatch)
+
     def abandon(self) -> None:
         """Stop, without charging an account that an error left running."""
         self.account, self.event, self.pass_id = self.idle, None, -1

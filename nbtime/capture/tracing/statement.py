@@ -1,10 +1,12 @@
 """Tracing runs of a statement: which row of its tree each moment belongs to."""
 
+import collections
 import contextlib
 import functools
 import itertools
-import os
+import sys
 import threading
+import types
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +16,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.runtime import detours, devices, patches, private
-from nbtime.capture.runtime.session import Session
+from nbtime.capture.runtime.session import Session, Undo, without_collection
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import backward, evidence, headroom, members, phase_calls
+from nbtime.capture.tracing import backward, evidence, headroom, members, phase_calls, tags, turns
 from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node, Part, Routes
 from nbtime.capture.tracing.lane import Call, Lane, Marks, TimedCall
+from nbtime.capture.tracing.loops import DataLoops
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.regions import Regions
 from nbtime.capture.tracing.roots import Roots
@@ -30,7 +33,7 @@ MAX_UNREAD_EVENTS = 20_000
 
 
 class _Threads(threading.local):
-    """Only the tracing thread has the real lane. Others' send every call the slow way."""
+    """Each thread has its own lane. Only the tracing thread's takes the quick way."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.lane = Lane(clock)
@@ -66,7 +69,12 @@ class StatementTracer:
         self._local = _Threads(session.clock)
         self.lane = self._local.lane
         self.roots = Roots(namespace, reach)
-        self.missed_other_threads = False
+        #: Whether modules ran on threads that work for the code, and on any others.
+        self.has_workers = self.missed_other_threads = False
+        self._has_tags, self._lock = False, threading.RLock()
+        self._reach = reach
+        self._run_frame: types.FrameType | None = None
+        self._loops: DataLoops | None = None
         #: Whether the phases of a step and the user's regions get accounts of their own.
         self.sees_phases = False
         #: Told of each module before its first call.
@@ -75,9 +83,8 @@ class StatementTracer:
         #: Told of each run before its clock starts.
         self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
-        #: For each optimizer that is stepping, the account that it interrupted.
-        self._stepping: list[Account] = []
-        self._process = os.getpid()
+        #: For each optimizer that is stepping on a lane, the account that it interrupted.
+        self._stepping: dict[Lane, list[Account]] = collections.defaultdict(list)
         self._phases = Phases(self.lane, self.roots, self._is_tracing_thread, self._may_switch)
         self._regions = Regions(session, self.lane, self.roots, self._may_switch)
         self._models = [model for _, model in reach.modules]
@@ -86,7 +93,7 @@ class StatementTracer:
         self.steps = RunSteps()
         self.trimmer = backward.Trimmer(Marks())
         #: Whether a module was called, if only as part of a phase.
-        self.has_met_module = False
+        self.has_met_module = self.saw_backward = False
         self._waits_after_backward = False
         self._gradients = evidence.Gradients()
         # Changing a class would make compiled code that uses it compile again.
@@ -101,6 +108,11 @@ class StatementTracer:
         self.roots.forget_variables()
         self._models, self.on_module = [], None
         self._calls.clear()
+        self._detours = None
+        if self._loops:
+            self._loops.forget()
+        # A worker that is forked later must not be the one to free a device's events.
+        self.lane.stopwatch, self.lane.event, self.steps = None, None, RunSteps()
 
     def use_device(self, used: devices.Devices) -> None:
         """Time by the device's events or, where it has none, by waiting for it at each switch."""
@@ -143,17 +155,50 @@ class StatementTracer:
 
     def _watch_phases(self) -> None:
         undo = self._session.undo
-        routes = itertools.chain(self._phases.routes(self._models), self._regions.routes())
+        routes = itertools.chain(
+            self._phases.routes(self._models), self._regions.routes(), self._own_routes()
+        )
         self._detours = self._detours or detours.Functions(routes)
         self._detours.take(undo)
+        self._loops = self._loops or DataLoops(self._phases, self._reach.functions)
+        self._loops.watch(undo)
         self._phases.start_run(undo)
         self._regions.start_run()
         self.steps = RunSteps()
         undo.set_attribute(self.lane, "steps", self.steps)
 
+    def _own_routes(self) -> Iterator[tuple[Any, detours.Route]]:
+        for function in (threading.Condition.wait, threading.Thread.join):
+            yield function, self._wait_for_thread
+        if self._reach.calls_forward:
+            classes = {type(module) for model in self._models for module in members.walk(model)}
+            yield from ((cls.forward, self._forward) for cls in classes - self._class_calls.keys())
+
+    def _wait_for_thread(self, call: Call, args: Any, kwargs: Any) -> Any:
+        """What the workers do meanwhile is in their modules' rows, and must not count twice."""
+        account, start = self.lane.account, self.lane.clock()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            is_plain_wait = account.node and account.node.kind in ("outside", "module")
+            if self.has_workers and is_plain_wait and self._is_tracing_thread():
+                waited = self.lane.clock() - start
+                account.host_s -= 0.0 if self.lane.stopwatch else waited
+
+    def _forward(self, call: Call, args: Any, kwargs: Any) -> Any:
+        """For `model.forward(x)`, which goes round `Module.__call__`."""
+        module, lane = args[0] if args else None, self.lane_here()
+        if lane and isinstance(module, torch.nn.Module):
+            places = self.roots.places(module)
+            is_being_timed = places and lane.account.node in places.nodes
+            if not is_being_timed and (routes := self._routes(module)):
+                return self._call(routes, call, args, kwargs)
+        return call(*args, **kwargs)
+
     def run(self, call: Callable[[], Any]) -> Any:
         """Trace one call."""
         with self._session.undo.scope():
+            self._session.undo.set_attribute(self, "_run_frame", sys._getframe())
             self.start()
             value = call()
             self.lane.switch(self.lane.idle)
@@ -174,34 +219,54 @@ class StatementTracer:
             lane.switch(outer)
 
     def _is_tracing_thread(self) -> bool:
-        """A loader's worker process is a copy of this thread."""
-        return self._local.lane is self.lane and os.getpid() == self._process
+        return self._local.lane is self.lane
+
+    def lane_here(self) -> Lane | None:
+        """The lane of this thread, or the tracing thread's on one that serves its backward pass."""
+        own = self._local.lane
+        if own is self.lane or self._session.is_on_worker():
+            return own
+        return self.lane if private.backward_pass_id() != -1 else None
 
     def _may_switch(self) -> bool:
-        return self._is_tracing_thread() or private.backward_pass_id() != -1
+        return self.lane_here() is self.lane
 
-    def _is_ours(self) -> bool:
-        """Whether this thread is the tracing one, or works on its backward pass."""
-        if self._local.lane is self.lane or private.backward_pass_id() != -1:
-            return True
-        self.missed_other_threads = True
-        return False
+    @contextlib.contextmanager
+    def _paused(self, lane: Lane) -> Iterator[None]:
+        """Keep nbtime's own work out of one thread's time."""
+        outer = lane.account
+        with self._lock, self._session.pause():
+            if lane is self.lane:
+                yield
+                return
+            lane.switch(lane.idle)
+            try:
+                yield
+            finally:
+                lane.switch(outer)
 
-    def _can_see(self) -> bool:
-        account = self.lane.account
+    def _seeing_lane(self) -> Lane | None:
+        """The lane on which a module's call is to be timed now, if any."""
+        if (lane := self.lane_here()) is None:
+            self.missed_other_threads = True
+            return None
+        account = lane.account
         opaque = account.node and account.node.opaque
         is_open = opaque == "compiled" and self.roots.opens_compiled
-        in_compiled_module = opaque and not is_open and account.phase != BACKWARD
-        return self._is_ours() and not (in_compiled_module or self._phases.is_inside)
+        if opaque and not is_open and account.phase != BACKWARD:
+            return None
+        if lane is self.lane:
+            return None if self._phases.is_inside else lane
+        return None if getattr(self._phases.elsewhere, "is_loading", False) else lane
 
     def _routes(self, module: torch.nn.Module) -> Routes | None:
         """The places of a module that is about to be called; None if it is not to be timed."""
         self.has_met_module = True
         if self.on_module:
             self.on_module(module)
-        if not self._can_see():
+        if (lane := self._seeing_lane()) is None:
             return None
-        caller = self.lane.account.node
+        caller = lane.account.node
         if (wrappers := self.roots.wrapped.get(module)) and caller in wrappers.nodes:
             return None  # It shares its wrapper's row.
         return self.places_of(module, caller)
@@ -213,8 +278,9 @@ class StatementTracer:
     def places_of(self, module: torch.nn.Module, caller: Node | None) -> Routes | None:
         """A module that has no rows yet gets them."""
         if self.roots.places(module) is None:
-            with self._session.pause(), self._session.without_collection():
-                for member in self.roots.add_model(module, caller):
+            with self._paused(self.lane_here() or self.lane), without_collection(Undo()):
+                is_new = self.roots.places(module) is None  # Another thread may have been first.
+                for member in self.roots.add_model(module, caller) if is_new else ():
                     self._calls.pop(id(member), None)
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
         return self.roots.places(module)
@@ -242,10 +308,13 @@ class StatementTracer:
         return call
 
     def _call(self, routes: Routes, call: Call, args: Any, kwargs: Any) -> Any:
-        if not self._can_see():
+        if (lane := self._seeing_lane()) is None:
             return call(*args, **kwargs)
-        lane = self.lane
         node, is_entry = routes.pick(lane.account), lane.account.phase == OUTSIDE
+        if lane is not self.lane:
+            return self._call_on_worker(lane, node, call, args, kwargs)
+        if is_entry and self._loops:
+            self._loops.model_starts()
         if is_entry and self.watcher:
             with self._session.pause():
                 self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
@@ -264,6 +333,24 @@ class StatementTracer:
                 self._gradients.see(node, self.roots.module_at(node), value)
         return value
 
+    def _call_on_worker(self, lane: Lane, node: Node, call: Call, args: Any, kwargs: Any) -> Any:
+        self.has_workers, is_entry = True, lane.account.phase == OUTSIDE
+        if not is_entry:
+            return lane.run(lane.account_for(node), call, args, kwargs)
+        if self.watcher:
+            with self._paused(lane):
+                self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
+        lane.marks, lane.stopwatch = (marks := Marks()), self.lane.stopwatch
+        try:
+            value = lane.run(lane.account_for(node), call, args, kwargs)
+        finally:
+            lane.marks = lane.stopwatch = None
+        with self._paused(lane):
+            self._has_tags |= tags.tag((args, kwargs), value, marks)
+            if self.watcher:
+                self.watcher.model_ended(value)
+        return value
+
     def maker_of(self, node_number: int) -> Account | None:
         """Who made an autograd node in this run, on this thread."""
         marks = self._local.marks
@@ -272,7 +359,8 @@ class StatementTracer:
 
     def _model_call_ended(self, node: Node) -> None:
         if self.lane.steps:
-            self.steps.model_call_ended(node)
+            is_training = getattr(self.roots.module_at(node), "__dict__", {}).get("training", True)
+            self.steps.model_call_ended(node, torch.is_grad_enabled(), not is_training)
         self.trimmer.trim()
         # Reading events takes time, and is only needed to keep a long run's memory flat.
         if self.lane.stopwatch and self.lane.stopwatch.unread > MAX_UNREAD_EVENTS:
@@ -280,24 +368,28 @@ class StatementTracer:
                 self.lane.stopwatch.read()
 
     def _backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        if not self._is_ours():
+        if (lane := self.lane_here()) is None:
             return run()
-        lane = self.lane
+        self.saw_backward = True
         outer, marks, was_quick = lane.account, lane.marks, lane.is_quick
         # A pass inside a pass, as in reentrant checkpointing, belongs to the module that starts it.
         rest = outer if outer.phase == BACKWARD else self.roots.outside.accounts[BACKWARD]
         handles = []
         try:
-            with self._session.pause():
+            with self._paused(lane):
                 private.require(private.Feature.BACKWARD)  # Reading the code can miss a pass.
                 found = backward.borders(roots, self._local.marks)
-                for node, account in found.starts + [(node, rest) for node in found.older]:
-                    handles.append(node.register_prehook(functools.partial(self._enter, account)))
+                starts = found.starts + [(node, rest) for node in found.older]
+                if self._has_tags:
+                    starts = list(tags.owners(roots, self.maker_of, rest))
+                for node, account in starts:
+                    enter = functools.partial(self._enter, lane, account)
+                    handles.append(node.register_prehook(enter))
                 if self.sees_phases and self._waits_after_backward and outer.phase == OUTSIDE:
                     handles += [
                         root.register_prehook(self._await_collectives) for root in roots[:1]
                     ]
-                if outer.phase == OUTSIDE:
+                if outer.phase == OUTSIDE and lane is self.lane:
                     self.trimmer.see(found)
                 if self.watcher and outer.phase != BACKWARD:
                     self.watcher.backward_starts(roots)
@@ -308,7 +400,7 @@ class StatementTracer:
         finally:
             lane.marks, lane.is_quick = marks, was_quick
             lane.switch(outer)
-            with self._session.pause():
+            with self._paused(lane):
                 for handle in handles:
                     handle.remove()
                 if lane.steps and outer.phase == OUTSIDE:
@@ -326,39 +418,42 @@ class StatementTracer:
 
         private.after_backward_pass(waiting_starts)
 
-    def _enter(self, account: Account, grads: object) -> None:
-        self.lane.marks = self._local.marks
-        self.lane.switch(account)
+    def _enter(self, lane: Lane, account: Account, grads: object) -> None:
+        lane.marks = self._local.marks if lane is self.lane else None
+        lane.switch(account)
 
     def optimizer_row(self, optimizer: torch.optim.Optimizer) -> Node:
         node = self.roots.find_optimizer(optimizer)
         if node is None:
-            with self._session.pause():
+            with self._paused(self.lane_here() or self.lane):
                 node = self.roots.add_optimizer(optimizer)
                 node.evidence = evidence.of_optimizer(optimizer)
         return node
 
     def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._is_ours():
+        if (lane := self.lane_here()) is None:
+            self.missed_other_threads = True
             return
         if self.watcher:
-            with self._session.pause():
+            with self._paused(lane):
                 self.watcher.step_starts(optimizer)
-        lane, account = self.lane, self.optimizer_row(optimizer).accounts[OUTSIDE]
+        account = self.optimizer_row(optimizer).accounts[OUTSIDE]
         account.calls += lane.account is not account  # A subclass's step may call its parent's.
-        self._stepping.append(lane.account)
+        self._stepping[lane].append(lane.account)
         lane.switch(account)
 
     def _step_ends(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._stepping and self._is_ours():
-            self.lane.switch(self._stepping.pop())
-            if self.lane.steps and self.lane.account.part is not Part.OPTIMIZER:
-                self.steps.optimizer_stepped()
-            if self.watcher:
+        if (lane := self.lane_here()) and self._stepping[lane]:
+            row = lane.account.node
+            lane.switch(self._stepping[lane].pop())
+            if lane.steps and lane.account.part is not Part.OPTIMIZER:
                 with self._session.pause():
+                    self.steps.optimizer_stepped(turns.site_of(row, self._run_frame))
+            if self.watcher:
+                with self._paused(lane):
                     self.watcher.step_ended(optimizer)
 
     def _wrap_closure(self, closure: Call) -> Call:
-        if self._stepping and self._may_switch():
-            return _Closure(closure, self.lane, self._stepping[-1])
+        if (lane := self.lane_here()) and self._stepping[lane]:
+            return _Closure(closure, lane, self._stepping[lane][-1])
         return closure

@@ -1,7 +1,7 @@
 """Cutting time into steps, and each step into its parts.
 
-A step ends at an optimizer's step or, with none, at a call of the top model. Which model that is
-shows only in the end, so time is kept in pieces, each with the model call that ended it.
+A step is a turn of the user's loop in which optimizers step or, with none, a call of the top model.
+Which those are shows only in the end, so time is kept in pieces, each with the event that ended it.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from nbtime.capture.tracing import gaps
+from nbtime.capture.tracing import gaps, turns
 from nbtime.capture.tracing.accounts import FIRST, LATER, Node, Part
 from nbtime.capture.tracing.gaps import Gap
 from nbtime.capture.tracing.stopwatch import Stopwatch
+from nbtime.capture.tracing.turns import Site
 from nbtime.results.steps import Step
 
 #: A run keeps its first and its latest pieces, and a decorated model its latest steps.
@@ -35,6 +36,8 @@ class _Piece:
     times: _Times
     records_gradients: bool = False
     ends_in_backward: bool = False
+    #: For an optimizer's step: where the one before it was made, and where this one.
+    transition: tuple[Site, Site] | None = None
 
 
 @dataclass(slots=True)
@@ -169,15 +172,37 @@ class RunSteps(StepLog):
         self._counts: collections.Counter[Node | None] = collections.Counter()
         self._before_optimizer = _nothing()
         self._has_called_model = False
+        self._site: Site | None = None
+        self._transitions: turns.Transitions = collections.Counter()
+        #: The models that have recorded gradients, and whether any has since the last step.
+        self._trained: set[Node] = set()
+        self._is_training = False
 
-    def model_call_ended(self, node: Node) -> None:
-        self._then(functools.partial(self._end_call, node))
+    def model_call_ended(self, node: Node, records_gradients: bool, is_in_eval_mode: bool) -> None:
+        self._then(functools.partial(self._end_call, node, records_gradients, is_in_eval_mode))
+
+    def batch_starts(self) -> None:
+        self._then(self._leave_out_validation)
+
+    def move_to_data(self, seconds: float) -> None:
+        def move() -> None:
+            moved = min(seconds, self._times[Part.OTHER])
+            self._times[Part.OTHER] -= moved
+            self._times[Part.DATA] += moved
+
+        self._then(move)
 
     def backward_ended(self) -> None:
         self._then(self._end_backward)
 
-    def optimizer_stepped(self) -> None:
-        self._then(self._end_step)
+    def optimizer_stepped(self, site: Site) -> None:
+        self._then(functools.partial(self._end_step, site))
+
+    def _leave_out_validation(self) -> None:
+        """Calls with no gradient, after a step and before the next batch, are of no step."""
+        if self._counts[None] and self._has_called_model and not self._is_training:
+            self._take()
+            self._has_called_model = False
 
     def _keep(self, piece: _Piece) -> None:
         (self._first if len(self._first) < FIRST_KEPT else self._latest).append(piece)
@@ -187,8 +212,13 @@ class RunSteps(StepLog):
         piece = (self._latest or self._first)[-1]
         piece.times, piece.ends_in_backward = _plus(piece.times, times), True
 
-    def _end_call(self, node: Node) -> None:
+    def _end_call(self, node: Node, records_gradients: bool, is_in_eval_mode: bool) -> None:
         self._has_called_model = True
+        if records_gradients:
+            self._trained.add(node)
+            self._is_training = True
+        elif is_in_eval_mode and node in self._trained:
+            self._leave_out_validation()
         if not self._counts[None]:
             self._keep(piece := _Piece(node, self._take()))
             self._before_optimizer = _plus(self._before_optimizer, piece.times)
@@ -198,28 +228,41 @@ class RunSteps(StepLog):
             self._extend_latest(times := self._take())
             self._before_optimizer = _plus(self._before_optimizer, times)
 
-    def _end_step(self) -> None:
+    def _end_step(self, site: Site) -> None:
         times = self._take()
         if not self._counts[None]:
             for kept in (self._first, self._latest, self._counts):
                 kept.clear()
             self._keep(_Piece(None, _plus(self._before_optimizer, times)))
-        elif self._has_called_model:
-            self._keep(_Piece(None, times))
+        elif self._has_called_model and self._site:
+            self._keep(_Piece(None, times, transition=(self._site, site)))
+            self._transitions[self._site, site] += 1
         else:  # Several optimizers share one step.
             self._extend_latest(times)
-        self._has_called_model = False
+        self._site, self._has_called_model, self._is_training = site, False, False
+
+    def _in_turns(self, pieces: Iterable[_Piece]) -> list[_Piece]:
+        starts, joined = turns.new_turns(self._transitions), list[_Piece]()
+        for piece in pieces:
+            if joined and piece.transition and piece.transition not in starts:
+                joined[-1] = _Piece(None, _plus(joined[-1].times, piece.times))
+            else:
+                joined.append(piece)
+        return joined
 
     def steps(self) -> list[Step]:
         """Empty unless there are several."""
         self._settle(wait=True)
         top = _top(filter(None, self._counts), self._counts)
-        count = self._counts[top]
+        within_turns = self._transitions.keys() - turns.new_turns(self._transitions)
+        count = self._counts[top] - sum(map(self._transitions.__getitem__, within_turns))
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
-            first, latest = _joined([*self._first, *self._latest], top), []
+            first, latest = _joined(self._in_turns([*self._first, *self._latest]), top), []
         else:
-            first, latest = _joined(self._first, top), _joined(self._latest, top)
-            latest = latest if len(self._counts) == 1 else latest[1:]  # It may lack its start.
+            first, latest = (_joined(self._in_turns(p), top) for p in (self._first, self._latest))
+            if within_turns:  # These may lack their end, or their start.
+                first = first[:-1]
+            latest = latest if len(self._counts) == 1 and not within_turns else latest[1:]
         numbered = [*enumerate(first), *enumerate(latest, count - len(latest))]
         return [_step(index, times) for index, times in numbered] if count > 1 else []
 
@@ -300,6 +343,8 @@ class ModelSteps(StepLog):
         if self._own_gap_s:
             self._own_gaps.append(self._own_gap_s)
             self._own_gap_s = 0.0
+        if self._counts[None] and not records_gradients:
+            self._pieces.pop()
         while len(self._pieces) > (DECORATED_KEPT + 1) * len(self._counts):
             self._pieces.popleft()
 
@@ -322,9 +367,10 @@ class ModelSteps(StepLog):
         """The steps if there are several, and all the time between the model's calls."""
         self._settle(wait=True)
         with self._settling:
-            top = _top(filter(None, self._counts), self._counts)
-            ends = self._counts[None] + (self._counts[top] if top else 0)
-            latest = _joined(self._pieces, top)[-DECORATED_KEPT:]
+            # Once the model trains, its other calls are validation, and are of no step.
+            top = None if self._counts[None] else _top(filter(None, self._counts), self._counts)
+            pieces = (piece for piece in self._pieces if top or piece.end is None)
+            ends, latest = self._counts[top], _joined(pieces, top)[-DECORATED_KEPT:]
         unseen = {"optimizer_s": None, "data_s": None}
         steps = [_step(i, times) | unseen for i, times in enumerate(latest, ends - len(latest))]
         return steps if len(steps) > 1 else [], self._between

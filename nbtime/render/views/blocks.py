@@ -274,6 +274,7 @@ def conditions(result: Result) -> list[str]:
     if facts and isinstance(threads, int):
         facts[0] += f", {units.plural(threads, 'thread')}"
     facts += [f"autocast to {known['autocast']}"] if known.get("autocast") else []
+    facts += ["sustained over many calls"] if known.get("sustained") else []
     facts += ["state put back between calls"] if known.get("reset") else []
     return [*facts, "cold caches"] if known.get("cold") else facts
 

@@ -6,9 +6,11 @@ from nbtime import units
 from nbtime.render.views.blocks import Picture, Selection, Sentences, View
 from nbtime.results.tree import ModuleTree, Row
 
-#: Fewer later steps are not drawn, and have no percentiles.
+#: Fewer later steps are not drawn.
 MIN_DRAWN = 4
-#: Among so few, a step this many times the median is given too.
+#: With fewer steps, a percentile would only be the slowest.
+FEWEST_STEPS = {95: 20, 99: 100}
+#: Among steps too few for any, one this many times the median is given too.
 SLOWEST_SHOWN = 1.5
 #: The share of a run from which the time after its last step is given.
 REST_SHOWN = 0.25
@@ -39,7 +41,7 @@ def later_totals(tree: ModuleTree) -> list[float]:
 
 def percentiles(totals: list[float]) -> dict[str, float]:
     """Each is a step that occurred."""
-    levels = {"p95": 95, "p99": 99} if len(totals) >= MIN_DRAWN else {}
+    levels = {f"p{q}": q for q, fewest in FEWEST_STEPS.items() if len(totals) >= fewest}
     found = {
         n: float(numpy.percentile(totals, q, method="inverted_cdf")) for n, q in levels.items()
     }
@@ -55,7 +57,7 @@ def steps_view(tree: ModuleTree, with_plot: bool) -> View:
     for name, seconds in percentiles(later).items():
         suffix = " per token" if tokens and name == "median" else ""
         facts.append(f"{name} {units.seconds(seconds)}{suffix}")
-    if 1 < len(later) < MIN_DRAWN and max(later) > SLOWEST_SHOWN * numpy.median(later):
+    if 1 < len(later) < FEWEST_STEPS[95] and max(later) > SLOWEST_SHOWN * numpy.median(later):
         facts.append(f"slowest {units.seconds(max(later))}")
     rest_s = tree.total_s - sum(step["total_s"] or 0.0 for step in steps)
     if len(steps) == count and not tree.accumulated and rest_s > REST_SHOWN * tree.total_s:

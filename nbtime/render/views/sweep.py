@@ -102,9 +102,7 @@ def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
     low, high = map(units.label, finding.between)
     name = finding.variant if len(sweep.variants) > 1 else "Time"
     if finding.kind == "slope":
-        power = exponent_text(finding.value)
-        grows = "grows as" if "." in power else "grows roughly as"
-        text = f"{name} {grows} {sweep.x}^{power} from {low} to {high}"
+        text = f"{name} grows as {sweep.x}^{exponent_text(finding.value)} from {low} to {high}"
     elif finding.kind == "cliff":
         text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
     elif finding.kind == "fit":
@@ -139,6 +137,11 @@ def payoff_sentences(sweep: Sweep, selection: Selection) -> list[str]:
     return [payoff.sentence(one, sweep.variants[0]) for one in last.values()]
 
 
+def _have_same_values(sweep: Sweep, cells: list[SweepCell]) -> bool:
+    others = [cell.timing for cell in cells if cell.timing and cell.variant != sweep.variants[0]]
+    return bool(others) and all(timing.environment.get("same_value") for timing in others)
+
+
 def sweep_view(sweep: Sweep, selection: Selection) -> View:
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
     title = units.listing(sweep.variants) if len(sweep.variants) > 1 else "Time"
@@ -147,6 +150,7 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     picture = blocks.Picture(sweep, selection, description)
     named = selection.where
     chosen = [grid.describe(named)] if named else []
+    chosen += ["same values"] if _have_same_values(sweep, cells) else []
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []

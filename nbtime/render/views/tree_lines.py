@@ -12,7 +12,7 @@ from nbtime.analysis.fusion import Sharing
 from nbtime.render.views.blocks import Line, Tree
 from nbtime.render.views.operators import at_least, operands, operator_name
 from nbtime.results.operators import NO_OPERATOR, Operator, Phase
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.tree import ModuleTree, Row, RowKey, time_per_sample
 from nbtime.stats import scaling
 
 Cells = dict[str, tuple[str, float | None]]
@@ -40,8 +40,7 @@ class Lines:
 
     def _formats(self) -> dict[str, _Format]:
         def per_sample(row: Row) -> float | None:
-            samples = self._tree.samples
-            return row.total_s / samples if samples and row.total_s is not None else None
+            return time_per_sample(self._tree, row.total_s)
 
         def rate(value: float | None) -> str:
             return units.rate(value, "flops").replace(" ", "").removesuffix("FLOP/s")

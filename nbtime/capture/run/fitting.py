@@ -1,0 +1,38 @@
+"""Choosing further sizes to log for `fit`, until its prediction settles."""
+
+import math
+from collections.abc import Sequence
+
+from nbtime.stats import capacity
+from nbtime.stats.capacity import Measured
+
+#: Each further size is at most this many times the largest so far.
+GROWTH = 4
+#: The last one is this share of the answer, so that a prediction a little too high does no harm.
+APPROACH = 0.96
+MAX_SIZES = 8
+#: A prediction has settled when a further size moves it by less than this share.
+SETTLED = 0.01
+
+
+def next_size(measured: Sequence[Measured], limit: int, room: int | None) -> int | None:
+    """None once there is no need for another, or no `room` for it in bytes."""
+    answer = capacity.predicted(measured, limit)
+    fitting = [size for size in measured if size.peak <= limit]
+    if not (answer and fitting and all(isinstance(size.x, int) for size in measured)):
+        return None
+    latest = int(fitting[-1].x)
+    if latest >= capacity.NEAR * answer or _has_settled(measured, limit, answer):
+        return None
+    most = APPROACH * answer
+    if room is not None and room < limit:
+        most = min(most, capacity.predicted(measured, room) or 0)
+    # The code may need multiples of what the user's own sizes have in common.
+    unit = math.gcd(*(int(size.x) for size in measured))
+    size = int(min(GROWTH * latest, most)) // unit * unit
+    return size if size > latest else None
+
+
+def _has_settled(measured: Sequence[Measured], limit: int, answer: float) -> bool:
+    before = capacity.predicted(measured[:-1], limit) if len(measured) > 3 else None
+    return bool(before and capacity.is_exact(measured) and abs(answer / before - 1) < SETTLED)

@@ -1,0 +1,116 @@
+"""A function's code, compiled again so that each `for` loop reads its items through nbtime.
+
+No hook sees a loop advance an iterator, short of tracing every line.
+"""
+
+import ast
+import dis
+import functools
+import linecache
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+#: Given a loop's place and its iterable, returns what the loop is to read.
+Reader = Callable[[object, Any], Any]
+_PLACEHOLDER = "<nbtime's reader of loops>"
+#: The syntax trees of code that no file holds, such as a timed cell's.
+trees: weakref.WeakKeyDictionary[types.CodeType, ast.Module] = weakref.WeakKeyDictionary()
+
+
+def copied(value: Any) -> Any:
+    """A copy of syntax trees. After a traceback, the nodes that all trees share have a parent in
+    a library's tree, and `deepcopy` would copy that too."""
+    if isinstance(value, list):
+        return list(map(copied, value))
+    if not isinstance(value, ast.AST):
+        return value
+    names = [name for name in (*value._fields, *value._attributes) if hasattr(value, name)]
+    return type(value)(**{name: copied(getattr(value, name)) for name in names})
+
+
+@functools.lru_cache(maxsize=1024)
+def for_loops(code: types.CodeType) -> list[range]:
+    """The offsets that each `for` loop spans, outer ones first."""
+    steps = (step for step in dis.get_instructions(code) if step.opname == "FOR_ITER")
+    return [range(step.offset, step.argval) for step in steps]
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Rewrites the loops of the function that starts on a line, and not those of inner ones."""
+
+    def __init__(self, first_line: int) -> None:
+        self._first_line, self._is_inside = first_line, False
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        if not self._is_inside:
+            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            self._is_inside = first_line == self._first_line
+            self.generic_visit(node)
+            self._is_inside = False
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if self._is_inside:
+            reader = ast.Attribute(ast.Constant(_PLACEHOLDER), "__call__", ast.Load())
+            place = ast.Constant((self._first_line, node.lineno, node.col_offset))
+            node.iter = ast.copy_location(ast.Call(reader, [place, node.iter], []), node.iter)
+        return node
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _essence(code: types.CodeType) -> object:
+    constants = [_essence(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+
+
+def _compiled(tree: ast.Module, like: types.CodeType) -> list[types.CodeType]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The user has seen these.
+        tree = ast.fix_missing_locations(tree)
+        whole = compile(tree, like.co_filename, "exec", dont_inherit=True)
+    return [code for code in list(_codes(whole))[1:] if code.co_firstlineno == like.co_firstlineno]
+
+
+def _sources(code: types.CodeType) -> Iterator[ast.Module]:
+    """Python compiles a file as a whole, and IPython each statement of a cell by itself."""
+    if code in trees:
+        yield trees[code]
+        return
+    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    yield ast.Module([s for s in tree.body if (s.end_lineno or 0) >= code.co_firstlineno][:1], [])
+    yield tree
+
+
+@functools.lru_cache(maxsize=256)
+def _with_placeholder(code: types.CodeType, filename: str) -> types.CodeType | None:
+    try:
+        for tree in _sources(code):
+            # The file may have been edited since.
+            known = [_essence(one) for one in _compiled(tree, code)]
+            if _essence(code) in known:
+                rewritten = _compiled(_Rewriter(code.co_firstlineno).visit(copied(tree)), code)
+                return rewritten[known.index(_essence(code))]
+    except (SyntaxError, ValueError, RecursionError):
+        pass
+    return None
+
+
+def reading_through(reader: Reader, code: types.CodeType) -> types.CodeType | None:
+    """None for code with no loop, or whose source is not at hand."""
+    if not for_loops(code) or (new := _with_placeholder(code, code.co_filename)) is None:
+        return None
+    constants = (reader if type(c) is str and c == _PLACEHOLDER else c for c in new.co_consts)
+    names: dict[str, Any] = {
+        n: getattr(code, n) for n in ("co_name", "co_qualname") if hasattr(code, n)
+    }
+    return new.replace(co_consts=tuple(constants), **names)
