@@ -53,14 +53,14 @@ def _biggest(tree: ModuleTree) -> str:
     if (data := next(loading, None)) and (data.enclosed_s or 0.0) > (first.self_s or 0.0):
         share = units.percent(_span(data) / tree.total_s)
         return f"{_PHASES['data']} takes {share}, with the regions in it."
+    is_tied = len(ranked) > 1 and folding.within_noise(first, ranked[1])
+    tie = f", within noise of {ranked[1].name}" if is_tied else ""
     if count > 1 and kind.kind in ("module", "method", "optimizer"):
         together = units.percent((kind.self_s or 0.0) / tree.total_s)
         text = f"Biggest cost: the {count:,} {kind.type} modules, {together} in self time"
         share = units.percent((first.self_s or 0.0) / tree.total_s)
-        return f"{text}. The costliest single row is {first.name}, with {share}."
-    text = _cost(tree, first)
-    if len(ranked) > 1 and folding.within_noise(first, ranked[1]):
-        text += f", within noise of {ranked[1].name}"
+        return f"{text}. The costliest single row is {first.name}, with {share}{tie}."
+    text = _cost(tree, first) + tie
     if first.kind == "outside" and tree.graph_breaks is not None:
         text += ". That includes a compiled function's own code, and the cost of entering it"
     elif first.kind == "outside" and tree.lines is None:

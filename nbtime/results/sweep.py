@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -170,12 +169,6 @@ def paired_and_plain_ratios(sweep: Sweep, cells: list[SweepCell]) -> Iterator[tu
         before, after = first.get(grid.key(cell.point)), cell.summary
         if ratio and ratio.value and before and before.median and after:
             yield ratio.value, after.median / before.median
-
-
-def has_surprising_ratio(sweep: Sweep, cells: list[SweepCell]) -> bool:
-    """Whether a reader who divides two medians would doubt one."""
-    pairs = paired_and_plain_ratios(sweep, cells)
-    return any(not math.isclose(paired, plain, rel_tol=0.1) for paired, plain in pairs)
 
 
 def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:

@@ -19,8 +19,8 @@ TAIL_SPAN = 8
 MIN_FIT = 3
 #: Where no interval is known, a variant leads only by more than this.
 LEAD_WITHOUT_INTERVAL = 1.25
-#: The largest errors at which an exponent has two decimals, and is given at all.
-TWO_DECIMALS, MAX_ERROR = 0.03, 0.3
+#: The largest errors at which an exponent has two decimals, is shown, and is recorded.
+TWO_DECIMALS, ONE_DECIMAL, MAX_ERROR = 0.03, 0.3, 0.5
 
 
 class Reading(NamedTuple):
@@ -70,6 +70,8 @@ def mean_exponent(values: Sequence[float]) -> Exponent:
 def exponent_text(value: float) -> str:
     """An exponent with the decimals that its error supports."""
     error = _error_of(value)
+    if error > ONE_DECIMAL:
+        return "unclear"
     decimals = 2 if error <= TWO_DECIMALS else 1
     # Adding zero turns a negative zero into a plain one.
     return f"{round(value, decimals) + 0.0:.{decimals}f}"
@@ -164,7 +166,7 @@ def exponent(curve: Sequence[Reading]) -> Fit | None:
 
 def shape_of(variant: str, curve: Sequence[Reading]) -> Iterator[Finding]:
     """One variant's exponent and cliffs."""
-    if fit := exponent(curve):
+    if (fit := exponent(curve)) and fit[0].error <= ONE_DECIMAL:
         yield Finding("slope", variant, fit[1], fit[0])
     for run in _regimes(curve):
         for position, kind in _breaks(run):

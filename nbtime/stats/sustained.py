@@ -39,6 +39,10 @@ def slow_calls_recur(samples: Sequence[float]) -> bool:
     return is_even and sum(samples[i] - middle for i in slow) > EVEN_SHARE * sum(samples)
 
 
+def _agree(totals: Sequence[float]) -> bool:
+    return max(totals) - min(totals) <= TOLERANCE * fmean(totals)
+
+
 def blocks(samples: Sequence[float]) -> Blocks:
     """The shortest blocks whose means agree, such as whole cycles of a loader's workers.
 
@@ -50,6 +54,9 @@ def blocks(samples: Sequence[float]) -> Blocks:
         for length in range(1, min((count - skipped) // CYCLES, MAX_LENGTH) + 1):
             ends = range(count, skipped + length - 1, -length)
             totals = [sums[end] - sums[end - length] for end in ends]
-            if max(totals) - min(totals) <= TOLERANCE * fmean(totals):
-                return Blocks(ends[-1] - length, length, do_agree=True)
+            # Blocks shorter than a cycle can each hold one slow call, but not at every shift.
+            first = ends[-1] - length
+            shifted = (sums[end] - sums[end - length] for end in range(first + length, count + 1))
+            if _agree(totals) and _agree(list(shifted)):
+                return Blocks(first, length, do_agree=True)
     return Blocks(count // 4, max(count - count // 4, 1), do_agree=False)

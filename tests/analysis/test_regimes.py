@@ -67,7 +67,7 @@ def test_a_sharp_drop_ends_the_fit_and_a_steady_fall_does_not():
 
 @pytest.mark.parametrize(
     "spread, words",
-    [(0.01, "as n^1.00"), (0.25, "as n^1.0"), (0.8, "roughly as n^1"), (1.5, None)],
+    [(0.01, "as n^1.00"), (0.25, "as n^1.0"), (0.8, None), (1.5, None)],
 )
 def test_an_exponent_has_the_digits_that_the_spread_supports(spread, words):
     rows = [{**row, "iqr_s": spread * row["median_s"]} for row in line("a", float)]

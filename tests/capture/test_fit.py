@@ -43,11 +43,11 @@ def test_from_three_small_sizes_whose_peak_is_in_the_optimizer(forward, limit):
     step, ran = step_of(forward), set()
     sweep, [finding] = fitted(lambda n: ran.add(n) or step(n), [2, 4, 8], limit)
     totals = [record["total_peak_bytes"] for record in sweep.to_records()]
-    assert ran <= {2, 4, 8} and len(set(totals)) == 1
     largest = finding.value
+    assert 8 < max(ran) <= largest and len(set(totals)) == 1
     peaks = [log_of(lambda n=n: step(n)).total_peak_bytes for n in (largest, largest + 1)]
     assert peaks[0] <= limit < peaks[1] and finding.is_prediction
-    assert f"is {largest:,}: a prediction from n=2 to 8." in repr(sweep)
+    assert f"is {largest:,}: a prediction from n=2 to {max(ran)}." in repr(sweep)
 
 
 def test_the_meta_device_gives_the_same_answer():
@@ -126,8 +126,7 @@ def test_memory_that_falls_or_levels_off_has_no_largest_size():
     assert fitted(lambda n: torch.ones(min(n, 64)), [32, 64, 128, 256], 999)[1] == []
 
 
-def test_a_prediction_that_the_sizes_do_not_bear_out_is_called_rough():
-    sweep, _ = fitted(lambda n: torch.ones(n**4), [2, 3, 4, 6, 8], "4MB")
-    assert "fits in 4 MB" in repr(sweep) and "a rough one" in repr(sweep)
-    sweep, _ = fitted(lambda n: torch.ones(n**2), [2, 3, 4, 6], "4MB")
-    assert "a prediction from n=2 to 6." in repr(sweep)
+def test_further_sizes_mend_a_prediction_and_stay_within_the_limit():
+    ran = set()
+    _, [finding] = fitted(lambda n: ran.add(n) or torch.ones(n**4), [2, 3, 4, 6, 8], "4MB")
+    assert 0.9 * 31 <= finding.value <= 31 and 8 < max(ran) <= 31

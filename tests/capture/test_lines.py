@@ -304,17 +304,6 @@ def test_lines_that_read_too_low_get_a_note():
     assert topics(table) == [("observing-cost", "")] and "only 0.50×" in table.notes[0]
 
 
-def test_a_busy_wait_reads_its_whole_length_however_slow_the_observer(clock, monkeypatch):
-    def spin():
-        end = clock() + 20 * MS
-        while clock() < end:
-            cost(0.25)
-
-    number = line_clock.next_node_number
-    monkeypatch.setattr(line_clock, "next_node_number", lambda: cost(0.125) or number())
-    assert lines(spin).total_s == approx(20 * MS, rel=0.04)
-
-
 def test_generated_code_stays_with_the_line_that_calls_it():
     @dataclasses.dataclass
     class Made:

@@ -87,7 +87,8 @@ def test_generate_reads_as_tokens():
     tree = nbtime.profile(lambda: model.generate(X), repeat=1)
     assert in_ms(tree, "total") == [18, 13, 13, 13, 13, 13]
     shown = repr(tree)
-    assert "6 tokens · first token 18.0 ms · median 13.0 ms per token · p95 13.0 ms" in shown
+    assert "6 tokens · first token 18.0 ms · median 13.0 ms per token" in shown
+    assert "p95" not in shown
     assert "76.9 tokens/s" in shown
 
 

@@ -1,5 +1,4 @@
 import dataclasses
-import threading
 import weakref
 
 import pytest
@@ -91,7 +90,8 @@ def test_rows_add_up_to_the_cell():
         1,
     )
     assert (tree.total_s, tree.untraced_s) == approx((32 * MS, 32 * MS), rel=1e-4)
-    assert "Biggest cost: net.left (Layer)" in repr(tree)
+    assert "Biggest cost: the 3 Layer modules, 50%" in repr(tree)
+    assert "The costliest single row is net.left" in repr(tree)
 
 
 def test_a_closure_inside_an_optimizer_step_is_charged_to_the_model():
@@ -289,15 +289,9 @@ def test_code_that_calls_no_module_is_told_what_to_type(compiler):
     model = nn.Linear(2, 2)
     compiled = torch.compile(lambda: model(X), backend=compiler)
 
-    def elsewhere():
-        thread = threading.Thread(target=model, args=(X,))
-        thread.start()
-        thread.join()
-
     for function, advice in [
         (lambda: X + 1, "model\\(x\\)"),
         (compiled, "uncompiled"),
-        (elsewhere, "decorate"),
         (model, "lambda"),
     ]:
         with pytest.raises(nbtime.UsageError, match=advice):

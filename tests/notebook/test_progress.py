@@ -35,7 +35,7 @@ def test_a_long_one_counts_its_samples_each_second(notebook):
 def test_trees_and_probes_say_what_they_do(notebook):
     notebook.run("model, x = Layer(900), torch.ones(1)")
     shown = progress(notebook, "%modeltree --budget 5 --memory model(x)")
-    assert "1 sample so far, up to 3 s left" in shown
+    assert "1 sample so far, up to 2 s left" in shown
     assert shown[-1] == "Recording the allocation log …"
 
 

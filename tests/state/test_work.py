@@ -152,21 +152,22 @@ def test_a_tree_spreads_a_periodic_step_over_the_runs(period, repeat):
 
 
 @pytest.mark.parametrize("period", [4, 8, 120])
-def test_a_card_names_a_periodic_step_and_its_advice_works(period):
-    assert f"-n {period} " in lead(nbtime.measure(accumulating(period)))
+def test_a_card_spreads_a_periodic_step_over_the_calls(period):
+    timing = nbtime.measure(accumulating(period))
+    assert timing.median == approx((2 + 40 / period) * MS, rel=0.01)
     whole = nbtime.measure(accumulating(period), number=period)
     assert (whole.median, whole.notes) == (approx((2 + 40 / period) * MS, rel=1e-4), [])
 
 
-def test_slow_calls_with_no_visible_cause_are_named_too():
+def test_slow_calls_with_no_visible_cause_count_too():
     def every(*gaps):
         amounts = itertools.cycle([ms for gap in gaps for ms in [2] * (gap - 1) + [40]])
         return Calls(lambda self, x: cost(next(amounts)))
 
     regular, irregular = every(8), every(5, 9)
-    assert "every 8 is far slower" in lead(nbtime.measure(lambda: regular(X)))
-    assert "Heavy tail" in nbtime.measure(lambda: irregular(X)).notes[0]
-    assert "left out as outliers" in " ".join(nbtime.profile(lambda: regular(X), repeat=60).notes)
+    assert nbtime.measure(lambda: regular(X)).median == approx(54 / 8 * MS, rel=0.05)
+    assert nbtime.measure(lambda: irregular(X)).median == approx(104 / 14 * MS, rel=0.05)
+    assert nbtime.profile(lambda: regular(X), repeat=64).total_s == approx(54 / 8 * MS, rel=0.05)
 
 
 def test_a_slow_first_call_is_not_the_answer_when_samples_are_asked_for():

@@ -87,7 +87,9 @@ def arithmetic_epsilon(words: Set[str], is_on_gpu: bool) -> float:
     return torch.finfo(torch.float16).eps if is_on_gpu or words & _PRECISION_SWITCHES else 0.0
 
 
-def contents(value: object, epsilon: float, dtypes: Iterable[torch.dtype]) -> Contents | None:
+def contents(
+    value: object, epsilon: float = 0.0, dtypes: Iterable[torch.dtype] = ()
+) -> Contents | None:
     """None for a value that holds nothing to compare. `dtypes` are of the code's own tensors."""
     if isinstance(value, str | bytes):
         return Contents([], value)

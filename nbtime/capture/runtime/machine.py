@@ -46,10 +46,10 @@ class Machine:
     def time_reference(self) -> None:
         factor, product = self._matrices
         with private.without_modes():
-            torch.mm(factor, factor, out=product)
+            product.addmm_(factor, factor, beta=0)
             start = self._clock()
             for _ in range(PRODUCTS):
-                torch.mm(factor, factor, out=product)
+                product.addmm_(factor, factor, beta=0)
             self._readings.append(self._clock() - start)
         self._due = self._clock() + EVERY_S
 

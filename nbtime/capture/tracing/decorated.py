@@ -168,7 +168,7 @@ class _Backward:
         outputs += [base for base in map(private.view_base, outputs) if base is not None]
         roots = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
         stored = (tensor.grad_fn for tensor in self._tracer.side_outputs())
-        roots += [node for node in stored if backward.number_of(node) >= marks.numbers[0]]
+        roots += [node for node in stored if node and backward.number_of(node) >= marks.numbers[0]]
         found = backward.borders(roots, marks)
         if not found.starts:
             return

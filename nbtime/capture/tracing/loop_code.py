@@ -46,7 +46,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if not self._is_inside:
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
             self._is_inside = first_line == self._first_line
             self.generic_visit(node)
             self._is_inside = False
@@ -56,7 +56,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if self._is_inside:
             reader = ast.Attribute(ast.Constant(_PLACEHOLDER), "__call__", ast.Load())
-            place = ast.Constant((self._first_line, node.lineno, node.col_offset))
+            numbers = (self._first_line, node.lineno, node.col_offset)
+            place = ast.Tuple([ast.Constant(number) for number in numbers], ast.Load())
             node.iter = ast.copy_location(ast.Call(reader, [place, node.iter], []), node.iter)
         return node
 

@@ -174,6 +174,7 @@ class RunSteps(StepLog):
         self._has_called_model = False
         self._site: Site | None = None
         self._transitions: turns.Transitions = collections.Counter()
+        self._sites: dict[Site, None] = {}
         #: The models that have recorded gradients, and whether any has since the last step.
         self._trained: set[Node] = set()
         self._is_training = False
@@ -239,10 +240,11 @@ class RunSteps(StepLog):
             self._transitions[self._site, site] += 1
         else:  # Several optimizers share one step.
             self._extend_latest(times)
+        self._sites[site] = None
         self._site, self._has_called_model, self._is_training = site, False, False
 
     def _in_turns(self, pieces: Iterable[_Piece]) -> list[_Piece]:
-        starts, joined = turns.new_turns(self._transitions), list[_Piece]()
+        starts, joined = turns.new_turns(self._transitions, self._sites), list[_Piece]()
         for piece in pieces:
             if joined and piece.transition and piece.transition not in starts:
                 joined[-1] = _Piece(None, _plus(joined[-1].times, piece.times))
@@ -254,7 +256,7 @@ class RunSteps(StepLog):
         """Empty unless there are several."""
         self._settle(wait=True)
         top = _top(filter(None, self._counts), self._counts)
-        within_turns = self._transitions.keys() - turns.new_turns(self._transitions)
+        within_turns = self._transitions.keys() - turns.new_turns(self._transitions, self._sites)
         count = self._counts[top] - sum(map(self._transitions.__getitem__, within_turns))
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
             first, latest = _joined(self._in_turns([*self._first, *self._latest]), top), []

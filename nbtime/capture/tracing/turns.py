@@ -4,6 +4,7 @@ import collections
 import os
 import sys
 import types
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nbtime.capture.runtime import objects
@@ -41,12 +42,12 @@ def site_of(optimizer: object, outermost: types.FrameType | None) -> Site:
     return Site(optimizer, tuple(offset for _, offset in reversed(frames)), tuple(loops))
 
 
-def new_turns(transitions: Transitions) -> set[tuple[Site, Site]]:
-    """The transitions at which another turn starts. They must be in the order first seen."""
-    sites = list(dict.fromkeys(site for pair in transitions for site in pair))
+def new_turns(transitions: Transitions, seen: Iterable[Site]) -> set[tuple[Site, Site]]:
+    """The transitions at which another turn starts. `seen` has every site, in the order seen."""
+    sites = list(seen)
     depth = len(os.path.commonprefix([list(map(str, site.loops)) for site in sites]))
     goes_round = any(b.stack < a.stack and a.optimizer is not b.optimizer for a, b in transitions)
-    inner, apart = set(), set()
+    inner, apart = set[Site](), set[Site]()
     for site in sites:
         if len(site.loops) > depth and (repeats := transitions[site, site]):
             entries = sum(n for (a, b), n in transitions.items() if b == site != a)

@@ -18,7 +18,6 @@ from nbtime.results.sweep import (
     Sweep,
     SweepCell,
     findings_at,
-    has_surprising_ratio,
     ratios_to_first,
 )
 
@@ -75,8 +74,7 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
             elif cell.variant == sweep.variants[0] and cell.summary:
                 bands[id(cell)] = 1.0, 1.0, 1.0
         first = sweep.variants[0] if len(sweep.variants[0]) <= _MAX_BASE else "the first variant"
-        how = ", round by round" if has_surprising_ratio(sweep, cells) else ""
-        return _Quantity(f"time over {first}'s{how}", units.ratio, bands)
+        return _Quantity(f"time over {first}'s", units.ratio, bands)
     work = _work(sweep)
     for cell in cells:
         if id(cell) in times and min(time := times[id(cell)]) > 0:

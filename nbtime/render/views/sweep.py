@@ -14,7 +14,6 @@ from nbtime.results.sweep import (
     Sweep,
     SweepCell,
     findings_at,
-    has_surprising_ratio,
     logged_sizes,
     ratios_to_first,
 )
@@ -25,7 +24,6 @@ from nbtime.stats.verdicts import Ratio
 #: A prediction is rough if the smaller sizes miss the peak of the largest by this share.
 ROUGH_FIT = 0.01
 MAX_FINDINGS = 12
-_PAIRED = "A ratio is the median of each round's ratio, and here differs from that of the medians."
 _RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
 
 
@@ -154,8 +152,6 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []
-    if has_surprising_ratio(sweep, cells):
-        shown.notes = [*shown.notes, _PAIRED]
     if lines := found + payoff_sentences(sweep, selection):
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:
