@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from nbtime.capture.runtime import session
+from nbtime.capture.runtime import machine, session
 from tests import zoo
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do its subprocesses.
@@ -22,6 +22,12 @@ def clock(monkeypatch):
     monkeypatch.setattr(session, "clock", fake)
     monkeypatch.setattr(zoo, "spend", fake.advance)
     return fake
+
+
+@pytest.fixture(autouse=True)
+def machine_is_quiet(monkeypatch):
+    """Other tests take the CPUs, which must change no result."""
+    monkeypatch.setattr(machine, "seconds_waited", lambda thread=None: 0.0)
 
 
 @pytest.fixture(autouse=True)

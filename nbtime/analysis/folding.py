@@ -137,7 +137,10 @@ def within_noise(first: Row, second: Row) -> bool:
         return False
     close = (second.self_s or 0.0) > 0.98 * (first.self_s or 0.0)
     # The bands are put round the rows' own times, which a rare step lifts far above the medians.
-    ours, theirs = summarize(first.self_samples), summarize(second.self_samples)
+    # The runs without that step are no noise.
+    ours, theirs = (
+        summarize([s for s in row.self_samples if s] or [0.0]) for row in (first, second)
+    )
     spread = (ours.median - ours.band[0]) + (theirs.band[1] - theirs.median)
     return close or (first.self_s or 0.0) - (second.self_s or 0.0) <= spread
 

@@ -12,8 +12,10 @@ from nbtime.render.views.blocks import caption
 from tests.benchmarks import (
     compiled,
     every,
+    fit,
     inside,
     lines,
+    loaders,
     margin,
     memory,
     operators,
@@ -30,7 +32,7 @@ from tests.benchmarks import (
 
 TOPICS = (
     *(sampling, planted, trees, every, steps, lines, timeline, operators, roofline, compiled),
-    *(sweeps, margin, inside, memory, state, ranks),
+    *(sweeps, margin, loaders, inside, memory, fit, state, ranks),
 )
 BENCHMARKS = [benchmark for topic in TOPICS for benchmark in topic.ALL]
 

@@ -1,5 +1,10 @@
 """`compare(..., margin=0.1)` as a test uses it: against a baseline that was saved and loaded."""
 
+import contextlib
+import os
+import random
+import subprocess
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,6 +14,7 @@ import torch
 from torch import nn
 
 import nbtime
+from nbtime.results import comparability
 from nbtime.stats import verdicts
 from tests.benchmarks.tools import Figure, at_least, at_most, must_miss, one_thread
 from tests.zoo import Layer
@@ -41,10 +47,17 @@ def _call(layer, *units):
     return lambda: model(x)
 
 
+def _is_slower(pair):
+    try:
+        return bool(nbtime.compare(*pair, margin=MARGIN).slower)
+    except nbtime.UsageError:  # No verdict, as on a busy machine.
+        return False
+
+
 def _failures(pairs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A warning fails no test, so it catches nothing.
-        return sum(bool(nbtime.compare(*pair, margin=MARGIN).slower) for pair in pairs)
+        return sum(map(_is_slower, pairs))
 
 
 def _trials(measure, layer, plantings):
@@ -96,4 +109,43 @@ def margin_on_tensors():
     yield from _figures(Products)
 
 
-ALL = [margin_on_waits, margin_on_tensors]
+@contextlib.contextmanager
+def _busy_processes(count):
+    spin = [sys.executable, "-S", "-c", "while True: pass"]
+    processes = [subprocess.Popen(spin) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _timed(units, busy=0):
+    with _busy_processes(busy), one_thread():
+        return nbtime.measure(_call(Products, *[units] * 4), budget=BUDGET_S)
+
+
+def _reloaded(result):
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(path := Path(folder, "baseline.json"))
+        return nbtime.load(path)
+
+
+def busy_machine():
+    """40 trials of margin=0.1 on matrix products, with busy processes coming and going, or none"""
+    draw, counts = random.Random(0).choice, (0, 0, os.cpu_count(), 2 * os.cpu_count())
+    pairs = [
+        (_reloaded(_timed(USUAL, draw(counts))), _timed(USUAL, draw(counts))) for _ in range(40)
+    ]
+    yield (figure := at_most("unchanged code called slower", _failures(pairs), 1, str))
+    with mock.patch.object(comparability, "_figure", lambda *_: 0.0):
+        faulty = at_most("", _failures(pairs), 1, str)
+    yield must_miss("the machine ignored", faulty, figure)
+    pairs = [(_reloaded(_timed(USUAL)), _timed(SLOW)) for _ in range(40)]
+    yield (figure := at_least("20% more work caught when quiet", _failures(pairs), 38, str))
+    with _margin_ignored():
+        yield must_miss("the margin ignored", at_least("", _failures(pairs), 38, str), figure)
+
+
+ALL = [margin_on_waits, margin_on_tensors, busy_machine]

@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import io
 import json
+import queue
 import re
 import sys
 import tempfile
@@ -36,10 +37,10 @@ class Job:
         self.model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
         self.x = torch.randn(3, 2)
-        self.calls = []
+        self.calls = queue.SimpleQueue()
 
     def forward(self):
-        self.calls.append(1)
+        self.calls.put(1)
         return self.model(self.x)
 
     def train(self):
@@ -71,10 +72,10 @@ def large(nbtime, job):
 
 
 def tree(nbtime, job):
-    hooked = []
-    job.model[0].register_forward_hook(lambda *_: hooked.append(1))
+    hooked = queue.SimpleQueue()
+    job.model[0].register_forward_hook(lambda *_: hooked.put(1))
     assert row(nbtime.profile(job.forward, repeat=2), "0").calls == 1
-    assert len(hooked) == len(job.calls)
+    assert hooked.qsize() == job.calls.qsize()
 
 
 def backward_option(nbtime, job):
@@ -183,7 +184,7 @@ def outcome(use, nbtime):
     try:
         use(nbtime, job)
     except nbtime.UsageError as error:
-        return {"refusal": str(error), "calls": len(job.calls)}
+        return {"refusal": str(error), "calls": job.calls.qsize()}
     except Exception:
         return {"crash": traceback.format_exc()}
     return {}

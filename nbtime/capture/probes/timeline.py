@@ -73,7 +73,7 @@ class TimelineProbe(Probe):
                 else "has no event clock"
             )
             yield Note(Code.LAUNCH_TIMES, f"The timeline has no track for {device}, which {why}.")
-        if self.target.tracer.missed_other_threads:
+        if self.target.tracer.missed_other_threads or self.target.tracer.has_workers:
             yield Note(Code.OTHER_THREADS, "Modules called on other threads have no spans.")
 
 

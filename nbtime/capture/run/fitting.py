@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from nbtime.stats import capacity
 from nbtime.stats.capacity import Measured
 
-#: Each further size is at most this many times the largest so far.
-GROWTH = 4
+#: Each further size is at most this many times the largest so far, or less while predictions miss.
+GROWTH, CAREFUL_GROWTH = 4, 2
 #: The last one is this share of the answer, so that a prediction a little too high does no harm.
 APPROACH = 0.96
 MAX_SIZES = 8
@@ -29,7 +29,8 @@ def next_size(measured: Sequence[Measured], limit: int, room: int | None) -> int
         most = min(most, capacity.predicted(measured, room) or 0)
     # The code may need multiples of what the user's own sizes have in common.
     unit = math.gcd(*(int(size.x) for size in measured))
-    size = int(min(GROWTH * latest, most)) // unit * unit
+    growth = GROWTH if capacity.is_exact(measured) else CAREFUL_GROWTH
+    size = int(min(growth * latest, most)) // unit * unit
     return size if size > latest else None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from nbtime.capture.run.point import PointRun, StartAgain
 from nbtime.capture.run.status import Status
 from nbtime.capture.run.variant import VariantRun
-from nbtime.capture.runtime.machine import Machine, seconds_waited
+from nbtime.capture.runtime import machine
 from nbtime.stats import sustained
 from nbtime.stats.summary import heavy_tail
 
@@ -119,15 +119,15 @@ class Rounds(Generic[_Meter]):
             with self._point.until_interrupted(), self._kept_whole():
                 self._point.choose_resets()
                 self._start = self._point.session.now()
-                self._point.machine = machine = Machine(self._point.session.clock)
+                self._point.machine = observed = machine.Machine(self._point.session.clock)
                 while not self._finishes(take_samples):
                     self._start_again()
-                self._point.machine_conditions = machine.conditions()
+                self._point.machine_conditions = observed.conditions()
 
     def _finishes(self, take_samples: Callable[[], None]) -> bool:
         try:
             self._point.ranks.is_sampling = True
-            self._waited = seconds_waited(is_of_this_thread=True)
+            self._waited = machine.seconds_waited()
             take_samples()
             for meter in self.live:
                 self._point.check_calls(meter.variant, meter.samples)
@@ -140,7 +140,7 @@ class Rounds(Generic[_Meter]):
 
     def _check_for_slow_calls(self) -> None:
         """Where slow calls recur, start again for the sustained time."""
-        waited = seconds_waited(is_of_this_thread=True)
+        waited = machine.seconds_waited()
         preempted_s = 0.0 if waited is None or self._waited is None else waited - self._waited
         variants = [
             m.variant for m in self.live if m.may_be_sustained and not m.variant.is_sustained

@@ -148,7 +148,8 @@ class Runner:
             where for where in grid.slices(sweep) if any(grid.within(p, where) for p in points)
         ]
         for where, variant in itertools.product(slices, sweep.variants):
-            seconds = 0.0
+            cells = (c for c in sweep.cells if c.variant == variant and grid.within(c.point, where))
+            seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
             for _ in range(0 if self.missing(where) else fitting.MAX_SIZES):
                 size = self._further_size(logged_sizes(sweep, variant, where), seconds)
                 # Every rank must have room for it.
@@ -160,7 +161,7 @@ class Runner:
                 seconds = took
 
     def _further_size(self, measured: list[Measured], seconds: float) -> int:
-        """0 for none. `seconds` is what a call took at the last further size."""
+        """0 for none. `seconds` is what a call took at the largest size so far."""
         limit, room = self._options.fit, scratch.free_on(self._used.used)
         if len(measured) < 2 or seconds * fitting.GROWTH > self._options.max_call:
             return 0

@@ -48,9 +48,7 @@ class _RunMeter(Meter):
     @property
     def may_be_sustained(self) -> bool:
         """Runs that differ by their optimizer steps are weighted instead; see weights.py."""
-        return not (
-            self._point.options.repeat or (self.variant.work and self.variant.work.period())
-        )
+        return not (self.variant.work and self.variant.work.period())
 
     def rehearse(self) -> None:
         """A run before all samples, which is not one of them."""

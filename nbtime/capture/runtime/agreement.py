@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
-import typing
-from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass
+import math
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy
 import torch
@@ -15,6 +17,8 @@ from nbtime.capture.runtime import chunks, objects
 from nbtime.errors import one_line
 
 _PRECISION_SWITCHES = {"allow_tf32", "fp32_precision", "set_float32_matmul_precision"}
+#: The longest container whose plain items are compared, and the longest text for a place.
+MAX_PLAIN, MAX_PLACE = 10_000, 200
 #: A tensor, or the components of a nested one.
 _Part = Tensor | tuple[Tensor, ...]
 
@@ -31,6 +35,9 @@ class Contents:
     text: str | bytes | None = None
     #: The rounding of the arithmetic that made them, where that may be coarser than their dtype's.
     epsilon: float = 0.0
+    #: Where each part is in the value, and the numbers and text beside them by their places.
+    places: tuple[str, ...] = ()
+    plain: Mapping[str, object] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -43,22 +50,33 @@ def _reading() -> Iterator[None]:
         raise Incomparable(one_line(error)) from None
 
 
-def _all_tensors(value: object) -> Iterator[Tensor]:
-    pending, seen = [value], set()
+def _leaves(value: object) -> Iterator[tuple[str, Any]]:
+    """Tensors, and the plain items of small dicts, lists and tuples, each with its place."""
+    pending, seen = [("", value)], set()
     while pending:
-        item = pending.pop()
+        place, item = pending.pop()
         if objects.is_a(item, Tensor):
-            yield typing.cast(Tensor, item)
+            yield place, item
         elif id(item) not in seen and not callable(item):
+            yield from _plain_items(place, item)
             inner = [
-                part for _, part in objects.parts(item, None) if type(part) not in objects.PLAIN
+                (place[-MAX_PLACE:] + name, part)
+                for name, part in objects.parts(item, None)
+                if type(part) not in objects.PLAIN
             ]
             if not objects.is_a(item, tuple):  # Any cycle passes through something else.
                 seen.add(id(item))
-            if not objects.is_a(item, list | tuple):
+            if not objects.is_a(item, list | tuple) and type(item) is not dict:
                 # A Hugging Face output holds each tensor both as an item and as an attribute.
-                inner = list({id(part): part for part in inner}.values())
+                inner = list({id(part): (name, part) for name, part in inner}.values())
             pending += reversed(inner)
+
+
+def _plain_items(place: str, holder: Any) -> Iterator[tuple[str, object]]:
+    if type(holder) in (dict, list, tuple) and len(holder) <= MAX_PLAIN:
+        for key, item in holder.items() if type(holder) is dict else enumerate(holder):
+            if type(key) in objects.PLAIN and type(item) in objects.PLAIN:
+                yield f"{place}[{key!r}]", item
 
 
 def _numbers(value: object) -> list[Tensor]:
@@ -96,8 +114,13 @@ def contents(
     if isinstance(value, torch.nn.Module):
         raise Incomparable("it is a module")
     with _reading():
-        if tensors := list(_all_tensors(value)):
-            return Contents(list(map(_part, tensors)), epsilon=epsilon)
+        leaves = list(_leaves(value))
+        plain = {place: leaf for place, leaf in leaves if type(leaf) in objects.PLAIN}
+        if found := [(place, leaf) for place, leaf in leaves if type(leaf) not in objects.PLAIN]:
+            places, tensors = zip(*found, strict=True)
+            if all(tensor.dtype is torch.float64 for tensor in tensors):  # Nothing rounds these.
+                epsilon = 0.0
+            return Contents(list(map(_part, tensors)), None, epsilon, places, plain)
         if not (numbers := _numbers(value)):
             return None
     # `.item()` gives a double whatever computed it.
@@ -118,7 +141,7 @@ def freeze(live: Contents) -> Contents:
     """A copy on the host, which later calls cannot change."""
     with _reading():
         parts = [tuple(map(_copy, p)) if isinstance(p, tuple) else _copy(p) for p in live.parts]
-    return Contents(parts, live.text, live.epsilon)
+    return replace(live, parts=parts)
 
 
 def difference(expected: Contents, actual: Contents) -> str | None:
@@ -127,9 +150,30 @@ def difference(expected: Contents, actual: Contents) -> str | None:
         return "the text differs"
     if len(expected.parts) != len(actual.parts):
         return f"{units.plural(len(actual.parts), 'tensor')} against {len(expected.parts)}"
+    parts, epsilon = actual.parts, max(expected.epsilon, actual.epsilon)
+    by_place = dict(zip(actual.places, parts, strict=False))
+    if len(by_place) == len(parts) and by_place.keys() == set(expected.places):
+        parts = [by_place[place] for place in expected.places]
     with _reading():
-        compare = functools.partial(_part_difference, max(expected.epsilon, actual.epsilon))
-        return next(filter(None, map(compare, expected.parts, actual.parts)), None)
+        compare = functools.partial(_part_difference, epsilon)
+        found = next(filter(None, map(compare, expected.parts, parts)), None)
+    return found or _plain_difference(expected, actual, epsilon)
+
+
+def _plain_difference(expected: Contents, actual: Contents, epsilon: float) -> str | None:
+    """A float is taken to come from `.item()` of a tensor like those beside it."""
+    dtypes = {p.dtype for p in (*expected.parts, *actual.parts) if isinstance(p, Tensor)}
+    floats = [torch.float32, *(dtype for dtype in dtypes if dtype.is_floating_point)]
+    tolerance = max(epsilon, *(torch.finfo(dtype).eps for dtype in floats)) ** 0.5
+    for place, ours in expected.plain.items():
+        theirs = actual.plain.get(place, ours)
+        if isinstance(ours, float) and isinstance(theirs, float):
+            is_same = repr(ours) == repr(theirs) or math.isclose(ours, theirs, rel_tol=tolerance)
+        else:
+            is_same = ours == theirs
+        if not is_same:
+            return f"{place} is {reprlib.repr(theirs)} against {reprlib.repr(ours)}"
+    return None
 
 
 def _part_difference(epsilon: float, expected: _Part, actual: _Part) -> str | None:
@@ -142,9 +186,19 @@ def _part_difference(epsilon: float, expected: _Part, actual: _Part) -> str | No
 
 
 def _mean_magnitude(tensor: Tensor, wide: torch.dtype) -> float:
-    elements = chunks.stored(tensor)
-    sums = (piece.to(wide).abs().nan_to_num(0, 0, 0).sum() for piece in chunks.pieces(elements))
-    return sum(map(float, sums)) / max(elements.numel(), 1)
+    """Without a lowest value that is repeated, such as that which fills a mask."""
+    total, count, lowest, repeats = 0.0, 0, 0.0, 0
+    for piece in chunks.pieces(chunks.stored(tensor)):
+        piece = piece.to(wide).nan_to_num(0, 0, 0) if not wide.is_complex else piece.to(wide).abs()
+        if piece.numel() and (least := float(piece.min())) < lowest:
+            total, count, lowest, repeats = total - lowest * repeats, count + repeats, least, 0
+        is_lowest = (piece == lowest) & (lowest < 0)
+        repeats += (here := int(is_lowest.sum()))
+        total += float(piece.abs().nan_to_num_(0, 0, 0).masked_fill_(is_lowest, 0).sum())
+        count += piece.numel() - here
+    if repeats == 1 or not count:
+        total, count = total - lowest * repeats, count + repeats
+    return total / max(count, 1)
 
 
 def _tensor_difference(epsilon: float, expected: Tensor, actual: Tensor) -> str | None:

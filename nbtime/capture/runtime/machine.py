@@ -15,25 +15,28 @@ SIDE, PRODUCTS = 48, 40
 EVERY_S = 0.02
 
 
-def seconds_waited(is_of_this_thread: bool = False) -> float | None:
-    """For how long the process's threads have been ready to run with no CPU free. Linux only."""
+def seconds_waited(thread: str = "thread-self") -> float | None:
+    """For how long a thread has been ready to run with no CPU free. Linux only."""
     try:
-        tasks = ["thread-self"] if is_of_this_thread else os.listdir("/proc/self/task")
+        with open(f"/proc/{thread}/schedstat", "rb", 0) as file:
+            return int(file.read().split()[1]) / 1e9
     except OSError:
         return None
-    waits = []
-    for task in tasks:
-        folder = task if is_of_this_thread else f"self/task/{task}"
-        with contextlib.suppress(OSError), open(f"/proc/{folder}/schedstat", "rb", 0) as file:
-            waits.append(int(file.read().split()[1]) / 1e9)
-    return sum(waits) if waits else None
+
+
+def _waits_by_thread() -> dict[str, float]:
+    waits = {}
+    with contextlib.suppress(OSError):
+        tasks = os.listdir("/proc/self/task")
+        waits = {task: seconds_waited(f"self/task/{task}") for task in tasks}
+    return {task: waited for task, waited in waits.items() if waited is not None}
 
 
 class Machine:
     """`clock` includes pauses."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock, self._start, self._waited = clock, clock(), seconds_waited()
+        self._clock, self._start, self._waited = clock, clock(), _waits_by_thread()
         self._readings: list[float] = []
         self._due = self._start
         with private.without_modes():
@@ -57,7 +60,7 @@ class Machine:
         """For a result's environment. A clock that the products do not move can tell nothing."""
         if not self._readings or median(self._readings) < 1e-6:
             return {}
-        found, waited = {"reference_s": median(self._readings)}, seconds_waited()
-        if waited is not None and self._waited is not None:
-            found["cpu_wait"] = max(waited - self._waited, 0) / (self._clock() - self._start)
+        found = {"reference_s": median(self._readings)}
+        if waits := [s - self._waited.get(task, 0) for task, s in _waits_by_thread().items()]:
+            found["cpu_wait"] = max(*waits, 0) / (self._clock() - self._start)
         return found

@@ -27,8 +27,8 @@ def copied(value: Any) -> Any:
         return list(map(copied, value))
     if not isinstance(value, ast.AST):
         return value
-    names = [name for name in (*value._fields, *value._attributes) if hasattr(value, name)]
-    return type(value)(**{name: copied(getattr(value, name)) for name in names})
+    fields = {name: copied(field) for name, field in ast.iter_fields(value)}
+    return ast.copy_location(type(value)(**fields), value)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,12 +17,10 @@ from nbtime.capture.tracing import loop_code
 from nbtime.capture.tracing.phases import Phases
 
 _AT_HAND = (list, tuple, range, dict, set, str, torch.Tensor, numpy.ndarray, torch.nn.Module)
-_QUICK = frozenset(
-    map(
-        type,
-        (iter([]), iter(()), iter(range(0)), reversed([]), iter({}.items()), iter({}.values())),
-    )
-)
+_VIEWS: tuple[Iterable[Any], ...] = ({}.keys(), {}.values(), {}.items())
+_QUICK = frozenset(map(type, (*_VIEWS, *map(iter, ([], (), range(0), *_VIEWS)), reversed([]))))
+#: A loop round the innermost one reads batches too, if its items took this much longer.
+OUTER_WAIT_S = 1e-3
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -65,7 +63,8 @@ class _Items:
 
 
 class DataLoops:
-    """A loop reads batches if it is the innermost that may take time when a model is called."""
+    """A loop reads batches if it is the innermost that may take time when a model is called, or
+    one round that which has taken longer."""
 
     def __init__(self, phases: Phases, functions: Iterable[types.FunctionType]) -> None:
         self._phases = phases
@@ -119,7 +118,9 @@ class DataLoops:
 
     def model_starts(self) -> None:
         if self.running and not self._is_reading:
-            loop = self.running[-1]
-            if loop.place not in self._of_batches:
-                self._of_batches.add(loop.place)
-                self._phases.move_to_data(loop.pending_s, loop.pending, loop.label)
+            *outer, inner = self.running
+            slow = [loop for loop in outer if loop.pending_s > inner.pending_s + OUTER_WAIT_S]
+            for loop in (*slow, inner):
+                if loop.place not in self._of_batches:
+                    self._of_batches.add(loop.place)
+                    self._phases.move_to_data(loop.pending_s, loop.pending, loop.label)

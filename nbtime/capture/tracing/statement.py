@@ -360,7 +360,11 @@ class StatementTracer:
     def _model_call_ended(self, node: Node) -> None:
         if self.lane.steps:
             is_training = getattr(self.roots.module_at(node), "__dict__", {}).get("training", True)
-            self.steps.model_call_ended(node, torch.is_grad_enabled(), not is_training)
+            is_of_turn = torch.is_grad_enabled()
+            if not is_of_turn and (loops := self.steps.loops):
+                with self._session.pause():
+                    is_of_turn = turns.site_of(None, self._run_frame).loops == loops
+            self.steps.model_call_ended(node, is_of_turn, not is_training)
         self.trimmer.trim()
         # Reading events takes time, and is only needed to keep a long run's memory flat.
         if self.lane.stopwatch and self.lane.stopwatch.unread > MAX_UNREAD_EVENTS:

@@ -175,12 +175,15 @@ class RunSteps(StepLog):
         self._site: Site | None = None
         self._transitions: turns.Transitions = collections.Counter()
         self._sites: dict[Site, None] = {}
+        #: The `for` loops round the latest optimizer step.
+        self.loops: tuple[object, ...] = ()
         #: The models that have recorded gradients, and whether any has since the last step.
         self._trained: set[Node] = set()
         self._is_training = False
 
-    def model_call_ended(self, node: Node, records_gradients: bool, is_in_eval_mode: bool) -> None:
-        self._then(functools.partial(self._end_call, node, records_gradients, is_in_eval_mode))
+    def model_call_ended(self, node: Node, is_of_turn: bool, is_in_eval_mode: bool) -> None:
+        """A call is surely of a turn if it records gradients, or is in the latest step's loop."""
+        self._then(functools.partial(self._end_call, node, is_of_turn, is_in_eval_mode))
 
     def batch_starts(self) -> None:
         self._then(self._leave_out_validation)
@@ -197,6 +200,7 @@ class RunSteps(StepLog):
         self._then(self._end_backward)
 
     def optimizer_stepped(self, site: Site) -> None:
+        self.loops = site.loops
         self._then(functools.partial(self._end_step, site))
 
     def _leave_out_validation(self) -> None:
@@ -213,9 +217,9 @@ class RunSteps(StepLog):
         piece = (self._latest or self._first)[-1]
         piece.times, piece.ends_in_backward = _plus(piece.times, times), True
 
-    def _end_call(self, node: Node, records_gradients: bool, is_in_eval_mode: bool) -> None:
+    def _end_call(self, node: Node, is_of_turn: bool, is_in_eval_mode: bool) -> None:
         self._has_called_model = True
-        if records_gradients:
+        if is_of_turn:
             self._trained.add(node)
             self._is_training = True
         elif is_in_eval_mode and node in self._trained:

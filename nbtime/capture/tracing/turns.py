@@ -47,6 +47,7 @@ def new_turns(transitions: Transitions, seen: Iterable[Site]) -> set[tuple[Site,
     sites = list(seen)
     depth = len(os.path.commonprefix([list(map(str, site.loops)) for site in sites]))
     goes_round = any(b.stack < a.stack and a.optimizer is not b.optimizer for a, b in transitions)
+    goes_round &= any(len(site.loops) == depth for site in sites)
     inner, apart = set[Site](), set[Site]()
     for site in sites:
         if len(site.loops) > depth and (repeats := transitions[site, site]):
@@ -56,10 +57,12 @@ def new_turns(transitions: Transitions, seen: Iterable[Site]) -> set[tuple[Site,
     def is_new(a: Site, b: Site) -> bool:
         if a == b:
             return a not in inner
-        if a.optimizer is b.optimizer or {a, b} & apart:
+        if {a, b} & apart or (a.optimizer is b.optimizer and not (a.loops and a.loops == b.loops)):
             return True
         if a.stack == b.stack:  # a loop over the optimizers
-            return b == next(site for site in sites if site.stack == b.stack)
+            return transitions[a, a] > 0 or b == next(
+                site for site in sites if site.stack == b.stack
+            )
         return b.stack < a.stack
 
     return {pair for pair in transitions if is_new(*pair)}
