@@ -24,7 +24,10 @@ def next_size(measured: Sequence[Measured], limit: int, room: int | None) -> int
     latest = int(fitting[-1].x)
     if latest >= capacity.NEAR * answer or _has_settled(measured, limit, answer):
         return None
-    most = APPROACH * answer
+    # A prediction that has just fallen may fall as far again.
+    before = capacity.predicted(measured[:-1], limit) if len(measured) > 2 else None
+    most = APPROACH * answer * min(answer / (before or answer), 1)
+    most = max(most, min(CAREFUL_GROWTH * latest, (latest + answer) / 2))
     if room is not None and room < limit:
         most = min(most, capacity.predicted(measured, room) or 0)
     # The code may need multiples of what the user's own sizes have in common.

@@ -1,0 +1,125 @@
+"""A step is one turn of the user's loop, and the wait for a batch is `data`."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import nbtime
+from tests.capture.test_steps import in_ms
+from tests.zoo import Layer, cost
+
+pytestmark = pytest.mark.usefixtures("clock")
+X = torch.ones(1)
+
+
+class Learner:
+    def __init__(self, ms):
+        self.model = Layer(ms)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+
+    def update(self):
+        self.model(X).sum().backward()
+        self.optimizer.step()
+
+    def predict(self):
+        self.model.eval()
+        with torch.no_grad():
+            self.model(X)
+        self.model.train()
+
+
+def batches(count):
+    for _ in range(count):
+        cost(10)
+        yield X
+
+
+def gan(a, b):
+    for _ in range(3):
+        a.update()
+        b.update()
+
+
+def real_then_fake(a, b):
+    for _ in range(3):
+        a.update()
+        a.update()
+        b.update()
+
+
+def critic(a, b):
+    for _ in range(3):
+        for _ in range(5):
+            a.update()
+        b.update()
+
+
+def one_after_another(a, b):
+    for _ in range(2):
+        for _ in range(2):
+            a.update()
+        for _ in range(2):
+            b.update()
+
+
+def folds(a, b):
+    for learner in (a, b):
+        for _ in range(2):
+            learner.update()
+
+
+def validation(a, b):
+    for _ in range(2):
+        for _ in DataLoader(range(2)):
+            a.update()
+        for _ in DataLoader(range(4)):
+            a.predict()
+
+
+def pseudo_labels(a, b):
+    for _ in DataLoader(range(3)):
+        a.predict()
+        a.update()
+
+
+@pytest.mark.parametrize(
+    "loop, totals",
+    [
+        (gan, [3] * 3),
+        (real_then_fake, [4] * 3),
+        (critic, [7] * 3),
+        (one_after_another, [1, 1, 2, 2] * 2),
+        (folds, [1, 1, 2, 2]),
+        (validation, [1] * 4),
+        (pseudo_labels, [2] * 3),
+    ],
+)
+def test_a_step_is_one_turn(loop, totals):
+    a, b = Learner(1), Learner(2)
+    assert in_ms(nbtime.profile(lambda: loop(a, b), once=True), "total") == totals
+
+
+@pytest.mark.parametrize("inner", [list, dict.items, lambda parts: (key for key in parts)])
+def test_the_wait_for_a_generator_is_data_whatever_loop_is_inside(inner):
+    learner = Learner(1)
+
+    def epoch():
+        for _ in batches(3):
+            for _ in inner({"a": 1, "b": 2}):
+                learner.model(X).sum().backward()
+            learner.optimizer.step()
+
+    code = epoch.__code__
+    assert in_ms(nbtime.profile(epoch, once=True), "total", "data") == [(12, 10)] * 3
+    assert epoch.__code__ is code
+
+
+def test_percentiles_need_enough_steps():
+    learner = Learner(1)
+
+    def shown(count):
+        return repr(nbtime.profile(lambda: [learner.update() for _ in range(count)], once=True))
+
+    assert "p95" not in shown(5) and "p99" not in shown(5)
+    assert "p95" in shown(30) and "p99" not in shown(30)
+    assert "p99" in shown(120)
