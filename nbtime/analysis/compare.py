@@ -213,7 +213,8 @@ def _hidden_rows(tree: ModuleTree) -> dict[RowKey, float]:
     """The modules that compiled code runs with no time of their own, with their shared time."""
     sharing = Sharing(tree)
     shared = {row.key: sharing.seconds([row.key]) for row in tree.rows if row.total_s is None}
-    may_run_eagerly = {r.key for r in tree.rows if r.status == "no kernel" and tree.graph_breaks}
+    is_untimed = Code.BETWEEN_GRAPHS in map(code_of, tree.notes)
+    may_run_eagerly = {r.key for r in tree.rows if r.status == "no kernel" and is_untimed}
     return {key: time for key, time in shared.items() if time or key in may_run_eagerly}
 
 

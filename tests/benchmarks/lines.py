@@ -1,13 +1,16 @@
 """The line table on the real clock: planted costs, line_profiler's verdict, and its own cost."""
 
+import statistics
+import time
+
 import torch
 from torch import nn
 
 import nbtime
 from nbtime import units
 from tests.benchmarks import faults
-from tests.benchmarks.tools import PERCENT, Figure, at_most, must_miss, one_thread
-from tests.zoo import MS, cost, small_gpt2
+from tests.benchmarks.tools import PERCENT, Figure, at_most, must_miss, one_thread, seconds
+from tests.zoo import MS, small_gpt2
 
 TIMES = "{:.2f}×".format
 
@@ -40,19 +43,23 @@ class SlowBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        cost(ctx.ms)
+        time.sleep(ctx.ms * MS)
         return grad, None
+
+
+def _plain_sleep(ms):
+    return statistics.median(seconds(lambda: time.sleep(ms * MS)) for _ in range(7))
 
 
 def _planted_errors():
     x = torch.ones(2, requires_grad=True)
 
     def step():
-        cost(2)
+        time.sleep(2 * MS)
         y = SlowBackward.apply(x, 8)
-        cost(5)
+        time.sleep(5 * MS)
         y = SlowBackward.apply(y, 3)
-        cost(4)
+        time.sleep(4 * MS)
         y = SlowBackward.apply(y, 6)
         y.sum().backward()
 
@@ -60,12 +67,12 @@ def _planted_errors():
     planted = {"forward_s": (rows[0:6:2], (2, 5, 4)), "backward_s": (rows[1:6:2], (8, 3, 6))}
     for column, (lines, costs) in planted.items():
         pairs = zip(lines, costs, strict=True)
-        errors = [abs(getattr(row, column) / (ms * MS) - 1) for row, ms in pairs]
+        errors = [abs(getattr(row, column) / _plain_sleep(ms) - 1) for row, ms in pairs]
         yield at_most(f"the worst line's error in {column}", max(errors), 0.05, PERCENT)
 
 
 def planted_lines():
-    """busy waits of 2 to 8 ms, in lines that do as little else as they can"""
+    """sleeps of 2 to 8 ms beside a plain clock, in lines that do as little else as they can"""
     forward, backward = _planted_errors()
     yield from (forward, backward)
     with faults.lines_without_marks():

@@ -180,7 +180,42 @@ def test_modules_keep_their_rows_across_a_graph_break():
     assert [(one.file, one.code) for one in tree.graph_breaks] == [
         (__file__, "torch._dynamo.graph_break()")
     ]
-    assert said(tree, Code.BETWEEN_GRAPHS)
+    assert not said(tree, Code.BETWEEN_GRAPHS)
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList([Breaking(), Breaking()]), nn.Linear(2, 2)
+        self.head.register_forward_hook(torch.compiler.disable(lambda *_: zoo.cost(7)))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def test_modules_that_run_eagerly_between_graphs_have_their_times():
+    model, x = torch.compile(Looping()), leaf()
+    model(x).sum().backward()
+    frames = dict(counters["frames"])
+    tree = tree_of(lambda: model(x))
+    found = self_times(tree)
+    assert found["model.head"] == (7, 0) and "model" not in found
+    for block in ("model.blocks.0", "model.blocks.1"):
+        assert [found[block + path] for path in ("", ".before", ".after")] == [
+            (5, 6),
+            (1, 2),
+            (3, 4),
+        ]
+        assert [named_rows(tree)[block + path]["calls"] for path in ("", ".after")] == [1, 1]
+    assert dict(counters["frames"]) == frames and sys.getprofile() is None
+
+    sys.setprofile(theirs := torch.compiler.disable(lambda *_: None))
+    try:
+        assert said(tree_of(lambda: model(x)), Code.BETWEEN_GRAPHS) and sys.getprofile() is theirs
+    finally:
+        sys.setprofile(None)
 
 
 def test_a_fused_kernel_is_shared_and_the_state_goes_back():
@@ -259,7 +294,7 @@ def test_a_compiled_function_with_no_twin_is_refused_with_the_reason():
         tree_of(lambda: step(leaf()))
 
 
-def test_a_compiled_function_that_runs_its_model_eagerly_is_refused_with_its_breaks():
+def test_a_compiled_function_that_runs_its_model_eagerly_has_a_tree():
     model = nn.Sequential(nn.ReLU())
 
     @torch.compile
@@ -268,9 +303,8 @@ def test_a_compiled_function_that_runs_its_model_eagerly_is_refused_with_its_bre
             torch._dynamo.graph_break()
             model(x)
 
-    with pytest.raises(nbtime.UsageError, match="No module ran in a compiled graph") as refusal:
-        tree_of(lambda: step(leaf()), backward=False)
-    assert "test_inside.py:" in str(refusal.value) or torch.__version__ < "2.7"
+    found = named_rows(tree_of(lambda: step(leaf()), backward=False))
+    assert (found["model"]["calls"], found["model.0"]["calls"]) == (2, 2)
 
 
 def test_the_flag_on_eager_code_changes_nothing_and_says_so():

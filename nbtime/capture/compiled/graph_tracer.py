@@ -103,14 +103,14 @@ class GraphTracer:
         variables, names = objects.local_variables(frame), frame.f_globals
         base = self._base(callers.holder(frame))
         outermost = (callers.module_at(source, variables, names) for source in self._outermost)
-        key = (base, *(self._row(module, base) for module in outermost))
+        key = (base, *(placement.row_of(self._tracer, module, base) for module in outermost))
         if key not in self._placements:
             with self._session.pause():
                 calls = self._twin.module_calls
                 rows: dict[Stack, Node] = {(): base}
                 for stack in calls:
                     module = callers.module_at(stack[-1], variables, names)
-                    rows[stack] = self._row(module, rows[stack[:-1]])
+                    rows[stack] = placement.row_of(self._tracer, module, rows[stack[:-1]])
                 self._placements[key] = Placement(base, rows, calls, self._shared)
         return self._placements[key]
 
@@ -119,13 +119,4 @@ class GraphTracer:
         assert caller
         if isinstance(holder, torch.optim.Optimizer):
             return self._tracer.optimizer_row(holder)
-        return self._row(holder, caller)
-
-    def _row(self, module: torch.nn.Module | None, caller: Node) -> Node:
-        """A module that has no row, such as one made on the fly, is part of its caller."""
-        if module is None:
-            return caller
-        routes = self._tracer.roots.wrapped.get(module) or self._tracer.places_of(module, caller)
-        if routes is None or caller in routes.nodes:
-            return caller
-        return routes.pick(caller.accounts[LATER])
+        return placement.row_of(self._tracer, holder, caller)

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.capture.compiled import breaks, callers, labels, twin
+from nbtime.capture.compiled.eager_calls import EagerCalls
 from nbtime.capture.compiled.graph_tracer import GraphTracer
 from nbtime.capture.compiled.placement import SharedRows
 from nbtime.capture.compiled.survey import Survey, graph_names
@@ -34,6 +35,7 @@ class Insides:
     def __init__(self, session: Session, tracer: StatementTracer) -> None:
         self._session, self._tracer = session, tracer
         self._shared = SharedRows(tracer.roots)
+        self._eager = EagerCalls(tracer)
         self._namespaces: list[dict[str, Any]] = []
         #: For each of the user's compiled graphs that has been called; None if it has no twin.
         self._graphs: dict[Call, GraphTracer | None] = {}
@@ -67,6 +69,10 @@ class Insides:
                     yield from private_compiler.pieces_of(names.get(name)) or [(names, name)]
 
     def _stand_in(self) -> None:
+        if self._refusals:  # Without its graphs' rows, a module is better left as one.
+            self._eager.rows.clear()
+        else:
+            self._eager.watch(self._session.undo)
         for graph in filter(None, self._graphs.values()):
             graph.start_run()
         for names, name in self._places():
@@ -84,7 +90,8 @@ class Insides:
             try:
                 if not self._tracer.may_charge_compiled_code():
                     return original(*args)
-                return self._call(original, compiler, sys._getframe(1), args)
+                with self._eager.paused():
+                    return self._call(original, compiler, sys._getframe(1), args)
             finally:
                 private.swap_frame_compiler(compiler)
 
@@ -130,15 +137,11 @@ class Insides:
     def why_no_module(self) -> str:
         if self._refusals:
             return self._refusals[0]
-        places = units.listing([one.place for one in self._breaks or ()])
-        return (
-            "No module ran in a compiled graph, and those that a compiled function runs eagerly "
-            "cannot be seen." + (f" Its graph breaks at {places}." if places else "")
-        )
+        return "No module ran in the compiled code."
 
     def add_to(self, tree: ModuleTree) -> None:
         graphs = list(filter(None, self._graphs.values()))
-        seen = {row for graph in graphs for row in graph.rows()}
+        seen = {row for graph in graphs for row in graph.rows()} | self._eager.rows
         closed = labels.finish(tree, seen, self._shared.owners)
         tree.graph_breaks = self._breaks
         tree.notes += self._notes(len(graphs), closed)
@@ -151,7 +154,7 @@ class Insides:
                 f"markers, in {units.seconds(self._compile_s)}. The untraced time is that of "
                 "your own compiled code, which is left as it was.",
             )
-        if twins and self._breaks:
+        if twins and self._breaks and (self._eager.was_blocked or self._refusals):
             yield Note(
                 Code.BETWEEN_GRAPHS,
                 "What runs eagerly between graphs, modules included, is self time of the row that "

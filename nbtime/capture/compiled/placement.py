@@ -3,11 +3,14 @@
 import collections
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
+
 from nbtime import units
 from nbtime.capture.compiled.owners import Owners, Stack
-from nbtime.capture.tracing.accounts import BACKWARD, OUTSIDE, Account, Node
+from nbtime.capture.tracing.accounts import BACKWARD, LATER, OUTSIDE, Account, Node
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.roots import Roots
+from nbtime.capture.tracing.statement import StatementTracer
 
 #: A shared row's name lists so many owners.
 NAMED_OWNERS = 3
@@ -85,6 +88,16 @@ class Placement:
         above = set(self.base.lineage())
         between = [n for n in row.lineage() if n is not row and n in self.calls and n not in above]
         return [] if row is self.base else [*reversed(between), row]
+
+
+def row_of(tracer: StatementTracer, module: torch.nn.Module | None, caller: Node) -> Node:
+    """A module that has no row, such as one made on the fly, is part of its caller."""
+    if module is None:
+        return caller
+    routes = tracer.roots.wrapped.get(module) or tracer.places_of(module, caller)
+    if routes is None or caller in routes.nodes:
+        return caller
+    return routes.pick(caller.accounts[LATER])
 
 
 def account_of(node: Node, phase: int) -> Account:

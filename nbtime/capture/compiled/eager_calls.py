@@ -1,0 +1,78 @@
+"""Timing the modules that compiled code runs eagerly, between its graphs.
+
+A hook or a patch would fail Dynamo's guards. Python's profile function is invisible to them.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+
+import torch
+
+from nbtime.capture.compiled import placement
+from nbtime.capture.runtime import compiled_regions, private
+from nbtime.capture.runtime.session import Undo
+from nbtime.capture.tracing.accounts import BACKWARD, Account, Node
+from nbtime.capture.tracing.statement import StatementTracer
+
+
+class EagerCalls:
+    def __init__(self, tracer: StatementTracer) -> None:
+        self._tracer = tracer
+        #: The modules that have been called.
+        self.rows: set[Node] = set()
+        #: Whether another profile function was in the way.
+        self.was_blocked = False
+        #: The calls under way, each with the account that it interrupted.
+        self._calls: list[tuple[types.FrameType, Account]] = []
+        module_call = getattr(torch.nn.Module, private.PLAIN_CALL).__code__
+        switch = private.outside_compiler(self._switch)
+
+        @private.never_compiled
+        def hear(frame: types.FrameType, event: str, argument: object) -> None:
+            if frame.f_code is module_call and event in ("call", "return"):
+                switch(frame, event == "call")
+
+        self._hear = hear
+
+    def watch(self, undo: Undo) -> None:
+        undo.push_hook(self._stop)
+        undo.push(self._calls.clear)
+        compiled_regions.watch(undo, entered=self._start, left=self._stop)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Round a graph, which calls no module and must not be slowed."""
+        was_on = sys.getprofile() is self._hear
+        self._stop()
+        try:
+            yield
+        finally:
+            if was_on:
+                sys.setprofile(self._hear)
+
+    def _start(self) -> None:
+        if sys.getprofile() is not None:
+            self.was_blocked = True
+        elif self._tracer.may_charge_compiled_code():
+            sys.setprofile(self._hear)
+
+    def _stop(self) -> None:
+        if sys.getprofile() is self._hear:
+            sys.setprofile(None)
+
+    def _switch(self, frame: types.FrameType, is_starting: bool) -> None:
+        lane = self._tracer.lane
+        outer = lane.account
+        if not is_starting:
+            if self._calls and self._calls[-1][0] is frame:
+                lane.switch(self._calls.pop()[1])
+        elif outer.node and self._tracer.may_charge_compiled_code():
+            module = frame.f_locals["self"]
+            if (row := placement.row_of(self._tracer, module, outer.node)) is not outer.node:
+                account = lane.account_for(row)
+                account.calls += account.phase != BACKWARD
+                self.rows.add(row)
+                self._calls.append((frame, outer))
+                lane.switch(account)
