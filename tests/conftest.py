@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -25,9 +26,10 @@ def clock(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def machine_is_quiet(monkeypatch):
+def machine_is_quiet():
     """Other tests take the CPUs, which must change no result."""
-    monkeypatch.setattr(machine, "seconds_waited", lambda thread=None: 0.0)
+    with mock.patch.object(machine, "seconds_waited", lambda thread=None: 0.0):
+        yield
 
 
 @pytest.fixture(autouse=True)

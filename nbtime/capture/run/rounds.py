@@ -174,7 +174,8 @@ class Rounds(Generic[_Meter]):
         while self._is_live(meter):
             self.take(meter)
             spent, count = self.elapsed - start, len(meter.samples)
-            if (spent >= next_look and count > 1) or count >= MAX_ROUNDS:
+            is_due = (spent >= next_look and count > 1) or count >= MAX_ROUNDS
+            if is_due and self._is_live(meter):
                 next_look = spent + seconds / 4
                 is_late = spent >= SUSTAINED_BUDGETS * seconds or count >= MAX_ROUNDS
                 is_open = not (is_late or sustained.blocks(meter.samples).do_agree)
@@ -193,7 +194,7 @@ class Rounds(Generic[_Meter]):
         for _ in range(MAX_UNSTEADY_CALLS):
             while len(meter.samples) < 2 and self._is_live(meter):
                 self.take(meter)
-            if len(meter.samples) < 2:
+            if not self._is_live(meter):  # Then the ranks may differ in their samples.
                 return
             earlier, later = meter.samples
             is_unsteady = earlier > UNSTEADY_FACTOR * later + UNSTEADY_S
