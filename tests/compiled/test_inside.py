@@ -97,7 +97,7 @@ def test_eager_calls_and_the_allocation_log_use_the_same_rows():
     first = named_rows(tree)["model.first"]
     assert first["calls"] == 2
     first = named_rows(tree_of(lambda: model(x), memory=True))["model.first"]
-    assert first["allocated_bytes"] == (None if torch.__version__ < "2.7" else 2 * x.nbytes)
+    assert first["allocated_bytes"] == 2 * x.nbytes
 
 
 def test_blocks_that_share_a_graph_keep_their_own_rows():

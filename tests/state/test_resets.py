@@ -254,4 +254,4 @@ def test_the_peak_of_a_leaking_step_is_one_calls(holder, trains):
     globals()["TOTAL"] = 0
     assert repeated.allocations.total_peak_bytes == once.allocations.total_peak_bytes
     (note,) = [note for note in repeated.notes if note.code is Code.LEAK]
-    assert note.topic == holder and "KiB" in note
+    assert note.topic == holder and ("4 B or more" if torch.__version__ < "2.7" else "KiB") in note

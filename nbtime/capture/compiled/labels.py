@@ -56,7 +56,7 @@ def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]])
     opened = in_graphs | {row.key for row in tree.rows if row.status == "compiled"}
     below, sharing = _under(tree.rows, opened), Sharing(tree)
     inside = in_graphs | below | set(names)
-    # The allocation log is of a run without compiling, in which torch 2.6 still hides the modules.
+    # The allocation log is of a run without compiling, in which torch 2.6 may hide the modules.
     is_logged = any(row.allocated_bytes for row in tree.rows if row.key in below)
     for position, row in enumerate(tree.rows):
         if row.key not in inside:

@@ -140,8 +140,10 @@ class Inspector:
         for name in dict.fromkeys(change.name for change in leaks):
             is_its = re.compile(rf"(?<![\w.]){re.escape(name)}(?!\w)").search
             if nbytes := sum(one.nbytes for one in log.storages if is_its(one.holder or "")):
+                # Without `savers`, what a graph keeps cannot be seen.
+                size = units.size(nbytes) + (" or more" if log.savers is None else "")
                 text = (
-                    f"Possible leak: {name} grows with every call, and keeps {units.size(nbytes)} "
+                    f"Possible leak: {name} grows with every call, and keeps {size} "
                     "of each call's tensors alive."
                 )
                 yield Note(Code.LEAK, text, topic=name)

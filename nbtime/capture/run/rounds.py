@@ -119,10 +119,12 @@ class Rounds(Generic[_Meter]):
             with self._point.until_interrupted(), self._kept_whole():
                 self._point.choose_resets()
                 self._start = self._point.session.now()
-                self._point.machine = observed = machine.Machine(self._point.session.clock)
+                if not self._point.options.once:
+                    self._point.machine = machine.Machine(self._point.session.clock)
                 while not self._finishes(take_samples):
                     self._start_again()
-                self._point.machine_conditions = observed.conditions()
+                if self._point.machine:
+                    self._point.machine_conditions = self._point.machine.conditions()
 
     def _finishes(self, take_samples: Callable[[], None]) -> bool:
         try:
