@@ -47,17 +47,17 @@ def _call(layer, *units):
     return lambda: model(x)
 
 
-def _is_slower(pair):
+def _is_slower(pair, without_verdict):
     try:
         return bool(nbtime.compare(*pair, margin=MARGIN).slower)
     except nbtime.UsageError:  # No verdict, as on a busy machine.
-        return False
+        return without_verdict
 
 
-def _failures(pairs):
+def _failures(pairs, without_verdict=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A warning fails no test, so it catches nothing.
-        return sum(map(_is_slower, pairs))
+        return sum(_is_slower(pair, without_verdict) for pair in pairs)
 
 
 def _trials(measure, layer, plantings):
@@ -90,7 +90,8 @@ def _figures(layer):
         yield Figure(
             f"{kind}: unchanged, over its baseline", f"{ratios[0]:.2f}× to {ratios[-1]:.2f}×"
         )
-        yield at_most(f"{kind}: unchanged, fails", _failures(unchanged), 1, str)
+        failed = _failures(unchanged, without_verdict=True)  # The error fails a test too.
+        yield at_most(f"{kind}: unchanged, fails", failed, 1, str)
         for name, pairs in trials.items():
             figure = at_least(f"{kind}: {name}, caught", _failures(pairs), 19, str)
             yield figure
