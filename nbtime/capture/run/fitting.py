@@ -15,28 +15,25 @@ MAX_SIZES = 8
 SETTLED = 0.01
 
 
-def next_size(measured: Sequence[Measured], limit: int, room: int | None) -> int | None:
+def next_size(measured: Sequence[Measured], limit: int, room: int) -> int | None:
     """None once there is no need for another, or no `room` for it in bytes."""
     answer = capacity.predicted(measured, limit)
     fitting = [size for size in measured if size.peak <= limit]
     if not (answer and fitting and all(isinstance(size.x, int) for size in measured)):
         return None
     latest = int(fitting[-1].x)
-    if latest >= capacity.NEAR * answer or _has_settled(measured, limit, answer):
+    before = capacity.predicted(measured[:-1], limit) if len(measured) > 2 else None
+    is_exact = capacity.is_exact(measured)
+    has_settled = len(measured) > 3 and before and is_exact and abs(answer / before - 1) < SETTLED
+    if latest >= capacity.NEAR * answer or has_settled:
         return None
     # A prediction that has just fallen may fall as far again.
-    before = capacity.predicted(measured[:-1], limit) if len(measured) > 2 else None
     most = APPROACH * answer * min(answer / (before or answer), 1)
     most = max(most, min(CAREFUL_GROWTH * latest, (latest + answer) / 2))
-    if room is not None and room < limit:
+    if room < limit:
         most = min(most, capacity.predicted(measured, room) or 0)
     # The code may need multiples of what the user's own sizes have in common.
     unit = math.gcd(*(int(size.x) for size in measured))
-    growth = GROWTH if capacity.is_exact(measured) else CAREFUL_GROWTH
+    growth = GROWTH if is_exact else CAREFUL_GROWTH
     size = int(min(growth * latest, most)) // unit * unit
     return size if size > latest else None
-
-
-def _has_settled(measured: Sequence[Measured], limit: int, answer: float) -> bool:
-    before = capacity.predicted(measured[:-1], limit) if len(measured) > 3 else None
-    return bool(before and capacity.is_exact(measured) and abs(answer / before - 1) < SETTLED)

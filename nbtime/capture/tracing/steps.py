@@ -247,8 +247,9 @@ class RunSteps(StepLog):
         self._sites[site] = None
         self._site, self._has_called_model, self._is_training = site, False, False
 
-    def _in_turns(self, pieces: Iterable[_Piece]) -> list[_Piece]:
-        starts, joined = turns.new_turns(self._transitions, self._sites), list[_Piece]()
+    @staticmethod
+    def _in_turns(pieces: Iterable[_Piece], starts: set[tuple[Site, Site]]) -> list[_Piece]:
+        joined: list[_Piece] = []
         for piece in pieces:
             if joined and piece.transition and piece.transition not in starts:
                 joined[-1] = _Piece(None, _plus(joined[-1].times, piece.times))
@@ -260,12 +261,15 @@ class RunSteps(StepLog):
         """Empty unless there are several."""
         self._settle(wait=True)
         top = _top(filter(None, self._counts), self._counts)
-        within_turns = self._transitions.keys() - turns.new_turns(self._transitions, self._sites)
+        starts = turns.new_turns(self._transitions, self._sites)
+        within_turns = self._transitions.keys() - starts
         count = self._counts[top] - sum(map(self._transitions.__getitem__, within_turns))
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
-            first, latest = _joined(self._in_turns([*self._first, *self._latest]), top), []
+            first, latest = _joined(self._in_turns([*self._first, *self._latest], starts), top), []
         else:
-            first, latest = (_joined(self._in_turns(p), top) for p in (self._first, self._latest))
+            first, latest = (
+                _joined(self._in_turns(p, starts), top) for p in (self._first, self._latest)
+            )
             if within_turns:  # These may lack their end, or their start.
                 first = first[:-1]
             latest = latest if len(self._counts) == 1 and not within_turns else latest[1:]
