@@ -71,10 +71,20 @@ def _planted_errors():
         yield at_most(f"the worst line's error in {column}", max(errors), 0.05, PERCENT)
 
 
+def _busy_wait_error():
+    def step():
+        end = time.perf_counter() + 5 * MS
+        while time.perf_counter() < end:
+            pass
+
+    return abs(lines_of(step).total_s / (5 * MS) - 1)
+
+
 def planted_lines():
     """sleeps of 2 to 8 ms beside a plain clock, in lines that do as little else as they can"""
     forward, backward = _planted_errors()
     yield from (forward, backward)
+    yield Figure("a busy wait's error, which is a known limit", PERCENT(_busy_wait_error()))
     with faults.lines_without_marks():
         yield must_miss("no marks for the lines", list(_planted_errors())[1], backward)
 

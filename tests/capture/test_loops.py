@@ -82,6 +82,49 @@ def pseudo_labels(a, b):
         a.update()
 
 
+def alternating(a, b):
+    for turn in range(4):
+        if turn % 2 == 0:
+            a.update()
+        if turn % 2 == 1:
+            b.update()
+
+
+def alternating_by_index(a, b):
+    for _ in range(2):
+        for turn in range(4):
+            (a, b)[turn % 2].update()
+
+
+def loop_over_optimizers(a, b):
+    for _ in range(3):
+        for learner in (a, b):
+            learner.update()
+
+
+def critic_in_a_while_loop(a, b):
+    left = 3
+    while left := left - 1:
+        cost(10)
+        for _ in range(5):
+            a.update()
+        b.update()
+
+
+def validation_with_gradients(a, b):
+    for _ in range(2):
+        for _ in range(2):
+            a.update()
+        for _ in range(4):
+            a.model(X)
+
+
+def one_function_trains_and_validates(a, b):
+    for is_training in (True, False) * 2:
+        for _ in range(2):
+            a.update() if is_training else a.model(X)
+
+
 @pytest.mark.parametrize(
     "loop, totals",
     [
@@ -92,6 +135,12 @@ def pseudo_labels(a, b):
         (folds, [1, 1, 2, 2]),
         (validation, [1] * 4),
         (pseudo_labels, [2] * 3),
+        (alternating, [1, 2] * 2),
+        (alternating_by_index, [1, 2] * 4),
+        (loop_over_optimizers, [3] * 3),
+        (critic_in_a_while_loop, [17] * 2),
+        (validation_with_gradients, [1] * 4),
+        (one_function_trains_and_validates, [1] * 4),
     ],
 )
 def test_a_step_is_one_turn(loop, totals):
@@ -112,6 +161,40 @@ def test_the_wait_for_a_generator_is_data_whatever_loop_is_inside(inner):
     code = epoch.__code__
     assert in_ms(nbtime.profile(epoch, once=True), "total", "data") == [(12, 10)] * 3
     assert epoch.__code__ is code
+
+
+@pytest.mark.parametrize(
+    "predict",
+    [
+        lambda model: [model(x) for x in batches(3)],
+        lambda model: sum(model(x) for x in batches(3)),
+        lambda model: {i: model(x) for i, x in enumerate(batches(3))},
+    ],
+)
+def test_a_comprehensions_wait_for_a_generator_is_data(predict):
+    model = Layer(1)
+    assert (
+        in_ms(nbtime.profile(lambda: predict(model), once=True), "total", "data") == [(11, 10)] * 3
+    )
+
+
+def test_loops_in_inner_scopes_run_as_they_are_written():
+    model, seen = Layer(1), []
+
+    def step():
+        class Table:
+            for letter in "ab":
+                seen.append(letter)
+
+        def inner(rows=[n for n in range(2)]):  # noqa: B006, C416
+            return [[n for n in range(row)] for row in rows]  # noqa: C416
+
+        for row in (lambda: [len(one) for one in inner()])():
+            seen.append(row)
+        return model(X)
+
+    nbtime.profile(step, once=True)
+    assert seen == ["a", "b", 0, 1]
 
 
 def test_percentiles_need_enough_steps():

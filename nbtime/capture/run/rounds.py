@@ -174,7 +174,9 @@ class Rounds(Generic[_Meter]):
         """Sample one meter with no break, until blocks of its samples agree."""
         start, next_look = self.elapsed, seconds
         while self._is_live(meter):
-            self.take(meter)
+            # Workers would get ahead during the reference, so it keeps to the part left out.
+            is_left_out = self.elapsed - start < seconds / 4
+            self.take(meter, times_machine=is_left_out or not meter.variant.has_background_work)
             spent, count = self.elapsed - start, len(meter.samples)
             is_due = (spent >= next_look and count > 1) or count >= MAX_ROUNDS
             if is_due and self._is_live(meter):
@@ -262,12 +264,12 @@ class Rounds(Generic[_Meter]):
         for meter in self.live:
             meter.drop(count)
 
-    def take(self, meter: _Meter) -> float:
+    def take(self, meter: _Meter, times_machine: bool = True) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
         point, took, is_slow = self._point, 0.0, 0.0
         if point.has_listener:
             point.tell(self._status())
-        if point.machine and point.machine.is_due:
+        if times_machine and point.machine and point.machine.is_due:
             with point.session.pause():
                 point.machine.time_reference()
         with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):

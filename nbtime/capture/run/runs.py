@@ -1,8 +1,10 @@
 """Sampling whole runs of a statement, traced and untraced in turn, and when to stop."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from nbtime.capture.run import weights
@@ -20,13 +22,15 @@ MIN_RUNS = 5
 #: From here on, sampling stops as soon as the total is known closely.
 ENOUGH_RUNS, ENOUGH_S = 20, 0.3
 MAX_RUNS = 200
+#: With work in the background, up to so many traced runs follow one another for about this long.
+MAX_BACK_TO_BACK, BACK_TO_BACK_S = 16, 0.05
 
 
 @dataclass(frozen=True)
 class Run:
     #: The nodes that there were after it, and their accounts.
     nodes: list[Node]
-    reading: rows.Reading
+    counters: rows.Counters
     #: Each region's time with all that it calls, and each phase's time in regions.
     enclosed: dict[Node, float]
     steps: list[Step]
@@ -100,9 +104,25 @@ class TracedMeter(_RunMeter):
         return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps(), waits)
 
     def sample(self) -> None:
-        self._run()
-        self.runs.append(run := self.read())
-        self.samples.append(float(rows.self_times(run.reading).sum()))
+        with self._tracer.patched() if self.number > 1 else contextlib.nullcontext():
+            for _ in range(self.number):
+                self._run()
+                self.runs.append(run := self.read())
+                self.samples.append(run.counters.total_s)
+        self.number = self._back_to_back()
+
+    def _back_to_back(self) -> int:
+        """A loader's workers get ahead during all that nbtime does between two runs."""
+        variant, latest = self.variant, self.samples[-MAX_BACK_TO_BACK:]
+        is_alone = not (variant.needs_preparing or self._point.ranks.are_several)
+        if not (variant.has_background_work and is_alone and len(latest) == MAX_BACK_TO_BACK):
+            return 1
+        fitting = BACK_TO_BACK_S / max(fmean(latest), BACK_TO_BACK_S / MAX_BACK_TO_BACK)
+        return max(int(fitting), 1)
+
+    def start_again(self) -> None:
+        super().start_again()
+        self.number = 1
 
     @property
     def columns(self) -> list[list[Any]]:

@@ -178,7 +178,8 @@ class _Subject:
             self._require_a_module()
         traced, untraced = self.traced.samples, self.untraced.samples
         point.finish_sampling(variant, traced)
-        calls = [run.reading[..., rows.CALLS].tobytes().rstrip(b"\0") for run in self.traced.runs]
+        readings = (run.counters.reading() for run in self.traced.runs)
+        calls = [reading[..., rows.CALLS].tobytes().rstrip(b"\0") for reading in readings]
         shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
         untraced_shares = weights.of_runs(
             variant.work, self.untraced.turns, untraced, [0] * len(untraced)
@@ -188,7 +189,7 @@ class _Subject:
         runs = [self.traced.runs[i] for i in shares] or [self._first]
         self._inspector.extra_runs(fmean(untraced or traced or [0.0]))
         self._tracer.roots.count_again()
-        typical = sorted(runs, key=lambda run: rows.self_times(run.reading).sum())[len(runs) // 2]
+        typical = sorted(runs, key=lambda run: run.counters.total_s)[len(runs) // 2]
         tree = ModuleTree(
             rows=self._rows(runs, list(shares.values()) or None),
             steps=typical.steps,
@@ -217,9 +218,9 @@ class _Subject:
     def _rows(self, runs: list[Run], shares: list[float] | None) -> list[Row]:
         nodes = list(self._tracer.roots.nodes())
         position = {node: i for i, node in enumerate(nodes)}
-        table = numpy.zeros((len(runs), len(nodes), *runs[0].reading.shape[1:]))
+        table = numpy.zeros((len(runs), len(nodes), *runs[0].counters.reading().shape[1:]))
         for line, run in zip(table, runs, strict=True):
-            line[[position[node] for node in run.nodes]] = run.reading
+            line[[position[node] for node in run.nodes]] = run.counters.reading()
         samples = table[..., rows.SECONDS].sum(axis=2).T.tolist()
         enclosed = {
             node: float(numpy.average([run.enclosed.get(node, 0.0) for run in runs], 0, shares))

@@ -245,7 +245,8 @@ class Decoration:
             for node, each in zip(nodes, waited, strict=True)
             if node.waiting.calls
         }
-        table = rows.build(nodes, rows.read(nodes), samples, bool(tracer.stopwatches), waits=waits)
+        reading = rows.read(nodes).reading()
+        table = rows.build(nodes, reading, samples, bool(tracer.stopwatches), waits=waits)
         root_calls = nodes[0].accounts[FIRST].calls + nodes[0].accounts[LATER].calls
         runs = root_calls or entries
         timed_runs = runs - tally.estimated_runs if root_calls else self._entries

@@ -1,4 +1,4 @@
-"""A function's code, compiled again so that each `for` loop reads its items through nbtime.
+"""A function's code, compiled again so that its loops read their items through nbtime.
 
 No hook sees a loop advance an iterator, short of tracing every line.
 """
@@ -13,8 +13,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-#: Given a loop's place and its iterable, returns what the loop is to read.
-Reader = Callable[[object, Any], Any]
+#: Returns what a loop is to read, given its place, its iterable, and whether it is a `for`
+#: statement and not a comprehension.
+Reader = Callable[[object, Any, bool], Any]
+#: The id of a code object, and the offset at which a `for` loop starts in it.
+LoopId = tuple[int, int]
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _PLACEHOLDER = "<nbtime's reader of loops>"
 #: The syntax trees of code that no file holds, such as a timed cell's.
 trees: weakref.WeakKeyDictionary[types.CodeType, ast.Module] = weakref.WeakKeyDictionary()
@@ -38,28 +42,56 @@ def for_loops(code: types.CodeType) -> list[range]:
     return [range(step.offset, step.argval) for step in steps]
 
 
+def next_loop(frame: types.FrameType) -> LoopId | None:
+    """The loop that a frame is about to start."""
+    starts = (loop.start for loop in for_loops(frame.f_code) if loop.start > frame.f_lasti)
+    return next(((id(frame.f_code), start) for start in starts), None)
+
+
 class _Rewriter(ast.NodeTransformer):
-    """Rewrites the loops of the function that starts on a line, and not those of inner ones."""
+    """Rewrites the loops of the function that starts on a line, and not those of inner scopes."""
 
     def __init__(self, first_line: int) -> None:
         self._first_line, self._is_inside = first_line, False
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if not self._is_inside:
-            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-            self._is_inside = first_line == self._first_line
-            self.generic_visit(node)
-            self._is_inside = False
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
+        if self._is_inside:
+            return node
+        decorators = getattr(node, "decorator_list", ())
+        if min(part.lineno for part in (node, *decorators)) != self._first_line:
+            return self.generic_visit(node)
+        self._is_inside = True
+        for part in node.body if isinstance(node.body, list) else [node.body]:
+            self.visit(part)
+        self._is_inside = False
         return node
+
+    def visit_ClassDef(self, node: ast.ClassDef | ast.AsyncFunctionDef) -> ast.AST:
+        return node if self._is_inside else self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         if self._is_inside:
-            reader = ast.Attribute(ast.Constant(_PLACEHOLDER), "__call__", ast.Load())
-            numbers = (self._first_line, node.lineno, node.col_offset)
-            place = ast.Tuple([ast.Constant(number) for number in numbers], ast.Load())
-            node.iter = ast.copy_location(ast.Call(reader, [place, node.iter], []), node.iter)
+            node.iter = self._read(node.iter, is_statement=True)
         return node
+
+    def visit_ListComp(self, node: _Comprehension) -> ast.AST:
+        """Only its first iterable is evaluated in the function's own scope."""
+        if not self._is_inside:
+            return self.generic_visit(node)
+        if not (first := node.generators[0]).is_async:
+            first.iter = self._read(self.visit(first.iter), is_statement=False)
+        return node
+
+    visit_Lambda, visit_AsyncFunctionDef = visit_FunctionDef, visit_ClassDef
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
+    def _read(self, iterable: ast.expr, is_statement: bool) -> ast.expr:
+        reader = ast.Attribute(ast.Constant(_PLACEHOLDER), "__call__", ast.Load())
+        numbers = (self._first_line, iterable.lineno, iterable.col_offset)
+        place = ast.Tuple([ast.Constant(number) for number in numbers], ast.Load())
+        call = ast.Call(reader, [place, iterable, ast.Constant(is_statement)], [])
+        return ast.copy_location(call, iterable)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -108,7 +140,8 @@ def _with_placeholder(code: types.CodeType, filename: str) -> types.CodeType | N
 
 def reading_through(reader: Reader, code: types.CodeType) -> types.CodeType | None:
     """None for code with no loop, or whose source is not at hand."""
-    if not for_loops(code) or (new := _with_placeholder(code, code.co_filename)) is None:
+    has_loop = any(map(for_loops, _codes(code)))
+    if not has_loop or (new := _with_placeholder(code, code.co_filename)) is None:
         return None
     constants = (reader if type(c) is str and c == _PLACEHOLDER else c for c in new.co_consts)
     names: dict[str, Any] = {

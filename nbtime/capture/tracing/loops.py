@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from nbtime.capture.runtime import compiled_regions
 from nbtime.capture.runtime.objects import is_a
 from nbtime.capture.runtime.session import Undo
 from nbtime.capture.tracing import loop_code
+from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.phases import Phases
+from nbtime.capture.tracing.steps import RunSteps
 
 _AT_HAND = (list, tuple, range, dict, set, str, torch.Tensor, numpy.ndarray, torch.nn.Module)
 _VIEWS: tuple[Iterable[Any], ...] = ({}.keys(), {}.values(), {}.items())
@@ -66,8 +69,8 @@ class DataLoops:
     """A loop reads batches if it is the innermost that may take time when a model is called, or
     one round that which has taken longer."""
 
-    def __init__(self, phases: Phases, functions: Iterable[types.FunctionType]) -> None:
-        self._phases = phases
+    def __init__(self, lane: Lane, phases: Phases, functions: Iterable[types.FunctionType]) -> None:
+        self._lane, self._phases = lane, phases
         self.running: list[_Loop] = []
         self._of_batches: set[object] = set()
         self._is_reading = False
@@ -79,7 +82,6 @@ class DataLoops:
 
     def watch(self, undo: Undo) -> None:
         if self._codes:
-            self.running.clear()
             undo.push_hook(self._step_aside)
             compiled_regions.watch(undo, entered=self._step_aside, left=self._step_in)
             self._step_in()
@@ -95,10 +97,17 @@ class DataLoops:
     def forget(self) -> None:
         self._codes = []
 
-    def _read(self, place: object, iterable: Any) -> Any:
-        if not (self._phases.may_start() and _may_take_time(iterable)):
+    def _read(self, place: object, iterable: Any, is_statement: bool) -> Any:
+        steps = self._lane.steps
+        if not (self._phases.may_start() and isinstance(steps, RunSteps)):
             return iterable
-        return _Items(self, _Loop(place, type(iterable).__name__), iter(iterable))
+        loop = loop_code.next_loop(sys._getframe(1)) if is_statement else None
+        if loop and loop in steps.turns.loops:
+            self._lane.turn()
+            steps.loop_starts(loop)
+        if _may_take_time(iterable):
+            iterable = _Items(self, _Loop(place, type(iterable).__name__), iter(iterable))
+        return steps.turns.counted(loop, iterable) if loop else iterable
 
     def next_item(self, loop: _Loop, iterator: Iterator[Any]) -> Any:
         phases = self._phases

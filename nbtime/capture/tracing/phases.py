@@ -59,8 +59,7 @@ class Phases:
         yield from ((function, self._wait) for function in phase_calls.waits())
         yield from ((function, self._collective) for function in phase_calls.collective_methods())
 
-    def start_run(self, undo: Undo) -> None:
-        self.is_inside = False
+    def patch_methods(self, undo: Undo) -> None:
         detours.take_methods(undo, self._methods)
 
     def account(self, phase: str, label: str) -> Account:

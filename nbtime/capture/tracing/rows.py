@@ -1,5 +1,7 @@
 """From accounts to the rows of a tree."""
 
+import itertools
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -17,7 +19,7 @@ from nbtime.stats import summary as stats
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
 _PASSING_KINDS = ("phase", "region", "shared")
-_COUNTERS = ("calls", "uncounted", "host_s", "lag_s")
+_counters_of = attrgetter("calls", "uncounted", "host_s", "lag_s")
 
 
 class Wait(NamedTuple):
@@ -27,18 +29,22 @@ class Wait(NamedTuple):
     samples: Sequence[float]
 
 
-def read(nodes: Iterable[Node]) -> Reading:
-    accounts = [account for node in nodes for account in node.accounts]
-    calls, uncounted, host, lag = (
-        numpy.fromiter(map(attrgetter(n), accounts), float) for n in _COUNTERS
-    )
-    return numpy.stack([calls - uncounted, numpy.maximum(host + lag, 0), host], axis=1).reshape(
-        -1, 4, 3
-    )
+class Counters:
+    """A copy of the nodes' counters. It is quick to make, since a loader's workers go on."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        accounts = [account for node in nodes for account in node.accounts]
+        self.total_s = sum(account.seconds for account in accounts)
+        self._numbers = array("d", itertools.chain.from_iterable(map(_counters_of, accounts)))
+
+    def reading(self) -> Reading:
+        calls, uncounted, host, lag = numpy.array(self._numbers).reshape(-1, 4).T
+        columns = [calls - uncounted, numpy.maximum(host + lag, 0), host]
+        return numpy.stack(columns, axis=1).reshape(-1, 4, 3)
 
 
-def self_times(reading: Reading) -> NDArray[numpy.float64]:
-    return numpy.asarray(reading[:, :, SECONDS].sum(axis=1))
+def read(nodes: Iterable[Node]) -> Counters:
+    return Counters(nodes)
 
 
 def _whole(number: float) -> int | float:

@@ -72,7 +72,7 @@ class StatementTracer:
         #: Whether modules ran on threads that work for the code, and on any others.
         self.has_workers = self.missed_other_threads = False
         self._has_tags, self._lock = False, threading.RLock()
-        self._reach = reach
+        self._reach, self._is_patched = reach, False
         self._run_frame: types.FrameType | None = None
         self._loops: DataLoops | None = None
         #: Whether the phases of a step and the user's regions get accounts of their own.
@@ -133,13 +133,39 @@ class StatementTracer:
         undo, lane = self._session.undo, self.lane
         with self._session.pause():
             self.roots.start_run()
+            if not self._is_patched:
+                self._patch()
             if self.sees_phases:
-                self._watch_phases()
+                self._start_phases()
             if self.on_start:
                 self.on_start()
         self._stepping.clear()
         undo.push(self._stop)
         undo.set_attribute(self._session, "on_pause", self._pause)
+        lane.marks = self._local.marks = Marks()
+        self.trimmer = backward.Trimmer(lane.marks)
+        lane.is_quick = lane.is_plain
+        lane.switch(self.roots.outside.accounts[OUTSIDE])
+
+    @contextlib.contextmanager
+    def patched(self) -> Iterator[None]:
+        """Patch torch once for several runs. None of the user's code may run between them."""
+        with self._session.undo.scope():
+            self._patch()
+            yield
+
+    def _patch(self) -> None:
+        undo = self._session.undo
+        undo.set_attribute(self, "_is_patched", True)
+        if self.sees_phases:
+            routes = itertools.chain(
+                self._phases.routes(self._models), self._regions.routes(), self._own_routes()
+            )
+            self._detours = self._detours or detours.Functions(routes)
+            self._detours.take(undo)
+            self._loops = self._loops or DataLoops(self.lane, self._phases, self._reach.functions)
+            self._loops.watch(undo)
+            self._phases.patch_methods(undo)
         patches.module_calls(undo, self._meet, self._calls)
         for cls, call in self._class_calls.items():
             undo.set_attribute(cls, "__call__", call)
@@ -148,24 +174,14 @@ class StatementTracer:
         patches.backward_passes(undo, self._backward)
         patches.optimizer_steps(undo, self._step_starts, self._step_ends)
         patches.closures(undo, self._wrap_closure)
-        lane.marks = self._local.marks = Marks()
-        self.trimmer = backward.Trimmer(lane.marks)
-        lane.is_quick = lane.is_plain
-        lane.switch(self.roots.outside.accounts[OUTSIDE])
 
-    def _watch_phases(self) -> None:
-        undo = self._session.undo
-        routes = itertools.chain(
-            self._phases.routes(self._models), self._regions.routes(), self._own_routes()
-        )
-        self._detours = self._detours or detours.Functions(routes)
-        self._detours.take(undo)
-        self._loops = self._loops or DataLoops(self._phases, self._reach.functions)
-        self._loops.watch(undo)
-        self._phases.start_run(undo)
+    def _start_phases(self) -> None:
+        assert self._loops
+        self._loops.running.clear()
+        self._phases.is_inside = False
         self._regions.start_run()
         self.steps = RunSteps()
-        undo.set_attribute(self.lane, "steps", self.steps)
+        self._session.undo.set_attribute(self.lane, "steps", self.steps)
 
     def _own_routes(self) -> Iterator[tuple[Any, detours.Route]]:
         for function in (threading.Condition.wait, threading.Thread.join):
@@ -361,9 +377,9 @@ class StatementTracer:
         if self.lane.steps:
             is_training = getattr(self.roots.module_at(node), "__dict__", {}).get("training", True)
             is_of_turn = torch.is_grad_enabled()
-            if not is_of_turn and (loops := self.steps.loops):
+            if not is_of_turn and (loops := self.steps.turns.position.loops):
                 with self._session.pause():
-                    is_of_turn = turns.site_of(None, self._run_frame).loops == loops
+                    is_of_turn = turns.position(self._run_frame).loops == loops
             self.steps.model_call_ended(node, is_of_turn, not is_training)
         self.trimmer.trim()
         # Reading events takes time, and is only needed to keep a long run's memory flat.
@@ -452,7 +468,7 @@ class StatementTracer:
             lane.switch(self._stepping[lane].pop())
             if lane.steps and lane.account.part is not Part.OPTIMIZER:
                 with self._session.pause():
-                    self.steps.optimizer_stepped(turns.site_of(row, self._run_frame))
+                    self.steps.optimizer_stepped(row, turns.position(self._run_frame))
             if self.watcher:
                 with self._paused(lane):
                     self.watcher.step_ended(optimizer)

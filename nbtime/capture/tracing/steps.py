@@ -10,14 +10,15 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbtime.capture.tracing import gaps, turns
 from nbtime.capture.tracing.accounts import FIRST, LATER, Node, Part
 from nbtime.capture.tracing.gaps import Gap
+from nbtime.capture.tracing.loop_code import LoopId
 from nbtime.capture.tracing.stopwatch import Stopwatch
-from nbtime.capture.tracing.turns import Site
+from nbtime.capture.tracing.turns import Crossed, Turns
 from nbtime.results.steps import Step
 
 #: A run keeps its first and its latest pieces, and a decorated model its latest steps.
@@ -36,8 +37,10 @@ class _Piece:
     times: _Times
     records_gradients: bool = False
     ends_in_backward: bool = False
-    #: For an optimizer's step: where the one before it was made, and where this one.
-    transition: tuple[Site, Site] | None = None
+    #: For an optimizer's step after the first.
+    crossed: Crossed | None = None
+    #: The time before each of these loops started, which is not in `times`.
+    before_loops: dict[LoopId, _Times] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -172,11 +175,9 @@ class RunSteps(StepLog):
         self._counts: collections.Counter[Node | None] = collections.Counter()
         self._before_optimizer = _nothing()
         self._has_called_model = False
-        self._site: Site | None = None
-        self._transitions: turns.Transitions = collections.Counter()
-        self._sites: dict[Site, None] = {}
-        #: The `for` loops round the latest optimizer step.
-        self.loops: tuple[object, ...] = ()
+        self.turns = Turns()
+        self._crossings: collections.Counter[Crossed] = collections.Counter()
+        self._before_loops: dict[LoopId, _Times] = {}
         #: The models that have recorded gradients, and whether any has since the last step.
         self._trained: set[Node] = set()
         self._is_training = False
@@ -199,9 +200,16 @@ class RunSteps(StepLog):
     def backward_ended(self) -> None:
         self._then(self._end_backward)
 
-    def optimizer_stepped(self, site: Site) -> None:
-        self.loops = site.loops
-        self._then(functools.partial(self._end_step, site))
+    def loop_starts(self, loop: LoopId) -> None:
+        """One that has held a step before."""
+
+        def set_aside() -> None:
+            self._before_loops[loop] = _plus(self._before_loops.get(loop, _nothing()), self._take())
+
+        self._then(set_aside)
+
+    def optimizer_stepped(self, optimizer: object, position: turns.Position) -> None:
+        self._then(functools.partial(self._end_step, self.turns.add_step(optimizer, position)))
 
     def _leave_out_validation(self) -> None:
         """Calls with no gradient, after a step and before the next batch, are of no step."""
@@ -233,42 +241,47 @@ class RunSteps(StepLog):
             self._extend_latest(times := self._take())
             self._before_optimizer = _plus(self._before_optimizer, times)
 
-    def _end_step(self, site: Site) -> None:
-        times = self._take()
+    def _end_step(self, crossed: Crossed) -> None:
+        times, before_loops, self._before_loops = self._take(), self._before_loops, {}
         if not self._counts[None]:
             for kept in (self._first, self._latest, self._counts):
                 kept.clear()
             self._keep(_Piece(None, _plus(self._before_optimizer, times)))
-        elif self._has_called_model and self._site:
-            self._keep(_Piece(None, times, transition=(self._site, site)))
-            self._transitions[self._site, site] += 1
+        elif self._has_called_model:
+            self._keep(_Piece(None, times, crossed=crossed, before_loops=before_loops))
+            self._crossings[crossed] += 1
         else:  # Several optimizers share one step.
-            self._extend_latest(times)
-        self._sites[site] = None
-        self._site, self._has_called_model, self._is_training = site, False, False
+            self._extend_latest(functools.reduce(_plus, before_loops.values(), times))
+        self._has_called_model, self._is_training = False, False
 
-    @staticmethod
-    def _in_turns(pieces: Iterable[_Piece], starts: set[tuple[Site, Site]]) -> list[_Piece]:
+    def _in_turns(self, pieces: Iterable[_Piece], within_turns: set[Crossed]) -> list[_Piece]:
+        """What comes between two runs of the training loop, such as validation, is of no step."""
         joined: list[_Piece] = []
         for piece in pieces:
-            if joined and piece.transition and piece.transition not in starts:
-                joined[-1] = _Piece(None, _plus(joined[-1].times, piece.times))
+            times = piece.times
+            for loop, before in piece.before_loops.items():
+                if all(one.is_inner for one in self.turns.loops[loop]):
+                    times = _plus(times, before)
+            if joined and piece.crossed in within_turns:
+                joined[-1] = _Piece(None, _plus(joined[-1].times, times))
             else:
-                joined.append(piece)
+                joined.append(_Piece(piece.end, times, ends_in_backward=piece.ends_in_backward))
         return joined
 
     def steps(self) -> list[Step]:
         """Empty unless there are several."""
         self._settle(wait=True)
+        if self._counts.total() < 2:
+            return []
         top = _top(filter(None, self._counts), self._counts)
-        starts = turns.new_turns(self._transitions, self._sites)
-        within_turns = self._transitions.keys() - starts
-        count = self._counts[top] - sum(map(self._transitions.__getitem__, within_turns))
+        within_turns = {one for one in self._crossings if not turns.starts_a_step(one)}
+        count = self._counts[top] - sum(self._crossings[one] for one in within_turns)
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
-            first, latest = _joined(self._in_turns([*self._first, *self._latest], starts), top), []
+            pieces = [*self._first, *self._latest]
+            first, latest = _joined(self._in_turns(pieces, within_turns), top), []
         else:
             first, latest = (
-                _joined(self._in_turns(p, starts), top) for p in (self._first, self._latest)
+                _joined(self._in_turns(p, within_turns), top) for p in (self._first, self._latest)
             )
             if within_turns:  # These may lack their end, or their start.
                 first = first[:-1]

@@ -1,68 +1,137 @@
 """Telling which optimizer steps belong to the same turn of the user's loop."""
 
-import collections
-import os
+from __future__ import annotations
+
+import itertools
 import sys
 import types
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from nbtime.capture.runtime import objects
 from nbtime.capture.tracing import loop_code
+from nbtime.capture.tracing.loop_code import LoopId
 
 #: An inner loop with up to so many turns, as of a GAN's critic, is part of its outer loop's turn.
 MAX_INNER_TURNS = 10
 
 
-class Site(NamedTuple):
-    """Where an optimizer stepped."""
+class Position(NamedTuple):
+    """Where the code is, from the outermost frame inward. Frames of torch are left out."""
 
-    optimizer: object
-    #: The offset in each frame, and the `for` loops that they are in, from the outermost.
-    stack: tuple[int, ...]
-    loops: tuple[object, ...]
-
-
-#: How often a step at one site came straight after a step at another.
-Transitions = collections.Counter[tuple[Site, Site]]
+    offsets: tuple[int, ...]
+    #: The enclosing `for` loops, each with the offsets of its function's callers.
+    loops: tuple[tuple[LoopId, tuple[int, ...]], ...]
 
 
-def site_of(optimizer: object, outermost: types.FrameType | None) -> Site:
+def position(outermost: types.FrameType | None) -> Position:
     frames, frame = [], sys._getframe(1).f_back
     while frame and frame is not outermost:
         if not frame.f_code.co_filename.startswith((objects.PACKAGE_FOLDER, objects.TORCH_FOLDER)):
             frames.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
+    offsets = tuple(offset for _, offset in reversed(frames))
     loops = (
-        (id(code), loop.start)
-        for code, offset in reversed(frames)
+        ((id(code), loop.start), offsets[:depth])
+        for depth, (code, offset) in enumerate(reversed(frames))
         for loop in loop_code.for_loops(code)
         if offset in loop
     )
-    return Site(optimizer, tuple(offset for _, offset in reversed(frames)), tuple(loops))
+    return Position(offsets, tuple(loops))
 
 
-def new_turns(transitions: Transitions, seen: Iterable[Site]) -> set[tuple[Site, Site]]:
-    """The transitions at which another turn starts. `seen` has every site, in the order seen."""
-    sites = list(seen)
-    depth = len(os.path.commonprefix([list(map(str, site.loops)) for site in sites]))
-    goes_round = any(b.stack < a.stack and a.optimizer is not b.optimizer for a, b in transitions)
-    goes_round &= any(len(site.loops) == depth for site in sites)
-    inner, apart = set[Site](), set[Site]()
-    for site in sites:
-        if len(site.loops) > depth and (repeats := transitions[site, site]):
-            entries = sum(n for (a, b), n in transitions.items() if b == site != a)
-            (inner if goes_round and repeats <= MAX_INNER_TURNS * entries else apart).add(site)
+@dataclass(eq=False)
+class Loop:
+    """A `for` loop round an optimizer's step. The root stands for every other kind of loop."""
 
-    def is_new(a: Site, b: Site) -> bool:
-        if a == b:
-            return a not in inner
-        if {a, b} & apart or (a.optimizer is b.optimizer and not (a.loops and a.loops == b.loops)):
-            return True
-        if a.stack == b.stack:  # a loop over the optimizers
-            return transitions[a, a] > 0 or b == next(
-                site for site in sites if site.stack == b.stack
-            )
-        return b.stack < a.stack
+    parent: Loop | None = None
+    children: dict[object, Loop] = field(default_factory=dict)
+    #: How often it started, and how many turns it made. Only those with a step count.
+    starts: int = 0
+    turns: int = 0
+    #: The optimizers that stepped anywhere in it, and those that stepped outside its inner loops.
+    optimizers: set[object] = field(default_factory=set)
+    own_optimizers: set[object] = field(default_factory=set)
+    #: Since it last started: the turn in which each optimizer first stepped.
+    first_turns: dict[object, int] = field(default_factory=dict)
+    repeats_an_optimizer: bool = False
 
-    return {pair for pair in transitions if is_new(*pair)}
+    @property
+    def is_inner(self) -> bool:
+        """Whether it is part of one training step: a loop over optimizers, or a critic's."""
+        if self.parent is None or self.parent.turns < 2:
+            return False
+        is_short = self.turns <= MAX_INNER_TURNS * self.starts
+        has_partner = bool(self.parent.own_optimizers - self.optimizers)
+        return not self.repeats_an_optimizer or (is_short and has_partner)
+
+
+#: The loops that ended, started or went round between two optimizer steps.
+Crossed = tuple[Loop, ...]
+
+
+def starts_a_step(crossed: Crossed) -> bool:
+    return not all(loop.is_inner for loop in crossed)
+
+
+class _Pass(NamedTuple):
+    """A loop at the moment of a step. Without a counter, its turn never changes."""
+
+    loop: Loop
+    counter: object
+    turn: str
+
+
+class Turns:
+    """The loops round the optimizer steps of one run."""
+
+    def __init__(self) -> None:
+        self._root = Loop()
+        self._counters: dict[LoopId, Iterator[int]] = {}
+        self._passes: list[_Pass] = []
+        self._optimizer: object = None
+        #: Of the latest step.
+        self.position = Position((), ())
+        #: The loops that have held a step, wherever they were called from.
+        self.loops: dict[LoopId, list[Loop]] = {}
+
+    def counted(self, loop: LoopId, items: Iterable[Any]) -> Iterator[Any]:
+        """The same items, for a loop that is about to start. Counting them runs no Python."""
+        self._counters[loop] = counter = itertools.count(1)
+        return itertools.compress(items, counter)
+
+    def add_step(self, optimizer: object, position: Position) -> Crossed:
+        before, now = self._passes, self._passes_at(position)
+        pairs = list(itertools.takewhile(_is_same_start, zip(before, now, strict=False)))
+        turned = next((i for i, (old, new) in enumerate(pairs) if old.turn != new.turn), None)
+        went_back = position.offsets <= self.position.offsets
+        is_repeat = len(pairs) == 1 and optimizer is self._optimizer
+        if turned is None and pairs and (went_back or is_repeat):
+            turned = len(pairs) - 1  # A loop whose turns are not counted went round.
+        first = len(pairs) if turned is None else turned
+        for depth, (loop, _, _) in enumerate(now):
+            if depth >= first and depth != turned:
+                loop.starts += 1
+                loop.first_turns.clear()
+            loop.turns += depth >= first
+            loop.optimizers.add(optimizer)
+            first_turn = loop.first_turns.setdefault(optimizer, loop.turns)
+            loop.repeats_an_optimizer |= first_turn != loop.turns
+        now[-1].loop.own_optimizers.add(optimizer)
+        self._passes, self._optimizer, self.position = now, optimizer, position
+        return tuple(one.loop for one in (*before[len(pairs) :], *now[first:]))
+
+    def _passes_at(self, position: Position) -> list[_Pass]:
+        passes = [_Pass(self._root, None, "")]
+        for key in position.loops:
+            parent, counter = passes[-1].loop, self._counters.get(key[0])
+            if key not in parent.children:
+                parent.children[key] = Loop(parent)
+                self.loops.setdefault(key[0], []).append(parent.children[key])
+            passes.append(_Pass(parent.children[key], counter, repr(counter)))
+        return passes
+
+
+def _is_same_start(pair: tuple[_Pass, _Pass]) -> bool:
+    return pair[0].loop is pair[1].loop and pair[0].counter is pair[1].counter
