@@ -196,14 +196,18 @@ def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
     fewest = min(len(tree.traced_samples), len(tree.untraced_samples))
     if Code.SUMMED_OVER_THREADS in map(code_of, tree.notes):
         return
-    if not tree.untraced_s or fewest < RUNS_TO_JUDGE_TRACING:
+    if not (tree.untraced_s and fewest):
         return
-    traced, untraced = summarize(tree.traced_samples), summarize(tree.untraced_samples)
-    if traced.band[0] > (1 + HEAVY_TRACING) * untraced.band[1]:
+    if fewest < RUNS_TO_JUDGE_TRACING:
+        is_heavy = min(tree.traced_samples) > 2 * max(tree.untraced_samples)
+    else:
+        traced, untraced = summarize(tree.traced_samples), summarize(tree.untraced_samples)
+        is_heavy = traced.band[0] > (1 + HEAVY_TRACING) * untraced.band[1]
+    if is_heavy:
         extra = units.percent(tree.total_s / tree.untraced_s - 1)
         yield Note(
             Code.HEAVY_TRACING,
-            f"Traced runs took {extra} longer, which inflates the smallest rows most.",
+            f"Traced runs took {extra} longer, which inflates the rows that are mostly Python.",
         )
 
 

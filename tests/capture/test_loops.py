@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import nbtime
 from tests.capture.test_steps import in_ms
-from tests.zoo import Layer, cost
+from tests.zoo import Layer, cost, named_rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(1)
@@ -56,10 +56,33 @@ def critic(a, b):
 
 def one_after_another(a, b):
     for _ in range(2):
-        for _ in range(2):
+        for _ in DataLoader(range(2)):
+            a.update()
+        for _ in DataLoader(range(2)):
+            b.update()
+
+
+def a_loop_for_each(a, b):
+    for _ in batches(3):
+        for _ in range(5):
             a.update()
         for _ in range(2):
             b.update()
+
+
+def accumulation_and_its_rest(a, b):
+    for _ in range(2):
+        for turn in range(6):
+            a.update() if turn == 3 else a.model(X).sum().backward()
+        a.optimizer.step()
+
+
+def validation_in_the_middle(a, b):
+    for _ in batches(3):
+        a.update()
+        for _ in batches(2):
+            a.predict()
+            cost(50)
 
 
 def folds(a, b):
@@ -135,6 +158,9 @@ def one_function_trains_and_validates(a, b):
         (folds, [1, 1, 2, 2]),
         (validation, [1] * 4),
         (pseudo_labels, [2] * 3),
+        (a_loop_for_each, [19] * 3),
+        (accumulation_and_its_rest, [4, 2] * 2),
+        (validation_in_the_middle, [11] * 3),
         (alternating, [1, 2] * 2),
         (alternating_by_index, [1, 2] * 4),
         (loop_over_optimizers, [3] * 3),
@@ -176,6 +202,19 @@ def test_a_comprehensions_wait_for_a_generator_is_data(predict):
     assert (
         in_ms(nbtime.profile(lambda: predict(model), once=True), "total", "data") == [(11, 10)] * 3
     )
+
+
+@pytest.mark.parametrize("layers", ["children", "named_children"])
+def test_a_loop_over_layers_reads_no_batches(layers):
+    model = torch.nn.Sequential(Layer(1), Layer(1))
+
+    def epoch():
+        for x in batches(3):
+            for item in getattr(model, layers)():
+                (item[1] if layers == "named_children" else item)(x)
+
+    data = named_rows(nbtime.profile(epoch, once=True))["data"]
+    assert (data["calls"], data["total_s"]) == (3, 30)
 
 
 def test_loops_in_inner_scopes_run_as_they_are_written():

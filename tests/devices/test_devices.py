@@ -58,7 +58,7 @@ def test_two_ranks_stay_in_step(job, tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], outputs
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors for _, errors in outputs)
     assert outputs[0][0].splitlines()[-1] == outputs[1][0].splitlines()[-1]
 
 

@@ -101,13 +101,17 @@ class DataLoops:
         steps = self._lane.steps
         if not (self._phases.may_start() and isinstance(steps, RunSteps)):
             return iterable
+        if not (hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")):
+            return iterable  # The loop itself says what is wrong.
         loop = loop_code.next_loop(sys._getframe(1)) if is_statement else None
         if loop and loop in steps.turns.loops:
             self._lane.turn()
             steps.loop_starts(loop)
+        is_loader = is_a(iterable, torch.utils.data.DataLoader)
         if _may_take_time(iterable):
-            iterable = _Items(self, _Loop(place, type(iterable).__name__), iter(iterable))
-        return steps.turns.counted(loop, iterable) if loop else iterable
+            label, is_loader = type(iterable).__name__, True
+            iterable = _Items(self, _Loop(place, label), iter(iterable))
+        return steps.turns.counted(loop, iterable, is_loader) if loop else iterable
 
     def next_item(self, loop: _Loop, iterator: Iterator[Any]) -> Any:
         phases = self._phases
@@ -121,6 +125,8 @@ class DataLoops:
             item = next(iterator)
             loop.pending_s += phases.seconds_outside() - before_s
             loop.pending += phases.batches == batches
+            if is_a(item[-1] if type(item) is tuple and item else item, torch.nn.Module):
+                self.running = [other for other in self.running if other is not loop]
             return item
         finally:
             self._is_reading = False

@@ -232,6 +232,7 @@ class RunSteps(StepLog):
             self._is_training = True
         elif is_in_eval_mode and node in self._trained:
             self._leave_out_validation()
+            self._has_called_model = True  # What follows it, up to the next batch, goes too.
         if not self._counts[None]:
             self._keep(piece := _Piece(node, self._take()))
             self._before_optimizer = _plus(self._before_optimizer, piece.times)

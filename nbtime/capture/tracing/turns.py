@@ -50,9 +50,10 @@ class Loop:
     #: How often it started, and how many turns it made. Only those with a step count.
     starts: int = 0
     turns: int = 0
-    #: The optimizers that stepped anywhere in it, and those that stepped outside its inner loops.
-    optimizers: set[object] = field(default_factory=set)
-    own_optimizers: set[object] = field(default_factory=set)
+    reads_a_loader: bool = False
+    #: The optimizers that have stepped in its latest turn, and all such sets so far.
+    of_turn: frozenset[object] = frozenset()
+    of_turns: set[frozenset[object]] = field(default_factory=set)
     #: Since it last started: the turn in which each optimizer first stepped.
     first_turns: dict[object, int] = field(default_factory=dict)
     repeats_an_optimizer: bool = False
@@ -60,11 +61,13 @@ class Loop:
     @property
     def is_inner(self) -> bool:
         """Whether it is part of one training step: a loop over optimizers, or a critic's."""
-        if self.parent is None or self.parent.turns < 2:
+        if self.parent is None or self.parent.turns < 2 or self.reads_a_loader:
             return False
-        is_short = self.turns <= MAX_INNER_TURNS * self.starts
-        has_partner = bool(self.parent.own_optimizers - self.optimizers)
-        return not self.repeats_an_optimizer or (is_short and has_partner)
+        if len(self.first_turns) > 1 and not self.repeats_an_optimizer:
+            return True
+        own = frozenset().union(*self.of_turns)
+        has_partner = any(turn & own and turn - own for turn in self.parent.of_turns)
+        return has_partner and self.turns <= MAX_INNER_TURNS * self.starts
 
 
 #: The loops that ended, started or went round between two optimizer steps.
@@ -89,6 +92,7 @@ class Turns:
     def __init__(self) -> None:
         self._root = Loop()
         self._counters: dict[LoopId, Iterator[int]] = {}
+        self._of_loaders: set[LoopId] = set()
         self._passes: list[_Pass] = []
         self._optimizer: object = None
         #: Of the latest step.
@@ -96,9 +100,11 @@ class Turns:
         #: The loops that have held a step, wherever they were called from.
         self.loops: dict[LoopId, list[Loop]] = {}
 
-    def counted(self, loop: LoopId, items: Iterable[Any]) -> Iterator[Any]:
+    def counted(self, loop: LoopId, items: Iterable[Any], is_loader: bool) -> Iterator[Any]:
         """The same items, for a loop that is about to start. Counting them runs no Python."""
         self._counters[loop] = counter = itertools.count(1)
+        if is_loader:
+            self._of_loaders.add(loop)
         return itertools.compress(items, counter)
 
     def add_step(self, optimizer: object, position: Position) -> Crossed:
@@ -115,10 +121,10 @@ class Turns:
                 loop.starts += 1
                 loop.first_turns.clear()
             loop.turns += depth >= first
-            loop.optimizers.add(optimizer)
+            loop.of_turn = (loop.of_turn if depth < first else frozenset()) | {optimizer}
+            loop.of_turns.add(loop.of_turn)
             first_turn = loop.first_turns.setdefault(optimizer, loop.turns)
             loop.repeats_an_optimizer |= first_turn != loop.turns
-        now[-1].loop.own_optimizers.add(optimizer)
         self._passes, self._optimizer, self.position = now, optimizer, position
         return tuple(one.loop for one in (*before[len(pairs) :], *now[first:]))
 
@@ -127,7 +133,7 @@ class Turns:
         for key in position.loops:
             parent, counter = passes[-1].loop, self._counters.get(key[0])
             if key not in parent.children:
-                parent.children[key] = Loop(parent)
+                parent.children[key] = Loop(parent, reads_a_loader=key[0] in self._of_loaders)
                 self.loops.setdefault(key[0], []).append(parent.children[key])
             passes.append(_Pass(parent.children[key], counter, repr(counter)))
         return passes
