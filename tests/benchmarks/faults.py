@@ -18,6 +18,7 @@ from nbtime.capture.tracing.attachments import Switchboard
 from nbtime.capture.tracing.lane import Lane
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.sampled import CallSampler
+from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.render.views import timeline_layout
 from nbtime.stats import capacity, verdicts
 from tests.zoo import cost
@@ -142,3 +143,8 @@ def peaks_only():
     return mock.patch.object(
         capacity, "_aligned", lambda sizes: aligned([size._replace(levels={}) for size in sizes])
     )
+
+
+def no_phases():
+    nothing = dict.fromkeys(["_patch_phases", "_start_phases"], lambda _: None)
+    return mock.patch.multiple(StatementTracer, **nothing)

@@ -7,7 +7,6 @@ import statistics
 import tempfile
 import tracemalloc
 import warnings
-from unittest import mock
 
 import torch
 from torch import nn
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader, default_collate
 import nbtime
 from nbtime import units
 from nbtime.analysis import headline
-from nbtime.capture.tracing.statement import StatementTracer
 from tests.benchmarks import faults
 from tests.benchmarks.tools import (
     PERCENT,
@@ -102,7 +100,7 @@ def outside_modules():
         return at_most("its share", named_rows(tree)["outside modules"]["share"], 0.02, PERCENT)
 
     yield (figure := share())
-    with mock.patch.object(StatementTracer, "_watch_phases", lambda _: None):
+    with faults.no_phases():
         yield must_miss("no phases", share(), figure)
 
 
@@ -111,7 +109,7 @@ def phase_overhead():
     loop = _gpt2_loop(small_gpt2().train(), 1)
 
     def without():
-        with mock.patch.object(StatementTracer, "_watch_phases", lambda _: None):
+        with faults.no_phases():
             return traced_seconds(loop, 2)
 
     def ratio(rounds):

@@ -158,14 +158,7 @@ class StatementTracer:
         undo = self._session.undo
         undo.set_attribute(self, "_is_patched", True)
         if self.sees_phases:
-            routes = itertools.chain(
-                self._phases.routes(self._models), self._regions.routes(), self._own_routes()
-            )
-            self._detours = self._detours or detours.Functions(routes)
-            self._detours.take(undo)
-            self._loops = self._loops or DataLoops(self.lane, self._phases, self._reach.functions)
-            self._loops.watch(undo)
-            self._phases.patch_methods(undo)
+            self._patch_phases()
         patches.module_calls(undo, self._meet, self._calls)
         for cls, call in self._class_calls.items():
             undo.set_attribute(cls, "__call__", call)
@@ -174,6 +167,17 @@ class StatementTracer:
         patches.backward_passes(undo, self._backward)
         patches.optimizer_steps(undo, self._step_starts, self._step_ends)
         patches.closures(undo, self._wrap_closure)
+
+    def _patch_phases(self) -> None:
+        undo = self._session.undo
+        routes = itertools.chain(
+            self._phases.routes(self._models), self._regions.routes(), self._own_routes()
+        )
+        self._detours = self._detours or detours.Functions(routes)
+        self._detours.take(undo)
+        self._loops = self._loops or DataLoops(self.lane, self._phases, self._reach.functions)
+        self._loops.watch(undo)
+        self._phases.patch_methods(undo)
 
     def _start_phases(self) -> None:
         assert self._loops
