@@ -10,14 +10,15 @@ from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import torch
 
-from nbtime.capture.run import inspection
-from nbtime.capture.run.axes import Axis
-from nbtime.capture.run.axes import make as make_axis
-from nbtime.capture.run.program import Amount, Functions
-from nbtime.capture.run.timing import TimingCollector
-from nbtime.capture.run.trees import TreeCollector
-from nbtime.capture.runtime import named_group, objects
-from nbtime.capture.tracing import decoration, registry
+from nbtime.capture.benchmark import profiling
+from nbtime.capture.benchmark.axes import Axis
+from nbtime.capture.benchmark.axes import make as make_axis
+from nbtime.capture.benchmark.program import Amount, Functions
+from nbtime.capture.benchmark.timings import TimingCollector
+from nbtime.capture.benchmark.trees import TreeCollector
+from nbtime.capture.core import objects
+from nbtime.capture.decorate import decoration, registry
+from nbtime.capture.distributed import named_group
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
 from nbtime.notes import OF_ALL_VARIANTS, code_of, leads
@@ -218,7 +219,7 @@ def operators(fn: _Function) -> OpTable:
 
 def allocations() -> AbstractContextManager[AllocationLog]:
     """Log the tensor storages made inside a `with` block. The block keeps its effects."""
-    return inspection.LogAllocations()
+    return profiling.LogAllocations()
 
 
 @overload
@@ -308,6 +309,6 @@ def report(
         path: its suffix chooses the format
         title: the report's heading
     """
-    from nbtime.render.files import report as reports
+    from nbtime.render.export import report as reports
 
     reports.write(results, path, title)

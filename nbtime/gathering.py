@@ -6,7 +6,8 @@ import torch
 from torch import distributed
 
 from nbtime.analysis import gathering
-from nbtime.capture.runtime import links, named_group, session
+from nbtime.capture.core import session
+from nbtime.capture.distributed import named_group, peers
 from nbtime.errors import UsageError
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -27,7 +28,7 @@ def _parcel(result: object, rank_count: int) -> Sweep | TreeSweep | str:
 
 def _members(group: Any) -> list[int]:
     named_group.check(group)
-    if not links.is_distributed():
+    if not peers.is_distributed():
         return [0]
     return distributed.get_process_group_ranks(group or distributed.group.WORLD)
 

@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from nbtime.analysis.compare import compare
-from nbtime.capture.run.axes import Axis
-from nbtime.capture.run.collector import Collector
-from nbtime.capture.run.program import Program
-from nbtime.capture.run.runner import Runner
-from nbtime.capture.run.status import Listener
-from nbtime.capture.runtime import named_group, signals
-from nbtime.capture.runtime.session import Undo
+from nbtime.capture.benchmark.axes import Axis
+from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.program import Program
+from nbtime.capture.benchmark.runner import Runner
+from nbtime.capture.benchmark.status import Listener
+from nbtime.capture.core import session
+from nbtime.capture.core.session import Undo
+from nbtime.capture.distributed import named_group
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
-from nbtime.render.files import partial, targets
+from nbtime.render.export import partial, targets
 from nbtime.results import latest
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
@@ -60,7 +61,7 @@ def check_earlier_tree(earlier: object) -> None:
 
 def _interrupt_deferred() -> AbstractContextManager[None]:
     """Inside matplotlib an interrupt can be swallowed, or turn into another error."""
-    return signals.interrupt_deferred(Undo(), only_first=True)
+    return session.interrupt_deferred(Undo(), only_first=True)
 
 
 class Measurement:

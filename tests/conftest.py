@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from nbtime.capture.runtime import machine, session
+from nbtime.capture.core import machine, session
 from tests import zoo
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do its subprocesses.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nbtime.capture.runtime import objects
+from nbtime.capture.core import objects
 from tests import zoo
 
 SIMULATED = str(Path(zoo.__file__).parent / "devices" / "simulated.py")

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import nbtime
-from nbtime.capture.runtime import session
+from nbtime.capture.core import session
 from nbtime.results import grid
 from nbtime.results.sweep import SweepCell
 from nbtime.results.tree import Row

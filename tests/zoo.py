@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from nbtime.capture.runtime import private
+from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import phase_calls
 
 MS = 1e-3

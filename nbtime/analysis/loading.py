@@ -5,7 +5,7 @@ from nbtime.errors import UsageError
 from nbtime.results import stored
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
-from nbtime.results.remarks import Remarks
+from nbtime.results.note_merger import NoteMerger
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
@@ -38,7 +38,7 @@ def diagnose_throughout(result: Result) -> None:
         diagnose_throughout(result.before)
         diagnose_throughout(result.after)
     elif isinstance(result, Sweep | TreeSweep):
-        remarks = Remarks(name_variants=len(result.variants) > 1)
+        remarks = NoteMerger(name_variants=len(result.variants) > 1)
         for cell in result.cells:
             for note in diagnosis.add_to(cell.result) if cell.result else ():
                 remarks.add(cell.variant, cell.point, note)

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from nbtime.capture.run.runner import Runner
-from nbtime.capture.run.status import Status
-from nbtime.capture.runtime import session
+from nbtime.capture.benchmark.runner import Runner
+from nbtime.capture.benchmark.status import Status
+from nbtime.capture.core import session
 from nbtime.errors import UsageError, one_line
 from nbtime.measurement import Audience
-from nbtime.notebook import display, host, live
-from nbtime.notebook.activity import Activity
+from nbtime.notebook import display, host
 from nbtime.notebook.output import Output
-from nbtime.notebook.progress import Board, Progress
+from nbtime.notebook.widgets import live
+from nbtime.notebook.widgets.progress import Board, Progress
+from nbtime.notebook.widgets.status_line import StatusLine
 from nbtime.options import Options
 from nbtime.results import grid, latest
 from nbtime.results.base import Point, Result
@@ -26,7 +27,7 @@ class CellAudience(Audience):
         self._progress: Progress | None = None
         self._runner: Runner | None = None
         self._board = Board(shell, self._output)
-        self._activity = Activity(self._show_status, session.clock)
+        self._activity = StatusLine(self._show_status, session.clock)
         self.listener = None if options.quiet else self._activity
 
     def _show_status(self, status: Status, delay_s: float) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.run.program import BoundVariant, Program
-from nbtime.capture.runtime import objects
-from nbtime.capture.runtime.session import Undo
+from nbtime.capture.benchmark.program import BoundVariant, Program
+from nbtime.capture.core import objects
+from nbtime.capture.core.session import Undo
 from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
-from nbtime.capture.tracing import loop_code
+from nbtime.capture.tracing.steps import loop_code
 from nbtime.errors import UsageError
-from nbtime.notebook import doubts, endings, ranges
-from nbtime.notebook.sections import Sections, Statements
+from nbtime.notebook.parsing import last_value, marker_warnings, ranges
+from nbtime.notebook.parsing.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
 #: Python 3.10 has only the first.
@@ -87,10 +87,10 @@ class _Variant:
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
-        self.is_comparable = endings.ends_in_expression(body)
+        self.is_comparable = last_value.ends_in_expression(body)
         self.counters = _counters(body)
         self._filename = filename
-        self.call = self._function([], endings.returning(body))
+        self.call = self._function([], last_value.returning(body))
         # After each turn the names it assigned go back to their first values.
         firsts = [f"{_PREFIX}{i}" for i in range(len(self.writes))]
         resets = "\n".join(
@@ -172,7 +172,7 @@ class CellProgram(Program):
         }
         self._pinned: dict[str, Callable[[], Any]] = {}
         self.variants = list(self._variants)
-        self.doubts = doubts.of(sections)
+        self.doubts = marker_warnings.of(sections)
         self.source = sections.text.strip("\n")
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from nbtime import api
-from nbtime.capture.run.collector import Collector
-from nbtime.capture.run.timing import TimingCollector
-from nbtime.capture.run.trees import TreeCollector
-from nbtime.capture.runtime import named_group
+from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.timings import TimingCollector
+from nbtime.capture.benchmark.trees import TreeCollector
+from nbtime.capture.distributed import named_group
 from nbtime.errors import UsageError, add_hint
 from nbtime.measurement import Measurement, check_earlier_tree
-from nbtime.notebook import host, placing, ranges, sections, slips
-from nbtime.notebook import line as magic_line
+from nbtime.notebook import host
 from nbtime.notebook.audience import CellAudience
 from nbtime.notebook.cell import CellProgram
+from nbtime.notebook.parsing import line as magic_line
+from nbtime.notebook.parsing import ranges, sections, source_position, typo_hints
 from nbtime.notes import Code, Note
 from nbtime.options import TABLE, Magic, Options
 from nbtime.results.base import Result
@@ -56,9 +57,9 @@ class Command:
         self._is_cell = cell is not None
         self._header: list[str] = []
         if cell is None:
-            self._place = placing.of_line_magic(shell, magic, line)
+            self._place = source_position.of_line_magic(shell, magic, line)
         else:
-            self._place = placing.of_cell_magic(shell, magic, line)
+            self._place = source_position.of_cell_magic(shell, magic, line)
             self._header, line, cell = _join_continued(line, cell)
             self._header[0] = f"%%{magic} {self._header[0]}".rstrip()
         has_body = bool(cell and cell.strip())
@@ -87,16 +88,16 @@ class Command:
         code, magic, is_cell, place = self._code, self._magic, self._is_cell, self._place
         variables = {**self._variables, **{name: 0 for name, _ in self._line.axes}}
         if not is_cell and place.heads_the_cell and "--once" not in self._line.flags:
-            slips.check_line_above_a_body(self._line.code, place.below, magic, variables)
+            typo_hints.check_line_above_a_body(self._line.code, place.below, magic, variables)
         if self._line.last_value:
             raise UsageError(f"There is no code to time: {self._line.last_value}.")
         try:
             found = sections.split(code, self._shell.transform_cell)
         except sections.BadSyntax as bad:
-            slips.check_axes(code, bad, magic, is_cell)
-            slips.check_flags(code, bad, magic, is_cell, variables)
+            typo_hints.check_axes(code, bad, magic, is_cell)
+            typo_hints.check_flags(code, bad, magic, is_cell, variables)
             raise
-        slips.check_flags(code, ast.Module(found.statements, []), magic, is_cell, variables)
+        typo_hints.check_flags(code, ast.Module(found.statements, []), magic, is_cell, variables)
         return found
 
     def run(self) -> Result | None:

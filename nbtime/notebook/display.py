@@ -7,8 +7,8 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from nbtime.notebook import host
-from nbtime.notebook.live import LiveSweep
 from nbtime.notebook.output import Output
+from nbtime.notebook.widgets.live import LiveSweep
 from nbtime.render import text
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
@@ -35,14 +35,14 @@ def show(result: Result, output: Output | None = None, live: LiveSweep | None = 
 def _open_panel(
     shell: Any, result: Sweep | TreeSweep, output: Output, live: LiveSweep | None
 ) -> None:
-    from nbtime.notebook.panel import Panel
+    from nbtime.notebook.widgets.panel import SweepPanel
 
     cell, number = host.cell_id(shell), host.cell_number(shell)
     replaced = [entry for entry in _open if cell and entry[0] == cell and entry[1] != number]
     for entry in replaced or list(_open)[: max(len(_open) + 1 - MAX_PANELS, 0)]:
         _open.remove(entry)
         entry[2]()
-    panel, holder = Panel(result, output, live), Output()
+    panel, holder = SweepPanel(result, output, live), Output()
 
     def close() -> None:
         panel.close()

@@ -8,9 +8,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nbtime.capture.probes import stacks
-from nbtime.capture.runtime import objects
-from nbtime.capture.runtime.session import Undo
+from nbtime.capture.core import objects
+from nbtime.capture.core.session import Undo
+from nbtime.capture.profilers import stacks
 
 #: Held while a cell runs. A widget's callback may come on another thread, and must not bind a
 #: sweep's names under the feet of that cell.
@@ -20,7 +20,7 @@ _echo = Undo()
 
 def _cell_starts(*_: object) -> None:
     _echo.unwind()
-    if registry := sys.modules.get("nbtime.capture.tracing.registry"):  # Slow to load.
+    if registry := sys.modules.get("nbtime.capture.decorate.registry"):  # Slow to load.
         registry.skip_gaps()
     if threading.current_thread() is threading.main_thread():  # A subshell's cell need not wait.
         _turn.acquire()

@@ -15,8 +15,7 @@ import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from nbtime.render import columns
-from nbtime.render.views import blocks, kinds, timeline_layout
+from nbtime.render.views import blocks, kinds, timeline_layout, tree_columns
 from nbtime.render.views.blocks import Picture, View
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
@@ -52,15 +51,15 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         asset=asset,
         canvas_json=_canvas_json,
-        columns_of=columns.Columns,
+        columns_of=tree_columns.Columns,
         colours=blocks,
         data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         draw=draw_picture,
         kind=lambda block: type(block).__name__,
         max_rows=blocks.MAX_ROWS,
         more_text=blocks.more_text,
-        pin_styles=columns.pin_styles,
-        outline_tree=columns.outline_tree,
+        pin_styles=tree_columns.pin_styles,
+        outline_tree=tree_columns.outline_tree,
     )
     return environment
 

@@ -10,13 +10,13 @@ from nbtime.render.views.blocks import (
     CodeLine,
     Entry,
     Histogram,
-    Line,
     Outline,
     Selection,
     Sentences,
     Source,
     Table,
     Tree,
+    TreeLine,
     View,
     more_text,
 )
@@ -107,7 +107,7 @@ def _outline(outline: Outline) -> Iterator[str]:
         yield f"{outline.full_listing} has them all"
 
 
-def _bar(line: Line) -> str:
+def _bar(line: TreeLine) -> str:
     forward, backward, other = line.bar
     shares = (min(max(share, 0), 1) for share in (forward, forward + backward + other))
     first, whole = (round(share * BAR_WIDTH) for share in shares)
@@ -115,7 +115,7 @@ def _bar(line: Line) -> str:
 
 
 def _tree(tree: Tree) -> Iterator[str]:
-    def rows(lines: Sequence[Line], level: int) -> Iterator[list[str]]:
+    def rows(lines: Sequence[TreeLine], level: int) -> Iterator[list[str]]:
         for line in lines:
             mark = "▾" if line.is_open else "▸" if line.children else " "
             name = (

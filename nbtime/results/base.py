@@ -98,14 +98,14 @@ class Result:
             unit: s, ms, us or ns, for all the times of a figure or table
             depth: show so many levels below each model
         """
-        from nbtime.render.files import export
+        from nbtime.render.export import save
         from nbtime.render.views.choices import chosen
 
         part, selection = chosen(
             self, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth,
             columns=columns,
         )  # fmt: skip
-        export.save(part, path, selection, caption)
+        save.save(part, path, selection, caption)
 
     def __repr__(self) -> str:
         from nbtime.render import text

@@ -16,7 +16,7 @@ _REGIME_CODES = (Code.FELL_BACK, Code.CHANGED_SINCE)
 
 
 @dataclass(kw_only=True)
-class Cell:
+class GridCell:
     """One variant at one point. `error` says why it has no measurement."""
 
     point: Point
@@ -72,7 +72,7 @@ def beside(axes: Mapping[str, Value | None], columns: Record) -> Record:
     return record
 
 
-def check(grid: Grid, cells: Sequence[Cell]) -> None:
+def check(grid: Grid, cells: Sequence[GridCell]) -> None:
     """Refuse cells that lie outside their grid."""
     values = {name: set(axis) for name, axis in grid.axes.items()}
     if not grid.variants or not all(values.values()):

@@ -26,7 +26,7 @@ MIN_TIMING_EXCESS_S = 50e-6
 SAME_CALLS = 0.02
 #: The name of the row that a forest of decorated models has for the time outside them.
 BETWEEN_CALLS = "between calls"
-_Cell = TypeVar("_Cell", bound=grid.Cell)
+_Cell = TypeVar("_Cell", bound=grid.GridCell)
 
 
 def peers(sweep: Grid, cells: Sequence[_Cell]) -> list[list[_Cell]]:
@@ -41,7 +41,9 @@ def without_rank(sweep: Grid, point: Point) -> Point:
     return {name: value for name, value in point.items() if name != sweep.rank_axis}
 
 
-def _finding(sweep: Grid, cell: grid.Cell, excess_s: float, module: str | None = None) -> Finding:
+def _finding(
+    sweep: Grid, cell: grid.GridCell, excess_s: float, module: str | None = None
+) -> Finding:
     rank = int(cell.point[sweep.rank_axis or ""])
     where = dict(cell.point)
     return Finding("straggler", cell.variant, (rank, rank), excess_s, where=where, module=module)
@@ -51,7 +53,7 @@ def communicates(timing: Timing) -> bool:
     return "ranks" in timing.environment
 
 
-def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.Cell, Timing]]) -> Iterator[Finding]:
+def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.GridCell, Timing]]) -> Iterator[Finding]:
     """A timing cannot tell work from waiting, so code that communicates has no straggler here."""
     if len(timed) < 2 or any(communicates(timing) for _, timing in timed):
         return
@@ -65,13 +67,13 @@ def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.Cell, Timing]]) -> Iter
 
 
 @dataclass
-class Forest:
+class RankTrees:
     """The trees of several ranks as tables, with a line for each rank and a column for each row.
 
     Times are per run or per call. They are NaN where a rank has no time for a row.
     """
 
-    cells: list[grid.Cell]
+    cells: list[grid.GridCell]
     trees: list[ModuleTree]
     #: The rows of all the trees, each from the first that has it, parents first.
     rows: list[Row]
@@ -84,7 +86,7 @@ class Forest:
     between: int | None
 
     @classmethod
-    def of(cls, cells: Sequence[grid.Cell], trees: Sequence[ModuleTree]) -> "Forest":
+    def of(cls, cells: Sequence[grid.GridCell], trees: Sequence[ModuleTree]) -> "RankTrees":
         columns: dict[RowKey, int] = {}
         rows: list[Row] = []
         places = []

@@ -40,7 +40,7 @@ _ROUNDING = 1.01
 
 
 @dataclass
-class Entry:
+class RecordEntry:
     """One variant at one point. A figure or word that its row lacks is left out."""
 
     point: Point
@@ -50,8 +50,8 @@ class Entry:
 
 
 @dataclass
-class Table:
-    entries: list[Entry]
+class RecordTable:
+    entries: list[RecordEntry]
     notes: list[str] = field(default_factory=list)
 
 
@@ -232,7 +232,7 @@ def _axis_names(rows: Sequence[_Row], x: str | None) -> list[str]:
     return names
 
 
-def _spelling_notes(entries: Sequence[Entry], rows: Sequence[_Row]) -> Iterator[Note]:
+def _spelling_notes(entries: Sequence[RecordEntry], rows: Sequence[_Row]) -> Iterator[Note]:
     """Variants that are spelled nearly alike and share no point may be one variant."""
     points: dict[str, set[object]] = defaultdict(set)
     first_rows: dict[str, int] = {}
@@ -268,7 +268,7 @@ def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]
         )
 
 
-def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
+def read(records: Iterable[Mapping[str, Any]], x: str | None) -> RecordTable:
     """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
     _check_header(getattr(records, "fieldnames", None) or ())
     if to_dict := getattr(records, "to_dict", None):
@@ -277,8 +277,8 @@ def read(records: Iterable[Mapping[str, Any]], x: str | None) -> Table:
     if not rows:
         raise UsageError("from_records needs at least one row.")
     axes, is_own = _axis_names(rows, x), _own_axes(list(rows[0].values)) is not None
-    table = Table(
-        [Entry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows]
+    table = RecordTable(
+        [RecordEntry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows]
     )
     for name in axes:
         labels = _labels(rows, name, table.notes, is_own)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from nbtime import units
 from nbtime.errors import UsageError
-from nbtime.results import grid, remarks
+from nbtime.results import grid, note_merger
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -56,7 +56,7 @@ def narrowed(sweep: _Swept, where: Point) -> _Swept:
     axes = sweep.axes | {name: [value] for name, value in where.items()}
     cells = [cell for cell in sweep.cells if grid.within(cell.point, where)]
     # A gathered sweep's notes are of its ranks together.
-    notes = list(sweep.notes) if sweep.rank_axis else remarks.notes_within(sweep, where)
+    notes = list(sweep.notes) if sweep.rank_axis else note_merger.notes_within(sweep, where)
     part = dataclasses.replace(sweep, axes=axes, cells=cells, notes=notes)
     if isinstance(part, Sweep):
         if part.operators:

@@ -31,7 +31,7 @@ _RATIO_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 
 
 @dataclass(kw_only=True)
-class SweepCell(grid.Cell):
+class SweepCell(grid.GridCell):
     timing: Timing | None = None
     peak_bytes: int | None = None
     total_peak_bytes: int | None = None
@@ -221,7 +221,7 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         yield dataclasses.replace(finding, where=dict(where))
 
 
-def _from_table(table: records.Table) -> Sweep:
+def _from_table(table: records.RecordTable) -> Sweep:
     cells = list(map(_reported_cell, table.entries))
     axes = {name: list(dict.fromkeys(c.point[name] for c in cells)) for name in cells[0].point}
     x = next(iter(axes), None)
@@ -232,7 +232,7 @@ def _from_table(table: records.Table) -> Sweep:
     return Sweep(axes=axes, variants=variants, cells=cells, notes=table.notes)
 
 
-def _reported_cell(entry: records.Entry) -> SweepCell:
+def _reported_cell(entry: records.RecordEntry) -> SweepCell:
     figures, words = dict(entry.figures), dict(entry.words)
     cell = SweepCell(point=entry.point, variant=entry.variant)
     median, iqr, least, most, runs, peak = (

@@ -17,7 +17,7 @@ from nbtime.stats import scaling
 
 
 @dataclass(kw_only=True)
-class TreeCell(grid.Cell):
+class TreeCell(grid.GridCell):
     tree: ModuleTree | None = None
 
     @property
@@ -35,11 +35,11 @@ class TreeSweep(Grid):
         grid.check(self, self.cells)
 
     @functools.cached_property
-    def forests(self) -> list[ranks.Forest]:
+    def forests(self) -> list[ranks.RankTrees]:
         """For a gathered sweep, which never changes: the ranks' trees at each point."""
         groups = ([cell for cell in cells if cell.tree] for cells in ranks.peers(self, self.cells))
         return [
-            ranks.Forest.of(cells, [cell.tree for cell in cells if cell.tree])
+            ranks.RankTrees.of(cells, [cell.tree for cell in cells if cell.tree])
             for cells in groups
             if cells
         ]

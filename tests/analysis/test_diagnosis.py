@@ -7,7 +7,7 @@ import pytest
 import nbtime
 from nbtime.analysis.diagnosis import diagnose
 from nbtime.notes import Code, Note
-from nbtime.results.remarks import Remarks
+from nbtime.results.note_merger import NoteMerger
 from nbtime.results.tree import Row
 from tests import samples
 
@@ -70,7 +70,7 @@ def test_a_loaded_sweep_reports_what_its_points_show(clock, tmp_path):
 
 
 def test_notes_are_grouped_by_code_whatever_their_words():
-    remarks = Remarks(name_variants=False)
+    remarks = NoteMerger(name_variants=False)
     remarks.add("a", {"n": 1}, Note(Code.COMPILED, "One wording."))
     remarks.add("a", {"n": 2}, Note(Code.COMPILED, "Quite another."))
     remarks.add("a", {"n": 3}, Note(Code.GENERATOR, "One wording."))

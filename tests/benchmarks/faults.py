@@ -4,49 +4,51 @@ import contextlib
 import itertools
 from unittest import mock
 
+from nbtime.capture.benchmark.sampling import blocks
+from nbtime.capture.benchmark.values import chunks
 from nbtime.capture.compiled import markers, owners
-from nbtime.capture.probes import breaks
-from nbtime.capture.probes.line_clock import LineClock
-from nbtime.capture.probes.switches import SwitchLog
-from nbtime.capture.probes.totals import Totals
-from nbtime.capture.run import sampler
-from nbtime.capture.runtime import chunks, patches, scratch, session
+from nbtime.capture.core import scratch, session
+from nbtime.capture.decorate import call_sampler
+from nbtime.capture.decorate.call_sampler import CallSampler
+from nbtime.capture.decorate.wrappers import WrapperSet
+from nbtime.capture.hooks import torch_events
+from nbtime.capture.profilers.kineto import restarts
+from nbtime.capture.profilers.lines.line_clock import LineClock
+from nbtime.capture.profilers.memory.peaks import Totals
+from nbtime.capture.profilers.timeline.switches import SwitchLog
 from nbtime.capture.state import release, snapshot
-from nbtime.capture.tracing import schedule
-from nbtime.capture.tracing.accounts import BACKWARD
-from nbtime.capture.tracing.attachments import Switchboard
-from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.nodes import BACKWARD
 from nbtime.capture.tracing.phases import Phases
-from nbtime.capture.tracing.sampled import CallSampler
 from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.capture.tracing.thread_clock import ThreadClock
 from nbtime.render.views import timeline_layout
 from nbtime.stats import capacity, verdicts
 from tests.zoo import cost
 
 
 def slow_backward_switches(ms):
-    switch = Lane.switch
+    switch = ThreadClock.switch
 
-    def slow_switch(lane, account):
+    def slow_switch(thread_clock, account):
         if account.phase == BACKWARD:
             cost(ms)
-        switch(lane, account)
+        switch(thread_clock, account)
 
-    return mock.patch.object(Lane, "switch", slow_switch)
+    return mock.patch.object(ThreadClock, "switch", slow_switch)
 
 
 @contextlib.contextmanager
 def slow_wrappers_left_in(ms):
-    turn, call = Switchboard.turn, CallSampler.call
+    turn, call = WrapperSet.turn, CallSampler.call
     with (
-        mock.patch.object(Switchboard, "turn", lambda board, on: turn(board, True)),
+        mock.patch.object(WrapperSet, "turn", lambda board, on: turn(board, True)),
         mock.patch.object(CallSampler, "call", lambda *args: cost(ms) or call(*args)),
     ):
         yield
 
 
 def fixed_stride():
-    return mock.patch.object(schedule, "timed_call", lambda block, every: (block + 1) * every)
+    return mock.patch.object(call_sampler, "timed_call", lambda block, every: (block + 1) * every)
 
 
 def costly_clock(ms):
@@ -65,7 +67,7 @@ def fast_clock(factor):
 
 
 def no_early_stop():
-    return mock.patch.object(sampler, "is_tight", lambda *_: False)
+    return mock.patch.object(blocks, "is_tight", lambda *_: False)
 
 
 def wide_dead_zone(ratio):
@@ -91,12 +93,12 @@ def comparing_all_at_once():
 
 
 def closures_unseen():
-    return mock.patch.object(patches, "closures", lambda undo, wrap: None)
+    return mock.patch.object(torch_events, "closures", lambda undo, wrap: None)
 
 
 def slow_phases(ms):
-    account = Phases.account
-    return mock.patch.object(Phases, "account", lambda *args: cost(ms) or account(*args))
+    account = Phases.counter
+    return mock.patch.object(Phases, "counter", lambda *args: cost(ms) or account(*args))
 
 
 def lines_without_marks():
@@ -116,7 +118,7 @@ def bulky_timelines():
 
 
 def no_breaks():
-    return mock.patch.object(breaks, "is_safe", lambda *_: False)
+    return mock.patch.object(restarts, "is_safe", lambda *_: False)
 
 
 @contextlib.contextmanager

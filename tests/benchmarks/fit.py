@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import nbtime
-from nbtime.capture.run import fitting
+from nbtime.capture.benchmark import fitting
 from tests.benchmarks.tools import Figure, must_miss
 
 SIZES = [1, 2, 4]

@@ -1,7 +1,7 @@
 import torch
 
 import nbtime
-from nbtime.capture.runtime import private
+from nbtime.capture.torch_private import private
 from tests.benchmarks.tools import Figure, at_most, one_thread, ratios_to_first, seconds
 from tests.zoo import small_gpt2
 

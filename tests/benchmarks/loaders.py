@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.run.rounds import Rounds
+from nbtime.capture.benchmark.sampling.rounds import Rounds
 from tests.benchmarks.tools import PERCENT, Figure, at_least, must_miss, one_thread, seconds
 
 TRIALS, LOAD_S, PLAIN_STEPS = 20, 0.02, 48

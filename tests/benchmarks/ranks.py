@@ -13,7 +13,7 @@ from torch import distributed, nn
 
 import nbtime
 from nbtime import units
-from nbtime.capture.tracing import waiting
+from nbtime.capture.tracing import collectives
 from tests import simulated_ranks
 from tests.benchmarks.tools import Figure, at_least, at_most, must_miss, seconds, shell
 
@@ -117,9 +117,9 @@ def _rank(rank, store):
                 "planted": [_loader_trial(kind, every, slow) for slow in range(RANKS)],
                 "clean": [_loader_trial(kind, every) for _ in range(CLEAN_TRIALS)],
             }
-    with mock.patch.object(waiting, "until_pass_returns", lambda lane, steps: None):
+    with mock.patch.object(collectives, "until_pass_returns", lambda lane, steps: None):
         found["loader fault"] = [_loader_trial("DDP", 1, slow) for slow in range(RANKS)]
-    with mock.patch.object(waiting, "timed", lambda lane, call, args, kw: call(*args, **kw)):
+    with mock.patch.object(collectives, "timed", lambda lane, call, args, kw: call(*args, **kw)):
         found["fault"] = {"planted": [_trial("FSDP2", False, slow) for slow in range(RANKS)]}
     if rank == 0:
         print(json.dumps(found))
@@ -160,7 +160,7 @@ def many_ranks():
     from IPython.utils.capture import capture_output
 
     from nbtime.notebook.output import Output
-    from nbtime.notebook.panel import Panel
+    from nbtime.notebook.widgets.panel import SweepPanel
 
     shell()
     blocks = [nn.Sequential(*[nn.Linear(4 + i, 4 + i) for _ in range(12)]) for i in range(23)]
@@ -177,7 +177,7 @@ def many_ranks():
     def gather_and_draw():
         shown["result"] = simulated_ranks.receive(trees[0], sent)
         with capture_output() as captured:
-            Panel(shown["result"], Output(), None)
+            SweepPanel(shown["result"], Output(), None)
         shown["bytes"] = len(json.dumps(captured.outputs[-1].data))
 
     yield Figure("rows in a tree", str(len(tree.rows)))

@@ -7,8 +7,8 @@ import torch
 
 import nbtime
 from nbtime import units
-from nbtime.capture.probes import ceilings
-from nbtime.capture.runtime import caches, session
+from nbtime.capture.core import devices, session
+from nbtime.capture.profilers.operators import ceilings
 from tests.benchmarks.tools import Figure, at_most, must_miss, one_thread, seconds
 
 TOLERANCE = 1.25
@@ -29,7 +29,7 @@ def distance(what, work):
 def roofline():
     """a large product and a large negation, against the ceilings of one thread"""
     left, right = torch.randn(1500, 1200), torch.randn(1200, 1400)
-    source, target = torch.ones(2, caches.cache_bytes(torch.device("cpu")))
+    source, target = torch.ones(2, devices.cache_bytes(torch.device("cpu")))
     small = torch.ones(8, 8)
 
     def product():

@@ -48,7 +48,7 @@ def redrawing():
     from IPython.utils.capture import capture_output
 
     from nbtime.notebook.output import Output
-    from nbtime.notebook.panel import Panel
+    from nbtime.notebook.widgets.panel import SweepPanel
 
     shell()
     variants = {"add": lambda x: x + x, "exp": torch.exp}
@@ -63,7 +63,7 @@ def redrawing():
         return took
 
     with capture_output():
-        controls, _, view = Panel(sweep, Output(), None).widget.children
+        controls, _, view = SweepPanel(sweep, Output(), None).widget.children
         medians = [
             statistics.median(move(control, view) for _ in range(30))
             for control in controls.children

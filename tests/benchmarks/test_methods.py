@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 from torch import nn
 
-from nbtime.capture.runtime.session import Session
+from nbtime.capture.core.session import Session
 from nbtime.capture.tracing import rows
 from tests.benchmarks import every, faults, planted, tools, trees
 from tests.zoo import MS, Layer, cost

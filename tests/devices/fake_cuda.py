@@ -16,7 +16,8 @@ from types import SimpleNamespace
 
 import torch
 
-from nbtime.capture.runtime import devices, private
+from nbtime.capture.core import devices
+from nbtime.capture.torch_private import private
 from tests.zoo import MS
 
 LAUNCH_S, WAIT_S = 5e-6, 10e-6

@@ -1,4 +1,4 @@
-"""Run by tests/capture/test_lines.py in a process of their own."""
+"""Run by tests/capture/profilers/test_lines.py in a process of their own."""
 
 import sys
 import threading
@@ -9,8 +9,8 @@ from pytest import approx
 from torch.utils.checkpoint import checkpoint
 
 import nbtime
-from nbtime.capture.probes import line_clock
-from nbtime.capture.runtime import devices
+from nbtime.capture.core import devices
+from nbtime.capture.profilers.lines import line_clock
 from tests.devices import simulated
 from tests.line_tables import costly, helpers_are_a_library, topics  # noqa: F401
 from tests.zoo import MS, cost

@@ -71,7 +71,7 @@ def test_cpu_code_says_cpu_and_a_chosen_device_overrides_detection(x):
 
 
 def test_cold_times_both_clocks(x, monkeypatch):
-    monkeypatch.setattr("nbtime.capture.runtime.caches.ASSUMED_CACHE_BYTES", 64)
+    monkeypatch.setattr("nbtime.capture.core.devices.ASSUMED_CACHE_BYTES", 64)
     timing = nbtime.measure(lambda: x @ x, cold=True)
     assert (timing.median, timing.device_time) == approx([5 * MS] * 2, rel=1e-3)
 

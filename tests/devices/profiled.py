@@ -11,8 +11,10 @@ from types import SimpleNamespace
 
 import torch
 
-from nbtime.capture.probes import kineto, recording, waits
-from nbtime.capture.runtime import devices, private
+from nbtime.capture.core import devices
+from nbtime.capture.profilers.kineto import events, recording
+from nbtime.capture.profilers.operators import waits
+from nbtime.capture.torch_private import private
 from tests.devices import simulated
 from tests.devices.simulated import Event
 from tests.zoo import MS
@@ -36,8 +38,8 @@ class Device:
         self.starts, self.is_running, self.is_full = 0, False, False
         self._forget()
         self._samples, self.events = [], 0
-        monkeypatch.setattr(kineto, "recorded_devices", lambda used: [torch.device("cpu")])
-        monkeypatch.setattr(kineto, "Profile", lambda undo, recorded: self)
+        monkeypatch.setattr(events, "recorded_devices", lambda used: [torch.device("cpu")])
+        monkeypatch.setattr(events, "Profile", lambda undo, recorded: self)
         monkeypatch.setattr(private, "profiler_marker", self._span)
         monkeypatch.setattr(devices, "wait", lambda device: self.synchronize())
         monkeypatch.setattr(devices, "is_accelerator", lambda device: device.type == "cpu")
@@ -72,7 +74,7 @@ class Device:
 
     def stop(self):
         self.is_running = False
-        return kineto.read(self._tree, self._flat)
+        return events.read(self._tree, self._flat)
 
     @contextlib.contextmanager
     def _span(self, name):

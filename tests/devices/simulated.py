@@ -11,7 +11,7 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
-from nbtime.capture.probes import recording
+from nbtime.capture.profilers.kineto import recording
 from tests import zoo
 
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)

@@ -10,8 +10,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import backend_registration
 
 import nbtime
-from nbtime.capture.runtime import caches, devices
-from tests.devices import four_ranks
+from nbtime.capture.core import devices
+from tests.capture.distributed import four_ranks
 from tests.zoo import MS, cost
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def test_two_ranks_stay_in_step(job, tmp_path):
         pytest.skip("this torch cannot run FSDP2 on the CPU")
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", f"tests.devices.{job}", str(rank), str(tmp_path / "store")],
+            [sys.executable, "-m", f"tests.capture.distributed.{job}", str(rank), str(tmp_path / "store")],
             cwd=ROOT,
             env={**os.environ, **LOOPBACK},
             stdout=subprocess.PIPE,
@@ -64,7 +64,7 @@ def test_two_ranks_stay_in_step(job, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 def test_four_ranks_agree_and_fail_together():
-    command = [sys.executable, "-m", "tests.devices.four_ranks"]
+    command = [sys.executable, "-m", "tests.capture.distributed.four_ranks"]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300
     )
@@ -75,7 +75,13 @@ def test_four_ranks_agree_and_fail_together():
 @pytest.mark.parametrize("when", ["between", "inside"])
 def test_a_rank_whose_peer_is_killed_raises(when, tmp_path):
     """The job's own timeout is half an hour."""
-    command = [sys.executable, "-m", "tests.devices.killed_rank", when, str(tmp_path / "store")]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.capture.distributed.killed_rank",
+        when,
+        str(tmp_path / "store"),
+    ]
     ranks = [
         subprocess.Popen(
             [*command, rank], cwd=ROOT, env=os.environ | LOOPBACK, stdout=subprocess.PIPE
@@ -134,4 +140,4 @@ def test_a_flush_covers_the_cache_that_amd_does_not_report(monkeypatch, hip, meg
     properties = SimpleNamespace(L2_cache_size=4 * 2**20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert caches.cache_bytes(torch.device("cuda:0")) == megabytes * 2**20
+    assert devices.cache_bytes(torch.device("cuda:0")) == megabytes * 2**20

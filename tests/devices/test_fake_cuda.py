@@ -11,10 +11,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import nbtime
-from nbtime.capture.probes import ceilings, kineto, waits
-from nbtime.capture.probes.kineto import Kind, Span
-from nbtime.capture.runtime import devices, machine, private, ranks, scratch
-from nbtime.capture.state import memory
+from nbtime.capture.core import devices, machine, scratch
+from nbtime.capture.distributed import coordinator
+from nbtime.capture.profilers.kineto import events
+from nbtime.capture.profilers.kineto.events import Kind, Span
+from nbtime.capture.profilers.operators import ceilings, waits
+from nbtime.capture.state.records import memory
+from nbtime.capture.torch_private import private
 from tests.devices import fake_cuda
 from tests.devices.fake_cuda import capture, launch, place
 from tests.zoo import MS
@@ -316,7 +319,8 @@ def test_collectives_go_on_the_ranks_own_device(cuda, monkeypatch, is_bound):
     used = devices.Devices()
     used.add([torch.device("cuda:0"), own])
     assert (
-        ranks._device_for(SimpleNamespace(bound_device_id=own if is_bound else None), used) == own
+        coordinator._device_for(SimpleNamespace(bound_device_id=own if is_bound else None), used)
+        == own
     )
 
 
@@ -367,7 +371,7 @@ def test_the_profiler_starts_and_stops_on_the_device_that_it_records(cuda, monke
     monkeypatch.setattr(torch.autograd.profiler, "profile", Profiler)
     endings = []
     undo = SimpleNamespace(keep_item=lambda *_: None, push=endings.append)
-    kineto.Profile(undo, [torch.device("cuda:1")]).start(with_arguments=False)
+    events.Profile(undo, [torch.device("cuda:1")]).start(with_arguments=False)
     with monkeypatch.context() as running:
         running.setattr(private, "profiler_is_running", lambda: True)
         endings.pop()()

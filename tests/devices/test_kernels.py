@@ -11,10 +11,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbtime
-from nbtime.capture.probes import ledger, recording, timeline
-from nbtime.capture.probes.chunk import Kernel
-from nbtime.capture.probes.kineto import Kind, Span
-from nbtime.capture.runtime import devices
+from nbtime.capture.core import devices
+from nbtime.capture.profilers.kineto import recording
+from nbtime.capture.profilers.kineto.chunk import Kernel
+from nbtime.capture.profilers.kineto.events import Kind, Span
+from nbtime.capture.profilers.operators import idle
+from nbtime.capture.profilers.timeline import profiler
 from nbtime.notes import Code
 from tests import timelines
 from tests.devices import simulated
@@ -84,7 +86,7 @@ def test_overlapping_streams_are_counted_once(gpu):
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20)), max_size=12))
 def test_busy_time_is_the_union_of_the_kernels(spans):
     kernels = [Kernel(Span("k", Kind.KERNEL, *span), 0, None) for span in spans]
-    shares = ledger.busy_ns(kernels)
+    shares = idle.busy_ns(kernels)
     covered = {moment for start, length in spans for moment in range(start, start + length)}
     assert sum(shares) == approx(len(covered))
     assert all(-1e-9 <= share <= span[1] + 1e-9 for share, span in zip(shares, spans, strict=True))
@@ -204,7 +206,7 @@ def test_kernels_are_on_the_timeline_by_stream(gpu, tmp_path):
 
 
 def test_a_timeline_keeps_the_longest_kernels(gpu, monkeypatch):
-    monkeypatch.setattr(timeline, "MAX_SPANS", 4)
+    monkeypatch.setattr(profiler, "MAX_SPANS", 4)
     drawn = nbtime.measure(lambda: [gpu.kernel(ms) for ms in (1, 5, 2, 4)], timeline=True).timeline
     assert timelines.outline(drawn, "cpu:0 stream 7") == ["relu_kernel 1+5", "relu_kernel 8+4"]
     assert "4 kernels, and the timeline keeps the 2 longest" in drawn.notes[0]

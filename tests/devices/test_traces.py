@@ -14,12 +14,12 @@ from types import SimpleNamespace
 import numpy
 import pytest
 
-from nbtime.capture.probes import kineto, waits
-from nbtime.capture.probes.chunk import MARKER, OWN_WORK, Chunk
-from nbtime.capture.probes.kineto import Kind, Span
-from nbtime.capture.probes.ledger import Ledger
-from nbtime.capture.probes.operator_sums import OperatorSums
-from nbtime.capture.probes.places import Place
+from nbtime.capture.profilers.kineto.chunk import MARKER, OWN_WORK, Chunk
+from nbtime.capture.profilers.kineto.events import Kind, Span, read
+from nbtime.capture.profilers.operators import waits
+from nbtime.capture.profilers.operators.idle import IdleBreakdown
+from nbtime.capture.profilers.operators.operator_sums import OperatorSums
+from nbtime.capture.profilers.places import Place
 from tests.devices.profiled import CUDA, listed
 
 FOLDER = Path(__file__).parents[3] / "shared" / "traces"
@@ -84,9 +84,9 @@ def trace(name):
     launched = {k: call_of.get(k.number, k).start for k in kernels}
     middle, end = sorted(launched.values())[len(kernels) // 2], max(e.end for e in events) + 1
     markers = [Span(f"{MARKER}{n}", Kind.LABEL, at, 0) for n, at in enumerate((-1, 0, middle, end))]
-    spans = kineto.read(*as_profiler_gives(operators, calls, kernels))
+    spans = read(*as_profiler_gives(operators, calls, kernels))
     chunk = Chunk([*spans, *markers], [OWN_WORK, (EARLY, False), (LATE, False), OWN_WORK], 1)
-    found, ledger = waits.waits_in(chunk, waits.LineSamples()), Ledger()
+    found, ledger = waits.waits_in(chunk, waits.LineSamples()), IdleBreakdown()
     ledger.add(chunk, found)
     return SimpleNamespace(
         calls=calls,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.runtime.devices import Devices
+from nbtime.capture.core.devices import Devices
 from tests.zoo import MS, cost
 
 pytestmark = pytest.mark.usefixtures("clock")

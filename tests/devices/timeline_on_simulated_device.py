@@ -1,12 +1,12 @@
-"""Run by tests/capture/test_timeline.py in a process of their own."""
+"""Run by tests/capture/profilers/test_timeline.py in a process of their own."""
 
 import pytest
 import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.probes import switches
-from nbtime.capture.runtime import devices
+from nbtime.capture.core import devices
+from nbtime.capture.profilers.timeline import switches
 from nbtime.notes import Code
 from tests.devices import simulated
 from tests.timelines import outline

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.runtime import caches
+from nbtime.capture.core import devices
 from tests.zoo import assert_identical, rows
 
 
@@ -84,7 +84,7 @@ def test_autocast_is_kept_and_named(cuda):
 
 
 def test_the_flush_is_sized_from_the_cache(cuda):
-    assert caches.cache_bytes(cuda) == torch.cuda.get_device_properties(cuda).L2_cache_size
+    assert devices.cache_bytes(cuda) == torch.cuda.get_device_properties(cuda).L2_cache_size
 
 
 def test_a_decorated_model_does_not_wait(cuda, kernel):

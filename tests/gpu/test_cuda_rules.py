@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import nbtime
-from nbtime.capture.runtime import private, scratch
-from nbtime.capture.state import memory
+from nbtime.capture.core import scratch
+from nbtime.capture.state.records import memory
+from nbtime.capture.torch_private import private
 
 MS = 1e-3
 both = pytest.mark.parametrize("run", [nbtime.measure, nbtime.profile], ids=["timing", "tree"])
@@ -281,12 +282,13 @@ def test_ops_on_the_second_device_start_no_context_on_the_first(second_cuda, tmp
 
 def test_collectives_go_on_the_ranks_own_device(nccl, second_cuda, tmp_path):
     code = """
-        from nbtime.capture.runtime import devices, ranks
+        from nbtime.capture.core import devices
+        from nbtime.capture.distributed import coordinator
         dist, own = torch.distributed, torch.device("cuda:1")
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=own)
         used = devices.Devices()
         used.add([torch.device("cuda:0"), own])
-        chosen = ranks._device_for(dist.group.WORLD, used)
+        chosen = coordinator._device_for(dist.group.WORLD, used)
         dist.destroy_process_group()
         print(chosen)
     """

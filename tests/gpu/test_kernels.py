@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbtime
-from nbtime.capture.probes import recording
+from nbtime.capture.profilers.kineto import recording
 from nbtime.notes import Code
 from tests.zoo import MS, Calls, cost, named_rows
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nbtime
-from nbtime.capture.probes import ceilings
+from nbtime.capture.profilers.operators import ceilings
 from nbtime.results.operators import OpTable
 from tests.operator_tables import row
 

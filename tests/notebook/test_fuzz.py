@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbtime import UsageError
-from nbtime.capture.run.axes import MAX_POINTS
-from nbtime.notebook import line, ranges, sections
+from nbtime.capture.benchmark.axes import MAX_POINTS
 from nbtime.notebook.cell import CellProgram
+from nbtime.notebook.parsing import line, ranges, sections
 
 MANY = settings(max_examples=100)
 

@@ -8,11 +8,11 @@ import torch
 from pytest import approx
 
 import nbtime
-from nbtime.capture.probes import kineto, recording
-from nbtime.capture.run import timing as timing_module
-from nbtime.capture.run.axes import make
-from nbtime.capture.run.program import Functions
-from nbtime.capture.run.runner import Runner
+from nbtime.capture.benchmark import timings as timing_module
+from nbtime.capture.benchmark.axes import make
+from nbtime.capture.benchmark.program import Functions
+from nbtime.capture.benchmark.runner import Runner
+from nbtime.capture.profilers.kineto import events, recording
 from nbtime.notes import Code, code_of
 from nbtime.options import Options
 from tests.zoo import MS, Layer, Training, assert_identical, cost, rows
@@ -106,7 +106,7 @@ def test_once_keeps_the_profile_of_the_run_so_far_and_its_effects():
 
 
 def test_a_signal_while_the_profiler_is_restarted_waits_for_that(monkeypatch, request):
-    stop, stops, handler = kineto.Profile.stop, [], signal.default_int_handler
+    stop, stops, handler = events.Profile.stop, [], signal.default_int_handler
     before = signal.signal(signal.SIGINT, handler)  # A background job ignores the signal.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
@@ -117,7 +117,7 @@ def test_a_signal_while_the_profiler_is_restarted_waits_for_that(monkeypatch, re
         return stops[-1]
 
     monkeypatch.setattr(recording, "FIRST_CHUNK_S", 0.0)
-    monkeypatch.setattr(kineto.Profile, "stop", stop_and_signal)
+    monkeypatch.setattr(events.Profile, "stop", stop_and_signal)
     model = Layer()
     tree, _ = interrupted(nbtime.profile, lambda: [model(-X) for _ in "abc"], once=True, ops=True)
     assert "aten::neg" in [record["op"] for record in tree.operators.to_records()]

@@ -11,8 +11,9 @@ import torch
 from pytest import approx
 
 import nbtime
-from nbtime.capture.tracing import loop_code
-from nbtime.notebook import display, panel
+from nbtime.capture.tracing.steps import loop_code
+from nbtime.notebook import display
+from nbtime.notebook.widgets import panel
 from nbtime.notes import Code
 from nbtime.render import html
 from tests.zoo import MS, Layer, cost

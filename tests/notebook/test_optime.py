@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 import nbtime
-from nbtime.notebook.line import OPTIONS
+from nbtime.notebook.parsing.line import OPTIONS
 from tests.zoo import MS, assert_identical, rows
 
 

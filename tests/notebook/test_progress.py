@@ -5,8 +5,8 @@ import sys
 
 from pytest import approx
 
-from nbtime.capture.run.status import Status
-from nbtime.notebook.activity import Activity
+from nbtime.capture.benchmark.status import Status
+from nbtime.notebook.widgets.status_line import StatusLine
 from tests.shell import Publisher
 from tests.zoo import MS
 
@@ -81,7 +81,9 @@ def test_a_terminal_gets_one_line_that_is_wiped(notebook, monkeypatch):
 
 def test_a_call_is_announced_with_what_remains_of_the_quiet_time(clock):
     drawn = []
-    activity = Activity(lambda status, delay: drawn.append((status.doing, round(delay, 3))), clock)
+    activity = StatusLine(
+        lambda status, delay: drawn.append((status.doing, round(delay, 3))), clock
+    )
     activity(Status("first call"))
     clock.advance(0.1)
     activity(Status("sampling", 0))

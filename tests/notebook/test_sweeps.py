@@ -8,7 +8,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.notebook import display, host
-from nbtime.notebook.progress import Progress
+from nbtime.notebook.widgets.progress import Progress
 from tests.zoo import MS
 
 WIDGET = "application/vnd.jupyter.widget-view+json"

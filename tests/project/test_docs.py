@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import nbtime
-from nbtime.notebook.line import OPTIONS
+from nbtime.notebook.parsing.line import OPTIONS
 from tests import samples
 from tests.shell import Notebook
 

@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 import nbtime
-from nbtime.render.files.targets import SUFFIXES
+from nbtime.render.export.targets import SUFFIXES
 from nbtime.render.views.blocks import PALETTE
 from tests import samples
 from tests.tables import every_kind

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import nbtime
-from nbtime.render.files import portable
+from nbtime.render.export import portable
 from nbtime.results.graph_breaks import GraphBreak
 from tests import samples
 from tests.zoo import cost

@@ -3,7 +3,7 @@ import re
 import pypdf
 
 import nbtime
-from nbtime.render.files import paper
+from nbtime.render.export.pdf import pdf_writer
 from tests import tables
 
 
@@ -32,7 +32,7 @@ def test_a_page_names_every_slice_and_those_not_measured(tmp_path):
 
 
 def test_a_long_table_repeats_its_header_and_stays_inside_the_margins(tmp_path, monkeypatch):
-    edges, put = [], paper._Ink.draw
+    edges, put = [], pdf_writer._Ink.draw
 
     def draw(ink, renderer):
         for x, y, text, style in ink.texts:
@@ -40,11 +40,11 @@ def test_a_long_table_repeats_its_header_and_stays_inside_the_margins(tmp_path, 
             edges.append((x, x + width * 72 / renderer.points_to_pixels(72), y))
         put(ink, renderer)
 
-    monkeypatch.setattr(paper._Ink, "draw", draw)
+    monkeypatch.setattr(pdf_writer._Ink, "draw", draw)
     sweep = tables.sweep(["a", "long_name_" * 9], heads=[4], sizes=range(1, 61))
     texts = [page.extract_text() for page in pdf_pages({"W" * 90: sweep}, tmp_path / "r.pdf")]
     assert len(texts) >= 3 and all("median" in text for text in texts)
     assert "".join(texts).count("slower") == 60
     left, right, heights = zip(*edges, strict=True)
-    assert min(left) >= paper.MARGIN and max(right) <= paper.WIDTH - paper.MARGIN + 1
+    assert min(left) >= pdf_writer.MARGIN and max(right) <= pdf_writer.WIDTH - pdf_writer.MARGIN + 1
     assert min(heights) > 20

@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nbtime
-from nbtime.render.files import export, latex_text
+from nbtime.render.export import save
+from nbtime.render.export.latex import latex_text
 from nbtime.render.views.blocks import Selection
 from tests import samples, tables
 
@@ -105,7 +106,7 @@ def test_depth_cuts_trees_and_their_comparison(tmp_path):
 def test_saving_a_view_writes_that_view(tmp_path):
     view = Selection(where={"heads": 8}, at=2)
     for name in ("t.md", "t.tex", "t.csv", "t.json"):
-        export.save(tables.tree_sweep(), tmp_path / name, view)
+        save.save(tables.tree_sweep(), tmp_path / name, view)
     text = (tmp_path / "t.md").read_text("utf-8")
     assert text.startswith("n=2, heads=8\n")
     assert cells(text)[1][:4] == ["net8", "Net", "16.0", "32.0"]

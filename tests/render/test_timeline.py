@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 import nbtime
 from nbtime.render import text
-from nbtime.render.files import trace
-from nbtime.render.files.targets import SUFFIXES
+from nbtime.render.export import trace
+from nbtime.render.export.targets import SUFFIXES
 from nbtime.render.views import timeline_layout as layout
 from nbtime.render.views.blocks import Selection
 from nbtime.results.timeline import Timeline

@@ -3,7 +3,7 @@
 import pytest
 
 import nbtime
-from nbtime.capture.runtime import machine
+from nbtime.capture.core import machine
 from nbtime.notes import Code
 from tests.zoo import cost
 

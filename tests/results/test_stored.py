@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import nbtime
-from nbtime.render.files import tables
+from nbtime.render.tables import text_tables
 from nbtime.results import grid, stored
 from nbtime.results.allocations import Site, Storage
 from nbtime.results.lines import SourceLine
@@ -105,7 +105,7 @@ def test_any_result_survives_a_round_trip(kind, tmp_path, data):
 def test_files_of_format_1_open_whole_and_draw(kind):
     result = nbtime.load(SAVED / f"{kind}.json")
     expected = list(csv.DictReader(io.StringIO((SAVED / f"{kind}.csv").read_text("utf-8"))))
-    actual = list(csv.DictReader(io.StringIO(tables.to_csv(result.to_records()))))
+    actual = list(csv.DictReader(io.StringIO(text_tables.to_csv(result.to_records()))))
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected, strict=True):
         assert {name: number(ours[name]) for name in theirs} == pytest.approx(

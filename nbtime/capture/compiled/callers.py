@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import objects, private
+from nbtime.capture.core import objects
+from nbtime.capture.torch_private import private
 
 _STEP = re.compile(r"""\.(?P<attribute>[^.\[]+)|\[(?P<key>'[^']*'|"[^"]*"|-?\d+)\]""")
 _GETATTR = re.compile(r"getattr\(([^()]*), '([^']*)'\)")

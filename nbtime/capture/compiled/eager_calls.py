@@ -11,9 +11,10 @@ from collections.abc import Iterator
 import torch
 
 from nbtime.capture.compiled import placement
-from nbtime.capture.runtime import compiled_regions, private
-from nbtime.capture.runtime.session import Undo
-from nbtime.capture.tracing.accounts import BACKWARD, Account, Node
+from nbtime.capture.core.session import Undo
+from nbtime.capture.hooks import compiled_regions
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter, TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
 
 
@@ -21,11 +22,11 @@ class EagerCalls:
     def __init__(self, tracer: StatementTracer) -> None:
         self._tracer = tracer
         #: The modules that have been called.
-        self.rows: set[Node] = set()
+        self.rows: set[TreeNode] = set()
         #: Whether another profile function was in the way.
         self.was_blocked = False
         #: The calls under way, each with the account that it interrupted.
-        self._calls: list[tuple[types.FrameType, Account]] = []
+        self._calls: list[tuple[types.FrameType, TimeCounter]] = []
         module_call = getattr(torch.nn.Module, private.PLAIN_CALL).__code__
         switch = private.outside_compiler(self._switch)
 
@@ -63,16 +64,16 @@ class EagerCalls:
             sys.setprofile(None)
 
     def _switch(self, frame: types.FrameType, is_starting: bool) -> None:
-        lane = self._tracer.lane
-        outer = lane.account
+        thread_clock = self._tracer.thread_clock
+        outer = thread_clock.counter
         if not is_starting:
             if self._calls and self._calls[-1][0] is frame:
-                lane.switch(self._calls.pop()[1])
+                thread_clock.switch(self._calls.pop()[1])
         elif outer.node and self._tracer.may_charge_compiled_code():
             module = frame.f_locals["self"]
             if (row := placement.row_of(self._tracer, module, outer.node)) is not outer.node:
-                account = lane.account_for(row)
-                account.calls += account.phase != BACKWARD
+                counter = thread_clock.counter_for(row)
+                counter.calls += counter.phase != BACKWARD
                 self.rows.add(row)
                 self._calls.append((frame, outer))
-                lane.switch(account)
+                thread_clock.switch(counter)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from nbtime.capture.compiled import callers, markers, placement
+from nbtime.capture.compiled.instrumented_graph import InstrumentedGraph
 from nbtime.capture.compiled.owners import Stack
 from nbtime.capture.compiled.placement import Placement, SharedRows
-from nbtime.capture.compiled.twin import Twin
-from nbtime.capture.runtime import objects, private, private_compiler
-from nbtime.capture.runtime.session import Session
-from nbtime.capture.tracing.accounts import BACKWARD, LATER, OUTSIDE, Node
+from nbtime.capture.core import objects
+from nbtime.capture.core.session import Session
+from nbtime.capture.torch_private import private, private_compiler
+from nbtime.capture.tracing.nodes import BACKWARD, LATER, OUTSIDE, TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
 
 
@@ -25,7 +26,7 @@ class GraphTracer:
         session: Session,
         tracer: StatementTracer,
         shared: SharedRows,
-        make_twin: Callable[[Callable[[bool], Any]], Twin],
+        make_twin: Callable[[Callable[[bool], Any]], InstrumentedGraph],
     ) -> None:
         self._session, self._tracer, self._shared = session, tracer, shared
         self._twin = make_twin(self._running)
@@ -41,63 +42,63 @@ class GraphTracer:
     def start_run(self) -> None:
         self._makers.clear()
 
-    def rows(self) -> set[Node]:
+    def rows(self) -> set[TreeNode]:
         """Those of the modules that have run in this graph."""
         return {row for one in self._placements.values() for row in (one.base, *one.calls)}
 
     def call(self, frame: types.FrameType, args: Sequence[Any]) -> Any:
         """`frame` is the compiled function's."""
-        lane = self._tracer.lane
-        outer, placed = lane.account, self._placement(frame)
+        thread_clock = self._tracer.thread_clock
+        outer, placed = thread_clock.counter, self._placement(frame)
         phase = self._count_calls(placed, frame.f_code.co_name == "forward")
         first_number = private.next_node_number()
         try:
             self._current = placed, phase
             if placed.base is not outer.node:
-                lane.switch(placement.account_of(placed.base, phase))
+                thread_clock.switch(placement.counter_of(placed.base, phase))
             return self._twin.call(*args)
         finally:
             self._current = None
             self._makers.update(
                 dict.fromkeys(range(first_number, private.next_node_number()), placed)
             )
-            if lane.account is not outer:
-                lane.switch(outer)
+            if thread_clock.counter is not outer:
+                thread_clock.switch(outer)
 
     def _count_calls(self, placed: Placement, starts_a_call: bool) -> int:
         """Returns the phase that they are made in."""
-        lane = self._tracer.lane
-        phase = lane.account.phase
+        thread_clock = self._tracer.thread_clock
+        phase = thread_clock.counter.phase
         if phase == OUTSIDE:
             first = placed.base if placed.base.kind == "module" else next(iter(placed.calls), None)
-            phase = lane.account_for(first).phase if first else LATER
+            phase = thread_clock.counter_for(first).phase if first else LATER
         if phase != BACKWARD:
             for row, count in placed.calls.items():
-                row.accounts[phase].calls += count
-            if starts_a_call and placed.base is not lane.account.node:
-                placement.account_of(placed.base, phase).calls += 1
+                row.counters[phase].calls += count
+            if starts_a_call and placed.base is not thread_clock.counter.node:
+                placement.counter_of(placed.base, phase).calls += 1
         return phase
 
     @contextlib.contextmanager
     def _running(self, is_backward: bool) -> Iterator[None]:
-        lane, current = self._tracer.lane, self._current
+        thread_clock, current = self._tracer.thread_clock, self._current
         if is_backward:
             maker = self._makers.get(private_compiler.running_node_number())
             current = (maker, BACKWARD) if maker else None
-        if current is None or lane.account is lane.idle:
+        if current is None or thread_clock.counter is thread_clock.idle:
             with markers.heard_by(None):
                 yield
             return
-        outer, (placed, phase) = lane.account, current
+        outer, (placed, phase) = thread_clock.counter, current
         if len(placed.kernel_rows) < len(self._twin.owners):
             with self._session.pause():
                 placed.learn(self._twin.owners)
         try:
-            with markers.heard_by(placement.switcher(lane, placed, phase)):
+            with markers.heard_by(placement.switcher(thread_clock, placed, phase)):
                 yield
         finally:
-            if lane.account is not outer:
-                lane.switch(outer)
+            if thread_clock.counter is not outer:
+                thread_clock.switch(outer)
 
     def _placement(self, frame: types.FrameType) -> Placement:
         variables, names = objects.local_variables(frame), frame.f_globals
@@ -107,15 +108,15 @@ class GraphTracer:
         if key not in self._placements:
             with self._session.pause():
                 calls = self._twin.module_calls
-                rows: dict[Stack, Node] = {(): base}
+                rows: dict[Stack, TreeNode] = {(): base}
                 for stack in calls:
                     module = callers.module_at(stack[-1], variables, names)
                     rows[stack] = placement.row_of(self._tracer, module, rows[stack[:-1]])
                 self._placements[key] = Placement(base, rows, calls, self._shared)
         return self._placements[key]
 
-    def _base(self, holder: torch.nn.Module | torch.optim.Optimizer | None) -> Node:
-        caller = self._tracer.lane.account.node
+    def _base(self, holder: torch.nn.Module | torch.optim.Optimizer | None) -> TreeNode:
+        caller = self._tracer.thread_clock.counter.node
         assert caller
         if isinstance(holder, torch.optim.Optimizer):
             return self._tracer.optimizer_row(holder)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from nbtime.analysis.fusion import Sharing
 from nbtime.capture.compiled.placement import full_name
-from nbtime.capture.tracing.accounts import Node
+from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.results.tree import ModuleTree, Row, RowKey
 
 
-def _key(node: Node) -> RowKey:
+def _key(node: TreeNode) -> RowKey:
     return node.root.name, node.path
 
 
@@ -46,7 +46,9 @@ def _without_times(row: Row) -> Row:
     return Row(**{name: getattr(row, name) for name in kept}, calls=row.calls or None)
 
 
-def finish(tree: ModuleTree, seen: set[Node], owners: Mapping[Node, list[Node]]) -> list[str]:
+def finish(
+    tree: ModuleTree, seen: set[TreeNode], owners: Mapping[TreeNode, list[TreeNode]]
+) -> list[str]:
     """Returns the names of the compiled modules that stay one row. `seen` ran in a twin."""
     in_graphs = {_key(node) for node in seen if node.kind != "outside"}
     closed = _close_unseen(tree, in_graphs)

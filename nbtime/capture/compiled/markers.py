@@ -7,17 +7,17 @@ from typing import Any
 
 from nbtime.capture.compiled import owners
 from nbtime.capture.compiled.owners import Owners
-from nbtime.capture.runtime import private_compiler
-from nbtime.capture.runtime.session import Undo
+from nbtime.capture.core.session import Undo
+from nbtime.capture.torch_private import private_compiler
 
 Listener = Callable[[int], None]
 
 
-class _Thread(threading.local):
+class _MarkerListener(threading.local):
     listener: Listener | None = None
 
 
-_thread = _Thread()
+_thread = _MarkerListener()
 
 
 def mark(number: int) -> None:
@@ -36,7 +36,7 @@ def heard_by(listener: Listener | None) -> Iterator[None]:
         _thread.listener = outer
 
 
-class _Writer:
+class _MarkerWriter:
     def __init__(self, table: list[Owners]) -> None:
         self._table = table
         #: For each generated function, the owners that its latest marker names.
@@ -62,7 +62,11 @@ class _Writer:
 def write_while(undo: Undo, table: list[Owners]) -> None:
     """Mark what this thread compiles. A marker's number is its owners' position in `table`."""
     scheduler_class, method = private_compiler.scheduler_hook()
-    enter, writer, thread = getattr(scheduler_class, method), _Writer(table), threading.get_ident()
+    enter, writer, thread = (
+        getattr(scheduler_class, method),
+        _MarkerWriter(table),
+        threading.get_ident(),
+    )
 
     def mark_and_enter(scheduler: Any, kernel: Any) -> None:
         if threading.get_ident() == thread:

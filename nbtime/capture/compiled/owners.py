@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from nbtime.capture.runtime.private_compiler import FORWARD_MODULE_STACK, MODULE_STACK
+from nbtime.capture.torch_private.private_compiler import FORWARD_MODULE_STACK, MODULE_STACK
 
 #: The modules that were being called, outermost first, each as Dynamo's expression for it.
 #: It is empty for the compiled function's own code.

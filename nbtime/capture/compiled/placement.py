@@ -7,26 +7,26 @@ import torch
 
 from nbtime import units
 from nbtime.capture.compiled.owners import Owners, Stack
-from nbtime.capture.tracing.accounts import BACKWARD, LATER, OUTSIDE, Account, Node
-from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.tracing.nodes import BACKWARD, LATER, OUTSIDE, TimeCounter, TreeNode
 from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.capture.tracing.thread_clock import ThreadClock
 
 #: A shared row's name lists so many owners.
 NAMED_OWNERS = 3
 
 
-def full_name(node: Node) -> str:
+def full_name(node: TreeNode) -> str:
     """As its row has it."""
     return ".".join(filter(None, (node.root.name, node.path))) or "outside modules"
 
 
-def _common_parent(nodes: Sequence[Node]) -> Node | None:
+def _common_parent(nodes: Sequence[TreeNode]) -> TreeNode | None:
     above = set.intersection(*(set(node.lineage()) for node in nodes))
     return next((n for n in nodes[0].lineage() if n in above and n.kind == "module"), None)
 
 
-def _name_under(parent: Node | None, node: Node) -> str:
+def _name_under(parent: TreeNode | None, node: TreeNode) -> str:
     if parent is None:
         return full_name(node)
     return "self" if node is parent else full_name(node).removeprefix(f"{full_name(parent)}.")
@@ -37,10 +37,10 @@ class SharedRows:
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
-        self._rows: dict[frozenset[Node], Node] = {}
-        self.owners: dict[Node, list[Node]] = {}
+        self._rows: dict[frozenset[TreeNode], TreeNode] = {}
+        self.owners: dict[TreeNode, list[TreeNode]] = {}
 
-    def row_of(self, owners: frozenset[Node]) -> Node:
+    def row_of(self, owners: frozenset[TreeNode]) -> TreeNode:
         if len(owners) == 1:
             return next(iter(owners))
         if owners not in self._rows:
@@ -49,7 +49,7 @@ class SharedRows:
             self.owners[row] = in_order
         return self._rows[owners]
 
-    def _new_row(self, owners: list[Node]) -> Node:
+    def _new_row(self, owners: list[TreeNode]) -> TreeNode:
         parent = _common_parent(owners)
         names = [_name_under(parent, owner) for owner in owners]
         label = " + ".join(names[:NAMED_OWNERS])
@@ -63,7 +63,11 @@ class Placement:
     """`base` is the row of the compiled function's own code. `rows` has that of each stack."""
 
     def __init__(
-        self, base: Node, rows: dict[Stack, Node], calls: Iterable[Stack], shared: SharedRows
+        self,
+        base: TreeNode,
+        rows: dict[Stack, TreeNode],
+        calls: Iterable[Stack],
+        shared: SharedRows,
     ) -> None:
         self.base, self._rows, self._shared = base, rows, shared
         # A wrapper and the module in it have one row, and a module with none has its caller's.
@@ -71,9 +75,9 @@ class Placement:
             rows[stack] for stack in calls if rows[stack] is not rows[stack[:-1]]
         )
         #: By marker, as far as they are known.
-        self.kernel_rows: list[Node] = []
+        self.kernel_rows: list[TreeNode] = []
 
-    def _row_at(self, stack: Stack) -> Node:
+    def _row_at(self, stack: Stack) -> TreeNode:
         while stack not in self._rows:
             stack = stack[:-1]
         return self._rows[stack]
@@ -83,37 +87,37 @@ class Placement:
             rows = frozenset(map(self._row_at, owners or [()]))
             self.kernel_rows.append(self._shared.row_of(rows))
 
-    def way_to(self, row: Node) -> list[Node]:
+    def way_to(self, row: TreeNode) -> list[TreeNode]:
         """The calls that lead from the base to a row."""
         above = set(self.base.lineage())
         between = [n for n in row.lineage() if n is not row and n in self.calls and n not in above]
         return [] if row is self.base else [*reversed(between), row]
 
 
-def row_of(tracer: StatementTracer, module: torch.nn.Module | None, caller: Node) -> Node:
+def row_of(tracer: StatementTracer, module: torch.nn.Module | None, caller: TreeNode) -> TreeNode:
     """A module that has no row, such as one made on the fly, is part of its caller."""
     if module is None:
         return caller
     routes = tracer.roots.wrapped.get(module) or tracer.places_of(module, caller)
     if routes is None or caller in routes.nodes:
         return caller
-    return routes.pick(caller.accounts[LATER])
+    return routes.pick(caller.counters[LATER])
 
 
-def account_of(node: Node, phase: int) -> Account:
+def counter_of(node: TreeNode, phase: int) -> TimeCounter:
     is_in_model = node.root.kind in ("module", "shared")
-    return node.accounts[phase if is_in_model or phase == BACKWARD else OUTSIDE]
+    return node.counters[phase if is_in_model or phase == BACKWARD else OUTSIDE]
 
 
-def switcher(lane: Lane, placement: Placement, phase: int) -> Callable[[int], None]:
+def switcher(thread_clock: ThreadClock, placement: Placement, phase: int) -> Callable[[int], None]:
     """What a marker does during one pass."""
-    start, rows = lane.account, placement.kernel_rows
-    way: list[Node] = []
+    start, rows = thread_clock.counter, placement.kernel_rows
+    way: list[TreeNode] = []
 
     def straight(marker: int) -> None:
-        account = account_of(rows[marker], phase)
-        if account is not lane.account:
-            lane.switch(account)
+        counter = counter_of(rows[marker], phase)
+        if counter is not thread_clock.counter:
+            thread_clock.switch(counter)
 
     def by_way_of_callers(marker: int) -> None:
         """A timeline nests forward spans by the order of the switches."""
@@ -121,9 +125,9 @@ def switcher(lane: Lane, placement: Placement, phase: int) -> Callable[[int], No
         if wanted[: len(way)] != way:
             while wanted[: len(way)] != way:
                 way.pop()
-            lane.switch(account_of(way[-1], phase) if way else start)
+            thread_clock.switch(counter_of(way[-1], phase) if way else start)
         for node in wanted[len(way) :]:
             way.append(node)
-            lane.switch(account_of(node, phase))
+            thread_clock.switch(counter_of(node, phase))
 
-    return by_way_of_callers if lane.observers and phase != BACKWARD else straight
+    return by_way_of_callers if thread_clock.observers and phase != BACKWARD else straight

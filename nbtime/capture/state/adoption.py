@@ -4,10 +4,11 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import ownership, records
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state import ownership
 from nbtime.capture.state.reach import Found, Reach, Scope
-from nbtime.capture.state.records import Record
+from nbtime.capture.state.records import python_objects
+from nbtime.capture.state.records.python_objects import Record
 from nbtime.capture.state.snapshot import Snapshot
 
 
@@ -17,7 +18,7 @@ def object_behind(record: Record, found: Found) -> object:
         return None
     if found.holder is not None:
         return found.holder
-    return found.value if isinstance(record, records.Attributes) else None
+    return found.value if isinstance(record, python_objects.Attributes) else None
 
 
 def _changes(snapshot: Snapshot) -> Iterator[tuple[Record, Found]]:
@@ -57,11 +58,15 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
 
 def _has_replaced_entries(record: Record) -> bool:
     """As `best = {"loss": inf, "weights": None}` has, unlike a dict that only gains items."""
-    is_dict = isinstance(record, records.Entries)
-    return is_dict and not records.are_same(record.saved, record.read()[: len(record.saved)])
+    is_dict = isinstance(record, python_objects.Entries)
+    return is_dict and not python_objects.are_same(record.saved, record.read()[: len(record.saved)])
 
 
 def _holds_state(value: Any) -> bool:
-    start = [value, *records.Cell(value).saved] if is_a(value, types.CellType) else [value]
+    start = (
+        [value, *python_objects.ClosureCell(value).saved]
+        if is_a(value, types.CellType)
+        else [value]
+    )
     reach = Reach([Scope({str(position): one for position, one in enumerate(start)})])
     return any(holder is value for holder in ownership.holders(reach.found.values()))

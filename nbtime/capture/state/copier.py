@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import devices, private, private_state
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.runtime.session import Undo
-from nbtime.capture.runtime.threads import Threads
-from nbtime.capture.state import release, tensors
-from nbtime.capture.state.barrier import Barrier
-from nbtime.capture.state.memory import Memory
-from nbtime.capture.state.randomness import RandomState
+from nbtime.capture.core import devices
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.core.session import Undo
+from nbtime.capture.hooks.threads import Threads
+from nbtime.capture.state import release
 from nbtime.capture.state.reach import Reach
+from nbtime.capture.state.records import tensors
+from nbtime.capture.state.records.memory import Memory
+from nbtime.capture.state.records.randomness import RandomState
 from nbtime.capture.state.snapshot import Changes, Snapshot
 from nbtime.capture.state.store import Store
+from nbtime.capture.state.write_watcher import WriteWatcher
+from nbtime.capture.torch_private import private, private_state
 
 #: Dropped tensors are looked for each time that operators have made this share of all the bytes.
 _SHARE_BETWEEN_LOOKS = 1 / 32
@@ -35,7 +37,7 @@ class Copier:
     ) -> None:
         self._snapshots, self._store, self._paused = snapshots, store, paused
         self._announce = announce
-        self._barrier: Barrier | None = None
+        self._barrier: WriteWatcher | None = None
         #: The storages that the watched code made, while some of the user's data is unexamined.
         self._made: set[int] = set()
         self._made_bytes = 0
@@ -50,7 +52,7 @@ class Copier:
         if self._barrier is None and is_needed:
             private.require(private.Feature.LARGE_TENSORS)
             undo.push(self._made.clear)
-            undo.set_attribute(self, "_barrier", Barrier(undo, threads, self))
+            undo.set_attribute(self, "_barrier", WriteWatcher(undo, threads, self))
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         key = private.storage_id(storage)

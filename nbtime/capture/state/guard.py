@@ -9,28 +9,31 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import devices, patches, private
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.runtime.session import Session
-from nbtime.capture.runtime.threads import Threads
-from nbtime.capture.state import adoption, losses, ownership, randomness, settings, tensors
+from nbtime.capture.core import devices
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.core.session import Session
+from nbtime.capture.hooks import torch_events
+from nbtime.capture.hooks.threads import Threads
+from nbtime.capture.state import adoption, ownership, unrestored
 from nbtime.capture.state.copier import Copier
-from nbtime.capture.state.files import FileGuard
-from nbtime.capture.state.memory import Memory
-from nbtime.capture.state.randomness import RandomState
+from nbtime.capture.state.files.file_guard import FileGuard
 from nbtime.capture.state.reach import Reach, Scope
-from nbtime.capture.state.records import Record
+from nbtime.capture.state.records import randomness, settings, tensors
+from nbtime.capture.state.records.memory import Memory
+from nbtime.capture.state.records.python_objects import Record
+from nbtime.capture.state.records.randomness import RandomState
 from nbtime.capture.state.snapshot import Changes, Snapshot, is_lazy
 from nbtime.capture.state.store import Store
+from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError
 
-#: The key of backward passes in `Guard.events`. All other keys stand for optimizers.
+#: The key of backward passes in `StateGuard.events`. All other keys stand for optimizers.
 BACKWARD = "backward"
 #: So little memory is compared in full whenever variants take turns.
 FEW_BYTES = 2**18
 
 
-class Guard:
+class StateGuard:
     """Remembers what code can reach, and puts back what is owned when the session's undo unwinds.
 
     What reading the code shows is remembered at once. The rest is met as it runs: modules as
@@ -64,7 +67,7 @@ class Guard:
         self._training_state: dict[int, object] | None = None
         #: The optimizers, by id, and BACKWARD, once each has been prepared for.
         self._prepared: set[object] = set()
-        self._losses = losses.Losses()
+        self._losses = unrestored.Unrestored()
         #: How often the code has run a backward pass, and each optimizer's step.
         self.events: collections.Counter[object] = collections.Counter()
         self._late_leaves: set[int] = set()
@@ -72,8 +75,8 @@ class Guard:
         #: Why a write was stopped. The code may have caught the error.
         self._refusal: str | None = None
         undo.push(checkpoint())
-        patches.backward_passes(undo, self._before_backward)
-        patches.optimizer_steps(undo, self._before_step)
+        torch_events.backward_passes(undo, self._before_backward)
+        torch_events.optimizer_steps(undo, self._before_step)
         undo.push(self._restore)
         undo.push(self.files.wait_for_writers)
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import objects, values
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import losses, records
+from nbtime.capture.core import objects, tensor_info
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state import unrestored
 from nbtime.capture.state.reach import Reach, Scope
+from nbtime.capture.state.records import python_objects
 
 #: For each variable and each name in it: types, shapes and plain values, but no tensor's numbers.
 Outline = dict[tuple[str, str], object]
@@ -25,9 +26,9 @@ def of(variables: Mapping[str, Any]) -> Outline:
 
 def _description(value: Any) -> object:
     if is_a(value, torch.Tensor):
-        shape = None if torch.nn.parameter.is_lazy(value) else values.shape_of(value)
+        shape = None if torch.nn.parameter.is_lazy(value) else tensor_info.shape_of(value)
         return shape, value.dtype, value.device, value.requires_grad
-    container = records.of_container(value)
+    container = python_objects.of_container(value)
     parts = [*objects.attributes(value).values(), *(container.saved if container else ())]
     return type(value), hash(tuple(p if type(p) in objects.PLAIN else None for p in parts))
 
@@ -37,4 +38,4 @@ def differences(before: Outline, after: Outline) -> list[str]:
     for root, name in {**before, **after}:
         if before.get((root, name)) != after.get((root, name)):
             changed.setdefault(root, {})[name] = None
-    return losses.summary_of(changed)
+    return unrestored.summary_of(changed)

@@ -23,9 +23,10 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from nbtime.capture.runtime import objects, private, private_state
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import randomness, records
+from nbtime.capture.core import objects
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state.records import python_objects, randomness
+from nbtime.capture.torch_private import private, private_state
 
 if TYPE_CHECKING:
     from nbtime.capture.state.reach import Found
@@ -86,18 +87,18 @@ def is_model_state(value: Any) -> bool:
 
 def is_state(value: object) -> bool:
     """Whether it goes back for its own sake, and makes whatever holds it go back."""
-    return is_a(value, _STATE) or is_model_state(value) or records.is_table(value)
+    return is_a(value, _STATE) or is_model_state(value) or python_objects.is_table(value)
 
 
 def is_running(value: object, attributes: Collection[object]) -> bool:
     """An iterator, or one side of a job whose other side goes on. It would break if put back."""
-    if records.is_built_in_iterator(value) or is_a(value, _OUTSIDE_HANDLES):
+    if python_objects.is_built_in_iterator(value) or is_a(value, _OUTSIDE_HANDLES):
         return True
     if is_a(value, _STATE) or any(is_a(part, OWNERS) for part in attributes):
         return False
     is_iterator = hasattr(type(value), "__next__")
     return any(
-        is_a(part, _OUTSIDE_HANDLES) or (is_iterator and records.is_built_in_iterator(part))
+        is_a(part, _OUTSIDE_HANDLES) or (is_iterator and python_objects.is_built_in_iterator(part))
         for part in attributes
     )
 
@@ -118,7 +119,7 @@ def holders(everything: Iterable[Found]) -> Iterator[object]:
             todo.append(found.value)
         elif not found.is_in_running:
             is_cell = is_a(found.value, types.CellType)
-            for part in records.Cell(found.value).saved if is_cell else found.parts:
+            for part in python_objects.ClosureCell(found.value).saved if is_cell else found.parts:
                 held_by[id(part)].append(found.value)
     while todo:
         yield (value := todo.pop())
@@ -143,7 +144,7 @@ def is_machinery(value: Any) -> bool:
         return any(value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     if is_a(value, (types.FrameType, types.TracebackType, types.CodeType, random.SystemRandom)):
         return True
-    if is_a(value, (*OWNERS, *_HOLDERS_OF_DATA)) or records.is_table(value):
+    if is_a(value, (*OWNERS, *_HOLDERS_OF_DATA)) or python_objects.is_table(value):
         return False
     return _is_from_machinery(type(value).__module__)
 

@@ -18,10 +18,12 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.runtime import objects, private, private_state, session
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import ownership, randomness, records, tensors
+from nbtime.capture.core import objects, session
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state import ownership
 from nbtime.capture.state.bytecode import names_in
+from nbtime.capture.state.records import python_objects, randomness, tensors
+from nbtime.capture.torch_private import private, private_state
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
 MAX_OBJECTS = 200_000
@@ -191,7 +193,9 @@ class Reach:
             self._offer(vars(value), name)
         elif is_a(value, type):
             self._visit_class(value)
-        elif not (is_a(value, (numpy.ndarray, *randomness.GENERATORS)) or records.is_table(value)):
+        elif not (
+            is_a(value, (numpy.ndarray, *randomness.GENERATORS)) or python_objects.is_table(value)
+        ):
             self._visit_object(found)
 
     def _visit_parameter(self, found: Found) -> None:
@@ -297,7 +301,11 @@ class Reach:
         function, code = found.value, found.value.__code__
         self.has_compiled_code |= private.compiled_original(function) is not None
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        closure = {n: value for n, cell in cells.items() for value in records.Cell(cell).saved}
+        closure = {
+            n: value
+            for n, cell in cells.items()
+            for value in python_objects.ClosureCell(cell).saved
+        }
         if objects.is_library_file(code.co_filename):
             self._queue += [found.inner("", v) for v in closure.values() if is_a(v, _WRAPPED)]
             return
@@ -319,7 +327,7 @@ def _inside_iterator(value: object) -> list[object]:
     parts = gc.get_referents(value)
     for part in parts:  # It grows meanwhile. On Python 3.10 a generator's are in its frame.
         if len(parts) < MANY_ITEMS and (
-            records.is_built_in_iterator(part) or is_a(part, types.FrameType)
+            python_objects.is_built_in_iterator(part) or is_a(part, types.FrameType)
         ):
             parts += gc.get_referents(part)
     return parts
@@ -337,7 +345,7 @@ def _targets(value: Any) -> list[tuple[str, object]]:
         return [("", value.__func__)]
     if is_a(value, property):
         return [("", value.fget), ("", value.fset)]
-    if records.is_built_in_iterator(value):  # It may yield the weights of a model.
+    if python_objects.is_built_in_iterator(value):  # It may yield the weights of a model.
         wanted = (torch.Tensor, list, tuple, *ownership.OWNERS, *ownership.SOURCES)
         return [("", part) for part in _inside_iterator(value) if is_a(part, wanted)]
     return []

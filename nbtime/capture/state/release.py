@@ -13,9 +13,9 @@ from collections.abc import Container, Iterable, Iterator
 
 import torch
 
-from nbtime.capture.runtime import private, private_state
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import memory
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state.records import memory
+from nbtime.capture.torch_private import private, private_state
 
 _use_count = private_state.USE_COUNT.get(None)
 _storage_use_count = private_state.STORAGE_USE_COUNT.get(None)

@@ -9,13 +9,15 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.runtime import objects, private, private_state, scratch
-from nbtime.capture.runtime.objects import is_a
-from nbtime.capture.state import memory, ownership, randomness, records, tensors
-from nbtime.capture.state.memory import Memory
+from nbtime.capture.core import objects, scratch
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state import ownership
 from nbtime.capture.state.reach import Found, Reach
-from nbtime.capture.state.records import Record, State
+from nbtime.capture.state.records import memory, python_objects, randomness, tensors
+from nbtime.capture.state.records.memory import Memory
+from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.state.store import Store
+from nbtime.capture.torch_private import private, private_state
 
 #: Memory up to this much in all is copied into RAM, and never more than a sixty-fourth of what
 #: is free.
@@ -72,7 +74,7 @@ class Snapshot:
         new = [found for key, found in reach.found.items() if key not in self.found]
         self.found.update((id(found.value), found) for found in new)
         self.unexamined |= reach.unexamined
-        variables = (records.Variables(*written) for written in reach.written_globals)
+        variables = (python_objects.Variables(*written) for written in reach.written_globals)
         self.add_owned("a global variable", variables)
         new_memory: list[Memory] = []
         with private_state.no_torch_functions():
@@ -98,7 +100,12 @@ class Snapshot:
         value = found.value
         if is_a(value, torch.Tensor):
             if not torch.nn.parameter.is_lazy(value):
-                kinds = (records.Attributes, tensors.Layout, tensors.Version, tensors.Gradient)
+                kinds = (
+                    python_objects.Attributes,
+                    tensors.Layout,
+                    tensors.Version,
+                    tensors.Gradient,
+                )
                 yield from (kind(value) for kind in kinds)
                 if not value.is_leaf and private.view_base(value) is None:
                     yield tensors.History(value)
@@ -108,7 +115,7 @@ class Snapshot:
             for extent in memory.array_extents(value):  # Each has a new storage object.
                 yield self._memory_at(-extent[0].data_ptr(), extent)
             if value.dtype == object:
-                yield records.Elements(value)
+                yield python_objects.Elements(value)
         elif is_a(value, torch.nn.Module):
             yield from self._record_module(found)
         elif is_a(value, randomness.GENERATORS):
@@ -116,20 +123,22 @@ class Snapshot:
         elif is_a(value, type):
             if ownership.is_state(value) or not objects.is_library_class(value):
                 found.name = found.root = value.__name__
-                yield records.ClassMembers(value)
+                yield python_objects.ClassMembers(value)
         elif is_a(value, types.ModuleType):
-            yield records.Variables(vars(value), {w for w in reach.words if not w.startswith("__")})
+            yield python_objects.Variables(
+                vars(value), {w for w in reach.words if not w.startswith("__")}
+            )
         elif is_a(value, types.CellType):
-            yield records.Cell(value)
-        elif records.is_table(value):
-            yield records.Table(value)
-        elif records.has_progress(value):
-            yield records.Progress(value)
+            yield python_objects.ClosureCell(value)
+        elif python_objects.is_table(value):
+            yield python_objects.DataTable(value)
+        elif python_objects.has_progress(value):
+            yield python_objects.IteratorPosition(value)
         elif not (found.is_in_library and is_a(value, types.FunctionType)):
-            if container := records.of_container(value):
+            if container := python_objects.of_container(value):
                 yield container
             if objects.has_attributes(value) and not ownership.is_plain_value(value):
-                yield records.Attributes(value)
+                yield python_objects.Attributes(value)
 
     def _record_module(self, found: Found) -> Iterator[Record]:
         module = found.value
@@ -137,10 +146,10 @@ class Snapshot:
             self.waiting[id(module)] = found
             return
         if ownership.lives_outside_python(module):
-            yield records.Named(module, private_state.plain_attributes_of(module))
+            yield python_objects.Named(module, private_state.plain_attributes_of(module))
         else:
-            yield records.Attributes(module)
-        yield records.Empties(list(ownership.empty_registries(module).values()))
+            yield python_objects.Attributes(module)
+        yield python_objects.Empties(list(ownership.empty_registries(module).values()))
 
     def _memory_at(self, key: int, extent: memory.Extent) -> Memory:
         span, known = extent[1:], self.memory.setdefault(key, {})

@@ -15,8 +15,9 @@ from typing import IO
 import torch
 
 from nbtime import units
-from nbtime.capture.runtime import private_state, scratch
-from nbtime.capture.state import writers
+from nbtime.capture.core import scratch
+from nbtime.capture.state.files import writers
+from nbtime.capture.torch_private import private_state
 from nbtime.errors import UsageError
 
 CHUNK_BYTES = 2**21

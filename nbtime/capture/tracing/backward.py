@@ -7,13 +7,15 @@ only those need a hook. The graph itself is not changed, so gradients stay bit-i
 
 import operator
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbtime.capture.runtime import private
-from nbtime.capture.tracing.accounts import BACKWARD, Account
-from nbtime.capture.tracing.lane import Marks
+from nbtime.capture.core import objects
+from nbtime.capture.state.records import tensors
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
+from nbtime.capture.tracing.thread_clock import NodeOwners
 
 #: So many marks are never trimmed, and no more than so many outlast a trim.
 FEW_MARKS, MAX_MARKS = 20_000, 200_000
@@ -23,7 +25,7 @@ number_of = operator.methodcaller(private.NODE_NUMBER)
 @dataclass
 class Borders:
     #: Nodes that start a stretch, each with the backward account of its maker.
-    starts: list[tuple[Any, Account]] = field(default_factory=list)
+    starts: list[tuple[Any, TimeCounter]] = field(default_factory=list)
     #: How many of them, at the front, are roots.
     roots: int = 0
     #: Nodes made before the first mark that marked nodes lead to.
@@ -32,7 +34,7 @@ class Borders:
     last: Any = None
 
 
-def borders(roots: Iterable[Any], marks: Marks) -> Borders:
+def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     leaf, owners = private.LEAF_NUMBER, marks.owners
     numbers = marks.numbers
     found, lowest = Borders(), leaf
@@ -52,7 +54,7 @@ def borders(roots: Iterable[Any], marks: Marks) -> Borders:
             continue
         owner = owners[after - 1]
         if owner and owner.node:
-            starts.append((node, owner.node.accounts[BACKWARD]))
+            starts.append((node, owner.node.counters[BACKWARD]))
             if start in root_numbers:
                 found.roots += 1
         if start in seen:
@@ -83,7 +85,7 @@ def borders(roots: Iterable[Any], marks: Marks) -> Borders:
 class Trimmer:
     """Keeps the marks of a long run few, by forgetting those that no pass is likely to need."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: NodeOwners) -> None:
         self._marks, self._limit = marks, FEW_MARKS
         self._first_number = private.next_node_number()
         #: The oldest node that the latest backward pass ran.
@@ -107,3 +109,34 @@ class Trimmer:
         kept = kept[max(0, min(in_use, len(kept) - FEW_MARKS // 2), len(kept) - MAX_MARKS) :]
         numbers[:], owners[:] = [numbers[i] for i in kept], [owners[i] for i in kept]
         self._limit = max(FEW_MARKS, 2 * len(kept))
+
+
+_KEY = "nbtime"
+
+
+def _roots(value: object) -> set[Any]:
+    return {tensor.grad_fn for _, tensor in objects.tensors_in(value)} - {None}
+
+
+def tag(inputs: object, outputs: object, marks: NodeOwners) -> bool:
+    """Put their owners on the nodes that one call made. Says whether it made any."""
+    seen, todo, has_tagged = _roots(inputs), list(_roots(outputs)), False
+    while todo:
+        node = todo.pop()
+        after = bisect_right(marks.numbers, number_of(node))
+        if node not in seen and 0 < after < len(marks.numbers):
+            seen.add(node)
+            node.metadata.setdefault(_KEY, marks.owners[after - 1])
+            todo += [child for child, _ in node.next_functions if child is not None]
+            has_tagged = True
+    return has_tagged
+
+
+def owners(
+    roots: list[Any], maker_of: Callable[[int], TimeCounter | None], rest: TimeCounter
+) -> Iterator[tuple[Any, TimeCounter]]:
+    """Every node of a graph with its backward account, by its tag or else by its number."""
+    for node in tensors.graph_nodes(roots):
+        if (number := number_of(node)) != private.LEAF_NUMBER:
+            owner = node.metadata.get(_KEY) or maker_of(number)
+            yield node, owner.node.counters[BACKWARD] if owner and owner.node else rest

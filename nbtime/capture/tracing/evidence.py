@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime import objects
-from nbtime.capture.tracing.accounts import Node
+from nbtime.capture.core import objects
+from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.results.tree import Evidence
 
 
@@ -35,13 +35,13 @@ class Gradients:
     """Marks the models that build a graph in eval mode, until some backward pass runs."""
 
     def __init__(self) -> None:
-        self._seen: set[Node] = set()
+        self._seen: set[TreeNode] = set()
         self._are_used = False
 
-    def wants_to_see(self, node: Node) -> bool:
+    def wants_to_see(self, node: TreeNode) -> bool:
         return not self._are_used and node not in self._seen and torch.is_grad_enabled()
 
-    def see(self, node: Node, module: torch.nn.Module | None, output: object) -> None:
+    def see(self, node: TreeNode, module: torch.nn.Module | None, output: object) -> None:
         self._seen.add(node)
         is_inference = module is not None and not getattr(module, "training", False)
         if is_inference and any(t.grad_fn is not None for _, t in objects.tensors_in(output)):

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from nbtime.capture.runtime import objects, private
+from nbtime.capture.core import objects
+from nbtime.capture.torch_private import private
 
 _V = TypeVar("_V")
 #: How far from a module's attributes a helper is looked for.

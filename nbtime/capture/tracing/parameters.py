@@ -5,19 +5,20 @@ from collections.abc import Sequence
 
 import torch
 
-from nbtime.capture.runtime import objects, private
+from nbtime.capture.core import objects
+from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members
-from nbtime.capture.tracing.accounts import Node
+from nbtime.capture.tracing.nodes import TreeNode
 
 _NEVER_PACKED = objects.PLAIN | {dict, set, collections.OrderedDict}
 
 
-def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
+def count(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> None:
     """Set the nodes' counts. A helper's parameters are its own, as in `model.parameters()`."""
     sizes: dict[int, int] = {}
     trainable: set[int] = set()
-    holders: dict[int, set[Node]] = {}
-    unknown: set[Node] = set()
+    holders: dict[int, set[TreeNode]] = {}
+    unknown: set[TreeNode] = set()
     for node, top in placed:
         node.parameters = node.trainable = 0
         for module in members.walk(top) if node.opaque else [top]:
@@ -39,7 +40,7 @@ def count(placed: Sequence[tuple[Node, torch.nn.Module]]) -> None:
         node.parameters = node.trainable = None
 
 
-def _add_with_owners(nodes: set[Node], start: Node) -> None:
+def _add_with_owners(nodes: set[TreeNode], start: TreeNode) -> None:
     for node in start.lineage():
         nodes.add(node)
         if node.is_helper:

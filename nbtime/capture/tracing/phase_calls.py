@@ -10,8 +10,9 @@ from torch import distributed
 from torch.nn import functional, utils
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbtime.capture.runtime import detours, private
-from nbtime.capture.tracing import accounts, waiting
+from nbtime.capture.hooks import patches
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing import collectives, nodes
 
 #: A function, or None where this torch lacks it, and what its row calls it.
 Labelled = tuple[Any, str | None]
@@ -85,12 +86,12 @@ def waits() -> list[Any]:
 
 def methods() -> list[tuple[type, str]]:
     found: list[tuple[type, str]] = [(torch.Tensor, name) for name in (*MOVES, *READS)]
-    return found + [way for way in waiting.methods() if not detours.can_divert(getattr(*way))]
+    return found + [way for way in collectives.methods() if not patches.can_divert(getattr(*way))]
 
 
 def collective_methods() -> list[Any]:
     """The methods written in Python that wait for other ranks."""
-    return list(filter(detours.can_divert, (getattr(*way) for way in waiting.methods())))
+    return list(filter(patches.can_divert, (getattr(*way) for way in collectives.methods())))
 
 
 def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
@@ -123,7 +124,7 @@ def waits_after_backward(module: torch.nn.Module) -> bool:
     """Whether it is a wrapper that ends each backward pass by waiting for its collectives."""
     sharded = vars(sys.modules.get("torch.distributed.fsdp", sys))
     wrappers = [sharded.get(name, ()) for name in ("FSDPModule", "FullyShardedDataParallel")]
-    inner = accounts.unwrapped(module)
+    inner = nodes.unwrapped(module)
     return isinstance(inner, (torch.nn.parallel.DistributedDataParallel, *wrappers))
 
 

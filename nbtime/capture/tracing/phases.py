@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from nbtime import units
-from nbtime.capture.runtime import detours, devices, private
-from nbtime.capture.runtime.detours import Call, Route
-from nbtime.capture.runtime.session import Undo
-from nbtime.capture.tracing import phase_calls, waiting
-from nbtime.capture.tracing.accounts import OUTSIDE, Account, Node
-from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.core import devices
+from nbtime.capture.core.session import Undo
+from nbtime.capture.hooks import patches
+from nbtime.capture.hooks.patches import Call, Route
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing import collectives, phase_calls
+from nbtime.capture.tracing.nodes import OUTSIDE, TimeCounter, TreeNode
 from nbtime.capture.tracing.roots import Roots
-from nbtime.capture.tracing.steps import RunSteps
+from nbtime.capture.tracing.steps.step_log import RunSteps
+from nbtime.capture.tracing.thread_clock import ThreadClock
 
 _Args = tuple[Any, ...]
 _Keywords = dict[str, Any]
@@ -31,21 +33,25 @@ class Phases:
 
     def __init__(
         self,
-        lane: Lane,
+        thread_clock: ThreadClock,
         roots: Roots,
         is_tracing_thread: Callable[[], bool],
         may_switch: Callable[[], bool],
     ) -> None:
         """`may_switch` is also true on the threads that run its backward pass."""
         self._may_switch = may_switch
-        self._lane, self._roots, self._is_tracing_thread = lane, roots, is_tracing_thread
+        self._thread_clock, self._roots, self._is_tracing_thread = (
+            thread_clock,
+            roots,
+            is_tracing_thread,
+        )
         #: Whether a phase is running, so that the modules it calls are part of it.
         self.is_inside = False
         #: How many batches DataLoaders have given.
         self.batches = 0
         #: Set on another thread while it reads a DataLoader, whose modules are no models.
         self.elsewhere = threading.local()
-        self._labels: dict[Node, list[str]] = collections.defaultdict(list)
+        self._labels: dict[TreeNode, list[str]] = collections.defaultdict(list)
         #: The time spent waiting for batches, by whether their loader has workers.
         self._waited_s = {True: 0.0, False: 0.0}
         self._methods = {(c, name): self._method_route(name) for c, name in phase_calls.methods()}
@@ -60,20 +66,20 @@ class Phases:
         yield from ((function, self._collective) for function in phase_calls.collective_methods())
 
     def patch_methods(self, undo: Undo) -> None:
-        detours.take_methods(undo, self._methods)
+        patches.take_methods(undo, self._methods)
 
-    def account(self, phase: str, label: str) -> Account:
+    def counter(self, phase: str, label: str) -> TimeCounter:
         node = self._roots.phase(phase)
         if label and label not in (labels := self._labels[node]):
             labels.append(label)
             node.type = units.listing(labels, 2)
-        return node.accounts[OUTSIDE]
+        return node.counters[OUTSIDE]
 
     def may_start(self) -> bool:
-        account = self._lane.account
-        if account.phase != OUTSIDE or self.is_inside or account.node is None:
+        counter = self._thread_clock.counter
+        if counter.phase != OUTSIDE or self.is_inside or counter.node is None:
             return False
-        return account.node.kind != "optimizer" and self._is_tracing_thread()
+        return counter.node.kind != "optimizer" and self._is_tracing_thread()
 
     def _charge(
         self, phase: str, label: str | None, call: Call, args: _Args, kwargs: _Keywords
@@ -82,17 +88,17 @@ class Phases:
             if phase == "communication":
                 return self._collective(call, args, kwargs)
             return call(*args, **kwargs)
-        lane, outer = self._lane, self._lane.account
-        account = self.account(phase, type(args[0]).__name__ if label is None else label)
-        if account is outer and phase == "sampling":  # One `generate` calls another.
+        thread_clock, outer = self._thread_clock, self._thread_clock.counter
+        counter = self.counter(phase, type(args[0]).__name__ if label is None else label)
+        if counter is outer and phase == "sampling":  # One `generate` calls another.
             return call(*args, **kwargs)
-        account.calls += 1
+        counter.calls += 1
         try:
             self.is_inside = phase != "sampling"
-            lane.switch(account)
+            thread_clock.switch(counter)
             value = call(*args, **kwargs)
         finally:
-            lane.switch(outer)
+            thread_clock.switch(outer)
             self.is_inside = False
         if phase == "sampling":
             self._roots.phase(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
@@ -101,7 +107,7 @@ class Phases:
     def _collective(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         """One that is no phase, since it is made inside another row."""
         if self._may_switch():
-            return waiting.timed(self._lane, call, args, kwargs)
+            return collectives.timed(self._thread_clock, call, args, kwargs)
         return call(*args, **kwargs)
 
     def _next_batch(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
@@ -111,59 +117,59 @@ class Phases:
                 return call(*args, **kwargs)
             finally:
                 self.elsewhere.is_loading = False
-        start = self._lane.clock()
+        start = self._thread_clock.clock()
         batch = self._upkeep(call, args, kwargs)
         self.batches += 1
         node = self._roots.phase("data")
-        node.accounts[OUTSIDE].uncounted -= 1
-        self._waited_s[private.has_workers(args[0])] += self._lane.clock() - start
+        node.counters[OUTSIDE].uncounted -= 1
+        self._waited_s[private.has_workers(args[0])] += self._thread_clock.clock() - start
         node.evidence = "no workers" if self._waited_s[False] > self._waited_s[True] else None
         return batch
 
     def _batch_starts(self) -> None:
-        if isinstance(steps := self._lane.steps, RunSteps):
-            self._lane.turn()
+        if isinstance(steps := self._thread_clock.steps, RunSteps):
+            self._thread_clock.turn()
             steps.batch_starts()
 
     def next_batch_of(self, iterator: Iterator[Any], label: str) -> Any:
         """From a loader of any other kind. Modules that it calls keep their own rows."""
-        lane, outer, batches = self._lane, self._lane.account, self.batches
+        thread_clock, outer, batches = self._thread_clock, self._thread_clock.counter, self.batches
         self._batch_starts()
         try:
-            lane.switch(self.account("data", ""))
+            thread_clock.switch(self.counter("data", ""))
             batch = next(iterator)
         finally:
-            lane.switch(outer)
+            thread_clock.switch(outer)
         if self.batches == batches:
-            self.account("data", label).calls += 1
+            self.counter("data", label).calls += 1
         return batch
 
     def seconds_outside(self) -> float:
         """On the current account, up to now."""
-        self._lane.switch(account := self._lane.account)
-        return account.host_s
+        self._thread_clock.switch(counter := self._thread_clock.counter)
+        return counter.host_s
 
     def move_to_data(self, seconds: float, batches: int, label: str) -> None:
         """The first items of a loop have turned out to be batches."""
-        data = self.account("data", label if batches else "")
+        data = self.counter("data", label if batches else "")
         data.calls += batches
-        if not self._lane.stopwatch:  # A device's time between events cannot be divided.
+        if not self._thread_clock.device_timer:  # A device's time between events cannot be divided.
             seconds = min(seconds, self.seconds_outside())
-            self._lane.account.host_s -= seconds
+            self._thread_clock.counter.host_s -= seconds
             data.host_s += seconds
-            if isinstance(steps := self._lane.steps, RunSteps):
-                self._lane.turn()
+            if isinstance(steps := self._thread_clock.steps, RunSteps):
+                self._thread_clock.turn()
                 steps.move_to_data(seconds)
 
     def _upkeep(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         """The row's calls are its batches."""
         if self.may_start():
             self._batch_starts()
-            self._roots.phase("data").accounts[OUTSIDE].uncounted += 1
+            self._roots.phase("data").counters[OUTSIDE].uncounted += 1
         return self._charge("data", "DataLoader", call, args, kwargs)
 
     def _wait(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
-        if sys._getframe(detours.FRAMES + 1).f_globals is vars(devices):  # nbtime itself waits.
+        if sys._getframe(patches.FRAMES + 1).f_globals is vars(devices):  # nbtime itself waits.
             return call(*args, **kwargs)
         return self._charge("sync", "synchronize", call, args, kwargs)
 

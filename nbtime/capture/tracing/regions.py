@@ -10,23 +10,24 @@ from typing import Any
 
 from torch.profiler import record_function
 
-from nbtime.capture.runtime import detours, objects
-from nbtime.capture.runtime.detours import Call, Route
-from nbtime.capture.runtime.session import Session
-from nbtime.capture.tracing.accounts import Account, Part
-from nbtime.capture.tracing.lane import Lane
+from nbtime.capture.core import objects
+from nbtime.capture.core.session import Session
+from nbtime.capture.hooks import patches
+from nbtime.capture.hooks.patches import Call, Route
+from nbtime.capture.tracing.nodes import StepPart, TimeCounter
 from nbtime.capture.tracing.roots import Roots
+from nbtime.capture.tracing.thread_clock import ThreadClock
 
 
 @dataclass
-class _Open:
+class _OpenRegion:
     block: record_function
-    account: Account
+    counter: TimeCounter
     #: Where time goes when the block ends.
-    outer: Account
+    outer: TimeCounter
     start_s: float
     #: The accounts that its whole span is added to, each with its starting event on a device.
-    totals: list[tuple[Account, Any]]
+    totals: list[tuple[TimeCounter, Any]]
 
 
 def _is_users(frame: types.FrameType | None) -> bool:
@@ -42,10 +43,15 @@ def _is_users(frame: types.FrameType | None) -> bool:
 
 class Regions:
     def __init__(
-        self, session: Session, lane: Lane, roots: Roots, is_ours: Callable[[], bool]
+        self, session: Session, thread_clock: ThreadClock, roots: Roots, is_ours: Callable[[], bool]
     ) -> None:
-        self._session, self._lane, self._roots, self._is_ours = session, lane, roots, is_ours
-        self._open: list[_Open] = []
+        self._session, self._thread_clock, self._roots, self._is_ours = (
+            session,
+            thread_clock,
+            roots,
+            is_ours,
+        )
+        self._open: list[_OpenRegion] = []
 
     def routes(self) -> list[tuple[Any, Route]]:
         return [(record_function.__enter__, self._enter), (record_function.__exit__, self._exit)]
@@ -54,22 +60,25 @@ class Regions:
         self._open.clear()
 
     def _enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        value, lane = call(*args, **kwargs), self._lane
-        outer = lane.account
-        if not (outer.node and _is_users(sys._getframe(detours.FRAMES + 1)) and self._is_ours()):
+        value, thread_clock = call(*args, **kwargs), self._thread_clock
+        outer = thread_clock.counter
+        if not (outer.node and _is_users(sys._getframe(patches.FRAMES + 1)) and self._is_ours()):
             return value
         if node := self._roots.region(args[0].name, outer.node):
-            account = node.accounts[outer.phase]
-            account.calls += 1
+            counter = node.counters[outer.phase]
+            counter.calls += 1
             # A block in a dataset is still part of loading data.
-            account.part = Part.OTHER if outer.part is Part.IDLE else outer.part
-            lane.switch(account)
-            is_outermost = not any(opened.account.node is node for opened in self._open)
+            counter.part = StepPart.OTHER if outer.part is StepPart.IDLE else outer.part
+            thread_clock.switch(counter)
+            is_outermost = not any(opened.counter.node is node for opened in self._open)
             spanned = [node] if is_outermost else []
             if outer.node.kind == "phase":
                 spanned.append(outer.node)
-            totals = [(n.inclusive, lane.stopwatch and lane.stopwatch.event()) for n in spanned]
-            self._open.append(_Open(args[0], account, outer, self._session.now(), totals))
+            totals = [
+                (n.inclusive, thread_clock.device_timer and thread_clock.device_timer.event())
+                for n in spanned
+            ]
+            self._open.append(_OpenRegion(args[0], counter, outer, self._session.now(), totals))
         return value
 
     def _exit(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,14 +89,14 @@ class Regions:
 
     def _close(self, position: int) -> None:
         """A generator can hold a block open, so it need not be the latest."""
-        closed, lane = self._open.pop(position), self._lane
+        closed, thread_clock = self._open.pop(position), self._thread_clock
         later = self._open[position:]
-        if later and later[0].outer is closed.account:
+        if later and later[0].outer is closed.counter:
             later[0].outer = closed.outer
-        elif lane.account is closed.account:
-            lane.switch(closed.outer)
+        elif thread_clock.counter is closed.counter:
+            thread_clock.switch(closed.outer)
         spent = self._session.now() - closed.start_s
         for total, event in closed.totals:
             total.host_s += spent
-            if lane.stopwatch and event is not None:
-                lane.stopwatch.lap(total, spent, event, is_last=True)
+            if thread_clock.device_timer and event is not None:
+                thread_clock.device_timer.lap(total, spent, event, is_last=True)

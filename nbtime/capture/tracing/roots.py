@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.runtime.objects import is_a
+from nbtime.capture.core.objects import is_a
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.tracing import accounts, members, parameters
-from nbtime.capture.tracing.accounts import Node, Routes
+from nbtime.capture.tracing import members, nodes, parameters
+from nbtime.capture.tracing.nodes import ModuleNodes, TreeNode
 from nbtime.results.tree import PHASES
 
 #: Blocks with further names, such as one for each step, stay part of what they are in.
@@ -20,22 +20,22 @@ MAX_REGIONS = 200
 class Roots:
     def __init__(self, namespace: Mapping[str, Any], reach: Reach) -> None:
         self._namespace, self._reach = namespace, reach
-        self._owners: dict[Node, weakref.ref[Any]] = {}
-        self._from_earlier_runs: set[Node] = set()
-        self.outside = Node("outside", None, None, None)
-        self.routes = members.ByModule[Routes]()
+        self._owners: dict[TreeNode, weakref.ref[Any]] = {}
+        self._from_earlier_runs: set[TreeNode] = set()
+        self.outside = TreeNode("outside", None, None, None)
+        self.routes = members.ByModule[ModuleNodes]()
         #: Whether the modules inside compiled ones get rows.
         self.opens_compiled = False
         #: Then these are the places of the modules inside `torch.compile`'s wrappers.
-        self.wrapped = members.ByModule[Routes]()
+        self.wrapped = members.ByModule[ModuleNodes]()
         #: The rows of kernels whose owners have no common parent.
-        self._shared: list[Node] = []
-        self._modules: dict[Node, weakref.ref[torch.nn.Module]] = {}
+        self._shared: list[TreeNode] = []
+        self._modules: dict[TreeNode, weakref.ref[torch.nn.Module]] = {}
         #: Models with neither a name nor parameters, by their outline. Like ones share rows.
-        self._stateless: dict[tuple[object, ...], Node] = {}
-        self._phases: dict[str, Node] = {}
+        self._stateless: dict[tuple[object, ...], TreeNode] = {}
+        self._phases: dict[str, TreeNode] = {}
         #: By the module that they are in, and their name.
-        self._regions: dict[tuple[Node | None, str], Node] = {}
+        self._regions: dict[tuple[TreeNode | None, str], TreeNode] = {}
         self.has_too_many_regions = False
         #: Only a tree shows them.
         self.counts_parameters = True
@@ -47,7 +47,7 @@ class Roots:
     def has_model(self) -> bool:
         return any(root.kind == "module" for root in self._owners)
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[TreeNode]:
         """Models first, then optimizers, phases and regions, then what is outside them."""
         owned = sorted(self._owners, key=lambda root: root.kind != "module")
         phases = [self._phases[name] for name in PHASES if name in self._phases]
@@ -58,15 +58,15 @@ class Roots:
     def start_run(self) -> None:
         self._from_earlier_runs = set(self._owners)
         for node in self.nodes():
-            for account in (*node.accounts, node.inclusive, node.waiting):
-                account.clear()
+            for counter in (*node.counters, node.inclusive, node.waiting):
+                counter.clear()
 
-    def phase(self, name: str) -> Node:
+    def phase(self, name: str) -> TreeNode:
         if name not in self._phases:
-            self._phases[name] = Node("phase", name, None, None)
+            self._phases[name] = TreeNode("phase", name, None, None)
         return self._phases[name]
 
-    def region(self, name: str, caller: Node) -> Node | None:
+    def region(self, name: str, caller: TreeNode) -> TreeNode | None:
         """The node for a block that starts in `caller`; None if there are too many."""
         module, name = caller.module, name or "(no name)"
         if (module, name) not in self._regions:
@@ -74,22 +74,22 @@ class Roots:
                 self.has_too_many_regions = True
                 return None
             path = _free_path(module, name) if module else name
-            self._regions[module, name] = Node("region", path, None, module)
+            self._regions[module, name] = TreeNode("region", path, None, module)
         return self._regions[module, name]
 
-    def add_shared(self, name: str, parent: Node | None) -> Node:
+    def add_shared(self, name: str, parent: TreeNode | None) -> TreeNode:
         """A row for kernels that were fused from several rows' work."""
         taken = {node.name for node in (parent.children if parent else self._shared)}
         name = next(candidate for candidate in _numbered(name) if candidate not in taken)
-        node = Node("shared", name, "shared kernel", parent)
+        node = TreeNode("shared", name, "shared kernel", parent)
         if parent is None:
             self._shared.append(node)
         return node
 
-    def places(self, module: torch.nn.Module) -> Routes | None:
+    def places(self, module: torch.nn.Module) -> ModuleNodes | None:
         return self.routes.get(module) or self.wrapped.get(module)
 
-    def module_at(self, node: Node) -> torch.nn.Module | None:
+    def module_at(self, node: TreeNode) -> torch.nn.Module | None:
         return self._modules[node]()
 
     def count_again(self) -> None:
@@ -101,7 +101,7 @@ class Roots:
                 if len(placed) == len(found):
                     parameters.count(placed)
 
-    def add_model(self, module: torch.nn.Module, caller: Node | None) -> list[torch.nn.Module]:
+    def add_model(self, module: torch.nn.Module, caller: TreeNode | None) -> list[torch.nn.Module]:
         """Give rows to a module that is being called. Returns the modules that got new ones."""
         # With no code to read, as in `allocations()`, any variable may be the model.
         known = self._reach.modules or self._variables(torch.nn.Module)
@@ -118,8 +118,8 @@ class Roots:
                 return helpers
             if name is None and not holders:
                 return []  # Made on the fly inside a model: it is part of its caller's own time.
-        unique = self._unique(name or accounts.type_name(model))
-        placed = accounts.outline(model, unique, opens_compiled=self.opens_compiled)
+        unique = self._unique(name or nodes.type_name(model))
+        placed = nodes.outline(model, unique, opens_compiled=self.opens_compiled)
         top = placed[0][0]
         if name is None and next(model.parameters(), None) is None:
             # Such as a loss module that each step makes anew.
@@ -129,37 +129,37 @@ class Roots:
         return self._place(self._adopt(top, model), placed)
 
     def _place(
-        self, top: Node, placed: list[tuple[Node, torch.nn.Module]]
+        self, top: TreeNode, placed: list[tuple[TreeNode, torch.nn.Module]]
     ) -> list[torch.nn.Module]:
         """Route the modules of an outline to the nodes of `top`, which is just like it."""
         placed = [(node, module) for node, (_, module) in zip(_outlined(top), placed, strict=True)]
         if self.counts_parameters:
             parameters.count(placed)
         for node, module in placed:
-            self.routes.setdefault(module, Routes).add(node)
+            self.routes.setdefault(module, ModuleNodes).add(node)
             self._modules[node] = weakref.ref(module)
-            if self.opens_compiled and (inner := accounts.unwrapped(module)) is not module:
-                self.wrapped.setdefault(inner, Routes).add(node)
+            if self.opens_compiled and (inner := nodes.unwrapped(module)) is not module:
+                self.wrapped.setdefault(inner, ModuleNodes).add(node)
         return [module for _, module in placed]
 
-    def _add_helper(self, helper: torch.nn.Module, caller: Node) -> list[torch.nn.Module]:
+    def _add_helper(self, helper: torch.nn.Module, caller: TreeNode) -> list[torch.nn.Module]:
         """If the caller or a module above it holds `helper`, put it under all that hold it."""
         if not any(self._way(node, helper) for node in caller.lineage()):
             return []
         ways = [(node, self._way(node, helper)) for node in caller.root.walk()]
         return [module for node, way in ways if way for module in self._graft(helper, node, way)]
 
-    def _way(self, node: Node, helper: torch.nn.Module) -> str | None:
+    def _way(self, node: TreeNode, helper: torch.nn.Module) -> str | None:
         holder = self._modules[node]() if node.kind == "module" else None
         if holder is None or node.opaque:
             return None
         return members.way_to_helper(holder, helper, lambda m: self.routes.get(m) is not None)
 
-    def _graft(self, helper: torch.nn.Module, parent: Node, way: str) -> list[torch.nn.Module]:
+    def _graft(self, helper: torch.nn.Module, parent: TreeNode, way: str) -> list[torch.nn.Module]:
         """A helper takes over the rows of a like one that was held in the same way before."""
         taken = {child.path: child for child in parent.children}
         for path in _numbered(f"{parent.path}.{way}" if parent.path else way):
-            placed = accounts.outline(helper, path, parent, self.opens_compiled)
+            placed = nodes.outline(helper, path, parent, self.opens_compiled)
             placed[0][0].is_helper = True
             if path not in taken:
                 break
@@ -168,21 +168,21 @@ class Roots:
                 break
         return self._place(taken.get(path, placed[0][0]), placed)
 
-    def find_optimizer(self, optimizer: torch.optim.Optimizer) -> Node | None:
+    def find_optimizer(self, optimizer: torch.optim.Optimizer) -> TreeNode | None:
         return next((root for root, owner in self._owners.items() if owner() is optimizer), None)
 
-    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> Node:
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> TreeNode:
         name = self._unique(self._name(optimizer) or "optimizer", PHASES)
-        return self._adopt(Node("optimizer", name, type(optimizer).__name__, None), optimizer)
+        return self._adopt(TreeNode("optimizer", name, type(optimizer).__name__, None), optimizer)
 
-    def _adopt(self, root: Node, owner: object) -> Node:
+    def _adopt(self, root: TreeNode, owner: object) -> TreeNode:
         """An object that each run makes anew takes over the rows of the last run's."""
         for earlier in (node for node in self._owners if node in self._from_earlier_runs):
             variables = {id(value) for _, value in self._variables(object)}
             former = self._owners[earlier]()
             is_gone = former is None or id(former) not in variables
             is_unused = not any(
-                account.calls for node in earlier.walk() for account in node.accounts
+                counter.calls for node in earlier.walk() for counter in node.counters
             )
             if is_gone and is_unused and _likeness(earlier) == _likeness(root):
                 root = earlier
@@ -211,7 +211,7 @@ def _numbered(name: str) -> Iterator[str]:
     yield from (f"{name} #{number}" for number in itertools.count(2))
 
 
-def _free_path(module: Node, name: str) -> str:
+def _free_path(module: TreeNode, name: str) -> str:
     """A region that is named after a submodule gets an @ in front."""
     prefix = f"{module.path}." if module.path else ""
     taken = {node.path for node in (module.root if "." in name else module).walk()}
@@ -220,7 +220,7 @@ def _free_path(module: Node, name: str) -> str:
     return prefix + name
 
 
-def _outlined(top: Node) -> Iterator[Node]:
+def _outlined(top: TreeNode) -> Iterator[TreeNode]:
     """The nodes of one outline, parents first, without the helpers and regions added since."""
     todo = [top]
     while todo:
@@ -233,10 +233,10 @@ def _outlined(top: Node) -> Iterator[Node]:
         ]
 
 
-def _likeness(top: Node) -> list[tuple[str, str | None, str | None]]:
+def _likeness(top: TreeNode) -> list[tuple[str, str | None, str | None]]:
     return [(node.kind, node.path, node.type) for node in _outlined(top)]
 
 
 def _visible(model: torch.nn.Module) -> set[int]:
     """The ids of a model's modules, leaving out the insides of compiled and scripted ones."""
-    return set(map(id, members.walk(model, accounts.opacity)))
+    return set(map(id, members.walk(model, nodes.opacity)))

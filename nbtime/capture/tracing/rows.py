@@ -11,7 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 from nbtime.analysis import folding
-from nbtime.capture.tracing.accounts import BACKWARD, FIRST, LATER, OUTSIDE, Node
+from nbtime.capture.tracing.nodes import BACKWARD, FIRST, LATER, OUTSIDE, TreeNode
 from nbtime.results.tree import Row
 from nbtime.stats import summary as stats
 
@@ -22,20 +22,20 @@ _PASSING_KINDS = ("phase", "region", "shared")
 _counters_of = attrgetter("calls", "uncounted", "host_s", "lag_s")
 
 
-class Wait(NamedTuple):
+class CollectiveWait(NamedTuple):
     """The part of a node's self time that it spent in collectives: in all, and in each run."""
 
     seconds: float
     samples: Sequence[float]
 
 
-class Counters:
+class CounterSnapshot:
     """A copy of the nodes' counters. It is quick to make, since a loader's workers go on."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        accounts = [account for node in nodes for account in node.accounts]
-        self.total_s = sum(account.seconds for account in accounts)
-        self._numbers = array("d", itertools.chain.from_iterable(map(_counters_of, accounts)))
+    def __init__(self, nodes: Iterable[TreeNode]) -> None:
+        counters = [counter for node in nodes for counter in node.counters]
+        self.total_s = sum(counter.seconds for counter in counters)
+        self._numbers = array("d", itertools.chain.from_iterable(map(_counters_of, counters)))
 
     def reading(self) -> Reading:
         calls, uncounted, host, lag = numpy.array(self._numbers).reshape(-1, 4).T
@@ -43,8 +43,8 @@ class Counters:
         return numpy.stack(columns, axis=1).reshape(-1, 4, 3)
 
 
-def read(nodes: Iterable[Node]) -> Counters:
-    return Counters(nodes)
+def read(nodes: Iterable[TreeNode]) -> CounterSnapshot:
+    return CounterSnapshot(nodes)
 
 
 def _whole(number: float) -> int | float:
@@ -52,12 +52,12 @@ def _whole(number: float) -> int | float:
 
 
 def build(
-    nodes: Sequence[Node],
+    nodes: Sequence[TreeNode],
     reading: Reading,
     samples: Sequence[Sequence[float]],
     on_device: bool,
-    enclosed: Mapping[Node, float] | None = None,
-    waits: Mapping[Node, Wait] | None = None,
+    enclosed: Mapping[TreeNode, float] | None = None,
+    waits: Mapping[TreeNode, CollectiveWait] | None = None,
 ) -> list[Row]:
     """A row for each node. `samples` holds each node's self time in each run."""
     position = {node: i for i, node in enumerate(nodes)}
@@ -99,7 +99,7 @@ def build(
     return rows
 
 
-def _without_idle_extras(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, Row]:
+def _without_idle_extras(nodes: Sequence[TreeNode], rows: list[Row]) -> dict[TreeNode, Row]:
     """Many modules may hold one helper, as through a shared config. Those that use it keep it.
 
     A phase or region may have come in the first run only.
@@ -111,9 +111,9 @@ def _without_idle_extras(nodes: Sequence[Node], rows: list[Row]) -> dict[Node, R
     return {node: row for node, row in pairs if node not in idle}
 
 
-def _add_waits(rows: dict[Node, Row], waits: Mapping[Node, Wait]) -> None:
+def _add_waits(rows: dict[TreeNode, Row], waits: Mapping[TreeNode, CollectiveWait]) -> None:
     """Where nothing communicates, the rows say nothing of it."""
-    own: dict[Node, float] = defaultdict(float)
+    own: dict[TreeNode, float] = defaultdict(float)
     for node, row in rows.items():
         if row.self_s is None:
             continue
@@ -128,8 +128,8 @@ def _add_waits(rows: dict[Node, Row], waits: Mapping[Node, Wait]) -> None:
         row.wait_s = None if row.total_s is None else own[node]
 
 
-def _mark_shared(rows: dict[Node, Row]) -> None:
-    places: dict[Node, list[Row]] = defaultdict(list)
+def _mark_shared(rows: dict[TreeNode, Row]) -> None:
+    places: dict[TreeNode, list[Row]] = defaultdict(list)
     for node, row in rows.items():
         places[node.first_place].append(row)
     for same in places.values():
@@ -138,7 +138,7 @@ def _mark_shared(rows: dict[Node, Row]) -> None:
                 row.shared_as = same[0].name
 
 
-def _identity(node: Node) -> Row:
+def _identity(node: TreeNode) -> Row:
     return Row(
         kind=node.kind,
         model=node.root.name,
@@ -154,7 +154,7 @@ def _identity(node: Node) -> Row:
     )
 
 
-def _fill(row: Row, node: Node, own: list[list[float]], total: list[list[float]]) -> None:
+def _fill(row: Row, node: TreeNode, own: list[list[float]], total: list[list[float]]) -> None:
     def forward(table: list[list[float]], column: int) -> float:
         return table[FIRST][column] + table[LATER][column] + table[OUTSIDE][column]
 
@@ -182,7 +182,7 @@ def _fill(row: Row, node: Node, own: list[list[float]], total: list[list[float]]
         row.total_s = row.forward_s + (row.backward_s or 0.0)
 
 
-def _mark_fused(nodes: Sequence[Node], rows: list[Row], position: dict[Node, int]) -> None:
+def _mark_fused(nodes: Sequence[TreeNode], rows: list[Row], position: dict[TreeNode, int]) -> None:
     for node, row in zip(nodes, rows, strict=True):
         if node.may_fuse and row.calls:
             inside = [rows[position[child]] for child in node.walk() if child is not node]

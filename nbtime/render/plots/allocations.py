@@ -9,9 +9,10 @@ from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
 from nbtime import units
-from nbtime.render.plots import chart, labels, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import labels, ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views.blocks import OTHER, Selection
 from nbtime.results.allocations import ROLES, AllocationLog, changes
 
@@ -66,7 +67,7 @@ def _mark_passes(ax: Axes, log: AllocationLog, end_s: float, peak: float) -> Non
             ax.add_artist(labels.Boxed(ax, room, [name], Lettering.inside(ax), ha="center"))
 
 
-def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> Frame:
+def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> PlotArea:
     if not (log.storages or log.residents):
         return chart.nothing(ax, "no tensor was allocated")
     device = log.devices[0].device if log.devices else log.storages[0].device
@@ -93,7 +94,7 @@ def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> Fram
     ticks.with_units(ax.xaxis, ticks.seconds(selection.unit))
     ticks.with_units(ax.yaxis, units.size, is_binary=True)
     line = Lettering.inside(ax).line
-    return Frame(
+    return PlotArea(
         "time while logging",
         "alive" if device == "cpu" else f"alive on {device}",
         [*entries, (dot, f"peak {units.size(peak.peak_bytes)}")],

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from nbtime.render.plots import ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import PLAIN, Lettering, extent
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import PLAIN, Lettering, extent
 
 MAX_BARS = 12
 #: Names wrap at this share of the width.
@@ -24,7 +24,7 @@ def lay_out(
     ends: Sequence[float],
     labels: Sequence[str],
     above: float = 0.0,
-) -> tuple[list[float], Frame]:
+) -> tuple[list[float], PlotArea]:
     """Gives each bar's place on y. `above` keeps so many lines of text free over each."""
     naming, lettering, room = ticks.lettering_of(ax.yaxis), Lettering.inside(ax), extent(ax)[0]
     wrapped = [naming.wrap(name, NAME_SHARE * room) for name in names]
@@ -56,7 +56,7 @@ def lay_out(
 
     least = (total + GAP) / _PITCH * naming.line
     height = least + (0.2 if above else GAP) * naming.line * len(rows)
-    return rows, Frame(height=height, least_height=least, has_end_labels=True, fit=fit)
+    return rows, PlotArea(height=height, least_height=least, has_end_labels=True, fit=fit)
 
 
 def of_all(shown: int, count: int) -> str:

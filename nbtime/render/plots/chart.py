@@ -11,8 +11,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 
 from nbtime import units
-from nbtime.render.plots.lettering import PLAIN as PLAIN
-from nbtime.render.plots.lettering import Lettering, extent
+from nbtime.render.plots.layout.lettering import PLAIN as PLAIN
+from nbtime.render.plots.layout.lettering import Lettering, extent
 from nbtime.render.views.blocks import OTHER, PALETTE
 
 MARKERS = "osD^vPX*<>"
@@ -27,7 +27,7 @@ Entry = tuple[Artist, str]
 
 
 @dataclass
-class Frame:
+class PlotArea:
     """What a drawing wants round it, and how much room it needs. Lengths are in points."""
 
     x_title: str = ""
@@ -47,7 +47,7 @@ class Frame:
 class Plot:
     """One panel for each title. `draw` fills them, and they share their scales and one frame."""
 
-    draw: Callable[[Sequence[Axes]], Frame]
+    draw: Callable[[Sequence[Axes]], PlotArea]
     titles: Sequence[str] = ("",)
     #: Says what is shown, where the titles do not.
     heading: str = ""
@@ -106,9 +106,9 @@ def short(name: str, width: int = 36) -> str:
     return units.clip(units.printable(name), width)
 
 
-def nothing(ax: Axes, why: str) -> Frame:
+def nothing(ax: Axes, why: str) -> PlotArea:
     lettering = Lettering.inside(ax)
     words = lettering.wrap(why, 0.8 * extent(ax)[0])
     ax.text(0.5, 0.5, words, transform=ax.transAxes, ha="center", va="center", **lettering.style)
     ax.set(xticks=[], yticks=[])
-    return Frame(height=6 * lettering.line, least_height=lettering.height(words))
+    return PlotArea(height=6 * lettering.line, least_height=lettering.height(words))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 
 from nbtime import units
-from nbtime.render.plots import bars, chart, ticks
-from nbtime.render.plots.chart import Frame
+from nbtime.render.plots import bars, chart
+from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.curves import Curve, Curves, Panel
+from nbtime.render.plots.layout import ticks
 from nbtime.render.views.blocks import OTHER, VERDICT_COLOURS, Selection
 from nbtime.render.views.choices import change_levels
 from nbtime.results import grid
@@ -81,7 +82,7 @@ def _point_bars(comparison: Comparison, most: int) -> list[_Bar]:
 
 def draw_comparison(
     ax: Axes, comparison: Comparison, selection: Selection, most: int = bars.MAX_BARS
-) -> Frame:
+) -> PlotArea:
     is_tree, seconds = isinstance(comparison.after, ModuleTree), ticks.seconds(selection.unit)
     every = _module_bars(comparison, selection.depth) if is_tree else _point_bars(comparison, most)
     shown = every[:most]

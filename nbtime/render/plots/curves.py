@@ -13,10 +13,11 @@ from matplotlib.lines import Line2D
 from matplotlib.path import Path
 
 from nbtime import units
-from nbtime.render.plots import chart, gaps, labels, ticks
-from nbtime.render.plots.chart import Frame, Plot
-from nbtime.render.plots.labels import Label
-from nbtime.render.plots.lettering import Lettering, extent
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import Plot, PlotArea
+from nbtime.render.plots.layout import failure_marks, labels, ticks
+from nbtime.render.plots.layout.labels import Label
+from nbtime.render.plots.layout.lettering import Lettering, extent
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
 from nbtime.stats.scaling import Finding, exponent_text
@@ -60,8 +61,8 @@ class Panel:
     where: Point
     curves: list[Curve]
 
-    def marks(self) -> list[gaps.Mark]:
-        return gaps.marks({curve.series: curve.gaps for curve in self.curves})
+    def marks(self) -> list[failure_marks.Mark]:
+        return failure_marks.marks({curve.series: curve.gaps for curve in self.curves})
 
 
 def _calls_for_log(numbers: Sequence[float]) -> bool:
@@ -105,11 +106,11 @@ class Curves:
         }
         self._curves = [curve for panel in self.panels for curve in panel.curves]
         self._findings = [finding for curve in self._curves for finding in curve.findings]
-        self._strip = gaps.Strip([mark for panel in self.panels for mark in panel.marks()])
+        self._strip = failure_marks.Strip([mark for panel in self.panels for mark in panel.marks()])
         self._symbol, self._is_narrow = units.printable(self.x), False
 
     def plot(self) -> Plot:
-        def draw(axes: Sequence[Axes]) -> Frame:
+        def draw(axes: Sequence[Axes]) -> PlotArea:
             frame = self.frame(axes)
             for ax, panel in zip(axes, self.panels, strict=True):
                 self.draw(ax, panel)
@@ -130,7 +131,7 @@ class Curves:
             "linewidth": width * scale if is_default else width,
         }
 
-    def frame(self, axes: Sequence[Axes]) -> Frame:
+    def frame(self, axes: Sequence[Axes]) -> PlotArea:
         """Set the scales, which suit every panel, and say what goes round them."""
         first = axes[0]
         if Lettering.inside(first).width(self._symbol) > _SYMBOL_SHARE * extent(first)[0]:
@@ -162,7 +163,7 @@ class Curves:
         title = f"{self.x} ({self._symbol})" if is_renamed else self.x
         widths = [labels.least_width(first, free) for free, _ in marks]
         least = gutter + max(_LEAST_EM * Lettering.inside(first).points, *widths)
-        return Frame(title, self.y_title, self._entries(first), least_width=least, fit=fit)
+        return PlotArea(title, self.y_title, self._entries(first), least_width=least, fit=fit)
 
     def _answers(self) -> list[float]:
         return [float(f.value) for f in self._findings if f.kind == "fit" and f.value]
@@ -219,7 +220,7 @@ class Curves:
             keys["prediction"] = _FORECAST | {"marker": "o", "markersize": 0.6 * em, "mew": 1}
         if any(curve.unclear for curve in self._curves):
             keys["unclear"] = _OPEN | {"marker": "o", "markersize": 0.55 * em}
-        keys |= {what: gaps.style(ax, what) for what in sorted(lacks)}
+        keys |= {what: failure_marks.style(ax, what) for what in sorted(lacks)}
         ink = chart.ink(ax)
         return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
 

@@ -10,11 +10,12 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.transforms import Bbox
 
 from nbtime.errors import UsageError
-from nbtime.render.plots import kinds, layout, ticks
+from nbtime.render.plots import kinds
 from nbtime.render.plots.chart import Plot
 from nbtime.render.plots.curves import Curves
-from nbtime.render.plots.layout import Sheet
-from nbtime.render.plots.lettering import extent
+from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import extent
+from nbtime.render.plots.layout.sheet import MIN_POINTS, Host, Sheet, in_axes, looks
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
@@ -67,17 +68,17 @@ def _whole(result: Result, selection: Selection) -> Plot:
 
 def _grown(plot: Plot, width: float, caption: str = "") -> tuple[Figure, Sheet]:
     figure = blank(width, width)
-    look = layout.looks(72 * width)[0]
+    look = looks(72 * width)[0]
     return figure, Sheet(figure, Bbox.unit(), plot, look, is_height_fixed=False, caption=caption)
 
 
-def _fitted(host: layout.Host, area: Bbox, plot: Plot, least: float, caption: str = "") -> Sheet:
+def _fitted(host: Host, area: Bbox, plot: Plot, least: float, caption: str = "") -> Sheet:
     """In the largest type and with the most rows that fit the area, or else the least of both."""
     scale = 72 / host.figure.dpi
-    looks = layout.looks(scale * area.width * host.bbox.width, least)
-    legible = [look for look in looks if look.points >= layout.MIN_POINTS] or looks[:1]
+    sizes = looks(scale * area.width * host.bbox.width, least)
+    legible = [look for look in sizes if look.points >= MIN_POINTS] or sizes[:1]
     ways = [(plot, look) for look in legible] + [(brief, legible[-1]) for brief in plot.briefer]
-    ways += [(ways[-1][0], look) for look in looks[len(legible) :]]
+    ways += [(ways[-1][0], look) for look in sizes[len(legible) :]]
     for number, (shown, look) in enumerate(ways, 1):
         sheet = Sheet(host, area, shown, look, is_height_fixed=True, caption=caption)
         sheet.place()
@@ -97,7 +98,7 @@ def _too_small(result: Result, selection: Selection, plot: Plot, caption: str) -
         ways.append("findings=False")
     return UsageError(
         f"This figure's names and labels do not fit {width:g} by {height:g} inches in "
-        f"{layout.MIN_POINTS} pt type. Try {', or '.join(ways)}."
+        f"{MIN_POINTS} pt type. Try {', or '.join(ways)}."
     )
 
 
@@ -110,7 +111,7 @@ def make(result: Result, selection: Selection, caption: str = "") -> Figure:
         sheet.place()
         return figure
     figure = blank(*selection.size)
-    sheet = _fitted(figure, Bbox.unit(), plot, layout.MIN_POINTS, caption)
+    sheet = _fitted(figure, Bbox.unit(), plot, MIN_POINTS, caption)
     if sheet.least_height > 72 * selection.size[1]:
         raise _too_small(result, selection, plot, caption)
     return figure
@@ -133,7 +134,7 @@ def fill(figure: Figure | SubFigure, result: Result, selection: Selection) -> No
         figure.set_layout_engine("none")
     plot = first_panels(kinds.drawing(result, selection), MAX_PANELS)
     scale = 72 / figure.dpi
-    look = layout.looks(scale * area.width * figure.bbox.width)[0]
+    look = looks(scale * area.width * figure.bbox.width)[0]
     sheet = Sheet(figure, area, plot, look, is_height_fixed=False)
     if round(sheet.usual_height) <= round(scale * area.height * figure.bbox.height) + 1:
         sheet.place()
@@ -159,7 +160,7 @@ def _fits(ax: Axes, plot: Plot) -> bool:
     for axis, theirs in ((trial.xaxis, ax.xaxis), (trial.yaxis, ax.yaxis)):
         axis.label.set_fontsize(theirs.label.get_fontsize())
         axis.set_tick_params(labelsize=ticks.lettering_of(theirs).points)
-    return layout.in_axes(trial, plot) <= height
+    return in_axes(trial, plot) <= height
 
 
 def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
@@ -171,7 +172,7 @@ def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
         raise UsageError("size is for a new figure; with ax, give it to the figure that holds ax.")
     drawing = kinds.drawing(result, selection)
     if direct := next((way for way in _in_one_panel(drawing) if _fits(ax, way)), None):
-        layout.in_axes(ax, direct)
+        in_axes(ax, direct)
     else:
         ax.set_axis_off()
         _fitted(ax, Bbox.unit(), first_panels(drawing, MAX_PANELS), least=0)

@@ -9,7 +9,7 @@ from nbtime.errors import UsageError
 from nbtime.notes import Code, code_of
 from nbtime.render.plots import bars
 from nbtime.render.plots.allocations import draw_allocations
-from nbtime.render.plots.chart import Frame, Plot
+from nbtime.render.plots.chart import Plot, PlotArea
 from nbtime.render.plots.comparison import draw_comparison, ratio_curves
 from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.lines import draw_lines
@@ -35,7 +35,7 @@ from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
-_Draw = Callable[..., Frame]
+_Draw = Callable[..., PlotArea]
 #: For each type of result, its kinds of plot.
 _DRAWN: dict[type, dict[str | None, _Draw]] = {
     Timing: {None: draw_timing},

@@ -5,9 +5,10 @@ import dataclasses
 from matplotlib.axes import Axes
 
 from nbtime import units
-from nbtime.render.plots import bars, chart, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering, extent
+from nbtime.render.plots import bars, chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import Lettering, extent
 from nbtime.render.views import passages
 from nbtime.render.views.blocks import Selection
 from nbtime.results.lines import LineTable, SourceLine
@@ -23,7 +24,7 @@ def _shown(table: LineTable, most: int) -> list[SourceLine]:
     return [row for row in ranked if row.self_s >= MIN_SHARE * ranked[0].self_s]
 
 
-def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX_LINES) -> Frame:
+def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX_LINES) -> PlotArea:
     if not (lines := _shown(table, most)):
         return chart.nothing(ax, "no line of yours ran")
     ends, spell = [line.self_s for line in lines], ticks.seconds(selection.unit)

@@ -4,8 +4,9 @@ import dataclasses
 
 from matplotlib.axes import Axes
 
-from nbtime.render.plots import bars, chart, ticks
-from nbtime.render.plots.chart import Frame
+from nbtime.render.plots import bars, chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import ticks
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.operators import group_name, operator_name
 from nbtime.results.operators import OpTable, totals
@@ -13,7 +14,7 @@ from nbtime.results.operators import OpTable, totals
 
 def draw_operators(
     ax: Axes, table: OpTable, selection: Selection, most: int = bars.MAX_BARS
-) -> Frame:
+) -> PlotArea:
     if not table.rows:
         return chart.nothing(ax, "no operator seen")
     every, spell = (

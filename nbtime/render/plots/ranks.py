@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from nbtime.render.plots import chart, ticks
-from nbtime.render.plots.chart import Frame, Plot
-from nbtime.render.plots.lettering import Lettering
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import Plot, PlotArea
+from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views.blocks import OTHER, Selection
 from nbtime.results import ranks, stragglers
 from nbtime.results.sweep import Sweep
@@ -70,7 +71,7 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
     slow = stragglers.worst_first(sweep)
     marked = {(f.variant, f.between[0]) for f in slow if selection.findings}
 
-    def draw(axes: Sequence[Axes]) -> Frame:
+    def draw(axes: Sequence[Axes]) -> PlotArea:
         styles = [chart.filled(axes[0], chart.colour(0), 0), chart.filled(axes[0], OTHER, 1)]
         mark = Line2D([], [], marker="v", linestyle="", color=chart.colour(4))
         top, entries = 0.0, dict[str, chart.Entry]()
@@ -94,6 +95,6 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
         trees = [tree for f in getattr(sweep, "forests", ()) for tree in f.trees[:1]]
         each = "run" if trees and not trees[0].accumulated else "call"
         height = HEIGHT_LINES * Lettering.inside(axes[0]).line
-        return Frame("rank", f"time per {each}", list(entries.values()), height)
+        return PlotArea("rank", f"time per {each}", list(entries.values()), height)
 
     return Plot(draw, [bars.variant if len(panels) > 1 else "" for bars in panels])

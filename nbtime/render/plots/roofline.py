@@ -7,9 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from nbtime import units
-from nbtime.render.plots import chart, labels, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import labels, ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views import operators
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
@@ -62,7 +63,7 @@ def _labels(table: OpTable, points: list[Total], styles: dict[str, _Style]) -> l
     return list(found.values())[:MAX_LABELS]
 
 
-def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> Frame:
+def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> PlotArea:
     rows = [row for row in table.rows if grid.within(row.where, selection.where)]
     drawable = filter(_is_drawable, rows)
     points = totals(
@@ -91,7 +92,7 @@ def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> Frame:
         remarks.append("no ceiling was measured")
     elif any((point.efficiency or 0.0) > 1 for point in points):
         remarks.append("above a roof: cached or skipped")
-    return Frame(
+    return PlotArea(
         f"FLOPs per byte ({'; '.join(remarks)})",
         entries=list(zip(keys, map(_roof_name, roofs), strict=True)),
         least_height=LEAST_LINES * Lettering.inside(ax).line,

@@ -14,7 +14,7 @@ from PIL import Image
 from nbtime.render.plots import figures, kinds
 from nbtime.render.plots.chart import Plot
 from nbtime.render.plots.curves import Curves, Panel
-from nbtime.render.plots.layout import Look, Sheet
+from nbtime.render.plots.layout.sheet import Look, Sheet
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from nbtime.results.base import Grid, Result

@@ -6,9 +6,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from nbtime.render.plots import chart, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views import steps as views
 from nbtime.render.views.blocks import OTHER, Selection
 from nbtime.results.steps import PARTS
@@ -51,7 +52,7 @@ def _label_cut_bar(
         )
 
 
-def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
+def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
     if not tree.steps:
         return chart.nothing(ax, "the run has no more than one step")
     edges, parts, width = _bars(tree)
@@ -85,4 +86,4 @@ def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     ticks.with_units(ax.xaxis, lambda index: f"{index:,.0f}", is_whole=True)
     ticks.with_units(ax.yaxis, spell)
     title = noun + (f" (each bar is the slowest of {width:,})" if width > 1 else "")
-    return Frame(title, entries=entries, height=HEIGHT_LINES * Lettering.inside(ax).line)
+    return PlotArea(title, entries=entries, height=HEIGHT_LINES * Lettering.inside(ax).line)

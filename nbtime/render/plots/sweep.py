@@ -8,18 +8,14 @@ from matplotlib.axes import Axes
 
 from nbtime import units
 from nbtime.errors import UsageError
-from nbtime.render.plots import bars, chart, ticks
-from nbtime.render.plots.chart import Frame
+from nbtime.render.plots import bars, chart
+from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.curves import Band, Curve, Curves, Panel
+from nbtime.render.plots.layout import ticks
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid
 from nbtime.results.base import Point
-from nbtime.results.sweep import (
-    Sweep,
-    SweepCell,
-    findings_at,
-    ratios_to_first,
-)
+from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
 
 #: The findings that can be seen in each kind of plot.
 _MARKED = {
@@ -131,7 +127,7 @@ def sweep_curves(sweep: Sweep, selection: Selection) -> Curves:
     )
 
 
-def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> Frame:
+def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> PlotArea:
     """A sweep without axes."""
     quantity = _quantity(sweep, sweep.cells, selection)
     bands = [quantity.bands.get(id(cell)) for cell in sweep.cells]

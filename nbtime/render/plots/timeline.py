@@ -11,9 +11,10 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.transforms import Bbox
 
 from nbtime import units
-from nbtime.render.plots import chart, labels, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering, extent
+from nbtime.render.plots import chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import labels, ticks
+from nbtime.render.plots.layout.lettering import Lettering, extent
 from nbtime.render.views import timeline_layout as layout
 from nbtime.render.views.blocks import OTHER, PALETTE, Selection
 from nbtime.results.timeline import Interval, Timeline
@@ -114,7 +115,7 @@ def _name_crowd(
 
 def draw_timeline(
     ax: Axes, timeline: Timeline, selection: Selection, most: int = MAX_LEVELS
-) -> Frame:
+) -> PlotArea:
     total_s, bands, styles = timeline.total_s, _bands(timeline, most), _styles(ax)
     if not total_s:
         return chart.nothing(ax, "nothing recorded")
@@ -150,7 +151,7 @@ def draw_timeline(
     ax.grid(False)
     ax.spines["left"].set_visible(False)
     ticks.with_units(ax.xaxis, spell)
-    return Frame(
+    return PlotArea(
         "time from the start of the run",
         entries=[(Patch(**style), name) for name, style in styles.items() if name in used],
         height=LEVEL_LINES * titling.line * (top + 0.2),

@@ -9,9 +9,10 @@ from matplotlib.transforms import Bbox
 from nbtime import units
 from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
-from nbtime.render.plots import bars, chart, labels, ticks
-from nbtime.render.plots.chart import Frame
-from nbtime.render.plots.lettering import Lettering
+from nbtime.render.plots import bars, chart
+from nbtime.render.plots.chart import PlotArea
+from nbtime.render.plots.layout import labels, ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views.blocks import Selection
 from nbtime.results.tree import ModuleTree
 
@@ -39,7 +40,7 @@ def _entries(ax: Axes, tree: ModuleTree, other: str | None) -> list[chart.Entry]
     return entries + [(Patch(**chart.not_a_module(ax)), other)] if other else entries
 
 
-def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
+def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
     total, spell, lettering = tree.total_s, ticks.seconds(selection.unit), Lettering.inside(ax)
     if not total:
         return chart.nothing(ax, "nothing recorded")
@@ -81,7 +82,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     ax.spines["left"].set_visible(False)
     ticks.with_units(ax.xaxis, spell)
     lines = (deepest + 1) * lettering.line
-    return Frame(
+    return PlotArea(
         _axis_title(tree),
         entries=_entries(ax, tree, _NO_MODULE if len(grey) > 1 else next(iter(grey), None)),
         height=LEVEL_LINES * lines,
@@ -89,7 +90,9 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> Frame:
     )
 
 
-def draw_top(ax: Axes, tree: ModuleTree, selection: Selection, most: int = bars.MAX_BARS) -> Frame:
+def draw_top(
+    ax: Axes, tree: ModuleTree, selection: Selection, most: int = bars.MAX_BARS
+) -> PlotArea:
     every, spell = folding.own_times(tree, tree.depth), ticks.seconds(selection.unit)
     shown = every[:most]
     ends = [seconds for _, seconds, _ in shown]

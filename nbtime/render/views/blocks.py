@@ -130,7 +130,7 @@ class Outline:
 
 
 @dataclass
-class Line:
+class TreeLine:
     """A row of a tree."""
 
     name: str
@@ -139,7 +139,7 @@ class Line:
     cells: dict[str, tuple[str, float | None]] = field(default_factory=dict)
     #: Shares of the whole: forward, backward, and the rest.
     bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    children: list[Line] = field(default_factory=list)
+    children: list[TreeLine] = field(default_factory=list)
     is_open: bool = False
     is_muted: bool = False
     full_name: str = ""
@@ -148,7 +148,7 @@ class Line:
 @dataclass
 class Tree:
     columns: list[str]
-    lines: list[Line]
+    lines: list[TreeLine]
     heading: str = "module"
     #: The columns that hold words; the others hold numbers and are set flush right.
     words: frozenset[str] = frozenset({"output"})

@@ -58,7 +58,7 @@ def _texts(rows: Sequence[SourceLine], listing: Listing | None) -> dict[int, str
     return {number: cut(texts[number], MAX_CHARACTERS) for number in sorted(texts)}
 
 
-class _Writer:
+class _PassageWriter:
     def __init__(self, table: LineTable) -> None:
         self._table, self._total_s = table, table.total_s or 1.0
         self._costliest = by_self_time(table.rows)[0]
@@ -130,7 +130,7 @@ def source(table: LineTable) -> Source:
         groups[(row.file, row.function) if row.listing is None else row.listing].append(row)
     first, *others = groups.values()
     ranked = [first, *sorted(others, key=lambda rows: -_self_s(rows))]
-    writer, costliest = _Writer(table), by_self_time(table.rows)[0]
+    writer, costliest = _PassageWriter(table), by_self_time(table.rows)[0]
     hottest = next(rows for rows in ranked if any(row is costliest for row in rows))
     listed = [rows for i, rows in enumerate(ranked) if i < MAX_PASSAGES or rows is hottest]
     shown, room = Source(writer.columns, []), HEIGHT

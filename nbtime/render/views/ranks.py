@@ -6,7 +6,7 @@ from nbtime import units
 from nbtime.analysis import folding, trimming
 from nbtime.analysis.folding import Branch
 from nbtime.notes import Code, code_of
-from nbtime.render.views.blocks import Line, Sentences, Tree, View
+from nbtime.render.views.blocks import Sentences, Tree, TreeLine, View
 from nbtime.results import ranks
 from nbtime.results.base import Grid
 from nbtime.results.tree import Row, RowKey
@@ -48,7 +48,7 @@ def _all_clear(sweep: Grid) -> list[str]:
 
 
 class _Summary:
-    def __init__(self, sweep: TreeSweep, forest: ranks.Forest) -> None:
+    def __init__(self, sweep: TreeSweep, forest: ranks.RankTrees) -> None:
         self._forest = forest
         self._ranks = [int(cell.point[sweep.rank_axis or ""]) for cell in forest.cells]
         self._columns: dict[RowKey, int] = {row.key: i for i, row in enumerate(forest.rows)}
@@ -72,13 +72,13 @@ class _Summary:
         branch.is_open = any(list(map(self._open_to_stragglers, branch.children)))
         return branch.is_open or branch.row.name in self._named
 
-    def _line(self, branch: Branch) -> Line:
+    def _line(self, branch: Branch) -> TreeLine:
         children = list(map(self._line, branch.children))
         if not branch.keys:
-            return Line(branch.name, branch.detail or "", is_muted=True)
+            return TreeLine(branch.name, branch.detail or "", is_muted=True)
         row, cells = branch.row, self._cells(self._columns[branch.keys[0]])
         full_name = " · ".join(filter(None, (row.name, row.type)))
-        return Line(
+        return TreeLine(
             branch.name, row.type or "", cells, children=children, is_open=branch.is_open,
             is_muted=not cells, full_name=full_name,
         )  # fmt: skip
@@ -102,7 +102,7 @@ class _Summary:
         return Tree(columns, list(map(self._line, top)), left_out=left_out)
 
 
-def summary_view(sweep: TreeSweep, forest: ranks.Forest, among: int) -> View:
+def summary_view(sweep: TreeSweep, forest: ranks.RankTrees, among: int) -> View:
     """`among` is the number of trees that share the output."""
     each = "call" if forest.trees[0].accumulated else "run"
     facts = [f"own work per {each}, without the time in collectives"]

@@ -10,13 +10,7 @@ from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.render.views.ranks import lead_with_stragglers
 from nbtime.results import grid
 from nbtime.results.base import Point
-from nbtime.results.sweep import (
-    Sweep,
-    SweepCell,
-    findings_at,
-    logged_sizes,
-    ratios_to_first,
-)
+from nbtime.results.sweep import Sweep, SweepCell, findings_at, logged_sizes, ratios_to_first
 from nbtime.stats import capacity
 from nbtime.stats.scaling import Finding, exponent_text
 from nbtime.stats.verdicts import Ratio

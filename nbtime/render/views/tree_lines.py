@@ -9,7 +9,7 @@ from nbtime import units
 from nbtime.analysis import folding, trimming
 from nbtime.analysis.folding import Branch
 from nbtime.analysis.fusion import Sharing
-from nbtime.render.views.blocks import Line, Tree
+from nbtime.render.views.blocks import Tree, TreeLine
 from nbtime.render.views.operators import at_least, operands, operator_name
 from nbtime.results.operators import NO_OPERATOR, Operator, Phase
 from nbtime.results.tree import ModuleTree, Row, RowKey, time_per_sample
@@ -122,14 +122,16 @@ class Lines:
             operators = [Branch(name, Row(kind="module"), operators, is_listing=True)]
         branch.children = [*branch.children, *operators]
 
-    def _line(self, branch: Branch) -> Line:
+    def _line(self, branch: Branch) -> TreeLine:
         row, name = branch.row, branch.name
         children = list(map(self._line, branch.children))
         if branch.is_listing or (branch.detail is not None and row.total_s is None):
-            return Line(name, branch.detail or "", children=children, is_muted=True)
+            return TreeLine(name, branch.detail or "", children=children, is_muted=True)
         if branch.detail is not None:
             full_name = f"{name} · {branch.detail}"
-            return Line(name, branch.detail, self.cells(row), self._bar(row), full_name=full_name)
+            return TreeLine(
+                name, branch.detail, self.cells(row), self._bar(row), full_name=full_name
+            )
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
         if len(fitted) > 1:
@@ -144,7 +146,7 @@ class Lines:
         path = (" + ".join(row.owners) or row.name) if len(branch.keys) == 1 else branch.name
         shared = self._sharing.seconds(branch.keys)
         details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]
-        return Line(
+        return TreeLine(
             name=branch.name,
             detail=", ".join(filter(None, details)),
             cells=cells,

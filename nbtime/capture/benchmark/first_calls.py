@@ -1,0 +1,181 @@
+"""Each variant's first call, which is timed alone and watched closely."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.sampling.work_log import WorkLog
+from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.values import same_values
+from nbtime.capture.benchmark.variant import VariantRun
+from nbtime.capture.core import devices, objects, tensor_info
+from nbtime.capture.hooks import torch_events
+from nbtime.capture.torch_private import private
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
+
+
+class FirstCalls:
+    """Those of one point. They show its modules and devices, and whether the values agree."""
+
+    def __init__(self, point: PointRun) -> None:
+        self._point = point
+        self._called: dict[int, torch.nn.Module] = {}
+        #: The first variant that gave a value, and that value.
+        self._baseline: tuple[str, same_values.Contents] | None = None
+
+    def make_all(self, run: Callable[[VariantRun], None]) -> None:
+        """Call `run` for each variant from the same state, then silence the repeats to come."""
+        point = self._point
+        point.agree()
+        for variant in point.variants:
+            doing = "running the code" if point.options.once else "running the first call"
+            point.tell(Status(doing + point.of(variant)))
+            point.switch_to(variant)
+            with point.attempt(variant):
+                with point.ranks.links.hearing_pairs(point.session.undo):
+                    run(variant)
+                variant.has_made_first_call = True
+                point.agree()
+            slow = not variant.compiled and (variant.first_call or 0.0) > point.options.max_call
+            # A first call may load something. Whoever names a count of samples wants them.
+            variant.is_slow = bool(variant.exit) or (slow and point.options.repeat is None)
+        if point.interrupt:
+            return
+        point.agree_on_variants()
+        self._called.clear()
+        self._baseline = None
+        if point.guard:
+            point.program.mute(point.session.undo)
+
+    def meet(self, module: torch.nn.Module) -> None:
+        """Take note of a module that is about to be called."""
+        point = self._point
+        if id(module) not in self._called:
+            self._called[id(module)] = module
+            point.ranks.links.meet(module)
+            if point.guard:
+                point.guard.meet(module)
+
+    def time(
+        self,
+        variant: VariantRun,
+        call: Callable[[], Any],
+        before: Callable[[], object] | None = None,
+    ) -> None:
+        """Time `call`, a variant's first, and learn from it what reading could not tell."""
+        point = self._point
+        if not point.guard:
+            return self._time_call(variant, call, before)
+        variant.work = work = WorkLog(point.guard, bool(variant.reach.training_state))
+        with point.guard.observing():
+            self._time_call(variant, call, before)
+        variant.code.reset()
+        work.first_call_ends()
+        if point.options.backward or not work.has_stepped:
+            variant.accumulating = point.guard.new_gradients()
+
+    def _time_call(
+        self, variant: VariantRun, call: Callable[[], Any], before: Callable[[], object] | None
+    ) -> None:
+        point, session = self._point, self._point.session
+        variant.prepare()
+        if before:
+            before()
+        with session.pause():
+            point.agree(lines_up=False)
+        allocations, counts = devices.allocation_counts(), private.compiler_counts()
+        others = devices.in_use()
+        for device in {*others, *point.used.used}:
+            devices.wait(device)
+        with session.undo.scope(), variant.pace.of_calls(1, call):
+            self._time_compilation(variant)
+            session.undo.set_attribute(session, "is_busy_elsewhere", point.threads.are_busy)
+            start = session.now()
+            value = call()
+            variant.used.wait()
+            end = session.now()
+        # A replayed CUDA graph, for one, allocates nothing and returns nothing.
+        found = devices.still_working(others - set(variant.used.used), session.now)
+        variant.has_background_work |= point.threads.are_busy()
+        if inspect.iscoroutine(value):
+            value.close()
+            raise UsageError(
+                "This code makes a coroutine and does not run it; nbtime cannot await."
+            )
+        outputs = list(objects.tensors_in(value))
+        found |= {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
+        found.update(tensor.device for _, tensor in outputs)
+        found.update(devices_of(self._called.values()))
+        point.used.add(found)
+        point.used.refuse_unwaitable()
+        if variant.used.add(found):
+            variant.used.wait()
+            end = session.now()
+        variant.first_call, variant.outputs = end - start, tensor_info.describe(outputs)
+        graphs, limits = private.compiler_counts()
+        variant.compiled |= graphs > counts[0]
+        if variant.compiled:  # Reading the code does not find what a library compiles.
+            private.require(private.Feature.COMPILED)
+        variant.hit_recompile_limit = limits > counts[1]
+        self._judge_value(variant, value)
+
+    def _time_compilation(self, variant: VariantRun) -> None:
+        point = self._point
+        starts: list[float] = []
+
+        def ended() -> None:
+            variant.compiled = True
+            variant.compile_s += point.session.now() - starts.pop()
+
+        torch_events.compilations(
+            point.session.undo, lambda: starts.append(point.session.now()), ended
+        )
+
+    def _judge_value(self, variant: VariantRun, value: object) -> None:
+        if inspect.isgenerator(value):
+            variant.notes.append(
+                Note(
+                    Code.GENERATOR,
+                    "The code gives a generator: only making it was timed, not running it.",
+                )
+            )
+        # With `once` nothing is put back, so the variants do not start from the same state.
+        if (
+            len(self._point.variants) < 2
+            or self._point.options.once
+            or not variant.code.is_comparable
+        ):
+            return
+        try:
+            self._compare_value(variant, value)
+        except same_values.Incomparable as why:
+            variant.notes.append(Note(Code.NOT_COMPARED, f"Its value was not compared ({why})."))
+
+    def _compare_value(self, variant: VariantRun, value: object) -> None:
+        reached = (one.value for one in variant.reach.found.values())
+        dtypes = {one.dtype for one in reached if objects.is_a(one, torch.Tensor)}
+        is_on_gpu = any(device.type == "cuda" for device in variant.used.used)
+        epsilon = same_values.arithmetic_epsilon(variant.reach.words, is_on_gpu)
+        if (contents := same_values.contents(value, epsilon, dtypes)) is None:
+            return
+        if self._baseline is None:
+            self._baseline = variant.code.name, same_values.freeze(contents)
+        elif difference := same_values.difference(self._baseline[1], contents):
+            variant.notes.append(
+                Note(
+                    Code.MISMATCH,
+                    f"Mismatch: its value differs from {self._baseline[0]}'s ({difference}).",
+                )
+            )
+        else:
+            variant.has_same_value = True
+
+
+def devices_of(modules: Iterable[torch.nn.Module]) -> set[torch.device]:
+    """Where these modules' own parameters and buffers are."""
+    registries = (vars(m)[name] for m in modules for name in (private.PARAMETERS, private.BUFFERS))
+    return {t.device for registry in registries for _, t in registry.items() if t is not None}

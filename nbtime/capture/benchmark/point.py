@@ -1,0 +1,403 @@
+"""One point of a measurement: set-up, the guard, the devices, and what its ranks agree on."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import traceback
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+
+from nbtime import units
+from nbtime.capture.benchmark.program import BoundVariant, Program
+from nbtime.capture.benchmark.sampling import resets
+from nbtime.capture.benchmark.status import Listener, Status
+from nbtime.capture.benchmark.variant import VariantRun
+from nbtime.capture.core import devices, environment, objects, tensor_info
+from nbtime.capture.core.machine import Machine
+from nbtime.capture.core.session import Session
+from nbtime.capture.decorate import registry
+from nbtime.capture.distributed.catch_up import CollectiveCounter
+from nbtime.capture.distributed.coordinator import Ranks
+from nbtime.capture.distributed.failures import FailureScope
+from nbtime.capture.hooks import torch_events
+from nbtime.capture.hooks.threads import Threads
+from nbtime.capture.state import ownership
+from nbtime.capture.state.guard import StateGuard
+from nbtime.capture.state.reach import Reach, Scope
+from nbtime.errors import RankError, UsageError, add_hint
+from nbtime.notes import Code, Note
+from nbtime.options import Options
+from nbtime.results.base import Value
+
+_Result = TypeVar("_Result")
+_CUDA_GRAPH = Note(
+    Code.CUDA_GRAPH,
+    "nbtime cannot see what a CUDA graph writes. It puts back the models, optimizers and tensors "
+    "that your variables name; any other tensor keeps the graph's writes.",
+)
+
+
+class StartAgain(BaseException):
+    """In the middle of the sampling, further ranks turned out to be linked or calls to differ."""
+
+
+class PointRun:
+    """All variants at one point, from the set-up on.
+
+    Build one inside an undo scope: when the scope ends, all is as it was before the set-up.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        program: Program,
+        point: Mapping[str, Any],
+        options: Options,
+        ranks: Ranks,
+        wanted: Container[str],
+        listener: Listener | None = None,
+    ) -> None:
+        self.session, self.program, self.options = session, program, options
+        self.ranks, self._listener = ranks, listener
+        self.tell(Status("setting up"))
+        self.reads: set[str] = set()
+        self.variants: list[VariantRun] = []
+        self.used = devices.Devices(options.device)
+        self.threads = Threads(session)
+        #: Made when the sampling starts.
+        self.machine: Machine | None = None
+        self.machine_conditions: dict[str, float] = {}
+        #: None with `once`, which puts nothing back.
+        self.guard: StateGuard | None = None
+        if not options.once:
+            self.guard = StateGuard(
+                session,
+                self.used,
+                self.threads,
+                program.namespace,
+                registry.checkpoint,
+                self._tell_of_copying,
+            )
+        with ranks.links.hearing_pairs(session.undo):
+            bound = self._set_up(point)
+        self.work = program.work(point)
+        with session.without_collection():
+            self.variants = [self._variant(code) for code in bound if code.name in wanted]
+            if self.guard:
+                self.guard.remember([variant.reach for variant in self.variants])
+        self._others_follow = bool(point) or len(bound) > 1
+        #: How many ranks agreed on the state of the variants.
+        self._agreed_ranks = 1
+        self.budget = options.budget
+        #: Set while other points are still to be timed.
+        self.postpones_profiles = False
+        #: Whether an interrupt is held in `interrupt`, so that the samples so far give results.
+        self.holds_interrupt = False
+        self.interrupt: KeyboardInterrupt | None = None
+        #: Whether the sampling came to its own end.
+        self.has_sampled = False
+        #: Whether the samples so far are of calls that differed, and must be dropped.
+        self.starts_again = False
+
+    def close(self) -> None:
+        """Let go of the user's objects, once the results and errors have been taken."""
+        for variant in self.variants:
+            variant.close()
+        self.program, self.guard, self.interrupt = Program(), None, None
+
+    @property
+    def has_listener(self) -> bool:
+        return self._listener is not None
+
+    def tell(self, status: Status) -> None:
+        """Call it only between timed spans. What the listener takes is not part of the budget."""
+        if self._listener:
+            with self.session.pause():
+                self._listener(status)
+
+    def _tell_of_copying(self, nbytes: int) -> None:
+        self.tell(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
+
+    @contextlib.contextmanager
+    def until_interrupted(self) -> Iterator[None]:
+        """Hold the first interrupt, after which no code runs. A second one gives up."""
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            if self.interrupt or not self.holds_interrupt:
+                raise
+            with self.session.pause():
+                self.ranks.share(interrupt, FailureScope.RUN)
+            self.interrupt = interrupt
+
+    def keeping_profile(self, variant: VariantRun, call: Callable[[], Any]) -> Callable[[], Any]:
+        """With `once`, an interrupted `call` returns, so that all that watches it ends as usual.
+
+        Not in a sweep, where part of a run would be compared with whole ones.
+        """
+        if not self.options.once or self._others_follow:
+            return call
+
+        def interruptible() -> Any:
+            with self.until_interrupted():
+                return call()
+            variant.is_cut_short = True
+            if self.options.memory and self.interrupt:  # Its frames' tensors would count as kept.
+                traceback.clear_frames(self.interrupt.__traceback__)
+            return None
+
+        return interruptible
+
+    def results(
+        self, build: Callable[[VariantRun], _Result], sampled: Container[VariantRun]
+    ) -> dict[VariantRun, _Result]:
+        """Build one for each variant that is among the `sampled`, or is not to be repeated."""
+        self.has_sampled = not self.interrupt
+        found: dict[VariantRun, _Result] = {}
+        for variant in self.variants:
+            needs_no_more = variant.has_made_first_call and (self.options.once or variant.is_slow)
+            if variant.error or (self.interrupt and not (variant in sampled or needs_no_more)):
+                continue
+            with self.until_interrupted():
+                found[variant] = build(variant)
+            if variant not in found:  # This time no probe runs.
+                found[variant] = build(variant)
+        return {variant: result for variant, result in found.items() if not variant.error}
+
+    def _set_up(self, point: Mapping[str, Any]) -> list[BoundVariant]:
+        undo, program, guard = self.session.undo, self.program, self.guard
+        scope = program.bind(point, undo)
+        reach = Reach([scope] if scope else [])
+        self.reads |= reach.reads
+        if guard:
+            program.keep_names(undo)
+        if not (scope and guard):
+            return program.prepare(point)
+        with self.session.without_collection():
+            guard.remember([reach])
+        with guard.observing():
+            torch_events.module_calls(undo, guard.meet, {})
+            return program.prepare(point)
+
+    def _variant(self, code: BoundVariant) -> VariantRun:
+        reach = Reach([code.scope])
+        if reach.has_cuda_graph:  # It writes to addresses, so any of the user's tensors may change.
+            variables = list(self.program.namespace.items())
+            state = {n: v for n, v in variables if ownership.is_state(v) and not n.startswith("_")}
+            reach = Reach([code.scope, Scope(state)])
+        reach.functions += code.functions
+        self.reads |= reach.reads
+        used = devices.Devices(self.options.device)
+        plain = code.call  # A traceback keeps this function's closure alive.
+
+        def call() -> Any:
+            try:
+                return plain()
+            except SystemExit as ending:
+                if variant.has_made_first_call:
+                    raise
+                variant.exit = SystemExit(ending.code)
+                return None
+
+        until_exit = dataclasses.replace(code, call=call)
+        variant = VariantRun(until_exit, reach, used, CollectiveCounter(self.ranks), call)
+        reached = (one.value for one in reach.found.values())
+        found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
+        found |= devices.mentioned(reach.words)
+        if reach.has_cuda_graph and torch.cuda.is_initialized():
+            found.add(devices.indexed(torch.device("cuda")))
+            variant.notes += [_CUDA_GRAPH] if self.guard else []
+        variant.has_background_work = reach.has_background_work or self.threads.are_busy()
+        variant.used.add(found)
+        self.used.add(found)
+        self.used.refuse_unwaitable()
+        named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
+        owners = tuple(f"{name}." for name, _ in (*reach.modules, *reach.training_state))
+        held = [(name, tensor) for name, tensor in reach.tensors if not name.startswith(owners)]
+        variant.inputs = tensor_info.describe(named or held[:3])
+        if not self.guard:  # The code may be about to free these.
+            reach.found, reach.tensors = {}, []
+        return variant
+
+    def active(self) -> list[VariantRun]:
+        """The variants that may run again."""
+        return [variant for variant in self.variants if self.is_active(variant)]
+
+    def is_active(self, variant: VariantRun) -> bool:
+        return not (self.options.once or variant.error or variant.is_slow or self.interrupt)
+
+    def switch_to(self, variant: VariantRun) -> None:
+        """Put the variant's own state in place, as its calls so far have left it."""
+        if self.guard:
+            self.guard.switch(variant)
+
+    def environment(self, variant: VariantRun) -> dict[str, Value | None]:
+        conditions = environment.describe(variant.used)
+        if variant.pace.communicates and self.ranks.are_several:
+            conditions["ranks"] = self.ranks.count
+        if variant.resets_each_call:
+            conditions["reset"] = True
+        if variant.is_sustained:
+            conditions["sustained"] = True
+        if variant.has_same_value:
+            conditions["same_value"] = True
+        conditions.update(self.machine_conditions)
+        if variant.has_background_work:  # Its own workers keep the CPUs busy.
+            conditions.pop("cpu_wait", None)
+        return conditions
+
+    def agree(self, *numbers: float, lines_up: bool = True) -> list[float]:
+        """Meet the linked ranks, and give each number's largest value among them."""
+        agreed = self.ranks.largest(*numbers, lines_up=lines_up)
+        self.check_samples()
+        return agreed
+
+    def check_samples(self) -> None:
+        """Raise StartAgain if the samples so far are of no use."""
+        if self.ranks.is_sampling and (self.starts_again or self.ranks.count != self._agreed_ranks):
+            raise StartAgain
+
+    def prepare(self, variant: VariantRun, lines_up: bool = True) -> None:
+        """Before a later call. No rank goes on alone into code that may communicate."""
+        if variant.has_each:
+            self.agree(lines_up=False)
+        variant.prepare()
+        if variant.has_each:
+            self.agree(lines_up=lines_up)
+
+    @contextlib.contextmanager
+    def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
+        """Round one sample of so many calls, and the meeting that follows it."""
+        assert self.guard and variant.work
+        self.switch_to(variant)
+        before = self.guard.events.copy()
+        with self.attempt(variant):
+            try:
+                yield
+            except UsageError:
+                raise
+            except (Exception, SystemExit) as error:
+                logs = [other.work for other in self.variants if other.work]
+                calls = count + sum(1 + sum(made for made, _ in log.samples) for log in logs)
+                if self.ranks.are_several or not resets.cures(self.guard, variant, error, calls):
+                    raise
+                self._reset_everything(variant, hides_new_files=True)
+            else:
+                variant.work.add_sample(count, self.guard.events - before)
+                self.guard.sample_ends()
+        if variant.accumulating and variant.work.has_stepped and not self.options.backward:
+            variant.accumulating = []  # It accumulates on purpose.
+
+    def choose_resets(self) -> None:
+        """Linked ranks could not agree on the calls that this takes."""
+        for variant in self.active() if self.guard and not self.ranks.are_several else ():
+            assert self.guard and variant.work
+            has_changes = variant.work.state_changes() or self.guard.files.backups
+            if has_changes and not variant.work.first_events:
+                self.switch_to(variant)
+                resets.choose(self.guard, variant, functools.partial(self._time_a_call, variant))
+        self.starts_again = False
+
+    def _time_a_call(self, variant: VariantRun) -> float | None:
+        took = None
+        with self.later_calls(variant, 1), variant.pace.of_calls(1, variant.whole_call):
+            variant.prepare()
+            variant.used.wait()
+            start = self.session.now()
+            variant.code.loop(1)
+            variant.used.wait()
+            took = self.session.now() - start
+        variant.code.reset()
+        return took
+
+    def check_calls(self, variant: VariantRun, times: Sequence[float]) -> None:
+        """Raise StartAgain if the later calls differed, and resetting state may mend that."""
+        assert self.guard and variant.work
+        if variant.work.first or variant.work.first_events:
+            self.switch_to(variant)
+        work, later = variant.work, median(times or [0.0])
+        times = () if variant.is_sustained else times  # Such calls are known to differ.
+        do_differ = resets.calls_differ(variant, times)
+        if times and not (do_differ or self.ranks.are_several):
+            time_a_call = functools.partial(self._time_a_call, variant)
+            do_differ = resets.did_more_at_first(self.guard, variant, later, time_a_call)
+        if self.agree(do_differ, lines_up=False)[0]:
+            if has_finished := work.passes_have_changed():
+                self.guard.adopt_records(work.used_up())
+            self._reset_everything(
+                variant, has_finished or work.has_slowed(variant.first_call, later)
+            )
+            raise StartAgain
+
+    def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:
+        """An object that goes back only from now on was shared by all the variants until now."""
+        assert self.guard
+        for one in self.active() if self.guard.adopt_all() or self.ranks.are_several else [variant]:
+            resets.reset_everything(self.guard, one, hides_new_files)
+        self.starts_again = True
+
+    def finish_sampling(self, variant: VariantRun, times: Sequence[float]) -> None:
+        """Note whether the later calls, which took these times, did what the first did."""
+        if variant.work and variant.first_call is not None and times:
+            self.switch_to(variant)
+            first_call, advice = variant.first_call_without_compiling, self.program.repeat_hint
+            notes = (one.note for one in variant.work.differences(first_call, times, advice))
+            variant.notes += itertools.islice(filter(None, notes), 1)
+
+    @contextlib.contextmanager
+    def attempt(self, variant: VariantRun) -> Iterator[None]:
+        """Keep an error in the user's code with its variant, so that the others go on.
+
+        The block must end with a meeting, at which the variant then fails on all linked ranks.
+        """
+        self.ranks.place["variant"] = f"variant {self.variants.index(variant) + 1}"
+        try:
+            refusing = self.guard.refusing() if self.guard else contextlib.nullcontext()
+            with self.ranks.sharing(FailureScope.VARIANT), refusing:
+                yield
+        except UsageError:
+            raise
+        except Exception as error:
+            if self.interrupt:  # None of the user's code has run since.
+                raise
+            if self.ranks.extent > FailureScope.VARIANT:
+                raise
+            if variant.has_made_first_call and not isinstance(error, RankError):
+                add_hint(
+                    error,
+                    "The first run worked and a later one failed. If the code uses something up "
+                    f"or makes it grow, {self.program.repeat_hint}.",
+                )
+            # Other variants, or the state that goes back, may need the memory that its frames hold.
+            if self._others_follow or (self.guard and "memory" in repr(error).lower()):
+                traceback.clear_frames(error.__traceback__)
+            variant.error = error
+            variant.code.reset()
+        finally:
+            self.ranks.place.pop("variant", None)
+
+    def agree_on_variants(self) -> None:
+        self._agreed_ranks, self.starts_again = self.ranks.count, False
+        for variant in self.variants:
+            prepares = bool(variant.code.each) or variant.resets_each_call
+            own = variant.is_slow, prepares, bool(variant.error), not variant.error
+            variant.is_slow, variant.has_each, fails, works = map(bool, self.agree(*own))
+            if fails and works:  # It failed before these ranks knew of each other.
+                self._share_failure(variant)
+        if not self.options.once:
+            self.ranks.choose_starting_lines(self.used)
+        self.budget = self.agree(self.budget)[0]
+
+    def _share_failure(self, variant: VariantRun) -> None:
+        with self.attempt(variant):
+            if variant.error:
+                raise variant.error
+            self.agree()
+
+    def of(self, variant: VariantRun) -> str:
+        """Words that name a variant in a status, if there are several."""
+        return f" of {variant.code.name}" if len(self.variants) > 1 else ""

@@ -1,0 +1,479 @@
+"""Running a program over its grid, point by point, into one result."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from nbtime import units
+from nbtime.analysis import levels
+from nbtime.capture.benchmark import axes as axes_module
+from nbtime.capture.benchmark import fitting, profiling, requirements
+from nbtime.capture.benchmark.axes import Axis
+from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.program import Program
+from nbtime.capture.benchmark.status import Listener
+from nbtime.capture.benchmark.variant import VariantRun
+from nbtime.capture.core import devices, environment, scratch, session
+from nbtime.capture.distributed.coordinator import Ranks
+from nbtime.capture.distributed.failures import FailureScope
+from nbtime.errors import UsageError, add_hint, one_line
+from nbtime.notes import Code, Note, code_of, leading_first
+from nbtime.options import Options
+from nbtime.results import grid
+from nbtime.results.base import Point, Result
+from nbtime.results.note_merger import NoteMerger
+from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
+from nbtime.stats.capacity import Measured
+
+_FELL_BACK = Note(
+    Code.FELL_BACK,
+    "A compiled function reached its recompile limit and fell back to eager, so this is not the "
+    "compiled time. Raise torch._dynamo.config.recompile_limit, or compile in the set-up after "
+    "torch.compiler.reset().",
+)
+_AFTER_PROFILING = Note(
+    Code.TIMED_AFTER_PROFILING,
+    "Timed after other points were profiled. The profiler stays attached, and may slow launches.",
+)
+
+
+class Runner:
+    """Owns the code of a sweep, and adds points to `result` as they are asked for."""
+
+    def __init__(
+        self, program: Program, axes: Sequence[Axis], options: Options, collector: type[Collector]
+    ) -> None:
+        self.program, self._options, self._user_axes = program, options, list(axes)
+        self.axes = list(axes)
+        if options.sweeps_threads:
+            self.axes.append(axes_module.make("threads", options.threads))
+        axes_module.check(self.axes, collector.columns)
+        if options.fit is not None:
+            _check_sizes_to_fit(self._user_axes)
+        if options.device is not None:
+            devices.parse(options.device)
+        requirements.check_run(options, collector.feature)
+        profiling.refuse_inside_profiler(options)
+        self._collector = collector(
+            axes={axis.name: list(axis.values) for axis in self.axes},
+            variants=list(program.variants),
+            source=program.source,
+            static=options.static,
+            **({} if options.fit is None else {"fit_bytes": options.fit}),
+        )
+        self.result = self._collector.sweep
+        self._done: set[object] = set()
+        self._errors: dict[str, Exception] = {}
+        #: For each variant and combination of the further axes, the smallest size found too slow.
+        self._too_slow: dict[tuple[str, object], float] = {}
+        self._changes: list[Note] = []
+        self._fallen_back: set[str] = set()
+        self._remarks = NoteMerger(name_variants=len(program.variants) > 1)
+        #: The global variables that the code reads.
+        self.reads: set[str] = set()
+        self._used = devices.Devices()
+        self._postpones_profiles = False
+        #: Timed points, each with its variants that are yet to be profiled on a device.
+        self._unprofiled: list[tuple[Point, list[str]]] = []
+        self._has_profiled = False
+        self._listener: Listener | None = None
+        self._keeps_partial = False
+        #: Raised once the point that it cut short has joined the result.
+        self._interrupt: KeyboardInterrupt | None = None
+        #: The first `sys.exit` of the code, to be raised once the result is safe.
+        self.exit: SystemExit | None = None
+        #: Made anew for each call of `measure`.
+        self._ranks: Ranks
+
+    def missing(self, where: Point | None = None) -> list[Point]:
+        points = grid.points(self.result.axes)
+        return [p for p in points if not self.has_measured(p) and grid.within(p, where or {})]
+
+    def has_measured(self, point: Point) -> bool:
+        return grid.key(point) in self._done
+
+    def next_size(self) -> float | None:
+        extendable = self._user_axes and not self._options.once
+        return self._user_axes[0].next_size() if extendable else None
+
+    def extend(self) -> None:
+        """Add the next larger size to x, unmeasured."""
+        if (size := self.next_size()) is not None:
+            self.axes[0].values[size] = size
+            self.result.axes[self.axes[0].name].append(size)
+
+    def measure(
+        self,
+        points: Iterable[Point],
+        after_each: Callable[[], None] | None = None,
+        listener: Listener | None = None,
+        keeps_partial: bool = False,
+    ) -> None:
+        """An interrupted point stays unmeasured, unless `keeps_partial` keeps its samples."""
+        points = list(points)
+        self._listener, self._keeps_partial, self._interrupt = listener, keeps_partial, None
+        self._postpones_profiles = len(points) > 1
+        self._ranks = Ranks(self._options.group, holds_interrupts=not self._options.once)
+        with self._ranks.together():
+            self._measure_all(points, after_each)
+
+    def _measure_all(self, points: list[Point], after_each: Callable[[], None] | None) -> None:
+        request = _request(self._options, len(self.result.variants))
+        for number, point in enumerate(points, 1):
+            self._ranks.place = {"request": request, "point": f"point {number}"}
+            session.run(functools.partial(self._measure, point=point))
+            if self._interrupt:
+                raise self._interrupt
+            if after_each:
+                after_each()
+        if self._options.fit and points and not self._options.once:
+            self._log_further_sizes(points)
+        while self._unprofiled:
+            session.run(self._profile_next)
+            if after_each:
+                after_each()
+
+    def _log_further_sizes(self, points: list[Point]) -> None:
+        sweep, x = self.result, self.axes[0].name
+        assert isinstance(sweep, Sweep)
+        slices = [
+            where for where in grid.slices(sweep) if any(grid.within(p, where) for p in points)
+        ]
+        for where, variant in itertools.product(slices, sweep.variants):
+            cells = (c for c in sweep.cells if c.variant == variant and grid.within(c.point, where))
+            seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
+            for _ in range(0 if self.missing(where) else fitting.MAX_SIZES):
+                size = self._further_size(logged_sizes(sweep, variant, where), seconds)
+                # Every rank must have room for it.
+                if not (size := -int(self._ranks.largest(-size)[0])):
+                    break
+                log = functools.partial(self._log, point={x: size, **where}, variant=variant)
+                if (took := session.run(log)) is None:
+                    break
+                seconds = took
+
+    def _further_size(self, measured: list[Measured], seconds: float) -> int:
+        """0 for none. `seconds` is what a call took at the largest size so far."""
+        limit, room = self._options.fit, scratch.free_on(self._used.used)
+        if len(measured) < 2 or seconds * fitting.GROWTH > self._options.max_call:
+            return 0
+        return fitting.next_size(measured, limit, measured[0].peak + room // 2) or 0
+
+    def _log(self, current: session.Session, point: Point, variant: str) -> float | None:
+        """Log a size that is not on the axis. Gives the time of a call, or None if that fails."""
+        profilers: dict[str, Any] = {profiler.option: False for profiler in profiling.PROFILERS} | {
+            "memory": True
+        }
+        options = dataclasses.replace(self._options, number=1, repeat=1, cold=False, **profilers)
+        self._ranks.place["point"] = f"the further size {point[self.axes[0].name]}"
+        current.undo.set_item(self.axes[0].values, size := point[self.axes[0].name], size)
+        try:
+            with self._point_run(current, point, [variant], options) as run:
+                timings = list(self._collector.measure(run).values())
+        except Exception:  # The code need not work at a size that the user did not choose.
+            if self._ranks.has_ended:
+                raise
+            return None
+        timing: Any = next(iter(timings), None)
+        if not (timing and (log := timing.allocations)):
+            return None
+        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
+        cast(Sweep, self.result).further.append(SweepCell(point=point, variant=variant, **memory))
+        return float(timing.median)
+
+    def raise_if_hopeless(self) -> None:
+        """Raise the first error of a variant that failed at every point of the grid."""
+        try:
+            # Under `live`, the sliders may yet reach points that work.
+            for variant in () if self.missing() else list(self._errors):
+                if all(cell.error for cell in self.result.cells if cell.variant == variant):
+                    raise self._errors.pop(variant)
+        finally:
+            self.forget_errors()
+
+    @property
+    def awaits_profiles(self) -> int:
+        """How many timed points are yet to be profiled."""
+        return len(self._unprofiled)
+
+    def note_change(self, names: Sequence[str]) -> None:
+        """These have changed since the last point, so the points to come time other code."""
+        text = (
+            f"{units.listing(names)} changed after the earlier points were measured, so times "
+            "before and after cannot be compared. Run the cell again to measure all anew."
+        )
+        self._changes.append(Note(Code.CHANGED_SINCE, text, topic=str(len(self._changes))))
+
+    def forget_errors(self) -> None:
+        while self._errors:  # An error and its frames are a cycle, which would hold the code.
+            self._errors.popitem()[1].__traceback__ = None
+
+    def only_result(self) -> Result:
+        """The result of a run with no axes and one variant."""
+        self.raise_if_hopeless()
+        result = self.result.cells[0].result
+        assert result is not None
+        result.notes[:0] = self.program.doubts
+        return result
+
+    def _slow_key(self, variant: str, point: Point) -> tuple[str, object]:
+        return variant, grid.key(dict(list(point.items())[1:]))
+
+    def _size(self, point: Point) -> float | None:
+        x = self._user_axes[0] if self._user_axes else None
+        return x.size(point[x.name]) if x else None
+
+    def _skipped(self, point: Point) -> list[str]:
+        """The variants for which a smaller size was too slow, on any rank."""
+        size, names = self._size(point), self.result.variants
+        own = [
+            size is not None and size > self._too_slow.get(self._slow_key(name, point), size)
+            for name in names
+        ]
+        return list(itertools.compress(names, self._ranks.largest(*own)))
+
+    def _measure(self, current: session.Session, point: Point) -> None:
+        if self.has_measured(point):
+            return
+        skipped = self._skipped(point)
+        outcomes: dict[str, Result | Exception] = {}
+        if len(skipped) < len(self.result.variants):
+            outcomes = self._run_point(current, point, skipped)
+        for name in self.result.variants:
+            if name in outcomes or name in skipped:
+                self._add(dict(point), name, outcomes.get(name))
+            else:
+                self._collector.add(dict(point), name, None, error=grid.NOT_REACHED, skipped=True)
+        self._done.add(grid.key(point))
+        self._write_notes()
+        if self.axes and any(isinstance(outcome, Exception) for outcome in outcomes.values()):
+            gc.collect()
+            for backend in devices.started_backends():
+                backend.empty_cache()
+
+    @contextlib.contextmanager
+    def _point_run(
+        self, current: session.Session, point: Point, variants: list[str], options: Options
+    ) -> Iterator[PointRun]:
+        ranks, closing = self._ranks, session.Undo()
+        current.undo.push(closing.unwind)  # Only once the caller has read the run.
+        with ranks.ending_together(FailureScope.POINT), current.undo.scope():
+            current.undo.push(ranks.forget_starting_lines)
+            if options.threads:
+                before = torch.get_num_threads()
+                current.undo.push(lambda: torch.set_num_threads(before))
+                count = point["threads"] if options.sweeps_threads else options.threads[0]
+                torch.set_num_threads(int(count))
+            values = axes_module.values_at(self._user_axes, point)
+            run = PointRun(current, self.program, values, options, ranks, variants, self._listener)
+            closing.push(run.close)
+            yield run
+
+    def _profile_next(self, current: session.Session) -> None:
+        """Set a timed point up again, for the probes that were postponed."""
+        point, variants = self._unprofiled[0]
+        options = dataclasses.replace(
+            self._options, number=1, repeat=1, cold=False, memory=False, fit=None, lines=False
+        )
+        self._has_profiled = True
+        self._ranks.place["point"] = f"{len(self._unprofiled)} points to profile"
+        self._ranks.largest()
+        errors: dict[str, Exception]
+        try:
+            with self._point_run(current, point, variants, options) as run:
+                for variant, result in self._collector.measure(run).items():
+                    self._collector.add_profile(point, variant.code.name, result)
+            errors = {v.code.name: v.error for v in run.variants if v.error}
+        except Exception as error:  # in the set-up
+            if self._ranks.has_ended:
+                raise
+            errors = dict.fromkeys(variants, error)
+        for name, failure in errors.items():
+            text = f"It was timed, but profiling it failed with {one_line(failure)}"
+            self._remarks.add(name, point, Note(Code.PROBES_SKIPPED, text, cause(failure)))
+        said = set(map(code_of, self.result.notes))
+        for note in current.notes:
+            if note.code not in said:
+                self._remarks.add(variants[0], point, note)
+        del self._unprofiled[0]
+        self._write_notes()
+
+    def _collect(
+        self, current: session.Session, point: Point, variants: list[str]
+    ) -> tuple[PointRun, Mapping[VariantRun, Result]]:
+        """Raises an interrupt that left no result, and holds one that did."""
+        run = None
+        results: Mapping[VariantRun, Result] = {}
+        try:
+            with self._point_run(current, point, variants, self._options) as run:
+                run.postpones_profiles = self._postpones_profiles
+                run.holds_interrupt = self._keeps_partial
+                results = self._collector.measure(run)
+        except KeyboardInterrupt as interrupt:
+            if not (run and self._keeps_partial):
+                raise
+            run.interrupt = run.interrupt or interrupt  # Results outlive one in the restoring.
+        except Exception as error:
+            # An interrupt inside nbtime's own accounting may leave too little for a result.
+            if not (run and run.interrupt):
+                raise
+            add_hint(run.interrupt, f"After the interrupt, nbtime met {one_line(error)}")
+        if run.interrupt and not results:
+            if not self.axes and (known := first_calls(run.variants)):
+                add_hint(run.interrupt, known)
+            raise run.interrupt
+        self._interrupt = run.interrupt
+        return run, results
+
+    def _run_point(
+        self, current: session.Session, point: Point, skipped: list[str]
+    ) -> dict[str, Result | Exception]:
+        options = self._options
+        wanted = [name for name in self.result.variants if name not in skipped]
+        try:
+            run, results = self._collect(current, point, wanted)
+        except (UsageError, KeyboardInterrupt) as error:
+            _add_notes(error, current)
+            raise
+        except Exception as error:  # in the set-up
+            _add_notes(error, current)
+            if self._ranks.has_ended:
+                raise
+            if self.axes:
+                traceback.clear_frames(error.__traceback__)
+            return dict.fromkeys(wanted, error)
+        self.reads |= run.reads
+        self._used.add(run.used.used)
+        outcomes: dict[str, Result | Exception] = {}
+        for variant in run.variants:
+            name = variant.code.name
+            if variant.error:
+                if not results:
+                    _add_notes(variant.error, current)
+                outcomes[name] = variant.error
+                continue
+            if variant not in results:
+                continue
+            outcomes[name] = result = results[variant]
+            cut = [note(run, variant)] if run.interrupt else []
+            result.notes = leading_first([*cut, *result.notes, *current.notes, *self._changes])
+            if self._has_profiled:
+                result.notes.append(_AFTER_PROFILING)
+            if variant.hit_recompile_limit:
+                self._fallen_back.add(name)
+            if name in self._fallen_back:
+                result.notes.append(_FELL_BACK)
+            self.exit = self.exit or variant.exit
+            is_too_slow = variant.is_slow and not (options.once or variant.exit)
+            if is_too_slow and (size := self._size(point)) is not None:
+                self._too_slow[self._slow_key(name, point)] = size
+        if waiting := [variant.code.name for variant in results if variant.awaits_profile]:
+            self._unprofiled.append((point, waiting))
+        return outcomes
+
+    def _add(self, point: Point, variant: str, outcome: Result | Exception | None) -> None:
+        notes: Sequence[str]
+        if outcome is None:
+            why = f"a smaller size passed max-call ({units.seconds(self._options.max_call)})"
+            notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
+            self._collector.add(point, variant, None, error=f"skipped: {why}", skipped=True)
+        elif isinstance(outcome, Exception):
+            if self._errors.setdefault(variant, outcome) is not outcome:
+                outcome.__traceback__ = None
+            error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
+            text = " · ".join([f"Failed with {error}", *hints])
+            notes = [Note(Code.FAILED, text, topic=cause(outcome))]
+            self._collector.add(point, variant, None, error=error)
+        else:
+            notes = outcome.notes
+            threads = None if self._options.sweeps_threads else outcome.environment["threads"]
+            known = self.result.environment
+            of_any_point = {
+                key: known[key] for key in ("ranks", "reset", "sustained") if key in known
+            }
+            conditions = outcome.environment | environment.describe(self._used)
+            self.result.environment = of_any_point | conditions | {"threads": threads}
+            for of_one_point in ("same_value", "reference_s", "cpu_wait"):
+                self.result.environment.pop(of_one_point, None)
+            self._collector.add(point, variant, outcome)
+        for note in notes:
+            self._remarks.add(variant, point, note)
+
+    def _write_notes(self) -> None:
+        names = [axis.name for axis in self._user_axes]
+        has_run = any(not cell.error for cell in self.result.cells)
+        doubts = [*self.program.doubts, *(axis.doubt for axis in self._user_axes if axis.doubt)]
+        self.result.notes = [*doubts, *self._remarks.notes()] + [
+            Note(
+                Code.UNREAD_AXIS,
+                f"Nothing reads the axis {name}, so its points time the same code.",
+            )
+            for name in (self.program.unread(names, self.reads) if has_run else [])
+        ]
+
+
+def _request(options: Options, variants: int) -> str:
+    """All that decides how often the code runs, and that the ranks do not agree on as they go."""
+    counts = [f"{name}={n}" for name in ("number", "repeat") if (n := getattr(options, name))]
+    switches = ["once", "compiled", *(profiler.option for profiler in profiling.PROFILERS)]
+    chosen = [name for name in switches if getattr(options, name)]
+    return units.listing([units.plural(variants, "variant"), *counts, *chosen], limit=9)
+
+
+def _add_notes(error: BaseException, ended: session.Session) -> None:
+    """With no result to carry them, what was not put back goes with the error."""
+    for note in ended.notes:
+        add_hint(error, note)
+
+
+def _check_sizes_to_fit(axes: Sequence[Axis]) -> None:
+    sizes = list(axes[0].values) if axes else []
+    if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
+        raise UsageError(
+            "fit needs a sweep whose first axis has two or more positive numbers, such as "
+            "batch=[2,4,8]. Three let it see growth that is faster than linear."
+        )
+
+
+_NUMBER = r"(?:0x[0-9a-f]{6,}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?: ?(?:[kKMGT]i?B|bytes?)\b)?)"
+#: A number, an amount of memory or a shape; not the digits in a name such as `float16`.
+_FIGURES = re.compile(rf"(?<!\w){_NUMBER}(?:(?:x|×|, ?){_NUMBER})*,?")
+
+
+def cause(error: BaseException) -> str:
+    """The error's type and first line, without the figures that change from size to size."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {_FIGURES.sub('#', first_line)}"
+
+
+def note(point: PointRun, variant: VariantRun) -> Note:
+    """For a result that was kept."""
+    if variant.is_cut_short:
+        text = (
+            f"Interrupted after {units.seconds(variant.first_call)}: all figures are of the run "
+            "up to then, and not of the whole."
+        )
+    elif point.has_sampled:
+        text = "Interrupted after the timing, which is complete."
+    else:
+        text = "Interrupted: the figures are from the samples finished by then."
+    return Note(Code.INTERRUPTED, text)
+
+
+def first_calls(variants: Sequence[VariantRun]) -> str | None:
+    """All that is known where no sample was finished."""
+    times = [
+        units.seconds(variant.first_call) + (f" ({variant.code.name})" if len(variants) > 1 else "")
+        for variant in variants
+        if variant.has_made_first_call and not variant.is_cut_short
+    ]
+    return f"The first call, which is no sample, took {units.listing(times)}." if times else None

@@ -1,0 +1,1 @@
+"""Taking samples of timed code, and deciding when there are enough."""

@@ -1,0 +1,51 @@
+"""How much each run counts in a tree's averages, when runs may do different work.
+
+Traced and untraced runs take turns in random order, so a rare step may fall unevenly on the two.
+Each kind of run therefore counts as often as it came among all runs.
+"""
+
+import collections
+from collections.abc import Hashable, Sequence
+
+from nbtime.capture.benchmark.sampling.work_log import WorkLog
+from nbtime.stats.summary import typical
+
+
+def _kinds(work: WorkLog | None) -> list[Hashable]:
+    """For each run, the backward passes and optimizer steps that it made."""
+    return [frozenset(events.items()) for _, events in work.samples] if work else []
+
+
+def lacks_a_kind(work: WorkLog | None, turns: Sequence[int]) -> bool:
+    """Whether a kind of run keeps coming, and never at one of these turns."""
+    kinds = _kinds(work)
+    recurring = {kind for kind, count in collections.Counter(kinds).items() if count > 1}
+    return bool(recurring - {kinds[turn] for turn in turns})
+
+
+def equal(count: int) -> dict[int, float]:
+    """For runs in a row that make whole cycles, of which none is an outlier."""
+    return dict.fromkeys(range(count), 1 / max(count, 1))
+
+
+def of_runs(
+    work: WorkLog | None, turns: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
+) -> dict[int, float]:
+    """The weight of each run that is no outlier, by position. The weights add up to 1.
+
+    Only runs of one kind that made the same module `calls` are outliers to each other.
+    """
+    kinds = _kinds(work)
+    period = (work and work.period()) or 1
+    frequency = collections.Counter(kinds[len(kinds) % period :] or kinds)
+    of_kind = collections.Counter(kinds[turn] for turn in turns)
+    groups: dict[tuple[Hashable, Hashable], list[int]] = collections.defaultdict(list)
+    for position, turn in enumerate(turns):
+        groups[kinds[turn], calls[position]].append(position)
+    weights = {}
+    for (kind, _), members in groups.items():
+        kept = [members[i] for i in typical([totals[position] for position in members])]
+        share = max(frequency[kind], 1) * len(members) / of_kind[kind]
+        weights.update(dict.fromkeys(kept, share / len(kept)))
+    total = sum(weights.values())
+    return {position: weights[position] / total for position in sorted(weights)}

@@ -1,0 +1,155 @@
+"""Timing the variants of one point."""
+
+import dataclasses
+from collections.abc import Iterator
+from statistics import fmean, median
+from typing import Any
+
+from nbtime import units
+from nbtime.analysis import diagnosis, levels, operator_notes
+from nbtime.capture.benchmark.collector import Collector, cell_at, take_profile
+from nbtime.capture.benchmark.first_calls import FirstCalls
+from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.profiling import ProfilerRuns
+from nbtime.capture.benchmark.sampling.blocks import BlockMeter, Flusher, sample_calls
+from nbtime.capture.benchmark.variant import VariantRun, call_notes
+from nbtime.capture.hooks import torch_events
+from nbtime.capture.torch_private.features import Feature
+from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note, code_of
+from nbtime.results import grid
+from nbtime.results.base import Point
+from nbtime.results.sweep import Sweep, SweepCell
+from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, Timing
+
+
+class TimingCollector(Collector):
+    columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS})
+    feature = Feature.TIMING
+    sweep: Sweep
+
+    def __init__(self, **fields: Any) -> None:
+        self.sweep = Sweep(**fields)
+
+    def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
+        work = _checked_work(point.work)
+        inspectors = {variant: _inspector(point, variant) for variant in point.variants}
+        first_calls = FirstCalls(point)
+        with point.until_interrupted():
+            first_calls.make_all(lambda v: _first_call(point, first_calls, v, inspectors[v]))
+        meters = sample_calls(point)
+        return point.results(
+            lambda v: _timing(point, v, meters.get(v), inspectors[v], work), sampled=meters
+        )
+
+    def add(self, point: Point, variant: str, result: Timing | None, **failure: Any) -> None:
+        sweep, cell = self.sweep, SweepCell(point=point, variant=variant, timing=result, **failure)
+        if result and (sweep.axes or len(sweep.variants) > 1):
+            _lift_inspections(sweep, cell, result)
+        sweep.cells.append(cell)
+
+    def add_profile(self, point: Point, variant: str, profiled: Timing) -> None:
+        cell = cell_at(self.sweep.cells, point, variant)
+        if cell and cell.timing:
+            take_profile(cell.timing, profiled)
+            _lift_inspections(self.sweep, cell, cell.timing)
+
+
+def _inspector(point: PointRun, variant: VariantRun) -> ProfilerRuns:
+    tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
+    return ProfilerRuns(point, variant, tracer, point.keeping_profile(variant, variant.code.call))
+
+
+def _first_call(
+    point: PointRun, first_calls: FirstCalls, variant: VariantRun, inspector: ProfilerRuns
+) -> None:
+    if inspector.shares_first_call:
+        return inspector.shared_first_call(first_calls)
+    flush = Flusher(variant.used) if point.options.cold else None
+    with point.session.undo.scope():
+        torch_events.module_calls(point.session.undo, first_calls.meet, {})
+        first_calls.time(variant, variant.code.call, flush)
+
+
+def _timing(
+    point: PointRun,
+    variant: VariantRun,
+    meter: BlockMeter | None,
+    inspector: ProfilerRuns,
+    work: dict[str, float],
+) -> Timing:
+    assert variant.first_call is not None
+    samples = meter.samples if meter else [variant.first_call]
+    if meter:
+        point.finish_sampling(variant, samples)
+        variant.notes += _periodic_step(variant, samples)
+    inspector.extra_runs(median(samples))
+    timing = Timing(
+        samples=samples,
+        first_call=variant.first_call,
+        compile_s=variant.compile_s if variant.has_compiled_code else None,
+        device=variant.used.name,
+        variant=variant.code.name,
+        inputs=variant.inputs,
+        outputs=variant.outputs,
+        work=work,
+        notes=call_notes(variant, point.options),
+        environment=point.environment(variant),
+        source=point.program.source,
+        **inspector.results,
+    )
+    if meter:
+        timing.number = meter.number
+        timing.host_samples, timing.device_samples = meter.host_samples, meter.device_samples
+    if point.options.cold:
+        timing.environment["cold"] = True
+    diagnosis.add_to(timing)
+    return timing
+
+
+def _periodic_step(variant: VariantRun, samples: list[float]) -> Iterator[Note]:
+    if variant.work and not variant.is_sustained and (period := variant.work.period()):
+        yield Note(
+            Code.PERIODIC,
+            f"A step comes only once in about {period} calls, so the median is not the time per "
+            f"call: the mean is {units.seconds(fmean(samples))}. -n {period} (number={period}) "
+            "puts a whole cycle in each sample.",
+        )
+
+
+def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
+    work = {}
+    for name, amount in amounts.items():
+        try:
+            work[name] = float(amount) if hasattr(amount, "__float__") else -1.0
+        except OverflowError:
+            work[name] = float("inf")
+        if work[name] > units.LARGEST:
+            raise UsageError(f"{name} is too large: it must come to less than {units.LARGEST:g}.")
+        if not work[name] >= 0:
+            raise UsageError(f"{name} must come to a number of 0 or more, not {amount!r}.")
+    return work
+
+
+def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
+    """Move a point's operators to the sweep, and keep only the log with the highest peak."""
+    where = {**cell.point, "variant": cell.variant}
+    if table := timing.operators:
+        sweep.operators = sweep.operators or dataclasses.replace(table, rows=[], gaps=[])
+        known = sweep.operators.notes
+        sweep.operators.notes = [*known, *(note for note in table.notes if note not in known)]
+        sweep.operators.rows += [dataclasses.replace(row, where=where) for row in table.rows]
+        sweep.operators.gaps += [dataclasses.replace(row, where=where) for row in table.gaps]
+        operator_notes.add_to(sweep.operators)
+    if log := timing.allocations:
+        cell.peak_bytes, cell.total_peak_bytes = log.peak_bytes, log.total_peak_bytes
+        cell.logged_uncompiled = Code.RAN_UNCOMPILED in map(code_of, log.notes)
+        if sweep.fit_bytes is not None:
+            cell.levels = levels.of(log)
+        if log.total_peak_bytes == max(c.total_peak_bytes or 0 for c in [*sweep.cells, cell]):
+            place = grid.describe(where if sweep.variants[1:] else cell.point or where)
+            text = f"This is the log with the sweep's highest peak: {place}."
+            log.notes.insert(0, Note(Code.HIGHEST_PEAK, text))
+            sweep.allocations = log
+    timing.operators = timing.allocations = None

@@ -1,0 +1,324 @@
+"""Module trees of the variants of one point."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy
+import torch
+
+from nbtime.analysis import diagnosis, operator_notes
+from nbtime.capture.benchmark.collector import Collector, cell_at, take_profile
+from nbtime.capture.benchmark.first_calls import FirstCalls, devices_of
+from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.profiling import ProfilerRuns
+from nbtime.capture.benchmark.sampling import weights
+from nbtime.capture.benchmark.sampling.runs import Run, TracedMeter, UntracedMeter, sample_runs
+from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.variant import VariantRun, call_notes
+from nbtime.capture.compiled.compiled_tracer import CompiledTracer
+from nbtime.capture.core import objects
+from nbtime.capture.hooks import patches
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing import phase_calls, rows
+from nbtime.capture.tracing.roots import MAX_REGIONS
+from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
+from nbtime.results.base import Point
+from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
+from nbtime.results.tree_sweep import TreeCell, TreeSweep
+
+_WAITING_UNKNOWN = Note(
+    Code.WAITING_UNKNOWN,
+    "Compiled code communicates, so its rows include waiting for other ranks, and no straggler "
+    "can be named from them.",
+)
+
+
+class TreeCollector(Collector):
+    #: The column `model` gives way to an axis of that name.
+    columns = frozenset(
+        {*COLUMNS, *OPTIONAL_COLUMNS, *DERIVED_COLUMNS, "variant", "error"} - {"model"}
+    )
+    feature = private.Feature.TREES
+    sweep: TreeSweep
+
+    def __init__(self, **fields: Any) -> None:
+        self.sweep = TreeSweep(**fields)
+
+    def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
+        patches.prepare_methods(point.session.undo, phase_calls.methods())
+        first_calls = FirstCalls(point)
+        subjects = {variant: _Subject(point, variant, first_calls) for variant in point.variants}
+        with point.until_interrupted():
+            first_calls.make_all(lambda variant: subjects[variant].first_call())
+            for variant in point.active():
+                subjects[variant].look_into_compiled_code()
+        sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
+        sampled = [variant for variant, subject in subjects.items() if subject.traced.samples]
+        return point.results(lambda variant: subjects[variant].tree(), sampled)
+
+    def add(self, point: Point, variant: str, result: ModuleTree | None, **failure: Any) -> None:
+        self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
+
+    def add_profile(self, point: Point, variant: str, profiled: ModuleTree) -> None:
+        cell = cell_at(self.sweep.cells, point, variant)
+        if cell and cell.tree:
+            take_profile(cell.tree, profiled)
+            _add_inspections(cell.tree)
+
+
+def back_propagate(value: Any) -> None:
+    """From the value's loss if it has one, else from every output that needs a gradient."""
+    loss = value.get("loss") if isinstance(value, Mapping) else getattr(value, "loss", None)
+    source = loss if isinstance(loss, torch.Tensor) else value
+    outputs = [tensor for _, tensor in objects.tensors_in(source) if tensor.requires_grad]
+    if not outputs:
+        raise UsageError(
+            "backward has nothing to start from: the code must end in a value that needs a "
+            "gradient, outside no_grad."
+        )
+    torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
+
+
+def _whole_call(variant: VariantRun, backward: bool) -> Any:
+    value = variant.code.call()
+    if backward and not variant.exit:
+        back_propagate(value)
+    return value
+
+
+class _Subject:
+    """One variant, from its first call to its tree."""
+
+    def __init__(self, point: PointRun, variant: VariantRun, first_calls: FirstCalls) -> None:
+        if "backward" in variant.reach.words:
+            private.require(private.Feature.BACKWARD)
+        self._point, self._variant, self._first_calls = point, variant, first_calls
+        self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
+        self._tracer.sees_phases = True
+        self._compiled_tracer = (
+            CompiledTracer(point.session, self._tracer) if point.options.compiled else None
+        )
+        variant.whole_call = functools.partial(_whole_call, variant, point.options.backward)
+        self._call = point.keeping_profile(variant, variant.whole_call)
+        self._inspector = ProfilerRuns(point, variant, self._tracer, self._call)
+        self._found_device_late = False
+        self._timed_device = variant.used.name
+        self.traced = TracedMeter(point, variant, self._call, self._tracer)
+        self.untraced = UntracedMeter(point, variant, self._call)
+
+    def first_call(self) -> None:
+        """Traced too, since it may be the only one. The compiler does not see the tracer."""
+        tracer, variant = self._tracer, self._variant
+        tracer.on_module = self._meet
+        tracer.use_device(variant.used)
+        undo = self._point.session.undo
+        with undo.scope():
+            self._point.ranks.links.watch_compiled_code(undo, self._communicated_when_compiled)
+            if self._inspector.shares_first_call:
+                self._inspector.shared_first_call(self._first_calls)
+            else:
+                self._first_calls.time(variant, lambda: tracer.run(self._call))
+        tracer.on_module = None
+        self._first = self.traced.read()
+        self._found_device_late = variant.used.name != self._timed_device
+        tracer.use_device(variant.used)
+        if not self._compiled_tracer:
+            self._require_a_module()
+
+    def _communicated_when_compiled(self) -> None:
+        """DDP's own collectives are timed, also in a compiled model."""
+        modules = (module for _, model in self._variant.reach.modules for module in model.modules())
+        if not any(isinstance(one, torch.nn.parallel.DistributedDataParallel) for one in modules):
+            self._variant.notes.append(_WAITING_UNKNOWN)
+
+    def look_into_compiled_code(self) -> None:
+        if self._compiled_tracer:
+            self._point.tell(Status(f"compiling the graphs{self._point.of(self._variant)} again"))
+            self._compiled_tracer.prepare(self.untraced.rehearse, self.traced.rehearse)
+
+    def _require_a_module(self) -> None:
+        tracer = self._tracer
+        has_module_in_phase = tracer.has_met_module and not tracer.missed_other_threads
+        is_update = tracer.saw_backward or any(n.kind == "optimizer" for n in tracer.roots.nodes())
+        is_update &= not (self._variant.has_compiled_code or tracer.missed_other_threads)
+        if not (tracer.roots.has_model or has_module_in_phase or is_update):
+            raise UsageError(self._why_no_module())
+
+    def _meet(self, module: torch.nn.Module) -> None:
+        """A trainer moves its model to the device only once it has started."""
+        self._first_calls.meet(module)
+        used = self._variant.used
+        if not used.used and used.add(devices_of([module])):
+            self._point.used.add(used.used)
+            self._tracer.use_device(used)
+            self._timed_device = used.name
+
+    def _why_no_module(self) -> str:
+        if self._tracer.missed_other_threads:
+            return (
+                "This code calls modules only on threads that were already running: use "
+                "nbtime.decorate(model)."
+            )
+        if self._variant.has_compiled_code:
+            if self._compiled_tracer:
+                return (
+                    f"{self._compiled_tracer.why_no_module()} Call the uncompiled code for a tree."
+                )
+            return (
+                "This code calls modules only inside a compiled function. Add --compiled "
+                "(compiled=True) to see them, call the uncompiled function, or use %optime."
+            )
+        return (
+            "This code calls no torch.nn.Module. Call one, as in `%modeltree model(x)`, or time "
+            "other code with %optime."
+        )
+
+    def tree(self) -> ModuleTree:
+        point, variant = self._point, self._variant
+        if self._compiled_tracer:
+            self._require_a_module()
+        traced, untraced = self.traced.samples, self.untraced.samples
+        point.finish_sampling(variant, traced)
+        readings = (run.counters.reading() for run in self.traced.runs)
+        calls = [reading[..., rows.CALLS].tobytes().rstrip(b"\0") for reading in readings]
+        shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
+        untraced_shares = weights.of_runs(
+            variant.work, self.untraced.turns, untraced, [0] * len(untraced)
+        )
+        if variant.is_sustained:
+            shares, untraced_shares = weights.equal(len(traced)), weights.equal(len(untraced))
+        runs = [self.traced.runs[i] for i in shares] or [self._first]
+        self._inspector.extra_runs(fmean(untraced or traced or [0.0]))
+        self._tracer.roots.count_again()
+        typical = sorted(runs, key=lambda run: run.counters.total_s)[len(runs) // 2]
+        tree = ModuleTree(
+            rows=self._rows(runs, list(shares.values()) or None),
+            steps=typical.steps,
+            runs=len(runs),
+            untraced_s=sum(untraced[i] * share for i, share in untraced_shares.items())
+            if untraced
+            else None,
+            first_call=variant.first_call,
+            traced_samples=traced,
+            untraced_samples=untraced,
+            device=variant.used.name,
+            samples=point.options.samples,
+            depth=point.options.depth,
+            notes=call_notes(variant, point.options),
+            environment=point.environment(variant),
+            source=point.program.source,
+            **self._inspector.results,
+        )
+        _add_inspections(tree)
+        if self._compiled_tracer:
+            self._compiled_tracer.add_to(tree)
+        tree.notes += self._notes(tree)
+        diagnosis.add_to(tree)
+        return tree
+
+    def _rows(self, runs: list[Run], shares: list[float] | None) -> list[Row]:
+        nodes = list(self._tracer.roots.nodes())
+        position = {node: i for i, node in enumerate(nodes)}
+        table = numpy.zeros((len(runs), len(nodes), *runs[0].counters.reading().shape[1:]))
+        for line, run in zip(table, runs, strict=True):
+            line[[position[node] for node in run.nodes]] = run.counters.reading()
+        samples = table[..., rows.SECONDS].sum(axis=2).T.tolist()
+        enclosed = {
+            node: float(numpy.average([run.enclosed.get(node, 0.0) for run in runs], 0, shares))
+            for node in nodes
+            if node.kind == "region" or any(node in run.enclosed for run in runs)
+        }
+        on_device = self._tracer.thread_clock.device_timer is not None
+        waits = {}
+        for node in {node for run in runs for node in run.waits}:
+            each = [run.waits.get(node, 0.0) for run in runs]
+            waits[node] = rows.CollectiveWait(float(numpy.average(each, 0, shares)), each)
+        reading = numpy.average(table, 0, shares)
+        return rows.build(nodes, reading, samples, on_device, enclosed, waits)
+
+    def _notes(self, tree: ModuleTree) -> Iterator[Note]:
+        """What was seen while tracing, and leaves no sign in the tree."""
+        if self._variant.work and (period := self._variant.work.period()):
+            yield Note(
+                Code.PERIODIC,
+                f"A step comes only once in about {period} runs, and the rows spread its time over "
+                f"them all. To see one whole cycle, put the code in a loop of {period}.",
+            )
+        if not tree.traced_samples:
+            yield Note(
+                Code.SINGLE_RUN, "These times come from a single first run, with its one-off costs."
+            )
+            if self._found_device_late:
+                yield Note(
+                    Code.LAUNCH_TIMES,
+                    f"{tree.device} was found only during that run, so the rows hold the host's "
+                    "launch times. Name it with the device option.",
+                )
+        if self._variant.used.used and not self._tracer.thread_clock.device_timer:
+            yield Note(
+                Code.WAITED_AT_MODULES,
+                f"{tree.device} has no single event clock, so nbtime waited at each module. "
+                "That ends any overlap between host and device.",
+            )
+        if self._tracer.has_workers:
+            yield Note(
+                Code.SUMMED_OVER_THREADS,
+                "The rows are summed over threads, without the time spent waiting for those. So "
+                "they can add up to more or less than the untraced time.",
+            )
+        if self._tracer.missed_other_threads:
+            yield Note(
+                Code.OTHER_THREADS,
+                "Modules called on threads that were already running were not traced; "
+                "nbtime.decorate counts them.",
+            )
+        if self._tracer.roots.has_too_many_regions:
+            yield Note(
+                Code.MANY_REGIONS,
+                f"Only the first {MAX_REGIONS} names of record_function blocks have rows. The "
+                "other blocks count as part of what they are in.",
+            )
+        if self._tracer.trimmer.has_missed:
+            yield Note(
+                Code.OLD_GRAPH,
+                "A backward pass reached a graph made very long before it. That part of the pass "
+                "counts as outside modules.",
+            )
+        has_unused_rows = any(row.status == "not called" for row in tree.rows)
+        if self._variant.reach.has_compiled_code and has_unused_rows and not self._compiled_tracer:
+            yield Note(
+                Code.UNSEEN_COMPILED,
+                "A module that runs only inside a compiled function shows as not called. "
+                "--compiled sees it.",
+            )
+
+
+def _add_inspections(tree: ModuleTree) -> None:
+    """Add each row's FLOPs, bytes and device times, with those of the rows under it."""
+    sums: dict[str, dict[RowKey, float]] = defaultdict(lambda: defaultdict(int))
+    for operator in tree.operators.rows if tree.operators else ():
+        sums["flops"][operator.row_key] += operator.flops or 0
+    for site in tree.allocations.sites if tree.allocations else ():
+        sums["allocated_bytes"][site.row_key] += site.nbytes
+        sums["kept_bytes"][site.row_key] += site.kept_bytes
+    if tree.allocations and tree.allocations.savers is not None:
+        saved = sums["saved_bytes"]
+        for saver in tree.allocations.savers:
+            saved[saver.row_key] += saver.nbytes
+    for use in tree.activity.uses if tree.activity else ():
+        for column, seconds in (("kernel_s", use.kernel_s), ("idle_s", use.idle_s)):
+            sums[column][use.row_key] += seconds
+            if use.phase == "backward":
+                sums[f"backward_{column}"][use.row_key] += seconds
+    for column, totals in sums.items():
+        for row in reversed(tree.rows):
+            if row.parent_key:
+                totals[row.parent_key] += totals[row.key]
+            if row.total_s is not None and (totals[row.key] or column != "flops"):
+                setattr(row, column, totals[row.key])
+    operator_notes.mark_partial_rows(tree)

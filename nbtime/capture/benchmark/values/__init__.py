@@ -1,0 +1,1 @@
+"""Checking that variants compute the same value."""

@@ -1,0 +1,177 @@
+"""`--compiled`: during each traced run, twins stand in for the user's compiled graphs."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from nbtime import units
+from nbtime.capture.compiled import callers, graph_breaks, instrumented_graph, labels
+from nbtime.capture.compiled.eager_calls import EagerCalls
+from nbtime.capture.compiled.graph_breaks import Survey, graph_names
+from nbtime.capture.compiled.graph_tracer import GraphTracer
+from nbtime.capture.compiled.instrumented_graph import CannotInstrument, InstrumentedGraph
+from nbtime.capture.compiled.placement import SharedRows
+from nbtime.capture.core.session import Session
+from nbtime.capture.torch_private import features, private, private_compiler
+from nbtime.capture.torch_private.features import Feature
+from nbtime.capture.tracing.statement import StatementTracer
+from nbtime.errors import UsageError
+from nbtime.notes import Code, Note
+from nbtime.results.graph_breaks import GraphBreak
+from nbtime.results.tree import ModuleTree
+
+Call = Callable[..., Any]
+#: Where a compiled graph is looked up when it is called.
+_Place = tuple[dict[str, Any], str]
+_NOT_RUN_AGAIN = "Seeing into compiled code takes further runs. Raise max-call to allow them."
+
+
+class CompiledTracer:
+    """Has a tracer see into the compiled code of one variant."""
+
+    def __init__(self, session: Session, tracer: StatementTracer) -> None:
+        self._session, self._tracer = session, tracer
+        self._shared = SharedRows(tracer.roots)
+        self._eager = EagerCalls(tracer)
+        self._namespaces: list[dict[str, Any]] = []
+        #: For each of the user's compiled graphs that has been called; None if it has no twin.
+        self._graphs: dict[Call, GraphTracer | None] = {}
+        self._breaks: list[GraphBreak] | None = None
+        #: Why some or all of the compiled code has no twin.
+        self._refusals: list[str] = [_NOT_RUN_AGAIN]
+        self._compile_s = 0.0
+        self._is_compiling = False
+        tracer.roots.opens_compiled = True
+
+    def prepare(self, run_untraced: Callable[[], None], run_traced: Callable[[], None]) -> None:
+        """One run finds the compiled code, and the next compiles its twins."""
+        survey = Survey()
+        with survey.listening():
+            run_untraced()
+        self._refusals.remove(_NOT_RUN_AGAIN)
+        try:
+            if features.compiler_is_loaded():
+                private.require(Feature.INSIDE_COMPILED)
+                self._breaks, self._namespaces = graph_breaks.found_by(survey), survey.namespaces()
+        except UsageError as missing:
+            self._refusals.append(str(missing))
+        self._tracer.on_start = self._stand_in
+        run_traced()
+
+    def _places(self) -> Iterator[_Place]:
+        """All in these namespaces, since later runs may take other paths than the surveyed one."""
+        for names in self._namespaces:
+            for name in list(names):
+                if isinstance(name, str) and name.startswith(private_compiler.GRAPH_PREFIX):
+                    yield from private_compiler.pieces_of(names.get(name)) or [(names, name)]
+
+    def _stand_in(self) -> None:
+        if self._refusals:  # Without its graphs' rows, a module is better left as one.
+            self._eager.rows.clear()
+        else:
+            self._eager.watch(self._session.undo)
+        for graph in filter(None, self._graphs.values()):
+            graph.start_run()
+        for names, name in self._places():
+            if original := names.get(name):
+                stand_in = self._stand_in_for(original)
+                self._session.undo.push(
+                    functools.partial(_put_back, names, name, original, stand_in)
+                )
+                names[name] = stand_in
+
+    def _stand_in_for(self, original: Call) -> Call:
+        @private.never_compiled
+        def stand_in(*args: Any) -> Any:
+            compiler = private.swap_frame_compiler(None)
+            try:
+                if not self._tracer.may_charge_compiled_code():
+                    return original(*args)
+                with self._eager.paused():
+                    return self._call(original, compiler, sys._getframe(1), args)
+            finally:
+                private.swap_frame_compiler(compiler)
+
+        return stand_in
+
+    def _call(
+        self, original: Call, compiler: object, frame: types.FrameType, args: Sequence[Any]
+    ) -> Any:
+        while frame.f_back and not graph_names(frame.f_code):  # Between them is DDP's graph.
+            frame = frame.f_back
+        if original not in self._graphs:
+            with self._session.pause():
+                compiler = compiler or callers.entry_compiler(frame)
+                self._graphs[original] = self._tracer_for(original, compiler, args)
+        graph = self._graphs[original]
+        return graph.call(frame, args) if graph else original(*args)
+
+    def _tracer_for(
+        self, original: Call, compiler: object, args: Sequence[Any]
+    ) -> GraphTracer | None:
+        try:
+            options = instrumented_graph.options_of(private_compiler.backend_of(compiler), args)
+            if (graph := private_compiler.graph_behind(original)) is None:
+                raise CannotInstrument("torch has not kept the graph that it was compiled from")
+            make_twin = functools.partial(InstrumentedGraph, graph, options, args, self._compiling)
+            return GraphTracer(self._session, self._tracer, self._shared, make_twin)
+        except CannotInstrument as why:
+            self._refusals.append(f"Compiled code cannot be seen into, because {why}.")
+            return None
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        was_compiling, start = self._is_compiling, self._session.clock()
+        try:
+            self._is_compiling = True
+            with self._session.pause():
+                yield
+        finally:
+            self._is_compiling = was_compiling
+            if not was_compiling:
+                self._compile_s += self._session.clock() - start
+
+    def why_no_module(self) -> str:
+        if self._refusals:
+            return self._refusals[0]
+        return "No module ran in the compiled code."
+
+    def add_to(self, tree: ModuleTree) -> None:
+        graphs = list(filter(None, self._graphs.values()))
+        seen = {row for graph in graphs for row in graph.rows()} | self._eager.rows
+        closed = labels.finish(tree, seen, self._shared.owners)
+        tree.graph_breaks = self._breaks
+        tree.notes += self._notes(len(graphs), closed)
+
+    def _notes(self, twins: int, closed: list[str]) -> Iterator[Note]:
+        if twins:
+            yield Note(
+                Code.COMPILED_AGAIN,
+                f"To see inside, nbtime compiled {units.plural(twins, 'graph')} again with "
+                f"markers, in {units.seconds(self._compile_s)}. The untraced time is that of "
+                "your own compiled code, which is left as it was.",
+            )
+        if twins and self._breaks and (self._eager.was_blocked or self._refusals):
+            yield Note(
+                Code.BETWEEN_GRAPHS,
+                "What runs eagerly between graphs, modules included, is self time of the row that "
+                "entered compiled code.",
+            )
+        for refusal in dict.fromkeys(self._refusals):
+            yield Note(Code.NO_TWIN, refusal, topic=refusal)
+        if not (self._graphs or self._refusals):
+            yield Note(Code.NO_TWIN, "No compiled graph ran, so there was nothing to see into.")
+        if closed:
+            yield Note(
+                Code.COMPILED_ROW,
+                f"A compiled module is timed as one row: {units.listing(closed)}.",
+            )
+
+
+def _put_back(names: dict[str, Any], name: str, original: Call, stand_in: Call) -> None:
+    """Dynamo removes the name when it frees the code that used it."""
+    if names.get(name) is stand_in:
+        names[name] = original

@@ -1,0 +1,1 @@
+"""The session, the devices and the objects that all measuring works with."""

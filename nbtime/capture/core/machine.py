@@ -1,0 +1,66 @@
+"""How fast and how busy the machine is while code is sampled."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+from nbtime.capture.torch_private import private
+
+#: The reference is so many products of matrices that fit in the cache and need one thread.
+SIDE, PRODUCTS = 48, 40
+#: It is timed between samples, no more often than this.
+EVERY_S = 0.02
+
+
+def seconds_waited(thread: str = "thread-self") -> float | None:
+    """For how long a thread has been ready to run with no CPU free. Linux only."""
+    try:
+        with open(f"/proc/{thread}/schedstat", "rb", 0) as file:
+            return int(file.read().split()[1]) / 1e9
+    except OSError:
+        return None
+
+
+def _waits_by_thread() -> dict[str, float]:
+    waits = {}
+    with contextlib.suppress(OSError):
+        tasks = os.listdir("/proc/self/task")
+        waits = {task: seconds_waited(f"self/task/{task}") for task in tasks}
+    return {task: waited for task, waited in waits.items() if waited is not None}
+
+
+class Machine:
+    """`clock` includes pauses."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._start, self._waited = clock, clock(), _waits_by_thread()
+        self._readings: list[float] = []
+        self._due = self._start
+        with private.without_modes():
+            self._matrices = torch.ones(2, SIDE, SIDE, dtype=torch.float32, device="cpu").unbind()
+
+    @property
+    def is_due(self) -> bool:
+        return self._clock() >= self._due
+
+    def time_reference(self) -> None:
+        factor, product = self._matrices
+        with private.without_modes():
+            product.addmm_(factor, factor, beta=0)
+            start = self._clock()
+            for _ in range(PRODUCTS):
+                product.addmm_(factor, factor, beta=0)
+            self._readings.append(self._clock() - start)
+        self._due = self._clock() + EVERY_S
+
+    def conditions(self) -> dict[str, float]:
+        """For a result's environment. A clock that the products do not move can tell nothing."""
+        if not self._readings or median(self._readings) < 1e-6:
+            return {}
+        found = {"reference_s": median(self._readings)}
+        if waits := [s - self._waited.get(task, 0) for task, s in _waits_by_thread().items()]:
+            found["cpu_wait"] = max(*waits, 0) / (self._clock() - self._start)
+        return found

@@ -1,0 +1,187 @@
+"""Looking inside the user's objects without running any of their code."""
+
+import collections
+import contextlib
+import functools
+import gc
+import inspect
+import itertools
+import os
+import site
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nbtime import version
+from nbtime.capture.torch_private import private
+
+PACKAGE_FOLDER = os.path.dirname(version.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+#: Objects of these packages lead everywhere, or to much data, and never to the user's model alone.
+_UNRELATED = frozenset(
+    "IPython ipykernel ipywidgets traitlets logging threading asyncio "
+    "matplotlib pandas numpy _pytest nbtime".split()
+)
+_LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(folder + os.sep for folder in [*site.getsitepackages(), site.getusersitepackages()]),
+    TORCH_FOLDER,
+    PACKAGE_FOLDER,
+    "<frozen",
+)
+PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset, bytearray)
+#: Classes written in C may name a module that has no file.
+_NO_FILE = ("builtins", "_", "torch.", "numpy.", "itertools")
+_CODE = (torch.nn.Module, types.FunctionType, types.MethodType)
+#: How many objects of a returned value are looked at, and how long the way to one is spelled.
+_MAX_RETURNED, _MAX_NAME = 50_000, 200
+
+
+def is_a(value: object, kind: Any) -> bool:
+    """`isinstance`, without asking a proxy object for its class."""
+    return issubclass(type(value), kind)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS)
+
+
+def local_variables(frame: types.FrameType) -> dict[str, Any]:
+    """A function's own variables; none for code at the top level."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    variables = dict(frame.f_locals)
+    if sys.version_info < (3, 13):
+        frame.f_locals.clear()  # The frame's own copy would keep deleted tensors alive.
+    return variables
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library_class(cls: Any) -> bool:
+    module_name = str(cls.__module__)
+    path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return (
+        is_library_file(path)
+        if path
+        else module_name != "__main__" and module_name.startswith(_NO_FILE)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: Any) -> list[types.MemberDescriptorType]:
+    """Those of `__slots__`, and their like in C, apart from Python's own."""
+    bases = (
+        b for b in cls.__mro__ if "__slots__" in vars(b) or str(b.__module__).startswith("torch")
+    )
+    members = (member for base in bases for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def own_dict(value: object) -> dict[str, Any] | None:
+    base: Any = threading.local if is_a(value, threading.local) else object
+    try:
+        found = base.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return found if is_a(found, dict) else None
+
+
+def has_attributes(value: object) -> bool:
+    cls: type = type(value)
+    return own_dict(value) is not None or bool(slots_of(cls))
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, in `__dict__` or in slots."""
+    cls: type = type(value)
+    found = {}
+    for slot in slots_of(cls):
+        with contextlib.suppress(AttributeError):
+            found[slot.__name__] = slot.__get__(value)
+    if own := own_dict(value):
+        found.update(dict.copy(own))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _container_kind(cls: Any) -> Any:
+    return next((kind for kind in _CONTAINERS if issubclass(cls, kind)), None)
+
+
+def length(value: Any) -> int:
+    """Of a container; 0 for anything else."""
+    cls: Any = type(value)
+    kind = _container_kind(cls)
+    return int(kind.__len__(value)) if kind else 0
+
+
+def _is_inert(item: Any) -> bool:
+    """Whether it can neither change nor lead anywhere."""
+    return type(item) in PLAIN or (type(item) is tuple and PLAIN.issuperset(map(type, item)))
+
+
+def items_of(value: Any, limit: int | None = None) -> list[tuple[str, Any]]:
+    """A container's items but for plain ones, each with the text that follows its holder's name."""
+    cls: Any = type(value)
+    kind = _container_kind(cls)
+    if kind is dict:
+        entries = list(itertools.islice(dict.items(value), limit))
+        named = ((key, item) for key, item in entries if not _is_inert(item))
+        return [(f"[{key!r}]" if type(key) in PLAIN else "[…]", item) for key, item in named]
+    items = list(itertools.islice(kind.__iter__(value), limit)) if kind else []
+    if PLAIN.issuperset(map(type, items)):
+        return []
+    return [(f"[{i}]", item) for i, item in enumerate(items) if not _is_inert(item)]
+
+
+def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
+    """What a container or object holds, each with the text that follows its holder's name."""
+    yield from items_of(value, limit)
+    package = str(type(value).__module__).partition(".")[0]
+    if package not in _UNRELATED and not is_a(value, type | types.ModuleType):
+        own = attributes(value)
+        if is_a(value, torch.nn.Module):
+            for registry in (private.PARAMETERS, private.BUFFERS, private.CHILDREN):
+                own.update(own.pop(registry, {}).items())
+        for name, item in own.items():
+            yield f"[{name}]" if str(name).isdigit() else f".{name}", item
+
+
+def enclosed(value: object) -> list[Any]:
+    """What a function holds in its closure and defaults; nothing for any other object."""
+    if type(value) is not types.FunctionType:
+        return []
+    cells = (part for cell in value.__closure__ or () for part in gc.get_referents(cell))
+    return [*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+
+
+def tensors_in(value: object, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in a returned value, once, with the text that leads to it.
+
+    Containers are followed to any depth. Other objects lead everywhere, so only `depth` of them
+    are followed in a row, and never modules or functions.
+    """
+    todo: list[tuple[str, Any, int]] = [("", value, depth)]
+    seen: dict[int, object] = {}
+    while todo and len(seen) < _MAX_RETURNED:
+        name, item, room = todo.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if is_a(item, torch.Tensor):
+            yield name, item
+            continue
+        if type(item) is types.MappingProxyType:
+            [item] = gc.get_referents(item)
+        room -= not is_a(item, _CONTAINERS)
+        if room >= 0 and not is_a(item, _CODE) and type(item) not in PLAIN:
+            name = name if len(name) < _MAX_NAME else name[:_MAX_NAME] + "…"
+            inside = [pair for pair in parts(item, _MAX_RETURNED) if type(pair[1]) not in PLAIN]
+            todo += [(name + suffix, part, room) for suffix, part in reversed(inside)]

@@ -1,0 +1,112 @@
+"""Room for work of nbtime's own on a device, which the user's code must not notice."""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtime.capture.core import devices
+from nbtime.capture.torch_private import private
+
+HOST_MEMORY = Path("/proc/meminfo")
+CONTAINER = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+#: Where no limit can be read, as on macOS and Windows, this much RAM is taken to be free.
+_ASSUMED_FREE_BYTES = 2**31
+
+
+def _number(path: Path, pattern: str) -> int | None:
+    try:
+        found = re.search(pattern, path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None
+
+
+def _free_on_host() -> list[int]:
+    """By each limit that can be read: the machine's, the container's and the process's."""
+    available = _number(HOST_MEMORY, r"^MemAvailable:\s+(\d+)")
+    free = [] if available is None else [available * 1024]
+    for limit_file, limit_pattern, use_file, use_pattern, unit in (
+        (CONTAINER / "memory.max", "^", CONTAINER / "memory.stat", "^anon ", 1),
+        (_PROCESS / "limits", r"^Max address space\s+", _PROCESS / "status", r"^VmSize:\s+", 1024),
+        (_PROCESS / "limits", r"^Max data size\s+", _PROCESS / "status", r"^VmData:\s+", 1024),
+    ):
+        if (limit := _number(limit_file, limit_pattern + r"(\d+)")) is not None:
+            free.append(limit - unit * (_number(use_file, use_pattern + r"(\d+)") or 0))
+    return free
+
+
+def free_on_host() -> int:
+    return min(_free_on_host(), default=_ASSUMED_FREE_BYTES)
+
+
+def free_on(used: list[torch.device]) -> int:
+    """The least that is free on any of these accelerators, or with none on the host."""
+    free = []
+    for device in used:
+        backend = devices.backend(device)
+        if hasattr(backend, "mem_get_info"):
+            cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+            free.append(backend.mem_get_info(device)[0] + cached)
+    return min(free, default=free_on_host())
+
+
+@functools.lru_cache(maxsize=8)
+def is_in_memory(folder: str) -> bool:
+    """Whether files there take up RAM, as on a tmpfs."""
+    try:
+        mounts = [line.split()[1:3] for line in (_PROCESS / "mounts").read_text().splitlines()]
+    except OSError:
+        return False
+    path = Path(folder).resolve()
+    kinds = {Path(place): kind for place, kind in mounts if path.is_relative_to(place)}
+    return bool(kinds) and kinds[max(kinds)] in ("tmpfs", "ramfs")
+
+
+def temporary_folder() -> str:
+    """The usual one, unless that is in RAM and /var/tmp is on a disk."""
+    usual, other = tempfile.gettempdir(), "/var/tmp"
+    is_better = is_in_memory(usual) and os.access(other, os.W_OK) and not is_in_memory(other)
+    return other if is_better else usual
+
+
+def require(device: torch.device, nbytes: int) -> None:
+    """Raise unless there is room twice over. The host would grant it, and then kill the process."""
+    if device.type == "cpu" and any(free < 2 * nbytes for free in _free_on_host()):
+        raise MemoryError
+
+
+@contextlib.contextmanager
+def workspace(device: torch.device) -> Iterator[None]:
+    """Outside the user's modes. The tensors made inside must be gone by its end."""
+    backend = devices.backend(device)
+    with private.without_modes(), contextlib.ExitStack() as stack:
+        if backend in devices.started_backends():
+            stack.enter_context(_allocator_kept(backend, device))
+        yield
+
+
+@contextlib.contextmanager
+def _allocator_kept(backend: Any, device: torch.device) -> Iterator[None]:
+    try:
+        peak, reserved = backend.max_memory_allocated(device), backend.memory_reserved(device)
+    except RuntimeError:  # A pluggable allocator keeps no statistics.
+        peak = reserved = None
+    try:
+        yield
+    finally:
+        if peak is not None and backend.max_memory_allocated(device) > peak:
+            # The peak cannot be set, only reached again.
+            backend.reset_peak_memory_stats(device)
+            missing = max(peak - backend.memory_allocated(device), 0)
+            with contextlib.suppress(RuntimeError):
+                torch.empty(missing, dtype=torch.uint8, device=device)
+        if reserved is not None and backend.memory_reserved(device) > reserved:
+            backend.empty_cache()

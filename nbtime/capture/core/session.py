@@ -1,0 +1,234 @@
+"""One measurement's hold on the process: the lock, the clock, and the list of things to undo."""
+
+import contextlib
+import functools
+import gc
+import os
+import signal
+import threading
+import time
+import types
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, TypeVar
+
+from nbtime.errors import UsageError
+from nbtime.notes import Note
+
+#: Read each time a session or a decoration starts, so that tests can put their own here.
+clock: Callable[[], float] = time.perf_counter
+
+_T = TypeVar("_T")
+_ABSENT = object()
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+#: So many new objects take a noticeable time to scan for garbage.
+MANY_OBJECTS = 50_000
+
+
+class _Removal(functools.partial[object]):
+    pass
+
+
+class Undo:
+    """A stack of steps that put things back.
+
+    Push a step before making its change, and write it so that it is harmless when the change was
+    never made or is already undone: an interrupt may land anywhere, and the step then runs again.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+        _stacks.add(self)
+
+    def push(self, step: Callable[[], object]) -> None:
+        self._steps.append(step)
+
+    def push_hook(self, remove: Callable[[], object]) -> None:
+        """A step that removes a hook or a patch. It also runs at once in a forked child."""
+        self._steps.append(_Removal(remove))
+
+    def remove_hooks(self) -> None:
+        for step in reversed(self._steps.copy()):
+            if isinstance(step, _Removal):
+                step()
+
+    def keep_item(self, mapping: MutableMapping[Any, Any], key: object) -> None:
+        """Put `mapping[key]` back later, or remove it if it is not there now."""
+        old = mapping.get(key, _ABSENT)
+        self.push(lambda: mapping.pop(key, None) if old is _ABSENT else mapping.update({key: old}))
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
+        self.keep_item(mapping, key)
+        mapping[key] = value
+
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
+        old = getattr(owner, name)
+        self.push_hook(lambda: setattr(owner, name, old))
+        setattr(owner, name, value)
+
+    def set_on_class(self, cls: type, name: str, value: object) -> None:
+        """Unlike `set_attribute`, this leaves an inherited member inherited."""
+        if name in vars(cls):
+            return self.set_attribute(cls, name, value)
+        self.push_hook(lambda: delattr(cls, name) if name in vars(cls) else None)
+        setattr(cls, name, value)
+
+    def add_to(self, items: list[Any], item: object) -> None:
+        self.push_hook(lambda: items.remove(item) if item in items else None)
+        items.append(item)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Undo, on leaving, whatever was pushed inside."""
+        height = len(self._steps)
+        try:
+            yield
+        finally:
+            self.unwind(height)
+
+    def unwind(self, height: int = 0) -> None:
+        """Run every step above `height`. A failure or interrupt is raised once all have run."""
+        failure: BaseException | None = None
+        while len(self._steps) > height:
+            try:
+                self._steps[-1]()
+                self._steps.pop()
+            except KeyboardInterrupt as interrupt:
+                failure = interrupt
+            except Exception as error:
+                failure = failure or error
+                self._steps.pop()
+        if failure:
+            raise failure
+
+
+_stacks: weakref.WeakSet[Undo] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A loader's worker must not run nbtime's hooks: they use CUDA, which it cannot."""
+    for stack in list(_stacks):
+        stack.remove_hooks()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_measuring() -> bool:
+    """On this thread."""
+    return bool(getattr(_thread, "measuring", False))
+
+
+@contextlib.contextmanager
+def without_collection(undo: Undo) -> Iterator[None]:
+    """For making many objects that all stay, when collecting garbage would only waste time."""
+    with undo.scope():
+        if gc.isenabled():
+            undo.push(gc.enable)
+            gc.disable()
+        yield
+        if gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
+            # They join the oldest generation at once. Otherwise they would be scanned three times
+            # on the way, in the middle of the user's code.
+            undo.push(gc.unfreeze)
+            gc.freeze()
+
+
+class Session:
+    """The measuring of one point: the only one in the process, with a clock it can pause."""
+
+    def __init__(self) -> None:
+        self.undo = Undo()
+        self.clock = clock
+        self.paused_s = 0.0
+        #: What could not be put back. Known once the undo steps have run.
+        self.notes: list[Note] = []
+        self._pausing = False
+        #: Whether the code has work under way elsewhere, which a pause would give a head start.
+        self.is_busy_elsewhere: Callable[[], bool] = bool
+        #: Whether this is a thread that the code started or submitted to.
+        self.is_on_worker: Callable[[], bool] = bool
+        #: Each is entered on such a thread, around the whole of its work or one task.
+        self.worker_contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+        #: Entered round each pause, for a tracer to stop its own accounts.
+        self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]
+        self.on_pause = contextlib.nullcontext
+
+    def open(self) -> None:
+        if is_measuring():
+            raise UsageError(
+                "nbtime is already measuring: one measurement cannot run inside another."
+            )
+        self.undo.push(_release)
+        _lock.acquire()
+        _thread.measuring = True
+
+    def without_collection(self) -> contextlib.AbstractContextManager[None]:
+        return without_collection(self.undo)
+
+    def now(self) -> float:
+        """The time, less what nbtime has spent on pauses."""
+        return self.clock() - self.paused_s
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Keep nbtime's own work, done in the middle of the user's code, out of every time."""
+        if self._pausing or self.is_on_worker():  # The measuring thread goes on meanwhile.
+            yield
+            return
+        with self.on_pause():
+            start, stops_clock = self.clock(), not self.is_busy_elsewhere()
+            try:
+                self._pausing = True
+                yield
+            finally:
+                self._pausing = False
+                self.paused_s += (self.clock() - start) * stops_clock
+
+
+def _release() -> None:
+    _thread.measuring = False
+    with contextlib.suppress(RuntimeError):
+        _lock.release()
+
+
+def run(body: Callable[[Session], _T]) -> _T:
+    """Call `body` as the only measurement in this process, then undo all that it changed."""
+    session = Session()
+    try:
+        try:
+            session.open()
+            return body(session)
+        finally:
+            session.undo.unwind()
+    finally:
+        # An interrupt can land just before the first unwinding starts.
+        session.undo.unwind()
+
+
+@contextlib.contextmanager
+def interrupt_deferred(undo: Undo, only_first: bool = False) -> Iterator[None]:
+    """With `only_first`, whoever interrupts again does not have to wait."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrivals: list[types.FrameType | None] = []
+
+    def arrive(number: int, frame: types.FrameType | None) -> None:
+        arrivals.append(frame)
+        if only_first and len(arrivals) > 1:
+            handler(number, frame)
+
+    try:
+        with undo.scope():
+            undo.push(lambda: signal.signal(signal.SIGINT, handler))
+            signal.signal(signal.SIGINT, arrive)
+            yield
+    finally:
+        if arrivals:
+            handler(signal.SIGINT, arrivals[0])

@@ -1,0 +1,307 @@
+"""Charging a decorated model's calls, and the backward passes they lead to, in any thread."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from nbtime.capture.core import devices, objects
+from nbtime.capture.hooks import recursion_limit
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing import backward, collectives
+from nbtime.capture.tracing.device_timer import DeviceTimer
+from nbtime.capture.tracing.nodes import (
+    BACKWARD,
+    FIRST,
+    LATER,
+    OUTSIDE,
+    ModuleNodes,
+    TimeCounter,
+    TreeNode,
+)
+from nbtime.capture.tracing.steps.step_log import ModelSteps
+from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock
+
+
+class _ThreadClocks(threading.local):
+    def __init__(self, clock: Callable[[], float], steps: ModelSteps) -> None:
+        self.thread_clock = ThreadClock(clock)
+        self.thread_clock.steps = steps
+
+
+class Trained:
+    """One trainable parameter, which shows that an optimizer has stepped without any hook on it."""
+
+    def __init__(self, parameter: torch.Tensor | None = None) -> None:
+        self._find = (lambda: None) if parameter is None else weakref.ref(parameter)
+        self._version: int | None = None
+        self._had_gradient = False
+
+    def saw_backward(self) -> None:
+        parameter = self._find()
+        self._had_gradient = parameter is not None and parameter.grad is not None
+
+    def has_stepped(self) -> bool:
+        """Since it was last asked. A fused step may leave no sign but the cleared gradient."""
+        parameter = self._find()
+        if parameter is None or is_lazy(parameter):
+            return False
+        before, self._version = self._version, private.version(parameter)
+        was_cleared = self._had_gradient and parameter.grad is None
+        self._had_gradient &= not was_cleared
+        return was_cleared or before != self._version
+
+
+def _can_time(device: torch.device | None) -> bool:
+    return not (private.is_making_graph() or (device and devices.is_capturing(device)))
+
+
+class PassListener(Protocol):
+    def pass_starts(self, thread_clock: ThreadClock, is_nested: bool) -> None: ...
+    def pass_ended(self, thread_clock: ThreadClock, is_nested: bool) -> None: ...
+
+
+class ModelTracer:
+    """Traces the calls of one decorated model, with a lane for each thread."""
+
+    def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
+        self.steps = ModelSteps()
+        self.trained = Trained()
+        self.local = _ThreadClocks(clock, self.steps)
+        self.stopwatches: dict[torch.device, DeviceTimer] = {}
+        self.used = devices.Devices()
+        #: One of the model's tensors, to tell where the model is when its arguments do not.
+        self.witness: Callable[[], torch.Tensor | None] = lambda: None
+        self.side_outputs: Callable[[], Iterable[torch.Tensor]] = list
+        self.pass_listener: PassListener | None = None
+        self._on_entry = on_entry
+        self._backward = functools.cache(functools.partial(_Backward, self))
+
+    def call(self, routes: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
+        thread_clock = self.local.thread_clock
+        if thread_clock.is_inside:
+            return self._run(
+                thread_clock,
+                thread_clock.counter_for(routes.pick(thread_clock.counter)),
+                call,
+                args,
+                kwargs,
+            )
+        device = self._device(args, kwargs)
+        if not _can_time(device):
+            return call(*args, **kwargs)
+        recomputing = private.backward_pass_id() != -1
+        if not recomputing and thread_clock.counter.phase == BACKWARD:
+            thread_clock.abandon()
+        if thread_clock.counter is thread_clock.idle:
+            self._on_entry()
+            collectives.listeners.add(self)
+            thread_clock.device_timer = self._device_timer(device)
+            self.look_for_step()
+        node = routes.pick(thread_clock.counter)
+        counter = node.counters[BACKWARD] if recomputing else thread_clock.counter_for(node)
+        outer, outer_marks = thread_clock.counter, thread_clock.marks
+        marks = NodeOwners() if torch.is_grad_enabled() else None
+        if outer_marks:
+            outer_marks.add(None)
+        entry = object()
+        try:
+            recursion_limit.widen(entry)
+            # Each model call inside a method is an entry of its own, hooked before the method ends.
+            thread_clock.is_inside = counter.phase != OUTSIDE
+            thread_clock.marks, thread_clock.is_quick = (
+                marks,
+                thread_clock.is_inside and thread_clock.is_plain,
+            )
+            value = self._run(thread_clock, counter, call, args, kwargs)
+        finally:
+            thread_clock.marks, thread_clock.is_quick, thread_clock.is_inside = (
+                outer_marks,
+                False,
+                False,
+            )
+            recursion_limit.narrow(entry)
+            if outer_marks:
+                outer_marks.add(outer)
+            if counter.phase in (FIRST, LATER):
+                self.steps.model_call_ended(node, marks is not None)
+        if marks:
+            self._backward(thread_clock.device_timer, recomputing).hook(value, marks)
+        if thread_clock.device_timer:
+            thread_clock.device_timer.read()
+        return value
+
+    def can_time(self, args: Any, kwargs: Any) -> bool:
+        return _can_time(self._device(args, kwargs))
+
+    def forget_hooks(self) -> None:
+        self._backward.cache_clear()
+
+    def look_for_step(self) -> None:
+        if self.trained.has_stepped():
+            self.steps.weights_changed()
+
+    def _run(
+        self, thread_clock: ThreadClock, counter: TimeCounter, call: Call, args: Any, kwargs: Any
+    ) -> Any:
+        node: TreeNode | None = counter.node
+        if not node or node.kind != "method" or counter.phase == BACKWARD:
+            return thread_clock.run(counter, call, args, kwargs)
+        device_timer = thread_clock.device_timer
+        start, event = thread_clock.clock(), device_timer.event() if device_timer else None
+        try:
+            return thread_clock.run(counter, call, args, kwargs)
+        finally:
+            spent = thread_clock.clock() - start
+            node.inclusive.host_s += spent
+            if device_timer:
+                device_timer.lap(node.inclusive, spent, event, is_last=True)
+
+    def _device(self, args: Any, kwargs: Any) -> torch.device | None:
+        for tensor in (self.witness(), *args, *kwargs.values()):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                return None if tensor.is_meta else tensor.device
+        return None
+
+    def _device_timer(self, device: torch.device | None) -> DeviceTimer | None:
+        if device is None:
+            return None
+        if device not in self.used.used:
+            self.used.add([device])
+        is_timed = device in self.used.used and devices.has_events(device)
+        if is_timed and device not in self.stopwatches:
+            self.stopwatches.setdefault(device, DeviceTimer(device))
+        return self.stopwatches.get(device)
+
+
+class _Backward:
+    """Follows backward passes through the model. One hook for each account serves all its calls."""
+
+    def __init__(
+        self, tracer: ModelTracer, device_timer: DeviceTimer | None, is_nested: bool
+    ) -> None:
+        self._tracer, self._local, self._device_timer = tracer, tracer.local, device_timer
+        #: Whether the calls recompute a checkpoint, so that their passes run inside another.
+        self._is_nested = is_nested
+        self._carriers: dict[TimeCounter, torch.Tensor] = {}
+
+    def hook(self, value: object, marks: NodeOwners) -> None:
+        outputs = [tensor for _, tensor in objects.tensors_in(value)]
+        # Writing in place to an output that is a view cuts the view's own node out of the graph.
+        outputs += [base for base in map(private.view_base, outputs) if base is not None]
+        roots = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+        stored = (tensor.grad_fn for tensor in self._tracer.side_outputs())
+        roots += [node for node in stored if node and backward.number_of(node) >= marks.numbers[0]]
+        found = backward.borders(roots, marks)
+        if not found.starts:
+            return
+        edges, carriers = _Edges(self._local, found), self._carriers
+        # A shared hook would also run where `autograd.grad` only reads an output's gradient.
+        for node, counter in found.starts[: found.roots]:
+            node.register_prehook(functools.partial(self._enter_call, edges, counter))
+        share = private.SHARE_HOOKS
+        for node, counter in found.starts[found.roots :]:
+            if (carrier := carriers.get(counter)) is None:
+                enter = functools.partial(self._enter, counter)
+                carrier = carriers[counter] = private.hook_carrier(enter)
+            getattr(node, share)(carrier)
+
+    def _enter_call(self, edges: "_Edges", counter: TimeCounter, grads: object) -> None:
+        self._enter(counter, grads)
+        self._local.thread_clock.entered = edges.token
+
+    def _enter(self, counter: TimeCounter, grads: object) -> None:
+        thread_clock = self._local.thread_clock
+        if thread_clock.pass_id != (pass_id := private.backward_pass_id()):
+            self._begin(thread_clock, pass_id)
+        thread_clock.switch(counter)
+
+    def _begin(self, thread_clock: ThreadClock, pass_id: int) -> None:
+        if thread_clock.counter.phase == BACKWARD and not self._is_nested:
+            thread_clock.abandon()  # An error ended the last pass.
+        resume, outer_pass, outer_resume = (
+            thread_clock.counter,
+            thread_clock.pass_id,
+            thread_clock.resume,
+        )
+        if resume is thread_clock.idle:
+            thread_clock.device_timer = self._device_timer
+        thread_clock.pass_id, thread_clock.resume = pass_id, resume
+        if listener := self._tracer.pass_listener:
+            listener.pass_starts(thread_clock, self._is_nested)
+
+        def end() -> None:
+            thread_clock.switch(resume)
+            thread_clock.pass_id, thread_clock.resume = outer_pass, outer_resume
+            if resume.phase != BACKWARD:
+                self._tracer.trained.saw_backward()
+                self._tracer.steps.backward_ended()
+                collectives.until_pass_returns(thread_clock, self._tracer.steps)
+            if listener:
+                listener.pass_ended(thread_clock, self._is_nested)
+
+        private.after_backward_pass(end)
+
+
+class _Edges:
+    """The hooks by which a pass leaves one call's graph. They hold no tensor and die with it."""
+
+    def __init__(self, local: _ThreadClocks, found: backward.Borders) -> None:
+        self._local = local
+        self.token = object()
+        #: The account of the call's last node, once that has run.
+        self._last: TimeCounter | None = None
+        self._handles: list[Any] = []
+        found.last.register_hook(self._leave_last)
+        # These nodes can outlive the call's graph, so their hooks are weak and are removed with it.
+        self._handles += [node.register_prehook(_weakly(self._leave)) for node in found.older]
+        enter, leave = _weakly(self._enter_leaf), _weakly(self._leave_leaf)
+        for node, _ in found.last.next_functions:
+            if node is not None and backward.number_of(node) == private.LEAF_NUMBER:
+                self._handles += [node.register_prehook(enter), node.register_hook(leave)]
+
+    def __del__(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _leave_last(self, *grads: object) -> None:
+        thread_clock = self._local.thread_clock
+        if (
+            thread_clock.pass_id == private.backward_pass_id()
+            and thread_clock.counter is not thread_clock.resume
+        ):
+            self._last, thread_clock.entered = thread_clock.counter, None
+            thread_clock.switch(thread_clock.resume)
+
+    def _leave(self, grads: object) -> None:
+        """For a pass that skips the last node."""
+        thread_clock = self._local.thread_clock
+        if (
+            thread_clock.entered is self.token
+            and thread_clock.pass_id == private.backward_pass_id()
+        ):
+            thread_clock.entered = None
+            thread_clock.switch(thread_clock.resume)
+
+    def _enter_leaf(self, grads: object) -> None:
+        if self._last and self._local.thread_clock.pass_id == private.backward_pass_id():
+            self._local.thread_clock.switch(self._last)
+
+    def _leave_leaf(self, *grads: object) -> None:
+        thread_clock = self._local.thread_clock
+        if thread_clock.counter is self._last:
+            thread_clock.switch(thread_clock.resume)
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    find = weakref.WeakMethod(method)
+
+    def hook(*grads: object) -> None:
+        if alive := find():
+            alive(*grads)
+
+    return hook

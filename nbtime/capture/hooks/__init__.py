@@ -1,0 +1,1 @@
+"""Patching torch for the length of a run, and undoing it."""

@@ -1,1 +1,0 @@
-"""Looking inside a run, for its operators and its allocations."""

@@ -1,0 +1,1 @@
+"""Profilers, which look inside extra runs after the timing."""

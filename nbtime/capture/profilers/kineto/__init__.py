@@ -1,0 +1,1 @@
+"""Running torch's profiler, and reading its events."""

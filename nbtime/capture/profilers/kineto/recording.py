@@ -1,0 +1,136 @@
+"""Profiling runs in chunks, so that memory does not grow with their length."""
+
+import os
+import sys
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbtime.capture.core import devices, session
+from nbtime.capture.core.session import Session
+from nbtime.capture.profilers.kineto import events, restarts
+from nbtime.capture.profilers.kineto.chunk import MARKER, OWN_WORK, Chunk, Mark
+from nbtime.capture.profilers.places import place_of
+from nbtime.capture.torch_private import private
+from nbtime.capture.tracing.nodes import StepPart, TimeCounter
+from nbtime.capture.tracing.thread_clock import ThreadClock
+from nbtime.notes import Code, Note
+
+#: A chunk should hold about so many spans, at up to 5 kB each. The last one's rate sets its length.
+CHUNK_SPANS = 15_000
+FIRST_CHUNK_S, LONGEST_CHUNK_S = 0.05, 1.0
+
+
+class Recording:
+    """The profiler, with a marker at each switch of the lane. Probes share it as its readers."""
+
+    def __init__(self, session: Session, thread_clock: ThreadClock, used: devices.Devices) -> None:
+        private.require(private.Feature.OPERATORS)
+        self.devices = events.recorded_devices(used)
+        self.readers: list[Callable[[Chunk], None]] = []
+        self.with_arguments = False
+        self.runs = 0
+        #: The session's clock at the second marker of the latest chunk.
+        self.chunk_started_s = 0.0
+        self._session, self._thread_clock = session, thread_clock
+        self._profile = events.Profile(session.undo, self.devices)
+        self._marks: list[Mark] = []
+        self._length_s = FIRST_CHUNK_S
+        #: On the real clock, as memory fills by it. None while the profiler is stopped.
+        self._since: float | None = None
+        self._run_frame: types.FrameType | None = None
+        self._has_lost_records = False
+        self._process = os.getpid()
+        with torch.inference_mode(False):
+            self._own_tensors = [torch.empty(1, device=device) for device in self.devices]
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        if self._run_frame:  # Another reader has started this run.
+            return call()
+        undo, thread_clock = self._session.undo, self._thread_clock
+        with undo.scope():
+            with self._session.pause():
+                undo.set_attribute(self, "_run_frame", sys._getframe())
+                # First, so that the others hear of a break before the switch that it comes at.
+                undo.set_attribute(
+                    thread_clock, "observers", [self._switch, *thread_clock.observers]
+                )
+                restarts.keep_blocks_unrecorded(undo)
+                restarts.Interrupter(undo, self._is_overdue, self._break_if_safe)
+                self.runs += 1
+                self._start()
+            value = call()
+            self._wait()
+            with self._session.pause():
+                self._finish()
+        return value
+
+    def notes(self) -> list[Note]:
+        text = (
+            "The profiler lost some of its kernel records. Those kernels are missing, and their "
+            "time counts as idle."
+        )
+        return [Note(Code.LOST_RECORDS, text)] if self._has_lost_records else []
+
+    def _mark(self, mark: Mark) -> None:
+        with private.profiler_marker(f"{MARKER}{len(self._marks)}"):
+            self._marks.append(mark)
+
+    def _switch(self, counter: TimeCounter) -> None:
+        if self._since is None:
+            return
+        # A break drains the device's queue. Among modules it soon fills again.
+        if counter.part is StepPart.FORWARD and time.monotonic() - self._since > self._length_s:
+            self._break_if_safe(sys._getframe())
+        self._mark((place_of(counter), counter.part is StepPart.DATA) if counter.node else OWN_WORK)
+
+    def _is_overdue(self) -> bool:
+        since = self._since
+        return since is not None and time.monotonic() - since > 1.5 * self._length_s
+
+    def _break_if_safe(self, frame: types.FrameType) -> None:
+        node = self._thread_clock.counter.node
+        if self._since is None or node is None or node.opaque or os.getpid() != self._process:
+            return
+        is_capturing = any(map(devices.is_capturing, self.devices))
+        if not is_capturing and restarts.is_safe(frame, self._run_frame):
+            self._mark(OWN_WORK)
+            self._wait()
+            # An interrupted `once` run keeps its profile, which needs the profiler running.
+            with session.interrupt_deferred(self._session.undo), self._session.pause():
+                self._finish()
+                self._start()
+
+    def _launch_own_kernels(self) -> None:
+        """The first takes the profiler's start-up cost. The last shows that records still come."""
+        for tensor in self._own_tensors:
+            tensor.fill_(1)
+        self._wait()
+
+    def _wait(self) -> None:
+        for device in self.devices:
+            devices.wait(device)
+
+    def _start(self) -> None:
+        self._marks = []
+        self._profile.start(self.with_arguments)
+        self._mark(OWN_WORK)
+        self._launch_own_kernels()
+        self._mark(OWN_WORK)
+        self.chunk_started_s = self._session.clock()
+        self._since = time.monotonic()
+
+    def _finish(self) -> None:
+        since, self._since = self._since, None
+        took_s = time.monotonic() - (since or 0.0)
+        self._mark(OWN_WORK)
+        self._launch_own_kernels()
+        with self._session.without_collection():
+            chunk = Chunk(self._profile.stop(), self._marks, self.runs)
+            for read in self.readers:
+                read(chunk)
+        self._has_lost_records |= chunk.has_lost_records()
+        self._length_s = min(took_s * CHUNK_SPANS / chunk.size, LONGEST_CHUNK_S)

@@ -1,0 +1,1 @@
+"""`--lines`: the time of each line of the user's code."""

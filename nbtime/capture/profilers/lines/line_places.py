@@ -1,0 +1,123 @@
+"""Accounts for the user's lines: one pair for each line and set of lines that called it.
+
+A line's total is the sum over the places that have it in their set. A set holds a line only once,
+so recursion is counted once and makes no further places.
+"""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+
+from nbtime.capture.profilers.lines import line_sources
+from nbtime.capture.tracing.nodes import BACKWARD, LATER, TimeCounter, TreeNode
+
+FORWARD = LATER
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
+_LOOPS = ("for ", "while ", "async for ")
+
+
+@dataclass(frozen=True, eq=False)
+class CodePosition:
+    #: The first code that ran it.
+    code: types.CodeType
+    number: int
+    text: str
+
+
+class LinePlace(TreeNode):
+    """A line as reached by way of certain others. The outermost place has no line."""
+
+    def __init__(
+        self, line: CodePosition | None, lines: frozenset[CodePosition], caller: LinePlace | None
+    ) -> None:
+        super().__init__("outside", None, None, None)
+        self.line, self.lines, self.caller = line, lines, caller
+        #: By phase and the code's id, what it has called. None for code that is part of the line.
+        self.callees: dict[tuple[int, int], Callee | None] = {}
+
+
+class Callee:
+    """A function as called from one place, in one phase."""
+
+    def __init__(self, code: types.CodeType, caller: LinePlace, phase: int) -> None:
+        self.caller, self.phase = caller, phase
+        #: By an instruction's offset: its line's account, and whether the line starts anew there.
+        self.steps: dict[int, tuple[TimeCounter, bool]] = {}
+
+
+class LinePlaces:
+    """All the places that the runs of one statement have reached."""
+
+    def __init__(self) -> None:
+        self.outside = LinePlace(None, frozenset(), None)
+        self.lines: dict[tuple[str, int], CodePosition] = {}
+        #: By id, because hashing a code object is slow. Keeping them keeps their ids theirs.
+        self.functions: dict[int, types.CodeType] = {}
+        self._places: dict[tuple[CodePosition, frozenset[CodePosition]], LinePlace] = {}
+        self._openings: dict[tuple[int, int], bytes] = {}
+
+    def all(self) -> list[LinePlace]:
+        return [self.outside, *self._places.values()]
+
+    def callee(self, code: types.CodeType, caller: LinePlace, phase: int) -> Callee | None:
+        """None for code whose time stays with the line that calls it."""
+        key = phase, id(code)
+        if key not in caller.callees:
+            self.functions[id(code)] = code
+            is_own_line = caller.line is not None and caller.line is self.lines.get(
+                (code.co_filename, code.co_firstlineno)
+            )
+            is_part = code.co_name in _COMPREHENSIONS or (
+                is_own_line and line_sources.is_anonymous(code)
+            )
+            caller.callees[key] = None if is_part else Callee(code, caller, phase)
+        return caller.callees[key]
+
+    def step(self, callee: Callee, frame: types.FrameType) -> tuple[TimeCounter, bool]:
+        """Learn what it means for a line to be entered at the frame's present instruction."""
+        code, number, offset = frame.f_code, frame.f_lineno, frame.f_lasti
+        counter = self.counter(callee, frame)
+        # Python comes back to a line to end a `with` or a statement of several lines. It also
+        # compiles some lines twice, and those copies open with the same instruction.
+        instruction = code.co_code[offset : offset + 2]
+        opening = self._openings.setdefault((id(code), number), instruction)
+        is_loop = self.lines[code.co_filename, number].text.lstrip().startswith(_LOOPS)
+        step = callee.steps[offset] = counter, is_loop or instruction == opening
+        return step
+
+    def counter(self, callee: Callee, frame: types.FrameType) -> TimeCounter:
+        """That of the line which the frame is on."""
+        where = frame.f_code.co_filename, frame.f_lineno
+        if where not in self.lines:
+            self.lines[where] = CodePosition(
+                frame.f_code, frame.f_lineno, line_sources.text(*where)
+            )
+        line = self.lines[where]
+        lines = callee.caller.lines | {line}
+        if (line, lines) not in self._places:
+            self._places[line, lines] = LinePlace(line, lines, callee.caller)
+        return self._places[line, lines].counters[callee.phase]
+
+
+def place_of(counter: TimeCounter) -> LinePlace:
+    assert isinstance(counter.node, LinePlace)
+    return counter.node
+
+
+def backward_of(counter: TimeCounter) -> TimeCounter:
+    return place_of(counter).counters[BACKWARD]
+
+
+def first_caller(code: types.CodeType, maker: LinePlace) -> LinePlace:
+    """The place to which code belongs that runs within the backward pass of `maker`.
+
+    Checkpointing runs a whole function again for whichever of its nodes comes first. That goes to
+    the line which called the function the first time.
+    """
+    place = maker
+    while place.caller:
+        if (FORWARD, id(code)) in place.callees:
+            return place
+        place = place.caller
+    return maker

@@ -1,0 +1,162 @@
+"""The line table: the medians of a few runs that were followed line by line."""
+
+import collections
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any
+
+from nbtime import units
+from nbtime.capture.profilers.base import ProfiledCode, Profiler
+from nbtime.capture.profilers.lines import line_sources
+from nbtime.capture.profilers.lines.line_places import FORWARD, CodePosition, place_of
+from nbtime.capture.profilers.lines.line_tracer import LineTracer, Unseen
+from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
+from nbtime.notes import Code, Note
+from nbtime.results.lines import LineTable, SourceLine
+
+#: Lines that are this factor from the unobserved time, in their sum, get a note.
+HEAVY_OBSERVING = 1.15
+_UNSEEN = {
+    Unseen.COMPILED: (
+        "Lines inside compiled code cannot be seen. Their time goes to the line that calls it."
+    ),
+    Unseen.ELSEWHERE: (
+        "Lines that run on other threads or in other processes are not listed. Waiting for them is "
+        "charged to the line that waits."
+    ),
+    Unseen.DISPLACED: (
+        "Something else, such as a debugger, took over Python's trace function during the run. All "
+        "that followed is charged to the last line seen."
+    ),
+    Unseen.FORGOTTEN: (
+        "The graph was too long to remember which lines made all of it. Its oldest part is charged "
+        "to the line that starts the backward pass."
+    ),
+}
+_NO_LINES = (
+    "No line of your own code ran. Installed packages and code with no source are not listed."
+)
+#: Seconds by line and phase.
+_Sums = dict[tuple[CodePosition | None, int], float]
+
+
+class LineProfiler(Profiler):
+    option, field, title = "lines", "lines", "The line table"
+    max_runs = 5
+    needs_modules = False
+
+    def __init__(self, target: ProfiledCode) -> None:
+        super().__init__(target)
+        self._tracer = LineTracer(target.session, target.used)
+        self._known_device = target.used.name
+        self._observed: list[float] = []
+        self._calls: collections.Counter[CodePosition | None] = collections.Counter()
+        #: An account's seconds in each run that used it.
+        self._spent: dict[TimeCounter, list[float]] = collections.defaultdict(list)
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        session = self.target.session
+        self.target.used.wait()
+        start = session.clock()
+        value = self._tracer.run(call)
+        self._observed.append(session.clock() - start)
+        with session.pause():
+            self._collect()
+        return value
+
+    def _collect(self) -> None:
+        for place in self._tracer.places.all():
+            for counter in (place.counters[FORWARD], place.counters[BACKWARD]):
+                if counter.calls or counter.host_s:
+                    self._calls[place.line] += counter.calls
+                    self._spent[counter].append(self._tracer.clock.seconds(counter))
+                counter.clear()
+
+    def _sums(self) -> tuple[_Sums, _Sums]:
+        """Without the deeper lines, and with them."""
+        own: _Sums = collections.defaultdict(float)
+        whole: _Sums = collections.defaultdict(float)
+        for counter, times in self._spent.items():
+            place, seconds = place_of(counter), median(times) * len(times) / len(self._observed)
+            own[place.line, counter.phase] += seconds
+            for line in place.lines:
+                whole[line, counter.phase] += seconds
+        return own, whole
+
+    def _row(
+        self, line: CodePosition, function: str, listing: int, own: _Sums, whole: _Sums
+    ) -> SourceLine:
+        calls, runs, has_backward = (
+            self._calls[line],
+            len(self._observed),
+            self._tracer.saw_backward,
+        )
+        return SourceLine(
+            file=line_sources.file_name(line.code.co_filename),
+            line=line.number,
+            code=line.text.strip(),
+            function=function,
+            calls=calls // runs if calls % runs == 0 else calls / runs,
+            self_s=own[line, FORWARD] + own[line, BACKWARD],
+            total_s=whole[line, FORWARD] + whole[line, BACKWARD],
+            forward_s=whole[line, FORWARD],
+            backward_s=whole[line, BACKWARD] if has_backward else None,
+            backward_self_s=own[line, BACKWARD] if has_backward else None,
+            listing=listing,
+        )
+
+    def result(self) -> LineTable:
+        places, (own, whole) = self._tracer.places, self._sums()
+        functions = list(places.functions.values())
+        lines_of: dict[int, list[CodePosition]] = collections.defaultdict(list)
+        for line in places.lines.values():
+            lines_of[id(line_sources.home(line.code, functions))].append(line)
+        table = LineTable(
+            rows=[
+                self._row(line, places.functions[key].co_name, listing, own, whole)
+                for listing, (key, lines) in enumerate(lines_of.items())
+                for line in sorted(lines, key=lambda line: line.number)
+            ],
+            listings=[line_sources.listing(places.functions[key]) for key in lines_of],
+            runs=len(self._observed),
+            outside_s=own[None, FORWARD] + own[None, BACKWARD],
+            observed_s=median(self._observed),
+            unobserved_s=self.target.unobserved_s,
+            device_times=self._tracer.clock.has_events,
+        )
+        table.notes += self._notes(table)
+        return table
+
+    def _notes(self, table: LineTable) -> Iterator[Note]:
+        device = self.target.used.name
+        if not table.rows:
+            yield Note(Code.UNSEEN_LINES, _NO_LINES, "none")
+        elif table.unobserved_s and table.total_s > HEAVY_OBSERVING * table.unobserved_s:
+            yield Note(
+                Code.OBSERVING_COST,
+                f"The lines add up to {units.ratio(table.total_s / table.unobserved_s)} the "
+                "unobserved time. Observing slows Python, so lines that run often or make many "
+                "small calls read too high.",
+            )
+        elif table.unobserved_s and table.total_s * HEAVY_OBSERVING < table.unobserved_s:
+            yield Note(
+                Code.OBSERVING_COST,
+                f"The lines add up to only {units.ratio(table.total_s / table.unobserved_s)} the "
+                "unobserved time. Either the runs vary, or a line waits for something that goes on "
+                "while nbtime works, and reads too low.",
+            )
+        for kind, text in _UNSEEN.items():
+            if kind in self._tracer.unseen:
+                yield Note(Code.UNSEEN_LINES, text, kind.name.lower())
+        if device != self._known_device:
+            yield Note(
+                Code.LAUNCH_TIMES,
+                f"{device} was found only during the run, so the lines hold the host's launch "
+                "times. Name it with the device option.",
+            )
+        elif self._tracer.clock.waits:
+            yield Note(
+                Code.WAITED_AT_MODULES,
+                f"{device} has no single event clock, so nbtime waited at each line. That ends any "
+                "overlap between host and device.",
+            )

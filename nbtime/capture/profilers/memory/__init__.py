@@ -1,0 +1,1 @@
+"""`--memory`: allocations, peaks and what holds them."""

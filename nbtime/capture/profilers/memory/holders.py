@@ -1,0 +1,101 @@
+"""Finding the variable or attribute that keeps a storage alive."""
+
+import collections
+import functools
+import gc
+import types
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any
+
+import numpy
+import torch
+
+from nbtime.capture.core import objects
+from nbtime.capture.core.storages import storages_of
+from nbtime.capture.profilers.memory import saved_tensors
+from nbtime.capture.state.records import python_objects
+from nbtime.capture.torch_private import private, private_state
+
+MAX_OBJECTS = 500_000
+MAX_DEPTH = 16
+#: No expression leads into these, so what they hold goes by their own name.
+_SEALED: tuple[type, ...] = (
+    *(types.GeneratorType, types.MethodType, types.FrameType, types.TracebackType, memoryview),
+    *(functools.partial, type(functools.cache(len)), BaseException, types.BuiltinMethodType),
+)
+#: An object, the expression that leads to it, and whether that can be continued.
+_Step = tuple[Any, str, bool]
+
+
+def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
+    if objects.is_a(value, types.FunctionType):
+        closure = f"the closure of {name}" if is_exact else name
+        yield from ((part, closure, False) for part in objects.enclosed(value))
+    elif objects.is_a(value, numpy.ndarray):
+        items = numpy.asarray(value).flat if value.dtype == object else ()
+        yield from ((part, name, False) for part in (value.base, *items))
+    elif objects.is_a(value, dict):
+        yield from ((key, name, False) for key in list(dict.keys(value)) if type(key) is not str)
+    elif objects.is_a(value, torch.Tensor):
+        yield from ((hooks, name, False) for hooks in private_state.tensor_hooks(value))
+    elif objects.is_a(value, _SEALED) or python_objects.is_built_in_iterator(value):
+        yield from ((part, name, False) for part in gc.get_referents(value))
+    parts = objects.parts(value, None)
+    if objects.is_a(value, type) and not objects.is_library_class(value):
+        parts = ((f".{member}", part) for member, part in list(vars(value).items()))
+    yield from ((part, name + rest if is_exact else name, is_exact) for rest, part in parts)
+    if objects.is_a(value, torch.Tensor) and (value.is_leaf or value.retains_grad):
+        yield value.grad, f"{name}.grad" if is_exact else name, is_exact
+
+
+def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Nearest first; and those that an expression leads to before those in closures and such."""
+    first = collections.deque((value, name, True, 0) for name, value in variables)
+    later: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
+    seen: dict[int, object] = {}
+    while (first or later) and len(seen) < MAX_OBJECTS:
+        value, name, is_exact, depth = (first or later).popleft()
+        if type(value) in objects.PLAIN or id(value) in seen or depth > MAX_DEPTH:
+            continue
+        seen[id(value)] = value
+        if objects.is_a(value, torch.Tensor):
+            if torch.nn.parameter.is_lazy(value):
+                continue
+            yield name, value
+        # A parameter is better known by its model than by its optimizer.
+        comes_later = objects.is_a(value, torch.optim.Optimizer)
+        for step in _inside(value, name, is_exact):
+            (first if step[2] and not comes_later else later).append((*step, depth + 1))
+
+
+def _with_graphs(
+    variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    roots = []
+    for name, tensor in _named_tensors(variables):
+        yield name, tensor
+        if tensor.requires_grad:
+            roots.append((name, saved_tensors.root_of(tensor)))
+    nodes: set[Any] = set()
+    hooks: dict[int, object] = {}
+    for name, root in roots:
+        on_graph(root)
+        for node in saved_tensors.unseen_nodes([root], nodes):
+            leaf = saved_tensors.leaf_of(node)
+            gradients = [one.grad for one in leaf if one.grad is not None]
+            for tensor in (*saved_tensors.kept_by(node, hooks), *leaf, *gradients):
+                yield f"the graph of {name}", tensor
+
+
+def find(
+    wanted: Set[int], variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+) -> dict[int, str]:
+    """For each wanted storage, the shortest way to it. `on_graph` hears of each graph searched."""
+    found: dict[int, str] = {}
+    for name, tensor in _with_graphs(variables, on_graph) if wanted else ():
+        for _, storage in storages_of(tensor):
+            if (key := private.storage_id(storage)) in wanted:
+                found.setdefault(key, name)
+        if len(found) == len(wanted):
+            break
+    return found

@@ -1,0 +1,1 @@
+"""`--ops`: operators with their times, FLOPs and bytes, and a device's idle time."""

@@ -1,0 +1,67 @@
+"""The operator table and, on a device with kernel records, its busy and idle time."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nbtime.analysis import operator_notes
+from nbtime.capture.profilers.base import ProfiledCode, Profiler
+from nbtime.capture.profilers.kineto import events
+from nbtime.capture.profilers.kineto.chunk import Chunk
+from nbtime.capture.profilers.operators import ceilings, waits
+from nbtime.capture.profilers.operators.idle import IdleBreakdown
+from nbtime.capture.profilers.operators.operator_sums import OperatorSums
+from nbtime.notes import Code, Note
+from nbtime.results.operators import OpTable
+
+
+class OperatorProfiler(Profiler):
+    option, field, title = "ops", "operators", "The operator table"
+    max_runs = 5
+    profiles = True
+
+    def __init__(self, target: ProfiledCode) -> None:
+        super().__init__(target)
+        self._sums, self._idle_breakdown, self._lines = (
+            OperatorSums(),
+            IdleBreakdown(),
+            waits.LineSamples(),
+        )
+        self._recording = target.recording()
+        self._recording.with_arguments = True
+        self._recording.readers.append(self._read)
+        if self._recording.devices:
+            undo, tracer = target.session.undo, target.tracer
+            undo.set_attribute(tracer, "sees_phases", True)
+            self._lines.start(undo)
+            if not target.shares_the_only_run:  # Events and waits would add to the idle time.
+                tracer.leave_device_alone()
+
+    def _read(self, chunk: Chunk) -> None:
+        self._sums.add(chunk)
+        if self._sums.kernel_times:
+            self._idle_breakdown.add(chunk, waits.waits_in(chunk, self._lines))
+        self._lines.forget()
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        return self._recording.run(call)
+
+    def result(self) -> OpTable:
+        found, used = self._sums.table(self._recording.runs), self.target.used
+        if used.used and not found.kernel_times:
+            text = (
+                f"The profiler has no kernel times for {used.name}: operator times are the "
+                "host's launch times."
+            )
+            if events.recorded_devices(used) and not self._recording.devices:
+                text += " It was found only during the run. Name it with the device option."
+            found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
+        found.notes += self._recording.notes()
+        ceilings.add_to(found, self.target.session.clock)
+        operator_notes.add_to(found)
+        return found
+
+    def further_fields(self) -> dict[str, Any]:
+        has_kernels = self._sums.kernel_times
+        return (
+            {"activity": self._idle_breakdown.activity(self._recording.runs)} if has_kernels else {}
+        )

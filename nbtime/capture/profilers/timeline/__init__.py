@@ -1,0 +1,1 @@
+"""`--timeline`: one run as spans."""

@@ -1,0 +1,148 @@
+"""What the code has changed so far, in a form that can be compared with a later moment's."""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from nbtime.capture.core import objects
+from nbtime.capture.core.objects import is_a
+from nbtime.capture.state import adoption, ownership, unrestored
+from nbtime.capture.state.records import python_objects, tensors
+from nbtime.capture.state.records.memory import Memory
+from nbtime.capture.state.records.python_objects import Record, State
+from nbtime.capture.state.snapshot import Snapshot
+from nbtime.capture.torch_private import private_state
+
+_MAX_OBJECTS = 10_000
+_CONTAINERS = (python_objects.Items, python_objects.Members, python_objects.Entries)
+_OF_TENSORS = (tensors.Layout, tensors.Gradient, tensors.History)
+_OTHERS = (
+    *(
+        python_objects.Attributes,
+        python_objects.Empties,
+        python_objects.IteratorPosition,
+        python_objects.ClosureCell,
+        python_objects.Variables,
+    ),
+    *(
+        python_objects.ClassMembers,
+        python_objects.Named,
+        python_objects.Elements,
+        python_objects.DataTable,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Size:
+    """How much more an object holds than in the snapshot."""
+
+    items: int = 0
+    #: The elements of its tensors, and the nodes of their autograd graphs.
+    elements: int = 0
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class StateChange:
+    """How one record differs from the snapshot."""
+
+    name: str
+    is_owned: bool
+    #: Whether it is owned, or part of an object that could be.
+    can_go_back: bool
+    #: Whether it is an attribute of one of the user's own objects, such as a count of steps.
+    is_users_attribute: bool
+    size: Size
+    #: Its state, holding nothing alive.
+    marks: State
+
+    def is_same_as(self, other: "StateChange | None") -> bool:
+        return other is not None and python_objects.are_same(self.marks, other.marks)
+
+
+Changes = dict[Record, StateChange]
+
+
+def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool = True) -> Changes:
+    """`values` has the bytes of tensors compared too, unless they are many and none was written."""
+
+    def is_wanted(record: Record) -> bool:
+        if isinstance(record, Memory):
+            return values and record.has_copy and (record.is_touched or not record.is_stored)
+        return isinstance(record, (*_CONTAINERS, *_OF_TENSORS, *_OTHERS))
+
+    changed = snapshot.changed(filter(is_wanted, snapshot.records if among is None else among))
+    with private_state.no_torch_functions():
+        changes = {record: _change(snapshot, record) for record in changed}
+    return {record: change for record, change in changes.items() if change}
+
+
+def _change(snapshot: Snapshot, record: Record) -> StateChange | None:
+    found, is_owned = snapshot.records[record], record in snapshot.owned
+    name = unrestored.name_of(record, found)
+    if name is None or (
+        isinstance(record, python_objects.Attributes) and record.changed_names() == ["training"]
+    ):
+        return None
+    can_go_back = is_owned or adoption.object_behind(record, found) is not None
+    is_users = isinstance(record, python_objects.Attributes) and not objects.is_library_class(
+        record.saved[0]
+    )
+    kinds = is_owned, can_go_back, is_users
+    if isinstance(record, Memory):
+        return StateChange(found.root, *kinds, Size(), (record.fingerprint(),))
+    before, now = record.saved, record.read()
+    if isinstance(record, python_objects.Empties):  # such as hooks that pile up
+        count = sum(map(len, record.value))
+        return StateChange(name, *kinds, Size(count), (count,))
+    items = len(now) - len(before) if isinstance(record, _CONTAINERS) else 0
+    new, old = _size(_lacking(now, before)), _size(_lacking(before, now))
+    size = Size(items, new.elements - old.elements, new.nodes - old.nodes)
+    if isinstance(record, tensors.Gradient | tensors.History):
+        hooks = sum(map(len, now[3:])) - sum(map(len, before[3:]))
+        size = Size(hooks, nodes=_size([record.value]).nodes)
+    marks = now[:1] if isinstance(record, tensors.Layout) else tuple(map(_mark, now))
+    name = found.root if isinstance(record, _OF_TENSORS) else name
+    return StateChange(name, *kinds, size, marks)
+
+
+def _mark(item: object) -> object:
+    if type(item) is tuple:
+        return tuple(map(_mark, item))
+    if type(item) in objects.PLAIN:
+        return item
+    with contextlib.suppress(TypeError):
+        return weakref.ref(item)
+    return id(item)
+
+
+def _lacking(state: State, other: State) -> list[Any]:
+    known = set(map(id, other))
+    return [item for item in state if id(item) not in known]
+
+
+def _size(values: Iterable[Any]) -> Size:
+    """Of the tensors and arrays that these hold. A scalar, such as a loss, has no elements."""
+    roots: list[Any] = []
+    elements, todo, seen = 0, list(values), set[int]()
+    while todo and len(seen) < _MAX_OBJECTS:
+        value = todo.pop()
+        if type(value) in objects.PLAIN or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if is_a(value, torch.Tensor):
+            elements += value.numel() if value.dim() else 0
+            with contextlib.suppress(RuntimeError):  # a view whose base was written since
+                roots += filter(None, [value.grad_fn])
+        elif is_a(value, numpy.ndarray):
+            elements += value.size
+        elif not (is_a(value, ownership.OWNERS) or ownership.is_machinery(value)):
+            todo += map(operator.itemgetter(1), objects.parts(value, _MAX_OBJECTS))
+    return Size(elements=elements, nodes=len(tensors.graph_nodes(roots, limit=10 * _MAX_OBJECTS)))

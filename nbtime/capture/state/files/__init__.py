@@ -1,0 +1,1 @@
+"""Restoring the files that timed code overwrites or deletes."""

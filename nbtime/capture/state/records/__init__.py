@@ -1,0 +1,1 @@
+"""Records, each of which saves and restores one aspect of one object."""

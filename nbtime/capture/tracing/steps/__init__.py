@@ -1,0 +1,1 @@
+"""Dividing a run into training steps."""

@@ -1,0 +1,143 @@
+"""Telling which optimizer steps belong to the same turn of the user's loop."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbtime.capture.core import objects
+from nbtime.capture.tracing.steps import loop_code
+from nbtime.capture.tracing.steps.loop_code import LoopId
+
+#: An inner loop with up to so many turns, as of a GAN's critic, is part of its outer loop's turn.
+MAX_INNER_TURNS = 10
+
+
+class Position(NamedTuple):
+    """Where the code is, from the outermost frame inward. Frames of torch are left out."""
+
+    offsets: tuple[int, ...]
+    #: The enclosing `for` loops, each with the offsets of its function's callers.
+    loops: tuple[tuple[LoopId, tuple[int, ...]], ...]
+
+
+def position(outermost: types.FrameType | None) -> Position:
+    frames, frame = [], sys._getframe(1).f_back
+    while frame and frame is not outermost:
+        if not frame.f_code.co_filename.startswith((objects.PACKAGE_FOLDER, objects.TORCH_FOLDER)):
+            frames.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    offsets = tuple(offset for _, offset in reversed(frames))
+    loops = (
+        ((id(code), loop.start), offsets[:depth])
+        for depth, (code, offset) in enumerate(reversed(frames))
+        for loop in loop_code.for_loops(code)
+        if offset in loop
+    )
+    return Position(offsets, tuple(loops))
+
+
+@dataclass(eq=False)
+class Loop:
+    """A `for` loop round an optimizer's step. The root stands for every other kind of loop."""
+
+    parent: Loop | None = None
+    children: dict[object, Loop] = field(default_factory=dict)
+    #: How often it started, and how many turns it made. Only those with a step count.
+    starts: int = 0
+    turns: int = 0
+    reads_a_loader: bool = False
+    #: The optimizers that have stepped in its latest turn, and all such sets so far.
+    of_turn: frozenset[object] = frozenset()
+    of_turns: set[frozenset[object]] = field(default_factory=set)
+    #: Since it last started: the turn in which each optimizer first stepped.
+    first_turns: dict[object, int] = field(default_factory=dict)
+    repeats_an_optimizer: bool = False
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether it is part of one training step: a loop over optimizers, or a critic's."""
+        if self.parent is None or self.parent.turns < 2 or self.reads_a_loader:
+            return False
+        if len(self.first_turns) > 1 and not self.repeats_an_optimizer:
+            return True
+        own = frozenset().union(*self.of_turns)
+        has_partner = any(turn & own and turn - own for turn in self.parent.of_turns)
+        return has_partner and self.turns <= MAX_INNER_TURNS * self.starts
+
+
+#: The loops that ended, started or went round between two optimizer steps.
+Crossed = tuple[Loop, ...]
+
+
+def starts_a_step(crossed: Crossed) -> bool:
+    return not all(loop.is_inner for loop in crossed)
+
+
+class _Pass(NamedTuple):
+    """A loop at the moment of a step. Without a counter, its turn never changes."""
+
+    loop: Loop
+    counter: object
+    turn: str
+
+
+class Turns:
+    """The loops round the optimizer steps of one run."""
+
+    def __init__(self) -> None:
+        self._root = Loop()
+        self._counters: dict[LoopId, Iterator[int]] = {}
+        self._of_loaders: set[LoopId] = set()
+        self._passes: list[_Pass] = []
+        self._optimizer: object = None
+        #: Of the latest step.
+        self.position = Position((), ())
+        #: The loops that have held a step, wherever they were called from.
+        self.loops: dict[LoopId, list[Loop]] = {}
+
+    def counted(self, loop: LoopId, items: Iterable[Any], is_loader: bool) -> Iterator[Any]:
+        """The same items, for a loop that is about to start. Counting them runs no Python."""
+        self._counters[loop] = counter = itertools.count(1)
+        if is_loader:
+            self._of_loaders.add(loop)
+        return itertools.compress(items, counter)
+
+    def add_step(self, optimizer: object, position: Position) -> Crossed:
+        before, now = self._passes, self._passes_at(position)
+        pairs = list(itertools.takewhile(_is_same_start, zip(before, now, strict=False)))
+        turned = next((i for i, (old, new) in enumerate(pairs) if old.turn != new.turn), None)
+        went_back = position.offsets <= self.position.offsets
+        is_repeat = len(pairs) == 1 and optimizer is self._optimizer
+        if turned is None and pairs and (went_back or is_repeat):
+            turned = len(pairs) - 1  # A loop whose turns are not counted went round.
+        first = len(pairs) if turned is None else turned
+        for depth, (loop, _, _) in enumerate(now):
+            if depth >= first and depth != turned:
+                loop.starts += 1
+                loop.first_turns.clear()
+            loop.turns += depth >= first
+            loop.of_turn = (loop.of_turn if depth < first else frozenset()) | {optimizer}
+            loop.of_turns.add(loop.of_turn)
+            first_turn = loop.first_turns.setdefault(optimizer, loop.turns)
+            loop.repeats_an_optimizer |= first_turn != loop.turns
+        self._passes, self._optimizer, self.position = now, optimizer, position
+        return tuple(one.loop for one in (*before[len(pairs) :], *now[first:]))
+
+    def _passes_at(self, position: Position) -> list[_Pass]:
+        passes = [_Pass(self._root, None, "")]
+        for key in position.loops:
+            parent, counter = passes[-1].loop, self._counters.get(key[0])
+            if key not in parent.children:
+                parent.children[key] = Loop(parent, reads_a_loader=key[0] in self._of_loaders)
+                self.loops.setdefault(key[0], []).append(parent.children[key])
+            passes.append(_Pass(parent.children[key], counter, repr(counter)))
+        return passes
+
+
+def _is_same_start(pair: tuple[_Pass, _Pass]) -> bool:
+    return pair[0].loop is pair[1].loop and pair[0].counter is pair[1].counter

@@ -1,0 +1,91 @@
+"""Axes as they are written on a magic's line: `A..B`, `A..B:STEP`, or an expression."""
+
+import math
+import numbers
+import unicodedata
+from typing import Any
+
+from nbtime.capture.benchmark import axes
+from nbtime.errors import UsageError, one_line
+from nbtime.notebook.parsing.words import outside_brackets
+from nbtime.notes import Code, Note
+
+
+def evaluate(text: str, variables: dict[str, Any], what: str) -> Any:
+    try:
+        return eval(text, dict(variables))
+    except Exception as error:
+        raise UsageError(f"Cannot evaluate {text!r} for {what}: {one_line(error)}") from None
+
+
+def _tidy(value: float) -> int | float:
+    if isinstance(value, int):
+        return value
+    value = float(f"{value:.12g}") if not value.is_integer() else value
+    return int(value) if value.is_integer() else value
+
+
+def _bound(text: str, variables: dict[str, Any], name: str) -> int | float:
+    value = evaluate(text, variables, f"the axis {name}")
+    is_real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and abs(value) < 1e300):
+        raise UsageError(
+            f"A range needs finite numbers, but {text!r} in the axis {name} is not one."
+        )
+    return int(value) if isinstance(value, numbers.Integral) else _tidy(float(value))
+
+
+def _doubling(name: str, start: float, stop: float) -> list[int | float]:
+    if start <= 0:
+        raise UsageError(
+            f"The axis {name} doubles, so it must start above 0; for steps write A..B:STEP."
+        )
+    values = []
+    while start < stop:
+        values.append(_tidy(start))
+        start *= 2
+    return [*values, stop]
+
+
+def _linear(name: str, start: float, stop: float, step: float) -> list[int | float]:
+    if step <= 0:
+        raise UsageError(f"The step of the axis {name} must be above 0.")
+    steps = (stop - start) / step
+    if steps >= axes.MAX_POINTS:
+        raise UsageError(f"The axis {name} has more than {axes.MAX_POINTS:,} values.")
+    return [_tidy(start + i * step) for i in range(math.floor(steps + 1e-9) + 1)]
+
+
+def _one_tuple(name: str, text: str) -> Note:
+    return Note(
+        Code.TUPLE_AXIS,
+        f"{name}={text} is a single value, a tuple. To sweep over its items write {name}=[{text}]; "
+        f"for the tuple, {name}=({text}).",
+    )
+
+
+def parse(name: str, text: str, variables: dict[str, Any]) -> axes.Axis:
+    name = unicodedata.normalize("NFKC", name)  # as Python does with the names in code
+    bare = list(outside_brackets(text))
+    dots = next((i for i in bare if text[i : i + 2] == ".."), None)
+    if dots is None:
+        value = evaluate(text, variables, f"the axis {name}")
+        try:
+            axis = axes.make(name, value if axes.is_many(value) else [value])
+        except UsageError:
+            raise
+        except Exception as error:  # from inside a generator
+            raise UsageError(f"Cannot list the axis {name}: {one_line(error)}") from None
+        if isinstance(value, tuple) and any(text[i] == "," for i in bare):
+            axis.doubt = _one_tuple(name, text)
+        return axis
+    colon = next((i for i in bare if i > dots and text[i] == ":"), len(text))
+    parts = [text[:dots], text[dots + 2 : colon], *([text[colon + 1 :]] if text[colon:] else [])]
+    if not all(parts) or parts[1].startswith("."):
+        raise UsageError(f"Write the axis {name} as A..B or A..B:STEP, not {text!r}.")
+    start, stop, *step = (_bound(part, variables, name) for part in parts)
+    if stop < start:
+        raise UsageError(f"The axis {name} must rise, but {stop} is below {start}.")
+    return axes.make(
+        name, _linear(name, start, stop, *step) if step else _doubling(name, start, stop)
+    )

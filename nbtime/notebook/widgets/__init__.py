@@ -1,0 +1,1 @@
+"""Progress, and the live controls of a sweep."""

@@ -1,0 +1,127 @@
+"""Progress: what a point is doing and, for a sweep, a bar above a plot that fills in."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbtime.capture.benchmark.status import Status
+from nbtime.notebook import host
+from nbtime.notebook.output import Output
+from nbtime.notebook.widgets import status_line
+from nbtime.render import html
+from nbtime.render.views import kinds
+from nbtime.render.views.blocks import Picture, Selection
+from nbtime.results.base import Grid
+
+#: The plot is redrawn no more often than this, so that drawing stays a small part of the wait.
+REDRAW_S = 0.5
+
+
+class Board:
+    """Where progress goes: the output that the result will take, or else the terminal."""
+
+    def __init__(self, shell: Any, output: Output | None) -> None:
+        self._shell, self._output = shell, output
+        #: As they are before the repeats mute them.
+        self._streams = (sys.stdout, sys.stderr)
+        self.shows_plots = output is not None
+        self._can_delay = output is not None and host.is_notebook(shell)
+        self.is_used = False
+        self._messages = 0
+        self._is_overtaken = False
+
+    def put(self, words: str, share: float | None, delay_s: float = 0.0, plot: str = "") -> None:
+        if self._output is None:
+            self._write(words)
+        else:
+            bar = html.fill("progress.html", share=share, sentence=words, delay_s=delay_s)
+            self._is_overtaken = self.is_overtaken
+            with host.displays_unmuted(self._shell):
+                self._output.put({"text/html": bar + plot, "text/plain": "" if delay_s else words})
+            self._messages = self._sent()
+        self.is_used = True
+
+    @property
+    def is_overtaken(self) -> bool:
+        """Whether the code has printed or displayed something under it."""
+        return self._is_overtaken or (self.is_used and self._sent() != self._messages)
+
+    def _sent(self) -> int:
+        # A kernel's flush also waits for its sending thread, which must not run during a sample.
+        for stream in self._streams:
+            stream.flush()
+        return host.messages_sent(self._shell)
+
+    def _write(self, words: str) -> None:
+        if (terminal := self._streams[1]).isatty():
+            print(f"\r\x1b[K{words}", end="", file=terminal, flush=True)
+
+    def show_status(self, status: Status, delay_s: float) -> None:
+        """For a measurement of one point."""
+        if self._can_delay or not delay_s:
+            words = status_line.sentence(status)
+            share = status.samples / status.wanted if status.samples and status.wanted else None
+            self.put(words[0].upper() + words[1:], share, delay_s)
+
+    def clear(self) -> None:
+        if not self.is_used:
+            return
+        if self._output is None:
+            self._write("")
+        else:
+            self._output.put({})
+        self.is_used = False
+
+
+class Progress:
+    """A sweep's. Call it after each point."""
+
+    def __init__(
+        self,
+        result: Grid,
+        total: int,
+        board: Board | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._result, self._total, self._board, self._clock = result, total, board, clock
+        self._done, self._start, self._drawn = 0, clock(), -REDRAW_S
+        self._per_point_s, self._plot = 0.0, ""
+        self._is_stale = False
+        self._report()
+
+    def __call__(self) -> None:
+        if self._done < self._total:  # Postponed profiles come after the last point.
+            self._done += 1
+            self._per_point_s = (self._clock() - self._start) / self._done
+        if self._done < self._total and self._clock() - self._drawn >= REDRAW_S:
+            self._draw_plot()
+            self._report()
+            self._drawn = self._clock()
+        elif self._is_stale:
+            self._report()
+
+    def sentence(self, status: Status | None = None) -> str:
+        words = f"{self._done:,} of {self._total:,} points"
+        points_left = self._total - self._done
+        left_s = self._per_point_s * points_left
+        # The point under way may show that the earlier ones are no guide.
+        is_outdated = status and (points_left == 1 or left_s < (status.left_s or 0.0))
+        if self._done and points_left and not is_outdated:
+            words += f", about {status_line.duration(left_s)} left"
+        return f"{words} · this point: {status_line.sentence(status)}" if status else words
+
+    def show_status(self, status: Status, delay_s: float) -> None:
+        if not delay_s:
+            self._report(status)
+
+    def _draw_plot(self) -> None:
+        if self._board and self._board.shows_plots:
+            view = kinds.view(self._result, Selection())
+            view.blocks, view.notes = [b for b in view.blocks if isinstance(b, Picture)], []
+            self._plot = html.render_view(view)
+
+    def _report(self, status: Status | None = None) -> None:
+        self._is_stale = status is not None
+        if self._board:
+            self._board.put(self.sentence(status), self._done / self._total, plot=self._plot)

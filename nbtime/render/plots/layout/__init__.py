@@ -1,0 +1,1 @@
+"""Placing a figure's panels, labels, ticks and legend."""

@@ -1,0 +1,343 @@
+"""The rows of each kind of result, and which of their columns people are shown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nbtime import units
+from nbtime.analysis import payoff
+from nbtime.errors import UsageError
+from nbtime.render.tables import fields
+from nbtime.render.tables.fields import Field
+from nbtime.render.views import passages
+from nbtime.render.views.blocks import Selection
+from nbtime.render.views.choices import levels_of
+from nbtime.render.views.operators import module_name, operands, operator_name
+from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog, Site
+from nbtime.results.base import Record, Result
+from nbtime.results.comparison import Comparison, change_name
+from nbtime.results.lines import LineTable
+from nbtime.results.operators import OpTable, RowKey
+from nbtime.results.sweep import Sweep, paired_and_plain_ratios
+from nbtime.results.timeline import Timeline
+from nbtime.results.timing import Timing
+from nbtime.results.tree import ModuleTree
+from nbtime.results.tree_sweep import TreeSweep, exponents
+
+_RATES = ["items_per_s", "flops_per_s", "bytes_per_s"]
+_TREE_EXTRAS = [
+    *("forward_s", "backward_s", "wait_s", "calls", "status", "kernel_s", "idle_s", "flops_per_s"),
+    *("allocated_bytes", "saved_bytes", "kept_bytes", "per_sample_s", "parameters"),
+]
+
+
+@dataclass
+class ListedRow:
+    record: Record
+    #: For people: further values, and better forms of the record's.
+    shown: Record = field(default_factory=dict)
+    #: For a figure that needs a label, a pattern such as `≥{}`.
+    marks: dict[str, str] = field(default_factory=dict)
+    #: Why it has no measurement.
+    error: str | None = None
+    skipped: bool = False
+    #: What tells it from the other rows of its point and variant.
+    identity: object = None
+
+    def value(self, key: str) -> object:
+        return self.shown.get(key, self.record.get(key))
+
+
+@dataclass
+class ListedRows:
+    rows: list[ListedRow]
+    #: The default columns: those that say which row it is, then its main figures, then those
+    #: that a narrow page goes without, last first. None of these includes the axes.
+    names: list[str]
+    figures: list[str]
+    extras: list[str]
+    axes: list[str] = field(default_factory=list)
+    #: The variants, if they can stand side by side.
+    variants: list[str] = field(default_factory=list)
+    #: The variant that ratios are to.
+    baseline: str | None = None
+    #: Whether a ratio shows as other than the quotient of the medians.
+    has_paired_ratio: bool = False
+    #: The names and figures that a page goes without rather than split the table, last first.
+    spare: list[str] = field(default_factory=list)
+
+    def key(self, column: str) -> str:
+        """A column with an axis's name gains an underscore."""
+        while column in self.axes:
+            column += "_"
+        return column
+
+    def fields(self) -> list[Field]:
+        keys = dict.fromkeys(key for row in self.rows for key in (*row.record, *row.shown))
+        defaults = map(self.key, [*self.names, *self.figures])
+        return [
+            Field(key, key, "label") if key in self.axes else fields.field_of(key)
+            for key in keys or [*self.axes, *defaults]
+        ]
+
+    def add(self, record: Record, shown: Record, identity: object = None) -> ListedRow:
+        row = ListedRow(record, {self.key(name): value for name, value in shown.items()})
+        row.identity = identity
+        if record.get(self.key("flops_partial")):
+            row.marks = dict.fromkeys(map(self.key, ("flops", "flops_per_s")), "≥{}")
+        self.rows.append(row)
+        return row
+
+
+def _timing(timing: Timing) -> ListedRows:
+    extras = [*_RATES, "total_peak_bytes", "peak_bytes", "device_s", "kernel_s", "runs"]
+    extras += ["first_call_s", "device"]
+    return ListedRows(
+        [ListedRow(timing.to_records()[0])], ["variant"], ["median_s", "iqr_s"], extras
+    )
+
+
+def _interval(record: Record) -> str | None:
+    low, high = record["ratio_low"], record["ratio_high"]
+    return None if low is None or high is None else f"{units.ratio(low)[:-1]}–{units.ratio(high)}"
+
+
+def _has_paired_ratio(sweep: Sweep) -> bool:
+    pairs = paired_and_plain_ratios(sweep, sweep.cells)
+    return any(units.ratio(paired) != units.ratio(plain) for paired, plain in pairs)
+
+
+def _sweep(sweep: Sweep, kind: str | None) -> ListedRows:
+    plotted = {"ratio": ["ratio"], "throughput": _RATES, "memory": ["total_peak_bytes"]}
+    figures = ["median_s", *plotted.get(kind or "", [])]
+    extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
+    extras += [] if sweep.axes else ["interval", "verdict"]
+    listing = ListedRows(
+        [], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0]
+    )
+    listing.has_paired_ratio = _has_paired_ratio(sweep)
+    if not sweep.axes:
+        listing.names, listing.variants = ["variant"], []
+    pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
+    for cell, record in zip(sweep.cells, sweep.to_records(), strict=True):
+        row = listing.add(
+            record, {"interval": _interval(record), "pays_after": pays_after.get(id(cell))}
+        )
+        row.error, row.skipped = cell.error, cell.skipped
+        if record["verdict"] == "unclear":
+            row.marks["ratio"] = "({})"
+        if cell.logged_uncompiled:
+            peaks = map(listing.key, ("total_peak_bytes", "peak_bytes"))
+            row.marks |= dict.fromkeys(peaks, "{} (uncompiled)")
+    return listing
+
+
+def _add_tree(
+    listing: ListedRows, tree: ModuleTree, records: Iterable[Record], depth: int | None
+) -> dict[RowKey, ListedRow]:
+    levels, added = levels_of(tree), {}
+    for row, record in zip(tree.rows, records, strict=True):
+        if depth is None or levels[row.key] <= depth:
+            status = None if row.status == "container" else row.status
+            shown = {"module": row.name, "status": status}
+            added[row.key] = listing.add(record, shown, (row.key, row.type))
+    return added
+
+
+def _tree(tree: ModuleTree, depth: int | None) -> ListedRows:
+    listing = ListedRows([], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS])
+    listing.spare = ["share", "self_s", "type"]
+    _add_tree(listing, tree, tree.to_records(), depth)
+    if all(row.backward_s is None for row in tree.rows):
+        listing.extras.remove("forward_s")
+    return listing
+
+
+def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> ListedRows:
+    extras = ["share", "exponent"] if selection.findings else ["share"]
+    extras += ["wait_s"]
+    extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
+    listing = ListedRows(
+        [], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants
+    )
+    listing.spare = ["type"]
+    records = iter(sweep.to_records())
+    for cell in sweep.cells:
+        own = [next(records) for _ in (cell.tree.rows if cell.tree else [cell])]
+        if sweep.x and selection.at is not None and cell.point[sweep.x] != selection.at:
+            continue
+        if cell.tree is None:
+            row = listing.add(own[0], {"module": None})
+            row.error, row.skipped = cell.error, cell.skipped
+            continue
+        fitted = exponents(sweep, cell)  # Unlike the records', these know their own error.
+        for key, row in _add_tree(listing, cell.tree, own, depth).items():
+            row.shown[listing.key("exponent")] = fitted.get(key)
+    return listing
+
+
+def _comparison(comparison: Comparison) -> ListedRows:
+    after = comparison.after
+    figures = ["before_s", "after_s", "ratio", "verdict"]
+    spare = ["after_s", "before_s"]
+    pairs = zip(comparison.rows, comparison.to_records(), strict=True)
+    if not isinstance(after, ModuleTree):
+        axes = list(after.axes) if isinstance(after, Sweep) else []
+        rows = [ListedRow(record) for _, record in pairs]
+        return ListedRows(rows, ["variant"], figures, [], axes, spare=spare)
+    extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
+    listing = ListedRows([], ["module"], figures, extras, spare=spare)
+    for change, record in pairs:
+        was = f" (was {change.before_type})" if change.before_type else ""
+        shown = {
+            "module": change_name(change),
+            "type": f"{record['type'] or ''}{was}",
+            "shared_before_s": change.before_shared_s,
+            "shared_after_s": change.after_shared_s,
+        }
+        listing.add(record, shown)
+    return listing
+
+
+def _operators(table: OpTable) -> ListedRows:
+    axes = list(table.rows[0].where) if table.rows else []
+    extras = ["calls", "flops_per_s", "bound", "efficiency", "flops", "bytes"]
+    if table.by:
+        listing = ListedRows(
+            [], [], ["time_s", "share"], extras, [a for a in table.by if a in axes]
+        )
+        listing.names = [name for name in table.by if name not in axes]
+        whole_s = sum(row.time_s for row in table.rows)
+        for total, record in zip(table.groups(), table.to_records(), strict=True):
+            # A figure may have yielded its name to an axis, or to a column that is grouped by.
+            shown = {
+                name: record.get(f"{name}_") for name in ("time_s", *extras) if f"{name}_" in record
+            }
+            listing.add(record, {**shown, "share": total.time_s / whole_s if whole_s else None})
+        return listing
+    extras = ["phase", *extras, "dtype", "axis"]
+    listing = ListedRows([], ["op", "module", "operands"], ["time_s", "share"], extras, axes)
+    listing.spare = ["operands", "share"]
+    if all(row.phase == "forward" for row in table.rows):
+        extras.remove("phase")
+    wholes: dict[object, float] = defaultdict(float)
+    for row in table.rows:
+        wholes[grid.key(row.where)] += row.time_s
+    for row, record in zip(table.rows, table.to_records(), strict=True):
+        whole_s = wholes[grid.key(row.where)]
+        in_place = " (in place)" if row.inplace and not row.op.endswith("_") else ""
+        shown = {
+            "op": operator_name(row) + in_place,
+            "operands": operands(row),
+            "module": module_name(row.model, row.module),
+            "share": row.time_s / whole_s if whole_s else None,
+        }
+        listing.add(record, shown)
+    return listing
+
+
+def _place(site: Site) -> tuple[str, str | None]:
+    if site.line:
+        return site.line.place, site.line.code
+    return "the backward pass" if site.phase == "backward" else "no line of yours", None
+
+
+def _allocations_by_line(log: AllocationLog) -> ListedRows:
+    groups: dict[tuple[str, str | None], list[Site]] = defaultdict(list)
+    for site in log.sites:
+        groups[_place(site)].append(site)
+    records: list[Record] = [
+        {
+            "line": line,
+            "code": code,
+            "tensors": sum(site.count for site in sites),
+            "allocated_bytes": sum(site.nbytes for site in sites),
+            "alive_bytes": sum(site.kept_bytes for site in sites),
+        }
+        for (line, code), sites in groups.items()
+    ]
+    records.sort(key=lambda record: -record["allocated_bytes"])
+    figures = ["tensors", "allocated_bytes", "alive_bytes"]
+    return ListedRows(
+        list(map(ListedRow, records)),
+        ["line", "code"],
+        figures,
+        [],
+        spare=["alive_bytes", "tensors"],
+    )
+
+
+def _lines(table: LineTable) -> ListedRows:
+    extras = ["calls", "backward_s", "function"]
+    listing = ListedRows(
+        [], ["file", "line", "code"], ["self_s", "total_s"], extras, spare=["total_s"]
+    )
+    for row, record in zip(table.rows, table.to_records(), strict=True):
+        function = passages.function_name(table, row)
+        listing.add(record, {"file": passages.short_file(row.file), "function": function})
+    return listing
+
+
+def _plain(result: Result, names: list[str], figures: list[str], extras: list[str]) -> ListedRows:
+    return ListedRows(list(map(ListedRow, result.to_records())), names, figures, extras)
+
+
+def _of_records(result: Result, selection: Selection, depth: int | None) -> ListedRows:
+    """A row for each record that is on show."""
+    match result:
+        case Timing():
+            return _timing(result)
+        case Sweep():
+            return _sweep(result, selection.kind)
+        case ModuleTree():
+            return _tree(result, depth)
+        case TreeSweep():
+            return _tree_sweep(result, selection, depth)
+        case Comparison():
+            return _comparison(result)
+        case OpTable():
+            return _operators(result)
+        case AllocationLog():
+            return _plain(result, ["id", "status"], ["nbytes"], [])
+        case LineTable():
+            return _lines(result)
+        case Timeline():
+            return _plain(result, ["name"], ["start_s", "duration_s"], ["track", "phase", "kind"])
+    raise TypeError(f"{type(result).__name__} is not an nbtime result")
+
+
+def _has(listing: ListedRows, columns: Sequence[str]) -> bool:
+    known = listing.fields()
+    return all(fields.find(known, name) for name in columns)
+
+
+def chosen(
+    result: Result, selection: Selection, depth: int | None, for_people: bool
+) -> tuple[ListedRows, list[Field]]:
+    """The rows on show, and the columns that the user named, if any.
+
+    An allocation log is listed by line for people, unless they name columns of its records.
+    """
+    names, others = selection.columns or (), []
+    if isinstance(result, AllocationLog) and (for_people or names):
+        by_line = _allocations_by_line(result)
+        others = by_line.fields()
+        if _has(by_line, names):
+            return by_line, _named(others, names, [])
+    listing = _of_records(result, selection, depth)
+    return listing, _named(listing.fields(), names, others)
+
+
+def _named(known: list[Field], names: Sequence[str], others: list[Field]) -> list[Field]:
+    found = {name: fields.find(known, name) for name in names}
+    missing = [name for name, one in found.items() if one is None]
+    for name in missing:
+        if not fields.find(others, name):
+            raise fields.refusal([*others, *known], name)
+    if missing:
+        raise UsageError(
+            f"The column {missing[0]!r} is a total by line, and cannot stand beside the columns "
+            "of single allocations."
+        )
+    return list(dict.fromkeys(filter(None, found.values())))
