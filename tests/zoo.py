@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import phase_calls
+from tests import zoo
 
 MS = 1e-3
 DIVERTED = (
@@ -186,3 +187,7 @@ def small_gpt2():
 
     sizes = {"n_layer": 6, "n_embd": 128, "n_head": 4, "vocab_size": 2000, "n_positions": 128}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+class ClockPerThread(zoo.FakeClock, threading.local):
+    """What one thread spends does not pass for the others, so that their times stay exact."""

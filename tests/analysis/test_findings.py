@@ -5,6 +5,7 @@ import pytest
 from pytest import approx
 
 from nbtime import Sweep, UsageError
+from tests.analysis.sweeps import line
 
 
 def published(table):
@@ -15,10 +16,6 @@ def published(table):
 
 def found(sweep, kind):
     return [finding for finding in sweep.findings if finding.kind == kind]
-
-
-def line(variant, cost, sizes=(1, 2, 4, 8, 16, 32), **columns):
-    return [{"n": n, "variant": variant, "median_s": cost(n), **columns} for n in sizes]
 
 
 def test_published_concatenation():

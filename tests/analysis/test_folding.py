@@ -42,14 +42,17 @@ def test_time_adds_up_in_every_view():
     tree = stack([1, 2, 2, 2, 9])
     assert sum(row.self_s for row, _ in folding.by_type(tree)) == approx(tree.total_s)
     assert sum(row.self_s for row in folding.by_self_time(tree)) == approx(tree.total_s)
-    for branch, _ in folding.walk(folding.fold(tree, 12)):
-        assert (
-            branch.time
-            == approx(
-                (branch.row.self_s or 0) + sum(c.time for c in branch.children if not c.is_listing)
-            )
-            or branch.is_listing
-        )
+    branches = [branch for branch, _ in folding.walk(folding.fold(tree, 12))]
+    summed = [branch for branch in branches if not branch.is_listing]
+    assert [branch.time for branch in summed] == approx(
+        [
+            (branch.row.self_s or 0) + sum(c.time for c in branch.children if not c.is_listing)
+            for branch in summed
+        ]
+    )
+    [(group, listing)] = [(b, c) for b in summed for c in b.children if c.is_listing]
+    assert len(listing.children) == 4
+    assert sum(member.time for member in listing.children) == approx(group.time)
 
 
 def test_the_headline_says_when_the_ranking_is_within_noise():

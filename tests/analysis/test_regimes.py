@@ -6,7 +6,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.notes import Code, Note
-from tests.analysis.test_findings import line
+from tests.analysis.sweeps import line
 from tests.zoo import Calls, cost
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.render.test_large import two_levels
+from tests.large_trees import two_levels
 
 TREE = two_levels(2, 2)
 TREE.rows[2].type = "NonDynamicallyQuantizableLinearWithAVeryLongNameThatIsCut"

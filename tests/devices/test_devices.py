@@ -44,7 +44,13 @@ def test_two_ranks_stay_in_step(job, tmp_path):
         pytest.skip("this torch cannot run FSDP2 on the CPU")
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", f"tests.capture.distributed.{job}", str(rank), str(tmp_path / "store")],
+            [
+                sys.executable,
+                "-m",
+                f"tests.capture.distributed.{job}",
+                str(rank),
+                str(tmp_path / "store"),
+            ],
             cwd=ROOT,
             env={**os.environ, **LOOPBACK},
             stdout=subprocess.PIPE,

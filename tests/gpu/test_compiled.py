@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 
 import nbtime
 from nbtime.notes import Code
-from tests.gpu.test_state import JOBS, Job
+from tests.gpu.jobs import JOBS, Job
 from tests.zoo import assert_identical
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import nbtime
 from tests import zoo
-from tests.notebook.test_sweeps import open_widgets
+from tests.notebook.controls import open_widgets
 
 CELLS = [
     "%optime -r2 -n1 x = t.step()",

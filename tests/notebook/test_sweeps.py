@@ -1,7 +1,6 @@
 import base64
 import threading
 
-import ipywidgets
 import pytest
 import torch
 from pytest import approx
@@ -9,37 +8,8 @@ from pytest import approx
 import nbtime
 from nbtime.notebook import display, host
 from nbtime.notebook.widgets.progress import Progress
+from tests.notebook.controls import Controls, open_widgets
 from tests.zoo import MS
-
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
-
-def open_widgets():
-    module = ipywidgets.widgets.widget
-    return module._instances if hasattr(module, "_instances") else ipywidgets.Widget.widgets
-
-
-class Controls:
-    def __init__(self, run):
-        (view,) = [output[WIDGET] for output in run.outputs if WIDGET in output]
-        top, bottom, self._view = open_widgets()[view["model_id"]].children
-        self.all = [*top.children, *bottom.children]
-        self.status = bottom.children[-1]
-
-    def __getitem__(self, start):
-        return next(
-            c
-            for c in self.all
-            if c.description.startswith(start) or start in getattr(c, "options", ())
-        )
-
-    @property
-    def html(self):
-        return self._view.outputs[0]["data"]["text/html"]
-
-    @property
-    def picture(self):
-        return self.html.split("base64,")[1].split('"')[0]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
 
 import nbtime
 from nbtime.notebook.parsing.line import OPTIONS
 from tests import samples
+from tests.project.doc_examples import ROOT, examples
 from tests.shell import Notebook
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from torch import nn
 
-from tests.project.test_docs import ROOT, examples
+from tests.project.doc_examples import ROOT, examples
 from tests.zoo import cost
 
 

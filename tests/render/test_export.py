@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pypdf
 import pytest
+import torch
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
@@ -133,8 +134,11 @@ def test_plotting_into_the_users_figure_follows_their_style(results):
 
 
 def test_the_caption_can_be_turned_off(results, tmp_path):
-    results["Timing"].save(tmp_path / "r.svg", caption=False)
-    assert not any("torch" in text for text in svg_text(tmp_path / "r.svg"))
+    for caption in (True, False):
+        results["Timing"].save(tmp_path / f"{caption}.svg", caption=caption)
+    captioned, plain = (set(svg_text(tmp_path / f"{caption}.svg")) for caption in (True, False))
+    assert f"torch {torch.__version__}" in " ".join(captioned - plain)
+    assert plain and not any("torch" in text for text in plain)
 
 
 def test_an_unknown_kind_of_plot(results):

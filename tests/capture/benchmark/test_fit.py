@@ -11,7 +11,7 @@ from torch import nn
 import nbtime
 from nbtime.options import Options
 from nbtime.stats import capacity
-from tests.capture.profilers.test_memory import log_of, mlp
+from tests.capture.profilers.allocation_logs import log_of, mlp
 
 pytestmark = pytest.mark.usefixtures("clock")
 

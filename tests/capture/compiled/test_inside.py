@@ -256,7 +256,7 @@ def test_a_graph_that_ddp_splits_at_its_buckets():
     finally:
         torch.distributed.destroy_process_group()
     assert self_times(tree) == {"model.module.a.1": (1, 2), "model.module.b.1": (3, 4)}
-    assert "compiled 1 graph" not in said(tree, Code.COMPILED_AGAIN)
+    assert "compiled 2 graphs again" in said(tree, Code.COMPILED_AGAIN)
 
 
 def lose_a_name(patch):

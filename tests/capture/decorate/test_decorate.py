@@ -13,7 +13,7 @@ from torch import nn
 import nbtime
 from nbtime.capture.core import session
 from tests import zoo
-from tests.zoo import Branches, Calls, Layer, Spin, assert_identical, cost, rows
+from tests.zoo import Branches, Calls, ClockPerThread, Layer, Spin, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(2)
@@ -239,10 +239,6 @@ def test_memory_stays_flat_over_100_000_steps():
     early = steps(5_000)
     assert steps(95_000) - early < 500
     assert rows(nbtime.tree(model))["0"]["calls"] == 100_000
-
-
-class ClockPerThread(zoo.FakeClock, threading.local):
-    """What one thread spends does not pass for the others, so that their times stay exact."""
 
 
 def test_threads_do_not_corrupt_it(monkeypatch):

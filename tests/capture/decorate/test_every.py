@@ -21,8 +21,7 @@ from nbtime.capture.decorate import call_sampler
 from nbtime.capture.torch_private import private
 from nbtime.notes import Code
 from tests import zoo
-from tests.capture.decorate.test_decorate import ClockPerThread
-from tests.zoo import MS, Branches, Calls, Layer, assert_identical, cost, rows
+from tests.zoo import MS, Branches, Calls, ClockPerThread, Layer, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(2)

@@ -15,7 +15,7 @@ from nbtime.capture.tracing import collectives
 from nbtime.notes import Code
 from nbtime.results.timeline import Interval
 from tests import simulated_ranks, zoo
-from tests.notebook.test_sweeps import Controls
+from tests.notebook.controls import Controls
 from tests.simulated_ranks import gathered, jittered
 from tests.zoo import MS, Layer, cost
 

@@ -13,15 +13,12 @@ from nbtime.capture.core import devices
 from nbtime.capture.profilers.memory import profiler
 from nbtime.capture.torch_private import private
 from nbtime.notes import Code
+from tests.capture.profilers.allocation_logs import log_of, mlp
 from tests.zoo import Calls, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 reads_graphs = pytest.mark.skipif(not private.CAN_READ_SAVED, reason="this torch cannot")
 BOOKKEEPING = 64  # Room for losses, step counts and other scalars.
-
-
-def mlp(width=64):
-    return nn.Sequential(nn.Linear(16, width, bias=False), nn.GELU(), nn.Linear(width, 16, False))
 
 
 def training(model, x):
@@ -33,10 +30,6 @@ def training(model, x):
         optimizer.step()
 
     return step
-
-
-def log_of(function, **options):
-    return nbtime.measure(function, memory=True, number=1, repeat=1, **options).allocations
 
 
 @reads_graphs

@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import nbtime
 from nbtime.notes import Code
-from tests.capture.tracing.test_tree import tree_of  # noqa: F401
 from tests.zoo import Calls, Layer, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -18,7 +17,7 @@ def said(result, code):
     return [note for note in result.notes if note.code is code]
 
 
-def test_only_the_outermost_shared_modules_that_ran_are_named(tree_of, tmp_path):  # noqa: F811
+def test_only_the_outermost_shared_modules_that_ran_are_named(tree_of, tmp_path):
     block, idle = nn.Sequential(Layer()), Layer()
     model = Calls(lambda self, x: self.b(self.a(x)), a=block, b=block, c=idle, d=idle, e=Layer())
     tree = tree_of(model, lambda m: m(X))
@@ -32,7 +31,7 @@ def test_only_the_outermost_shared_modules_that_ran_are_named(tree_of, tmp_path)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_is_named(tree_of, reentrant):  # noqa: F811
+def test_recomputation_is_named(tree_of, reentrant):
     def forward(self, x):
         return checkpoint(self.block, self.first(x), use_reentrant=reentrant)
 
@@ -43,7 +42,7 @@ def test_recomputation_is_named(tree_of, reentrant):  # noqa: F811
     assert ": model.block. " in said(tree, Code.RECOMPUTED)[0]
 
 
-def test_an_ordinary_model_earns_neither_note(tree_of):  # noqa: F811
+def test_an_ordinary_model_earns_neither_note(tree_of):
     tree = tree_of(nn.Sequential(Layer(), Layer()), lambda m: m(X).sum().backward())
     assert said(tree, Code.SHARED_MODULE) + said(tree, Code.RECOMPUTED) == []
 

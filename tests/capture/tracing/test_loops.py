@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import nbtime
-from tests.capture.tracing.test_steps import in_ms
+from tests.capture.tracing.trees import in_ms
 from tests.zoo import Layer, cost, named_rows
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -11,7 +11,7 @@ from torch import nn
 
 import nbtime
 from nbtime.capture.core import objects, tensor_info
-from tests.capture.tracing.test_tree import column, decorated, traced
+from tests.capture.tracing.trees import column, decorated, traced
 from tests.zoo import Calls, Layer, rows
 
 pytestmark = pytest.mark.usefixtures("clock")

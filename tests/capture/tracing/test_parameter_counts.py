@@ -6,11 +6,7 @@ from torch import nn
 
 from nbtime.analysis import folding
 from nbtime.results.tree import Row
-from tests.capture.tracing.test_tree import (
-    column,
-    decorated,
-    tree_of,  # noqa: F401
-)
+from tests.capture.tracing.trees import column, decorated
 
 pytestmark = [pytest.mark.usefixtures("clock"), pytest.mark.filterwarnings("ignore")]
 X = torch.ones(1, 4)
@@ -40,7 +36,7 @@ def scripted(module):
         (nn.ReLU, 0),
     ],
 )
-def test_unknown_is_not_zero_here_or_above(tree_of, make, expected):  # noqa: F811
+def test_unknown_is_not_zero_here_or_above(tree_of, make, expected):
     found = column(tree_of(nn.Sequential(make(), nn.LayerNorm(4)), lambda m: m(X)), "parameters")
     whole = None if expected is None else expected + 8
     assert [found[path] for path in ("0", "1", "")] == [(expected,), (8,), (whole,)]

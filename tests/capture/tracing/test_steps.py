@@ -12,16 +12,11 @@ import nbtime
 from nbtime.capture.tracing import backward
 from nbtime.capture.tracing.steps import step_log
 from nbtime.notes import Code
+from tests.capture.tracing.trees import in_ms
 from tests.zoo import MS, Branches, Layer, cost, named_rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(1)
-
-
-def in_ms(tree, *columns):
-    columns = [f"{column}_s" for column in columns]
-    found = [tuple(round(step[column] / MS, 3) for column in columns) for step in tree.steps]
-    return [values[0] for values in found] if len(columns) == 1 else found
 
 
 def slow_optimizer(model, **options):

@@ -8,32 +8,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbtime
+from tests.capture.tracing.trees import column
 from tests.zoo import MS, Branches, Calls, Layer, Spin, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(2)
-
-
-def traced(model, run):
-    return nbtime.profile(lambda: run(model), repeat=3)
-
-
-def decorated(model, run):
-    nbtime.decorate(model)
-    run(model)
-    nbtime.reset(model)
-    run(model)
-    return nbtime.tree(model)
-
-
-@pytest.fixture(params=[traced, decorated])
-def tree_of(request):
-    """Both ways to a tree must give the same rows."""
-    return request.param
-
-
-def column(tree, *names):
-    return {path: tuple(row[name] for name in names) for path, row in rows(tree).items()}
 
 
 @pytest.mark.parametrize(
