@@ -270,8 +270,8 @@ def tree(model: torch.nn.Module, samples: int | None = None) -> ModuleTree:
 
 
 def named_tree(model: torch.nn.Module, name: str, options: Options) -> ModuleTree:
-    decorated, accounts = _decoration(model)
-    result = accounts.tree(decorated, name)
+    decorated, counters = _decoration(model)
+    result = counters.tree(decorated, name)
     result.samples, result.depth = options.samples, options.depth
     return result
 

@@ -13,8 +13,8 @@ from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
 
-def _parcel(result: object, rank_count: int) -> Sweep | TreeSweep | str:
-    """What a rank sends. A complaint travels too, so that all ranks raise it and none waits."""
+def _payload(result: object, rank_count: int) -> Sweep | TreeSweep | str:
+    """What a rank sends: its result, or an error text, so that all raise and none waits."""
     if isinstance(result, torch.nn.Module):
         return "gave a model; for a decorated one, write gather(nbtime.tree(model))"
     if not isinstance(result, gathering.Gatherable):
@@ -44,12 +44,12 @@ def gather(result: gathering.Gatherable, group: Any = None) -> Sweep | TreeSweep
         group: the process group; by default the whole job
     """
     members = _members(group)
-    parcels: list[Any] = [_parcel(result, len(members))] * len(members)
+    payloads: list[Any] = [_payload(result, len(members))] * len(members)
     with session.without_collection(session.Undo()):
         if len(members) > 1:
-            distributed.all_gather_object(parcels, parcels[0], group)
-        by_rank = dict(sorted(zip(members, parcels, strict=True)))
-        for rank, parcel in by_rank.items():
-            if isinstance(parcel, str):
-                raise UsageError(f"Cannot gather: rank {rank} {parcel}.")
+            distributed.all_gather_object(payloads, payloads[0], group)
+        by_rank = dict(sorted(zip(members, payloads, strict=True)))
+        for rank, payload in by_rank.items():
+            if isinstance(payload, str):
+                raise UsageError(f"Cannot gather: rank {rank} {payload}.")
         return gathering.join(by_rank)

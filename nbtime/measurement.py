@@ -28,9 +28,9 @@ from nbtime.results.tree import ModuleTree
 
 
 class Audience:
-    """Whoever waits for a result. This one is a function's caller, and is shown nothing."""
+    """Callbacks that show a measurement's progress and result. The functions use these no-ops."""
 
-    #: Told between timed spans what comes next.
+    #: Notified between timed spans of what comes next.
     listener: Listener | None = None
 
     def sweep_starts(self, runner: Runner) -> list[Point]:
@@ -44,14 +44,14 @@ class Audience:
         """An error or an interrupt ends the measuring. `so_far` is what it gave, if anything."""
 
     def receive(self, result: Result) -> None:
-        """Comes before any file is written."""
+        """Called with the result, before any file is written."""
 
     def exits(self, ending: SystemExit) -> None:
         """The code called `sys.exit`, and its result has been delivered."""
         raise ending
 
     def cannot_write(self, path: Path, error: OSError) -> None:
-        """May raise an error of its own in place of this one."""
+        """Called when saving fails. May raise an error of its own in place of this one."""
 
 
 def check_earlier_tree(earlier: object) -> None:
@@ -60,7 +60,7 @@ def check_earlier_tree(earlier: object) -> None:
 
 
 def _interrupt_deferred() -> AbstractContextManager[None]:
-    """Inside matplotlib an interrupt can be swallowed, or turn into another error."""
+    """Defer an interrupt, which matplotlib could swallow or turn into another error."""
     return session.interrupt_deferred(Undo(), only_first=True)
 
 
@@ -79,7 +79,7 @@ class Measurement:
         as_sweep: bool = False,
         remarks: Sequence[Note] = (),
     ) -> Result:
-        """Gives a sweep where there are axes or several variants, or where `as_sweep` asks.
+        """Returns a sweep where there are axes or several variants, or where `as_sweep` asks.
 
         Any other result gets the `remarks` among its notes.
         """
@@ -161,7 +161,7 @@ class Measurement:
                 raise
 
     def _figure_kind(self, result: Result) -> str | None:
-        """Whoever asks for the memory, and saves a figure, wants that of the memory."""
+        """With `memory`, a saved figure is that of the memory."""
         has_log = isinstance(result, Timing | ModuleTree | Sweep) and result.allocations is not None
         return "memory" if self._options.memory and has_log else None
 

@@ -26,7 +26,7 @@ class Axis:
     name: str
     #: The values by label, in order.
     values: dict[Value, Any]
-    #: What to tell the user, if the way it was written suggests that they meant other values.
+    #: A warning, if the way it was written suggests that they meant other values.
     doubt: Note | None = None
 
     def size(self, label: Value) -> float | None:

@@ -1,4 +1,4 @@
-"""What differs between timing code and tracing it. A `Runner` leaves all that to a collector."""
+"""The interface behind which timing code and tracing it differ, for a `Runner`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeVar

@@ -19,7 +19,7 @@ from nbtime.notes import Code, Note
 
 
 class FirstCalls:
-    """Those of one point. They show its modules and devices, and whether the values agree."""
+    """Makes a point's first calls, to find its modules and devices and compare its values."""
 
     def __init__(self, point: PointRun) -> None:
         self._point = point
@@ -30,33 +30,32 @@ class FirstCalls:
     def make_all(self, run: Callable[[VariantRun], None]) -> None:
         """Call `run` for each variant from the same state, then silence the repeats to come."""
         point = self._point
-        point.agree()
+        point.coordinator.sync()
         for variant in point.variants:
             doing = "running the code" if point.options.once else "running the first call"
-            point.tell(Status(doing + point.of(variant)))
+            point.report(Status(doing + point.label(variant)))
             point.switch_to(variant)
             with point.attempt(variant):
-                with point.ranks.links.hearing_pairs(point.session.undo):
+                with point.coordinator.finding_peers(point.session.undo):
                     run(variant)
                 variant.has_made_first_call = True
-                point.agree()
             slow = not variant.compiled and (variant.first_call or 0.0) > point.options.max_call
             # A first call may load something. Whoever names a count of samples wants them.
             variant.is_slow = bool(variant.exit) or (slow and point.options.repeat is None)
         if point.interrupt:
             return
-        point.agree_on_variants()
+        point.start_sampling()
         self._called.clear()
         self._baseline = None
         if point.guard:
             point.program.mute(point.session.undo)
 
-    def meet(self, module: torch.nn.Module) -> None:
-        """Take note of a module that is about to be called."""
+    def on_module(self, module: torch.nn.Module) -> None:
+        """Register a module that is about to be called."""
         point = self._point
         if id(module) not in self._called:
             self._called[id(module)] = module
-            point.ranks.links.meet(module)
+            point.coordinator.on_module(module)
             if point.guard:
                 point.guard.meet(module)
 
@@ -66,7 +65,7 @@ class FirstCalls:
         call: Callable[[], Any],
         before: Callable[[], object] | None = None,
     ) -> None:
-        """Time `call`, a variant's first, and learn from it what reading could not tell."""
+        """Time a variant's first call, and observe what reading its code could not show."""
         point = self._point
         if not point.guard:
             return self._time_call(variant, call, before)
@@ -86,12 +85,12 @@ class FirstCalls:
         if before:
             before()
         with session.pause():
-            point.agree(lines_up=False)
+            point.coordinator.sync()
         allocations, counts = devices.allocation_counts(), private.compiler_counts()
         others = devices.in_use()
         for device in {*others, *point.used.used}:
             devices.wait(device)
-        with session.undo.scope(), variant.pace.of_calls(1, call):
+        with session.undo.scope(), point.coordinator.calls(call):
             self._time_compilation(variant)
             session.undo.set_attribute(session, "is_busy_elsewhere", point.threads.are_busy)
             start = session.now()
@@ -121,7 +120,7 @@ class FirstCalls:
         if variant.compiled:  # Reading the code does not find what a library compiles.
             private.require(private.Feature.COMPILED)
         variant.hit_recompile_limit = limits > counts[1]
-        self._judge_value(variant, value)
+        self._check_value(variant, value)
 
     def _time_compilation(self, variant: VariantRun) -> None:
         point = self._point
@@ -135,7 +134,7 @@ class FirstCalls:
             point.session.undo, lambda: starts.append(point.session.now()), ended
         )
 
-    def _judge_value(self, variant: VariantRun, value: object) -> None:
+    def _check_value(self, variant: VariantRun, value: object) -> None:
         if inspect.isgenerator(value):
             variant.notes.append(
                 Note(
@@ -143,7 +142,7 @@ class FirstCalls:
                     "The code gives a generator: only making it was timed, not running it.",
                 )
             )
-        # With `once` nothing is put back, so the variants do not start from the same state.
+        # With `once` nothing is restored, so the variants do not start from the same state.
         if (
             len(self._point.variants) < 2
             or self._point.options.once

@@ -1,22 +1,100 @@
-"""Choosing further sizes to log for `fit`, until its prediction settles."""
+"""Logging the memory of extra sizes for `fit`, until its prediction settles."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from nbtime.analysis import levels
+from nbtime.capture.benchmark import profiling
+from nbtime.capture.benchmark.axes import Axis
+from nbtime.capture.core import devices, scratch, session
+from nbtime.capture.distributed.coordinator import Coordinator
+from nbtime.errors import UsageError
+from nbtime.options import Options
+from nbtime.results import grid
+from nbtime.results.base import Point
+from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
 from nbtime.stats import capacity
 from nbtime.stats.capacity import Measured
 
-#: Each further size is at most this many times the largest so far, or less while predictions miss.
+#: Each extra size is at most this many times the largest so far, or less while predictions miss.
 GROWTH, CAREFUL_GROWTH = 4, 2
 #: The last one is this share of the answer, so that a prediction a little too high does no harm.
 APPROACH = 0.96
 MAX_SIZES = 8
-#: A prediction has settled when a further size moves it by less than this share.
+#: A prediction has settled when an extra size moves it by less than this share.
 SETTLED = 0.01
+#: Times one variant at one point. Returns a `Timing`, or None.
+_Measure = Callable[[session.Session, Point, str, Options], Any]
+
+
+def check_sizes(axes: Sequence[Axis]) -> None:
+    sizes = list(axes[0].values) if axes else []
+    if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
+        raise UsageError(
+            "fit needs a sweep whose first axis has two or more positive numbers, such as "
+            "batch=[2,4,8]. Three let it see growth that is faster than linear."
+        )
+
+
+@dataclasses.dataclass
+class ExtraSizes:
+    """Adds sizes that are not on the axis `x` to `sweep.further`."""
+
+    sweep: Sweep
+    x: Axis
+    options: Options
+    used: devices.Devices
+    coordinator: Coordinator
+
+    def log(self, where: Point, measure: _Measure) -> None:
+        """Log each variant's extra sizes in one finished slice of the sweep."""
+        for variant in self.sweep.variants:
+            cells = (
+                c for c in self.sweep.cells if c.variant == variant and grid.within(c.point, where)
+            )
+            seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
+            for _ in range(MAX_SIZES):
+                if not (size := self._choose(logged_sizes(self.sweep, variant, where), seconds)):
+                    break
+                log = functools.partial(self._log, measure, {self.x.name: size, **where}, variant)
+                if (took := session.run(log)) is None:
+                    break
+                seconds = took
+
+    def _choose(self, measured: list[Measured], seconds: float) -> int:
+        """The next size, or 0. `seconds` is what a call took at the largest size so far."""
+        size, room = 0, scratch.free_on(self.used.used)
+        if len(measured) > 1 and seconds * GROWTH <= self.options.max_call:
+            size = next_size(measured, self.options.fit, measured[0].peak + room // 2) or 0
+        return -int(self.coordinator.agree(-size)[0])  # The smallest, which all have room for.
+
+    def _log(
+        self, measure: _Measure, point: Point, variant: str, current: session.Session
+    ) -> float | None:
+        """Log one size. Returns the time of a call, or None if that fails."""
+        profilers: dict[str, Any] = {p.option: p.option == "memory" for p in profiling.PROFILERS}
+        options = dataclasses.replace(self.options, number=1, repeat=1, cold=False, **profilers)
+        size = point[self.x.name]
+        self.coordinator.start(f"the further size {size}")
+        current.undo.set_item(self.x.values, size, size)
+        try:
+            timing = measure(current, point, variant, options)
+        except Exception:  # The code need not work at a size that the user did not choose.
+            if self.coordinator.aborts_run:
+                raise
+            return None
+        if not (timing and (log := timing.allocations)):
+            return None
+        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
+        self.sweep.further.append(SweepCell(point=point, variant=variant, **memory))
+        return float(timing.median)
 
 
 def next_size(measured: Sequence[Measured], limit: int, room: int) -> int | None:
-    """None once there is no need for another, or no `room` for it in bytes."""
+    """The next size to log. None if no other is needed, or fits in `room` bytes."""
     answer = capacity.predicted(measured, limit)
     fitting = [size for size in measured if size.peak <= limit]
     if not (answer and fitting and all(isinstance(size.x, int) for size in measured)):

@@ -1,4 +1,4 @@
-"""One point of a measurement: set-up, the guard, the devices, and what its ranks agree on."""
+"""One point of a measurement: its set-up, state guard, devices and variants."""
 
 import contextlib
 import dataclasses
@@ -20,9 +20,7 @@ from nbtime.capture.core import devices, environment, objects, tensor_info
 from nbtime.capture.core.machine import Machine
 from nbtime.capture.core.session import Session
 from nbtime.capture.decorate import registry
-from nbtime.capture.distributed.catch_up import CollectiveCounter
-from nbtime.capture.distributed.coordinator import Ranks
-from nbtime.capture.distributed.failures import FailureScope
+from nbtime.capture.distributed.coordinator import Coordinator, RestartSampling
 from nbtime.capture.hooks import torch_events
 from nbtime.capture.hooks.threads import Threads
 from nbtime.capture.state import ownership
@@ -41,10 +39,6 @@ _CUDA_GRAPH = Note(
 )
 
 
-class StartAgain(BaseException):
-    """In the middle of the sampling, further ranks turned out to be linked or calls to differ."""
-
-
 class PointRun:
     """All variants at one point, from the set-up on.
 
@@ -57,13 +51,13 @@ class PointRun:
         program: Program,
         point: Mapping[str, Any],
         options: Options,
-        ranks: Ranks,
+        coordinator: Coordinator,
         wanted: Container[str],
         listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
-        self.ranks, self._listener = ranks, listener
-        self.tell(Status("setting up"))
+        self.coordinator, self._listener = coordinator, listener
+        self.report(Status("setting up"))
         self.reads: set[str] = set()
         self.variants: list[VariantRun] = []
         self.used = devices.Devices(options.device)
@@ -71,7 +65,7 @@ class PointRun:
         #: Made when the sampling starts.
         self.machine: Machine | None = None
         self.machine_conditions: dict[str, float] = {}
-        #: None with `once`, which puts nothing back.
+        #: None with `once`, which restores nothing.
         self.guard: StateGuard | None = None
         if not options.once:
             self.guard = StateGuard(
@@ -80,9 +74,9 @@ class PointRun:
                 self.threads,
                 program.namespace,
                 registry.checkpoint,
-                self._tell_of_copying,
+                self._report_copying,
             )
-        with ranks.links.hearing_pairs(session.undo):
+        with coordinator.finding_peers(session.undo):
             bound = self._set_up(point)
         self.work = program.work(point)
         with session.without_collection():
@@ -90,8 +84,6 @@ class PointRun:
             if self.guard:
                 self.guard.remember([variant.reach for variant in self.variants])
         self._others_follow = bool(point) or len(bound) > 1
-        #: How many ranks agreed on the state of the variants.
-        self._agreed_ranks = 1
         self.budget = options.budget
         #: Set while other points are still to be timed.
         self.postpones_profiles = False
@@ -100,11 +92,9 @@ class PointRun:
         self.interrupt: KeyboardInterrupt | None = None
         #: Whether the sampling came to its own end.
         self.has_sampled = False
-        #: Whether the samples so far are of calls that differed, and must be dropped.
-        self.starts_again = False
 
     def close(self) -> None:
-        """Let go of the user's objects, once the results and errors have been taken."""
+        """Release the user's objects, once the results and errors have been taken."""
         for variant in self.variants:
             variant.close()
         self.program, self.guard, self.interrupt = Program(), None, None
@@ -113,14 +103,14 @@ class PointRun:
     def has_listener(self) -> bool:
         return self._listener is not None
 
-    def tell(self, status: Status) -> None:
-        """Call it only between timed spans. What the listener takes is not part of the budget."""
+    def report(self, status: Status) -> None:
+        """Notify the listener, only between timed spans. Its time is not part of the budget."""
         if self._listener:
             with self.session.pause():
                 self._listener(status)
 
-    def _tell_of_copying(self, nbytes: int) -> None:
-        self.tell(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
+    def _report_copying(self, nbytes: int) -> None:
+        self.report(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
 
     @contextlib.contextmanager
     def until_interrupted(self) -> Iterator[None]:
@@ -131,11 +121,11 @@ class PointRun:
             if self.interrupt or not self.holds_interrupt:
                 raise
             with self.session.pause():
-                self.ranks.share(interrupt, FailureScope.RUN)
+                self.coordinator.share_interrupt(interrupt)
             self.interrupt = interrupt
 
-    def keeping_profile(self, variant: VariantRun, call: Callable[[], Any]) -> Callable[[], Any]:
-        """With `once`, an interrupted `call` returns, so that all that watches it ends as usual.
+    def interruptible_call(self, variant: VariantRun, call: Callable[[], Any]) -> Callable[[], Any]:
+        """With `once`, make `call` return on an interrupt, so that its profilers end as usual.
 
         Not in a sweep, where part of a run would be compared with whole ones.
         """
@@ -155,7 +145,7 @@ class PointRun:
     def results(
         self, build: Callable[[VariantRun], _Result], sampled: Container[VariantRun]
     ) -> dict[VariantRun, _Result]:
-        """Build one for each variant that is among the `sampled`, or is not to be repeated."""
+        """Build a result for each variant that was `sampled`, or needs only its first call."""
         self.has_sampled = not self.interrupt
         found: dict[VariantRun, _Result] = {}
         for variant in self.variants:
@@ -164,7 +154,7 @@ class PointRun:
                 continue
             with self.until_interrupted():
                 found[variant] = build(variant)
-            if variant not in found:  # This time no probe runs.
+            if variant not in found:  # This time no profiler runs.
                 found[variant] = build(variant)
         return {variant: result for variant, result in found.items() if not variant.error}
 
@@ -204,7 +194,7 @@ class PointRun:
                 return None
 
         until_exit = dataclasses.replace(code, call=call)
-        variant = VariantRun(until_exit, reach, used, CollectiveCounter(self.ranks), call)
+        variant = VariantRun(until_exit, reach, used, call)
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
@@ -237,8 +227,7 @@ class PointRun:
 
     def environment(self, variant: VariantRun) -> dict[str, Value | None]:
         conditions = environment.describe(variant.used)
-        if variant.pace.communicates and self.ranks.are_several:
-            conditions["ranks"] = self.ranks.count
+        conditions.update(self.coordinator.conditions(self.variants.index(variant)))
         if variant.resets_each_call:
             conditions["reset"] = True
         if variant.is_sustained:
@@ -250,32 +239,32 @@ class PointRun:
             conditions.pop("cpu_wait", None)
         return conditions
 
-    def agree(self, *numbers: float, lines_up: bool = True) -> list[float]:
-        """Meet the linked ranks, and give each number's largest value among them."""
-        agreed = self.ranks.largest(*numbers, lines_up=lines_up)
-        self.check_samples()
-        return agreed
+    def start_sampling(self, is_restart: bool = False) -> None:
+        for variant in self.variants:
+            variant.has_each = bool(variant.code.each) or variant.resets_each_call
+        self.coordinator.align(self, is_restart)
 
-    def check_samples(self) -> None:
-        """Raise StartAgain if the samples so far are of no use."""
-        if self.ranks.is_sampling and (self.starts_again or self.ranks.count != self._agreed_ranks):
-            raise StartAgain
-
-    def prepare(self, variant: VariantRun, lines_up: bool = True) -> None:
-        """Before a later call. No rank goes on alone into code that may communicate."""
+    def prepare(self, variant: VariantRun, is_timed: bool = True) -> None:
+        """Do the untimed work before a later call. It may fail, or communicate."""
         if variant.has_each:
-            self.agree(lines_up=False)
+            self.coordinator.sync()
         variant.prepare()
-        if variant.has_each:
-            self.agree(lines_up=lines_up)
+        if not is_timed:
+            self.coordinator.sync()
+        elif variant.has_each:
+            self.coordinator.agree()
 
     @contextlib.contextmanager
     def later_calls(self, variant: VariantRun, count: int) -> Iterator[None]:
-        """Round one sample of so many calls, and the meeting that follows it."""
+        """Wraps one sample of `count` calls, and logs their work.
+
+        Raises RestartSampling if they failed, and resetting the state before each call avoids that.
+        Unless this process is alone, the block must end with `Coordinator.agree`.
+        """
         assert self.guard and variant.work
         self.switch_to(variant)
-        before = self.guard.events.copy()
-        with self.attempt(variant):
+        before, must_restart = self.guard.events.copy(), False
+        with self.attempt(variant, agrees=True):
             try:
                 yield
             except UsageError:
@@ -283,28 +272,34 @@ class PointRun:
             except (Exception, SystemExit) as error:
                 logs = [other.work for other in self.variants if other.work]
                 calls = count + sum(1 + sum(made for made, _ in log.samples) for log in logs)
-                if self.ranks.are_several or not resets.cures(self.guard, variant, error, calls):
+                may_try = self.coordinator.is_alone
+                if not (may_try and resets.avoids_error(self.guard, variant, error, calls)):
                     raise
                 self._reset_everything(variant, hides_new_files=True)
+                must_restart = True
             else:
                 variant.work.add_sample(count, self.guard.events - before)
                 self.guard.sample_ends()
         if variant.accumulating and variant.work.has_stepped and not self.options.backward:
             variant.accumulating = []  # It accumulates on purpose.
+        if must_restart:
+            raise RestartSampling
+        self.coordinator.check_restart()
 
     def choose_resets(self) -> None:
-        """Linked ranks could not agree on the calls that this takes."""
-        for variant in self.active() if self.guard and not self.ranks.are_several else ():
+        """Choose the reset of each variant that does not train. That takes extra calls."""
+        for variant in self.active() if self.guard and self.coordinator.is_alone else ():
             assert self.guard and variant.work
             has_changes = variant.work.state_changes() or self.guard.files.backups
             if has_changes and not variant.work.first_events:
                 self.switch_to(variant)
-                resets.choose(self.guard, variant, functools.partial(self._time_a_call, variant))
-        self.starts_again = False
+                time_a_call = functools.partial(self._time_a_call, variant)
+                with contextlib.suppress(RestartSampling):  # There are no samples yet.
+                    resets.choose(self.guard, variant, time_a_call)
 
     def _time_a_call(self, variant: VariantRun) -> float | None:
         took = None
-        with self.later_calls(variant, 1), variant.pace.of_calls(1, variant.whole_call):
+        with self.later_calls(variant, 1), self.coordinator.calls(variant.whole_call):
             variant.prepare()
             variant.used.wait()
             start = self.session.now()
@@ -315,30 +310,30 @@ class PointRun:
         return took
 
     def check_calls(self, variant: VariantRun, times: Sequence[float]) -> None:
-        """Raise StartAgain if the later calls differed, and resetting state may mend that."""
+        """Raise RestartSampling if the later calls differed, and resetting state may mend that."""
         assert self.guard and variant.work
         if variant.work.first or variant.work.first_events:
             self.switch_to(variant)
         work, later = variant.work, median(times or [0.0])
         times = () if variant.is_sustained else times  # Such calls are known to differ.
         do_differ = resets.calls_differ(variant, times)
-        if times and not (do_differ or self.ranks.are_several):
+        if times and not do_differ and self.coordinator.is_alone:
             time_a_call = functools.partial(self._time_a_call, variant)
             do_differ = resets.did_more_at_first(self.guard, variant, later, time_a_call)
-        if self.agree(do_differ, lines_up=False)[0]:
+        if self.coordinator.any(do_differ):
             if has_finished := work.passes_have_changed():
                 self.guard.adopt_records(work.used_up())
             self._reset_everything(
                 variant, has_finished or work.has_slowed(variant.first_call, later)
             )
-            raise StartAgain
+            raise RestartSampling
 
     def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:
-        """An object that goes back only from now on was shared by all the variants until now."""
+        """Reset all variants if an object is restored only from now on: they all shared it."""
         assert self.guard
-        for one in self.active() if self.guard.adopt_all() or self.ranks.are_several else [variant]:
+        affects_all = self.guard.adopt_all() or not self.coordinator.is_alone
+        for one in self.active() if affects_all else [variant]:
             resets.reset_everything(self.guard, one, hides_new_files)
-        self.starts_again = True
 
     def finish_sampling(self, variant: VariantRun, times: Sequence[float]) -> None:
         """Note whether the later calls, which took these times, did what the first did."""
@@ -349,22 +344,21 @@ class PointRun:
             variant.notes += itertools.islice(filter(None, notes), 1)
 
     @contextlib.contextmanager
-    def attempt(self, variant: VariantRun) -> Iterator[None]:
-        """Keep an error in the user's code with its variant, so that the others go on.
+    def attempt(self, variant: VariantRun, agrees: bool = False) -> Iterator[None]:
+        """Store an error in the user's code on its variant, so that the other variants go on.
 
-        The block must end with a meeting, at which the variant then fails on all linked ranks.
+        For `agrees`, see `Coordinator.variant`.
         """
-        self.ranks.place["variant"] = f"variant {self.variants.index(variant) + 1}"
         try:
             refusing = self.guard.refusing() if self.guard else contextlib.nullcontext()
-            with self.ranks.sharing(FailureScope.VARIANT), refusing:
+            with self.coordinator.variant(self.variants.index(variant), agrees), refusing:
                 yield
         except UsageError:
             raise
         except Exception as error:
             if self.interrupt:  # None of the user's code has run since.
                 raise
-            if self.ranks.extent > FailureScope.VARIANT:
+            if self.coordinator.aborts_point:
                 raise
             if variant.has_made_first_call and not isinstance(error, RankError):
                 add_hint(
@@ -372,32 +366,12 @@ class PointRun:
                     "The first run worked and a later one failed. If the code uses something up "
                     f"or makes it grow, {self.program.repeat_hint}.",
                 )
-            # Other variants, or the state that goes back, may need the memory that its frames hold.
+            # Other variants, or restoring the state, may need the memory that its frames hold.
             if self._others_follow or (self.guard and "memory" in repr(error).lower()):
                 traceback.clear_frames(error.__traceback__)
             variant.error = error
             variant.code.reset()
-        finally:
-            self.ranks.place.pop("variant", None)
 
-    def agree_on_variants(self) -> None:
-        self._agreed_ranks, self.starts_again = self.ranks.count, False
-        for variant in self.variants:
-            prepares = bool(variant.code.each) or variant.resets_each_call
-            own = variant.is_slow, prepares, bool(variant.error), not variant.error
-            variant.is_slow, variant.has_each, fails, works = map(bool, self.agree(*own))
-            if fails and works:  # It failed before these ranks knew of each other.
-                self._share_failure(variant)
-        if not self.options.once:
-            self.ranks.choose_starting_lines(self.used)
-        self.budget = self.agree(self.budget)[0]
-
-    def _share_failure(self, variant: VariantRun) -> None:
-        with self.attempt(variant):
-            if variant.error:
-                raise variant.error
-            self.agree()
-
-    def of(self, variant: VariantRun) -> str:
-        """Words that name a variant in a status, if there are several."""
+    def label(self, variant: VariantRun) -> str:
+        """A suffix that names the variant in a status, if there are several."""
         return f" of {variant.code.name}" if len(self.variants) > 1 else ""

@@ -1,4 +1,4 @@
-"""Runs that look inside the code, each under one of the probes."""
+"""Running the code under the profilers that the options ask for."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ PROFILERS: tuple[type[Profiler], ...] = (
     TimelineProfiler,
     OperatorProfiler,
 )
-#: A probe that takes several runs gets as many as fit in this time.
+#: A profiler that takes several runs gets as many as fit in this time.
 EXTRA_RUNS_S = 0.25
 
 
@@ -64,7 +64,7 @@ def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class ProfilerRuns:
-    """Runs one variant under the probes that the options ask for."""
+    """Runs one variant under each profiler, and collects their results."""
 
     def __init__(
         self, point: PointRun, variant: VariantRun, tracer: StatementTracer, call: Callable[[], Any]
@@ -74,12 +74,12 @@ class ProfilerRuns:
         self._profilers = wanted_profilers(point.options)
         self._tracer = tracer
         self._optimizer_bytes = roles.optimizer_bytes(variant.reach) if point.options.memory else 0
-        #: The probes' results, by the field of a timing or tree that each fills.
+        #: The results, by the field of a timing or tree that each fills.
         self.results: dict[str, Any] = {}
 
     @property
     def shares_first_call(self) -> bool:
-        """With `once`, the only run must serve the timing and the probes."""
+        """With `once`, the only run must serve the timing and the profilers."""
         return self._point.options.once and bool(self._profilers)
 
     @property
@@ -98,11 +98,11 @@ class ProfilerRuns:
     def shared_first_call(self, first_calls: FirstCalls) -> None:
         text = f"The code ran once, so its times include the cost of {self._titles}."
         self._variant.notes.append(Note(Code.SHARED_RUN, text))
-        with self._watched(self._profilers) as call:
+        with self._profiled(self._profilers) as call:
             first_calls.time(self._variant, call)
 
     def extra_runs(self, call_s: float) -> None:
-        """Run again for each probe, now that the timing is over and has found `call_s`."""
+        """Run again for each profiler, now that the timing is over and has found `call_s`."""
         point, variant, code = self._point, self._variant, self._variant.code
         if variant.is_slow and self._profilers and not self.shares_first_call:
             remedy = "Use --once" if variant.exit else "Raise max-call"
@@ -114,29 +114,29 @@ class ProfilerRuns:
         if not (self._profilers and point.is_active(variant)):
             return
         postpones = point.postpones_profiles and bool(events.recorded_devices(variant.used))
-        is_too_early, affordable = point.agree(postpones, EXTRA_RUNS_S // max(call_s, 1e-9))
+        is_too_early, affordable = point.coordinator.agree(
+            postpones, EXTRA_RUNS_S // max(call_s, 1e-9)
+        )
         point.switch_to(variant)
         with point.attempt(variant):
             for profiler in self._profilers:
                 if profiler.profiles and is_too_early:
                     variant.awaits_profile = True
                     continue
-                point.tell(Status(f"recording {profiler.title.lower()}{point.of(variant)}"))
-                with self._without_leaks(profiler), self._watched([profiler], call_s) as call:
+                point.report(Status(f"recording {profiler.title.lower()}{point.label(variant)}"))
+                with self._without_leaks(profiler), self._profiled([profiler], call_s) as call:
                     for _ in range(max(1, min(profiler.max_runs, int(affordable)))):
                         code.reset()
-                        point.prepare(variant, lines_up=False)
-                        point.agree(lines_up=False)
-                        with variant.pace.of_calls(1, self._call):
+                        point.prepare(variant, is_timed=False)
+                        with point.coordinator.calls(self._call):
                             call()
                 code.reset()
-                point.agree()
         if log := self.results.get("allocations"):
             log.notes += self._new_optimizer_state()
             variant.notes += self._leaks(log)
 
     def _without_leaks(self, profiler: type[Profiler]) -> contextlib.AbstractContextManager[None]:
-        """What the repeats have piled up is no part of one call's memory."""
+        """Hide what the samples have leaked, which is no part of one call's memory."""
         guard, work = self._point.guard, self._variant.work
         if profiler is not AllocationProfiler or not (guard and work and work.leaks):
             return contextlib.nullcontext()
@@ -163,8 +163,8 @@ class ProfilerRuns:
                 "The log is of a later step, and its total includes that.",
             )
 
-    def _under(self, profilers: list[Profiler]) -> Callable[[], Any]:
-        """The call inside the probes that need no tracer, the tracer, and the other probes."""
+    def _wrapped(self, profilers: list[Profiler]) -> Callable[[], Any]:
+        """The call, wrapped in the profilers that need no tracer, the tracer, and the rest."""
         layers = [profiler.run for profiler in profilers if not profiler.needs_modules]
         outer = [profiler.run for profiler in profilers if profiler.needs_modules]
         if outer or self.shares_first_call:
@@ -175,10 +175,10 @@ class ProfilerRuns:
         return call
 
     @contextlib.contextmanager
-    def _watched(
+    def _profiled(
         self, kinds: list[type[Profiler]], call_s: float | None = None
     ) -> Iterator[Callable[[], Any]]:
-        """Gives the call under these probes, and afterwards takes their results."""
+        """Yields the call under these profilers, and afterwards collects their results."""
         session, tracer, used = self._point.session, self._tracer, self._variant.used
         target = ProfiledCode(
             session,
@@ -193,14 +193,16 @@ class ProfilerRuns:
         )
         with session.undo.scope():
             profilers = [kind(target) for kind in kinds]
-            yield self._under(profilers)
+            yield self._wrapped(profilers)
             used.wait()
         for profiler in profilers:
             result = self.results[profiler.field] = profiler.result()
             result.environment = self._point.environment(self._variant)
             result.source = self._point.program.source
             self.results.update(profiler.further_fields())
-            del profiler.target  # A probe and its profiler are a cycle, which would hold the code.
+            del (
+                profiler.target
+            )  # A profiler and its recording are a cycle, which would hold the code.
 
 
 class LogAllocations:

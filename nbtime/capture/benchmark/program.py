@@ -44,7 +44,7 @@ class BoundVariant:
     functions: Sequence[types.FunctionType] = ()
 
     def emptied(self) -> "BoundVariant":
-        """One that holds nothing of the user's, and runs nothing."""
+        """A copy that holds nothing of the user's, and runs nothing."""
         return BoundVariant(name=self.name, scope=Scope(), call=_nothing, loop=lambda _: None)
 
 
@@ -57,7 +57,7 @@ class Program:
     namespace: Mapping[str, Any]
     #: What to suggest when code works once and then fails.
     repeat_hint: str
-    #: What to tell the user, if the way it was written suggests that they meant other code.
+    #: Warnings, if the way it was written suggests that they meant other code.
     doubts: Sequence[Note] = ()
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
@@ -65,13 +65,13 @@ class Program:
         raise NotImplementedError
 
     def keep_names(self, undo: Undo) -> None:
-        """Have the names that the code assigns put back."""
+        """Arrange to restore the names that the code assigns."""
 
     def pin(self, names: Iterable[str]) -> None:
         """From now on, run with what these global variables hold at present, while that lives."""
 
     def pinned(self) -> Mapping[str, Any]:
-        """Those values. Refuses if one of them is gone."""
+        """The values that `pin` kept. Raises if one of them is gone."""
         return {}
 
     def prepare(self, point: Mapping[str, Any]) -> list[BoundVariant]:

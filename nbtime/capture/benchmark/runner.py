@@ -8,31 +8,30 @@ import itertools
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 
 from nbtime import units
-from nbtime.analysis import levels
 from nbtime.capture.benchmark import axes as axes_module
-from nbtime.capture.benchmark import fitting, profiling, requirements
+from nbtime.capture.benchmark import fitting, profiling
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.benchmark.collector import Collector
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.program import Program
 from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.benchmark.variant import VariantRun
-from nbtime.capture.core import devices, environment, scratch, session
-from nbtime.capture.distributed.coordinator import Ranks
-from nbtime.capture.distributed.failures import FailureScope
+from nbtime.capture.core import devices, environment, session
+from nbtime.capture.distributed import coordinator
+from nbtime.capture.torch_private import private
+from nbtime.capture.torch_private.features import Feature
 from nbtime.errors import UsageError, add_hint, one_line
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
 from nbtime.results.note_merger import NoteMerger
-from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
-from nbtime.stats.capacity import Measured
+from nbtime.results.sweep import Sweep
 
 _FELL_BACK = Note(
     Code.FELL_BACK,
@@ -58,10 +57,10 @@ class Runner:
             self.axes.append(axes_module.make("threads", options.threads))
         axes_module.check(self.axes, collector.columns)
         if options.fit is not None:
-            _check_sizes_to_fit(self._user_axes)
+            fitting.check_sizes(self._user_axes)
         if options.device is not None:
             devices.parse(options.device)
-        requirements.check_run(options, collector.feature)
+        _require_features(options, collector.feature)
         profiling.refuse_inside_profiler(options)
         self._collector = collector(
             axes={axis.name: list(axis.values) for axis in self.axes},
@@ -73,11 +72,11 @@ class Runner:
         self.result = self._collector.sweep
         self._done: set[object] = set()
         self._errors: dict[str, Exception] = {}
-        #: For each variant and combination of the further axes, the smallest size found too slow.
+        #: For each variant and combination of the other axes, the smallest size found too slow.
         self._too_slow: dict[tuple[str, object], float] = {}
         self._changes: list[Note] = []
         self._fallen_back: set[str] = set()
-        self._remarks = NoteMerger(name_variants=len(program.variants) > 1)
+        self._notes = NoteMerger(name_variants=len(program.variants) > 1)
         #: The global variables that the code reads.
         self.reads: set[str] = set()
         self._used = devices.Devices()
@@ -91,8 +90,8 @@ class Runner:
         self._interrupt: KeyboardInterrupt | None = None
         #: The first `sys.exit` of the code, to be raised once the result is safe.
         self.exit: SystemExit | None = None
-        #: Made anew for each call of `measure`.
-        self._ranks: Ranks
+        #: Replaced for each call of `measure`.
+        self._coordinator = coordinator.Coordinator()
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
@@ -118,77 +117,40 @@ class Runner:
         listener: Listener | None = None,
         keeps_partial: bool = False,
     ) -> None:
-        """An interrupted point stays unmeasured, unless `keeps_partial` keeps its samples."""
+        """Measure these points. An interrupted one is dropped, unless `keeps_partial` is set."""
         points = list(points)
         self._listener, self._keeps_partial, self._interrupt = listener, keeps_partial, None
         self._postpones_profiles = len(points) > 1
-        self._ranks = Ranks(self._options.group, holds_interrupts=not self._options.once)
-        with self._ranks.together():
+        profilers = [profiler.option for profiler in profiling.PROFILERS]
+        self._coordinator = coordinator.create(self._options, len(self.result.variants), profilers)
+        with self._coordinator.run():
             self._measure_all(points, after_each)
 
     def _measure_all(self, points: list[Point], after_each: Callable[[], None] | None) -> None:
-        request = _request(self._options, len(self.result.variants))
         for number, point in enumerate(points, 1):
-            self._ranks.place = {"request": request, "point": f"point {number}"}
-            session.run(functools.partial(self._measure, point=point))
+            session.run(functools.partial(self._measure, point=point, number=number))
             if self._interrupt:
                 raise self._interrupt
             if after_each:
                 after_each()
         if self._options.fit and points and not self._options.once:
-            self._log_further_sizes(points)
+            extra_sizes = fitting.ExtraSizes(
+                cast(Sweep, self.result), self.axes[0], self._options, self._used, self._coordinator
+            )
+            for where in grid.slices(self.result):
+                if any(grid.within(p, where) for p in points) and not self.missing(where):
+                    extra_sizes.log(where, self._measure_aside)
         while self._unprofiled:
             session.run(self._profile_next)
             if after_each:
                 after_each()
 
-    def _log_further_sizes(self, points: list[Point]) -> None:
-        sweep, x = self.result, self.axes[0].name
-        assert isinstance(sweep, Sweep)
-        slices = [
-            where for where in grid.slices(sweep) if any(grid.within(p, where) for p in points)
-        ]
-        for where, variant in itertools.product(slices, sweep.variants):
-            cells = (c for c in sweep.cells if c.variant == variant and grid.within(c.point, where))
-            seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
-            for _ in range(0 if self.missing(where) else fitting.MAX_SIZES):
-                size = self._further_size(logged_sizes(sweep, variant, where), seconds)
-                # Every rank must have room for it.
-                if not (size := -int(self._ranks.largest(-size)[0])):
-                    break
-                log = functools.partial(self._log, point={x: size, **where}, variant=variant)
-                if (took := session.run(log)) is None:
-                    break
-                seconds = took
-
-    def _further_size(self, measured: list[Measured], seconds: float) -> int:
-        """0 for none. `seconds` is what a call took at the largest size so far."""
-        limit, room = self._options.fit, scratch.free_on(self._used.used)
-        if len(measured) < 2 or seconds * fitting.GROWTH > self._options.max_call:
-            return 0
-        return fitting.next_size(measured, limit, measured[0].peak + room // 2) or 0
-
-    def _log(self, current: session.Session, point: Point, variant: str) -> float | None:
-        """Log a size that is not on the axis. Gives the time of a call, or None if that fails."""
-        profilers: dict[str, Any] = {profiler.option: False for profiler in profiling.PROFILERS} | {
-            "memory": True
-        }
-        options = dataclasses.replace(self._options, number=1, repeat=1, cold=False, **profilers)
-        self._ranks.place["point"] = f"the further size {point[self.axes[0].name]}"
-        current.undo.set_item(self.axes[0].values, size := point[self.axes[0].name], size)
-        try:
-            with self._point_run(current, point, [variant], options) as run:
-                timings = list(self._collector.measure(run).values())
-        except Exception:  # The code need not work at a size that the user did not choose.
-            if self._ranks.has_ended:
-                raise
-            return None
-        timing: Any = next(iter(timings), None)
-        if not (timing and (log := timing.allocations)):
-            return None
-        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
-        cast(Sweep, self.result).further.append(SweepCell(point=point, variant=variant, **memory))
-        return float(timing.median)
+    def _measure_aside(
+        self, current: session.Session, point: Point, variant: str, options: Options
+    ) -> Result | None:
+        """Measure a point that does not join the result."""
+        with self._point_run(current, point, [variant], options) as run:
+            return next(iter(self._collector.measure(run).values()), None)
 
     def raise_if_hopeless(self) -> None:
         """Raise the first error of a variant that failed at every point of the grid."""
@@ -206,7 +168,7 @@ class Runner:
         return len(self._unprofiled)
 
     def note_change(self, names: Sequence[str]) -> None:
-        """These have changed since the last point, so the points to come time other code."""
+        """Note that these variables have changed, so that later points time other code."""
         text = (
             f"{units.listing(names)} changed after the earlier points were measured, so times "
             "before and after cannot be compared. Run the cell again to measure all anew."
@@ -233,17 +195,18 @@ class Runner:
         return x.size(point[x.name]) if x else None
 
     def _skipped(self, point: Point) -> list[str]:
-        """The variants for which a smaller size was too slow, on any rank."""
+        """The variants for which a smaller size was too slow."""
         size, names = self._size(point), self.result.variants
         own = [
             size is not None and size > self._too_slow.get(self._slow_key(name, point), size)
             for name in names
         ]
-        return list(itertools.compress(names, self._ranks.largest(*own)))
+        return list(itertools.compress(names, self._coordinator.agree(*own)))
 
-    def _measure(self, current: session.Session, point: Point) -> None:
+    def _measure(self, current: session.Session, point: Point, number: int) -> None:
         if self.has_measured(point):
             return
+        self._coordinator.start(f"point {number}")
         skipped = self._skipped(point)
         outcomes: dict[str, Result | Exception] = {}
         if len(skipped) < len(self.result.variants):
@@ -264,29 +227,29 @@ class Runner:
     def _point_run(
         self, current: session.Session, point: Point, variants: list[str], options: Options
     ) -> Iterator[PointRun]:
-        ranks, closing = self._ranks, session.Undo()
+        closing = session.Undo()
         current.undo.push(closing.unwind)  # Only once the caller has read the run.
-        with ranks.ending_together(FailureScope.POINT), current.undo.scope():
-            current.undo.push(ranks.forget_starting_lines)
+        with self._coordinator.point(), current.undo.scope():
             if options.threads:
                 before = torch.get_num_threads()
                 current.undo.push(lambda: torch.set_num_threads(before))
                 count = point["threads"] if options.sweeps_threads else options.threads[0]
                 torch.set_num_threads(int(count))
             values = axes_module.values_at(self._user_axes, point)
-            run = PointRun(current, self.program, values, options, ranks, variants, self._listener)
+            run = PointRun(
+                current, self.program, values, options, self._coordinator, variants, self._listener
+            )
             closing.push(run.close)
             yield run
 
     def _profile_next(self, current: session.Session) -> None:
-        """Set a timed point up again, for the probes that were postponed."""
+        """Set a timed point up again, for the profilers that were postponed."""
         point, variants = self._unprofiled[0]
         options = dataclasses.replace(
             self._options, number=1, repeat=1, cold=False, memory=False, fit=None, lines=False
         )
         self._has_profiled = True
-        self._ranks.place["point"] = f"{len(self._unprofiled)} points to profile"
-        self._ranks.largest()
+        self._coordinator.start(f"{len(self._unprofiled)} points to profile")
         errors: dict[str, Exception]
         try:
             with self._point_run(current, point, variants, options) as run:
@@ -294,23 +257,23 @@ class Runner:
                     self._collector.add_profile(point, variant.code.name, result)
             errors = {v.code.name: v.error for v in run.variants if v.error}
         except Exception as error:  # in the set-up
-            if self._ranks.has_ended:
+            if self._coordinator.aborts_run:
                 raise
             errors = dict.fromkeys(variants, error)
         for name, failure in errors.items():
             text = f"It was timed, but profiling it failed with {one_line(failure)}"
-            self._remarks.add(name, point, Note(Code.PROBES_SKIPPED, text, cause(failure)))
-        said = set(map(code_of, self.result.notes))
+            self._notes.add(name, point, Note(Code.PROBES_SKIPPED, text, _cause(failure)))
+        known = set(map(code_of, self.result.notes))
         for note in current.notes:
-            if note.code not in said:
-                self._remarks.add(variants[0], point, note)
+            if note.code not in known:
+                self._notes.add(variants[0], point, note)
         del self._unprofiled[0]
         self._write_notes()
 
     def _collect(
         self, current: session.Session, point: Point, variants: list[str]
     ) -> tuple[PointRun, Mapping[VariantRun, Result]]:
-        """Raises an interrupt that left no result, and holds one that did."""
+        """Measure one point. An interrupt is raised if it left no result, and otherwise held."""
         run = None
         results: Mapping[VariantRun, Result] = {}
         try:
@@ -323,12 +286,12 @@ class Runner:
                 raise
             run.interrupt = run.interrupt or interrupt  # Results outlive one in the restoring.
         except Exception as error:
-            # An interrupt inside nbtime's own accounting may leave too little for a result.
+            # An interrupt inside nbtime's own bookkeeping may leave too little for a result.
             if not (run and run.interrupt):
                 raise
             add_hint(run.interrupt, f"After the interrupt, nbtime met {one_line(error)}")
         if run.interrupt and not results:
-            if not self.axes and (known := first_calls(run.variants)):
+            if not self.axes and (known := _first_call_times(run.variants)):
                 add_hint(run.interrupt, known)
             raise run.interrupt
         self._interrupt = run.interrupt
@@ -346,7 +309,7 @@ class Runner:
             raise
         except Exception as error:  # in the set-up
             _add_notes(error, current)
-            if self._ranks.has_ended:
+            if self._coordinator.aborts_run:
                 raise
             if self.axes:
                 traceback.clear_frames(error.__traceback__)
@@ -364,7 +327,7 @@ class Runner:
             if variant not in results:
                 continue
             outcomes[name] = result = results[variant]
-            cut = [note(run, variant)] if run.interrupt else []
+            cut = [_interrupt_note(run, variant)] if run.interrupt else []
             result.notes = leading_first([*cut, *result.notes, *current.notes, *self._changes])
             if self._has_profiled:
                 result.notes.append(_AFTER_PROFILING)
@@ -391,7 +354,7 @@ class Runner:
                 outcome.__traceback__ = None
             error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
             text = " · ".join([f"Failed with {error}", *hints])
-            notes = [Note(Code.FAILED, text, topic=cause(outcome))]
+            notes = [Note(Code.FAILED, text, topic=_cause(outcome))]
             self._collector.add(point, variant, None, error=error)
         else:
             notes = outcome.notes
@@ -406,13 +369,13 @@ class Runner:
                 self.result.environment.pop(of_one_point, None)
             self._collector.add(point, variant, outcome)
         for note in notes:
-            self._remarks.add(variant, point, note)
+            self._notes.add(variant, point, note)
 
     def _write_notes(self) -> None:
         names = [axis.name for axis in self._user_axes]
         has_run = any(not cell.error for cell in self.result.cells)
-        doubts = [*self.program.doubts, *(axis.doubt for axis in self._user_axes if axis.doubt)]
-        self.result.notes = [*doubts, *self._remarks.notes()] + [
+        warnings = [*self.program.doubts, *(axis.doubt for axis in self._user_axes if axis.doubt)]
+        self.result.notes = [*warnings, *self._notes.notes()] + [
             Note(
                 Code.UNREAD_AXIS,
                 f"Nothing reads the axis {name}, so its points time the same code.",
@@ -421,27 +384,24 @@ class Runner:
         ]
 
 
-def _request(options: Options, variants: int) -> str:
-    """All that decides how often the code runs, and that the ranks do not agree on as they go."""
-    counts = [f"{name}={n}" for name in ("number", "repeat") if (n := getattr(options, name))]
-    switches = ["once", "compiled", *(profiler.option for profiler in profiling.PROFILERS)]
-    chosen = [name for name in switches if getattr(options, name)]
-    return units.listing([units.plural(variants, "variant"), *counts, *chosen], limit=9)
+def _require_features(options: Options, asked_for: Feature) -> None:
+    """Check torch's support, particular features first, so that a refusal names the option."""
+    wanted = {
+        Feature.OPERATORS: options.ops,
+        Feature.ALLOCATIONS: options.memory,
+        Feature.TREES: asked_for is Feature.TREES or options.timeline,
+        Feature.BACKWARD: options.backward or options.lines,
+        Feature.TIMING: True,
+        Feature.REPEATS: not options.once,
+        Feature.DISTRIBUTED: coordinator.is_distributed(),
+    }
+    private.require(*(feature for feature, is_wanted in wanted.items() if is_wanted))
 
 
 def _add_notes(error: BaseException, ended: session.Session) -> None:
-    """With no result to carry them, what was not put back goes with the error."""
+    """Attach the notes on what was not restored to the error, as there is no result."""
     for note in ended.notes:
         add_hint(error, note)
-
-
-def _check_sizes_to_fit(axes: Sequence[Axis]) -> None:
-    sizes = list(axes[0].values) if axes else []
-    if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
-        raise UsageError(
-            "fit needs a sweep whose first axis has two or more positive numbers, such as "
-            "batch=[2,4,8]. Three let it see growth that is faster than linear."
-        )
 
 
 _NUMBER = r"(?:0x[0-9a-f]{6,}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?: ?(?:[kKMGT]i?B|bytes?)\b)?)"
@@ -449,14 +409,14 @@ _NUMBER = r"(?:0x[0-9a-f]{6,}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?: ?(?:[kKMGT]i?B|by
 _FIGURES = re.compile(rf"(?<!\w){_NUMBER}(?:(?:x|×|, ?){_NUMBER})*,?")
 
 
-def cause(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     """The error's type and first line, without the figures that change from size to size."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {_FIGURES.sub('#', first_line)}"
 
 
-def note(point: PointRun, variant: VariantRun) -> Note:
-    """For a result that was kept."""
+def _interrupt_note(point: PointRun, variant: VariantRun) -> Note:
+    """The note for a result that was kept despite an interrupt."""
     if variant.is_cut_short:
         text = (
             f"Interrupted after {units.seconds(variant.first_call)}: all figures are of the run "
@@ -469,8 +429,8 @@ def note(point: PointRun, variant: VariantRun) -> Note:
     return Note(Code.INTERRUPTED, text)
 
 
-def first_calls(variants: Sequence[VariantRun]) -> str | None:
-    """All that is known where no sample was finished."""
+def _first_call_times(variants: Sequence[VariantRun]) -> str | None:
+    """A hint with the first calls' times, for when no sample was finished."""
     times = [
         units.seconds(variant.first_call) + (f" ({variant.code.name})" if len(variants) > 1 else "")
         for variant in variants

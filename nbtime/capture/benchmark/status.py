@@ -1,4 +1,4 @@
-"""What a measurement is about to do, for whoever shows its progress."""
+"""Progress reports: what a measurement is about to do."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

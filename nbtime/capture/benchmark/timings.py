@@ -11,7 +11,7 @@ from nbtime.capture.benchmark.collector import Collector, cell_at, take_profile
 from nbtime.capture.benchmark.first_calls import FirstCalls
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.profiling import ProfilerRuns
-from nbtime.capture.benchmark.sampling.blocks import BlockMeter, Flusher, sample_calls
+from nbtime.capture.benchmark.sampling.blocks import BlockSampler, Flusher, sample_calls
 from nbtime.capture.benchmark.variant import VariantRun, call_notes
 from nbtime.capture.hooks import torch_events
 from nbtime.capture.torch_private.features import Feature
@@ -34,57 +34,59 @@ class TimingCollector(Collector):
 
     def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
         work = _checked_work(point.work)
-        inspectors = {variant: _inspector(point, variant) for variant in point.variants}
+        profiled = {variant: _profiler_runs(point, variant) for variant in point.variants}
         first_calls = FirstCalls(point)
         with point.until_interrupted():
-            first_calls.make_all(lambda v: _first_call(point, first_calls, v, inspectors[v]))
-        meters = sample_calls(point)
+            first_calls.make_all(lambda v: _first_call(point, first_calls, v, profiled[v]))
+        samplers = sample_calls(point)
         return point.results(
-            lambda v: _timing(point, v, meters.get(v), inspectors[v], work), sampled=meters
+            lambda v: _timing(point, v, samplers.get(v), profiled[v], work), sampled=samplers
         )
 
     def add(self, point: Point, variant: str, result: Timing | None, **failure: Any) -> None:
         sweep, cell = self.sweep, SweepCell(point=point, variant=variant, timing=result, **failure)
         if result and (sweep.axes or len(sweep.variants) > 1):
-            _lift_inspections(sweep, cell, result)
+            _move_profiles_to_sweep(sweep, cell, result)
         sweep.cells.append(cell)
 
     def add_profile(self, point: Point, variant: str, profiled: Timing) -> None:
         cell = cell_at(self.sweep.cells, point, variant)
         if cell and cell.timing:
             take_profile(cell.timing, profiled)
-            _lift_inspections(self.sweep, cell, cell.timing)
+            _move_profiles_to_sweep(self.sweep, cell, cell.timing)
 
 
-def _inspector(point: PointRun, variant: VariantRun) -> ProfilerRuns:
+def _profiler_runs(point: PointRun, variant: VariantRun) -> ProfilerRuns:
     tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
-    return ProfilerRuns(point, variant, tracer, point.keeping_profile(variant, variant.code.call))
+    return ProfilerRuns(
+        point, variant, tracer, point.interruptible_call(variant, variant.code.call)
+    )
 
 
 def _first_call(
-    point: PointRun, first_calls: FirstCalls, variant: VariantRun, inspector: ProfilerRuns
+    point: PointRun, first_calls: FirstCalls, variant: VariantRun, profiled: ProfilerRuns
 ) -> None:
-    if inspector.shares_first_call:
-        return inspector.shared_first_call(first_calls)
+    if profiled.shares_first_call:
+        return profiled.shared_first_call(first_calls)
     flush = Flusher(variant.used) if point.options.cold else None
     with point.session.undo.scope():
-        torch_events.module_calls(point.session.undo, first_calls.meet, {})
+        torch_events.module_calls(point.session.undo, first_calls.on_module, {})
         first_calls.time(variant, variant.code.call, flush)
 
 
 def _timing(
     point: PointRun,
     variant: VariantRun,
-    meter: BlockMeter | None,
-    inspector: ProfilerRuns,
+    sampler: BlockSampler | None,
+    profiled: ProfilerRuns,
     work: dict[str, float],
 ) -> Timing:
     assert variant.first_call is not None
-    samples = meter.samples if meter else [variant.first_call]
-    if meter:
+    samples = sampler.samples if sampler else [variant.first_call]
+    if sampler:
         point.finish_sampling(variant, samples)
         variant.notes += _periodic_step(variant, samples)
-    inspector.extra_runs(median(samples))
+    profiled.extra_runs(median(samples))
     timing = Timing(
         samples=samples,
         first_call=variant.first_call,
@@ -97,11 +99,11 @@ def _timing(
         notes=call_notes(variant, point.options),
         environment=point.environment(variant),
         source=point.program.source,
-        **inspector.results,
+        **profiled.results,
     )
-    if meter:
-        timing.number = meter.number
-        timing.host_samples, timing.device_samples = meter.host_samples, meter.device_samples
+    if sampler:
+        timing.number = sampler.number
+        timing.host_samples, timing.device_samples = sampler.host_samples, sampler.device_samples
     if point.options.cold:
         timing.environment["cold"] = True
     diagnosis.add_to(timing)
@@ -132,7 +134,7 @@ def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
     return work
 
 
-def _lift_inspections(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
+def _move_profiles_to_sweep(sweep: Sweep, cell: SweepCell, timing: Timing) -> None:
     """Move a point's operators to the sweep, and keep only the log with the highest peak."""
     where = {**cell.point, "variant": cell.variant}
     if table := timing.operators:

@@ -15,7 +15,7 @@ from nbtime.capture.benchmark.first_calls import FirstCalls, devices_of
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.profiling import ProfilerRuns
 from nbtime.capture.benchmark.sampling import weights
-from nbtime.capture.benchmark.sampling.runs import Run, TracedMeter, UntracedMeter, sample_runs
+from nbtime.capture.benchmark.sampling.runs import Run, TracedSampler, UntracedSampler, sample_runs
 from nbtime.capture.benchmark.status import Status
 from nbtime.capture.benchmark.variant import VariantRun, call_notes
 from nbtime.capture.compiled.compiled_tracer import CompiledTracer
@@ -30,12 +30,6 @@ from nbtime.notes import Code, Note
 from nbtime.results.base import Point
 from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
-
-_WAITING_UNKNOWN = Note(
-    Code.WAITING_UNKNOWN,
-    "Compiled code communicates, so its rows include waiting for other ranks, and no straggler "
-    "can be named from them.",
-)
 
 
 class TreeCollector(Collector):
@@ -52,14 +46,16 @@ class TreeCollector(Collector):
     def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
         patches.prepare_methods(point.session.undo, phase_calls.methods())
         first_calls = FirstCalls(point)
-        subjects = {variant: _Subject(point, variant, first_calls) for variant in point.variants}
+        builders = {
+            variant: _TreeBuilder(point, variant, first_calls) for variant in point.variants
+        }
         with point.until_interrupted():
-            first_calls.make_all(lambda variant: subjects[variant].first_call())
+            first_calls.make_all(lambda variant: builders[variant].first_call())
             for variant in point.active():
-                subjects[variant].look_into_compiled_code()
-        sample_runs(point, [(subject.traced, subject.untraced) for subject in subjects.values()])
-        sampled = [variant for variant, subject in subjects.items() if subject.traced.samples]
-        return point.results(lambda variant: subjects[variant].tree(), sampled)
+                builders[variant].instrument_compiled_code()
+        sample_runs(point, [(builder.traced, builder.untraced) for builder in builders.values()])
+        sampled = [variant for variant, builder in builders.items() if builder.traced.samples]
+        return point.results(lambda variant: builders[variant].tree(), sampled)
 
     def add(self, point: Point, variant: str, result: ModuleTree | None, **failure: Any) -> None:
         self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
@@ -68,11 +64,11 @@ class TreeCollector(Collector):
         cell = cell_at(self.sweep.cells, point, variant)
         if cell and cell.tree:
             take_profile(cell.tree, profiled)
-            _add_inspections(cell.tree)
+            _add_profile_columns(cell.tree)
 
 
 def back_propagate(value: Any) -> None:
-    """From the value's loss if it has one, else from every output that needs a gradient."""
+    """Run backward from the value's loss if it has one, else from all that need gradients."""
     loss = value.get("loss") if isinstance(value, Mapping) else getattr(value, "loss", None)
     source = loss if isinstance(loss, torch.Tensor) else value
     outputs = [tensor for _, tensor in objects.tensors_in(source) if tensor.requires_grad]
@@ -91,8 +87,8 @@ def _whole_call(variant: VariantRun, backward: bool) -> Any:
     return value
 
 
-class _Subject:
-    """One variant, from its first call to its tree."""
+class _TreeBuilder:
+    """Traces one variant, from its first call to its finished tree."""
 
     def __init__(self, point: PointRun, variant: VariantRun, first_calls: FirstCalls) -> None:
         if "backward" in variant.reach.words:
@@ -104,23 +100,23 @@ class _Subject:
             CompiledTracer(point.session, self._tracer) if point.options.compiled else None
         )
         variant.whole_call = functools.partial(_whole_call, variant, point.options.backward)
-        self._call = point.keeping_profile(variant, variant.whole_call)
-        self._inspector = ProfilerRuns(point, variant, self._tracer, self._call)
+        self._call = point.interruptible_call(variant, variant.whole_call)
+        self._profiled = ProfilerRuns(point, variant, self._tracer, self._call)
         self._found_device_late = False
         self._timed_device = variant.used.name
-        self.traced = TracedMeter(point, variant, self._call, self._tracer)
-        self.untraced = UntracedMeter(point, variant, self._call)
+        self.traced = TracedSampler(point, variant, self._call, self._tracer)
+        self.untraced = UntracedSampler(point, variant, self._call)
 
     def first_call(self) -> None:
-        """Traced too, since it may be the only one. The compiler does not see the tracer."""
+        """Trace the first call, which may be the only one. The compiler does not see the tracer."""
         tracer, variant = self._tracer, self._variant
-        tracer.on_module = self._meet
+        tracer.on_module = self._on_module
         tracer.use_device(variant.used)
         undo = self._point.session.undo
         with undo.scope():
-            self._point.ranks.links.watch_compiled_code(undo, self._communicated_when_compiled)
-            if self._inspector.shares_first_call:
-                self._inspector.shared_first_call(self._first_calls)
+            self._point.coordinator.watch_compiled_code(undo, variant.reach.modules, variant.notes)
+            if self._profiled.shares_first_call:
+                self._profiled.shared_first_call(self._first_calls)
             else:
                 self._first_calls.time(variant, lambda: tracer.run(self._call))
         tracer.on_module = None
@@ -130,16 +126,11 @@ class _Subject:
         if not self._compiled_tracer:
             self._require_a_module()
 
-    def _communicated_when_compiled(self) -> None:
-        """DDP's own collectives are timed, also in a compiled model."""
-        modules = (module for _, model in self._variant.reach.modules for module in model.modules())
-        if not any(isinstance(one, torch.nn.parallel.DistributedDataParallel) for one in modules):
-            self._variant.notes.append(_WAITING_UNKNOWN)
-
-    def look_into_compiled_code(self) -> None:
+    def instrument_compiled_code(self) -> None:
         if self._compiled_tracer:
-            self._point.tell(Status(f"compiling the graphs{self._point.of(self._variant)} again"))
-            self._compiled_tracer.prepare(self.untraced.rehearse, self.traced.rehearse)
+            label = self._point.label(self._variant)
+            self._point.report(Status(f"compiling the graphs{label} again"))
+            self._compiled_tracer.prepare(self.untraced.dry_run, self.traced.dry_run)
 
     def _require_a_module(self) -> None:
         tracer = self._tracer
@@ -149,9 +140,9 @@ class _Subject:
         if not (tracer.roots.has_model or has_module_in_phase or is_update):
             raise UsageError(self._why_no_module())
 
-    def _meet(self, module: torch.nn.Module) -> None:
-        """A trainer moves its model to the device only once it has started."""
-        self._first_calls.meet(module)
+    def _on_module(self, module: torch.nn.Module) -> None:
+        """Also looks for the device, since a trainer moves its model only once it has started."""
+        self._first_calls.on_module(module)
         used = self._variant.used
         if not used.used and used.add(devices_of([module])):
             self._point.used.add(used.used)
@@ -186,14 +177,14 @@ class _Subject:
         point.finish_sampling(variant, traced)
         readings = (run.counters.reading() for run in self.traced.runs)
         calls = [reading[..., rows.CALLS].tobytes().rstrip(b"\0") for reading in readings]
-        shares = weights.of_runs(variant.work, self.traced.turns, traced, calls)
+        shares = weights.of_runs(variant.work, self.traced.log_indices, traced, calls)
         untraced_shares = weights.of_runs(
-            variant.work, self.untraced.turns, untraced, [0] * len(untraced)
+            variant.work, self.untraced.log_indices, untraced, [0] * len(untraced)
         )
         if variant.is_sustained:
             shares, untraced_shares = weights.equal(len(traced)), weights.equal(len(untraced))
         runs = [self.traced.runs[i] for i in shares] or [self._first]
-        self._inspector.extra_runs(fmean(untraced or traced or [0.0]))
+        self._profiled.extra_runs(fmean(untraced or traced or [0.0]))
         self._tracer.roots.count_again()
         typical = sorted(runs, key=lambda run: run.counters.total_s)[len(runs) // 2]
         tree = ModuleTree(
@@ -212,9 +203,9 @@ class _Subject:
             notes=call_notes(variant, point.options),
             environment=point.environment(variant),
             source=point.program.source,
-            **self._inspector.results,
+            **self._profiled.results,
         )
-        _add_inspections(tree)
+        _add_profile_columns(tree)
         if self._compiled_tracer:
             self._compiled_tracer.add_to(tree)
         tree.notes += self._notes(tree)
@@ -242,7 +233,7 @@ class _Subject:
         return rows.build(nodes, reading, samples, on_device, enclosed, waits)
 
     def _notes(self, tree: ModuleTree) -> Iterator[Note]:
-        """What was seen while tracing, and leaves no sign in the tree."""
+        """Notes on what was seen while tracing, and leaves no sign in the tree."""
         if self._variant.work and (period := self._variant.work.period()):
             yield Note(
                 Code.PERIODIC,
@@ -298,7 +289,7 @@ class _Subject:
             )
 
 
-def _add_inspections(tree: ModuleTree) -> None:
+def _add_profile_columns(tree: ModuleTree) -> None:
     """Add each row's FLOPs, bytes and device times, with those of the rows under it."""
     sums: dict[str, dict[RowKey, float]] = defaultdict(lambda: defaultdict(int))
     for operator in tree.operators.rows if tree.operators else ():

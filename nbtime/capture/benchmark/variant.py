@@ -1,5 +1,6 @@
-"""What became of one variant at one point."""
+"""The state of one variant while it is measured at one point."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,11 +10,28 @@ from nbtime import units
 from nbtime.capture.benchmark.program import BoundVariant
 from nbtime.capture.benchmark.sampling.work_log import WorkLog
 from nbtime.capture.core import devices
-from nbtime.capture.distributed.catch_up import CollectiveCounter
 from nbtime.capture.state.reach import Reach
 from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.timing import TensorInfo
+
+
+class ResetMode(enum.Enum):
+    """When a variant's state is restored between its calls."""
+
+    NEVER = enum.auto()
+    EACH_CALL = enum.auto()
+    #: Before each call, unless a trial shows that once for each block of short calls will do.
+    TRY_BLOCKS = enum.auto()
+    EACH_BLOCK = enum.auto()
+    #: Before each call, and all that can be restored. The last resort for calls that differ.
+    EVERYTHING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Reset:
+    mode: ResetMode = ResetMode.NEVER
+    restore: Callable[[], None] = lambda: None
 
 
 @dataclass(eq=False)
@@ -23,7 +41,6 @@ class VariantRun:
     code: BoundVariant
     reach: Reach
     used: devices.Devices
-    pace: CollectiveCounter
     #: One call, with the backward pass that a tree may add to it.
     whole_call: Callable[[], object]
     first_call: float | None = None
@@ -38,7 +55,7 @@ class VariantRun:
     compile_s: float = 0.0
     #: Whether the compiler gave up on a function here, and left it eager.
     hit_recompile_limit: bool = False
-    #: Whether the probes that profile a device were left until all points are timed.
+    #: Whether the profilers that record a device were left until all points are timed.
     awaits_profile: bool = False
     error: Exception | None = None
     inputs: list[TensorInfo] = field(default_factory=list)
@@ -48,29 +65,25 @@ class VariantRun:
     work: WorkLog | None = None
     #: The tensors that the first call gave a gradient, and that later calls would add to.
     accumulating: list[torch.Tensor] = field(default_factory=list)
-    #: Whether there is an each-section or a reset, here or on a linked rank.
+    #: Whether there is an each-section or a reset, here or in a process that is in step with this.
     has_each: bool = False
-    #: Puts back the state that a call changes, where the calls would otherwise differ.
-    reset: Callable[[], None] | None = None
+    #: Restores the state that a call changes, where the calls would otherwise differ.
+    reset: Reset = Reset()
     #: Whether threads or processes work for it between its calls.
     has_background_work: bool = False
-    #: Whether it is sampled in one stretch, for the mean over whole cycles of its calls.
+    #: Whether it is sampled without a break, for the mean over whole cycles of its calls.
     is_sustained: bool = False
     #: Whether its value was found to equal the first variant's.
     has_same_value: bool = False
-    resets_everything: bool = False
-    #: Whether a reset before each block of short calls may do, and whether it was found to.
-    may_run_in_blocks: bool = False
-    runs_in_blocks: bool = False
 
     @property
     def first_call_without_compiling(self) -> float | None:
-        """Compiling makes a first call slow, and says nothing of its work."""
+        """None if it compiled, since its time then says nothing of its work."""
         return None if self.compiled else self.first_call
 
     @property
     def resets_each_call(self) -> bool:
-        return self.reset is not None and not self.runs_in_blocks
+        return self.reset.mode not in (ResetMode.NEVER, ResetMode.EACH_BLOCK)
 
     @property
     def has_compiled_code(self) -> bool:
@@ -81,16 +94,15 @@ class VariantRun:
         return bool(self.has_each or self.accumulating or self.resets_each_call)
 
     def close(self) -> None:
-        """Let go of the user's objects. Much that refers to a variant is freed only by `gc`."""
+        """Release the user's objects. Much that refers to a variant is freed only by `gc`."""
         self.reach.clear()
         self.code = self.code.emptied()
-        self.whole_call, self.reset, self.work, self.error = self.code.call, None, None, None
+        self.whole_call, self.reset, self.work, self.error = self.code.call, Reset(), None, None
         self.accumulating = []
 
     def prepare(self) -> None:
-        """Untimed, before a call, so that it starts as the first did."""
-        if self.reset:
-            self.reset()
+        """Do the untimed work before a call, so that it starts as the first did."""
+        self.reset.restore()
         for tensor in self.accumulating:
             tensor.grad = None
         if self.code.each:

@@ -1,289 +1,302 @@
-"""Keeping the ranks of a distributed job in step while each is being timed."""
+"""The `Coordinator`, through which the timer keeps in step with other processes.
 
+Code that communicates must run equally often on every rank, or the job hangs. So the timer passes
+each measured number that decides a call count through `agree`, and knows nothing else of ranks.
+"""
+
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import distributed
 
+from nbtime import units
 from nbtime.capture.core import devices
-from nbtime.capture.distributed import failures, peers, rendezvous_messages
-from nbtime.capture.distributed.failures import FailureScope, RankFailure
-from nbtime.capture.distributed.held_interrupt import HeldInterrupt
-from nbtime.capture.distributed.peers import PeerDiscovery
+from nbtime.capture.core.session import Undo
+from nbtime.capture.distributed.catch_up import CollectiveCounter
+from nbtime.capture.distributed.consensus import Consensus
+from nbtime.capture.distributed.failures import FailureScope
 from nbtime.capture.distributed.peers import is_distributed as is_distributed
-from nbtime.capture.distributed.rank_group import RankGroup
-from nbtime.capture.distributed.rendezvous import Message, RendezvousCancelled
-from nbtime.errors import RankError, add_hint
+from nbtime.notes import Code, Note
+from nbtime.options import Options
 
-_NOT_TOLD = (
-    "The other ranks did not answer. Any that is blocked in a collective which this rank did not "
-    "reach stays there until this process exits or the group times out."
-)
-_UNEVEN = "It left out collectives that other ranks have started, so the ranks cannot go on."
-_TOO_LATE = (
-    "The code first communicated in a later call, when the ranks had chosen different counts. "
-    "Name the ranks with group=."
+_Loop = Callable[[int], None]
+_Models = Iterable[tuple[str, torch.nn.Module]]
+_WAITING_UNKNOWN = Note(
+    Code.WAITING_UNKNOWN,
+    "Compiled code communicates, so its rows include waiting for other ranks, and no straggler "
+    "can be named from them.",
 )
 
 
-class Ranks:
-    """Code that communicates must run equally often on every rank, or the job hangs.
+class RestartSampling(BaseException):
+    """The samples so far must be dropped: their calls differed, or more ranks have joined."""
 
-    So every decision is made from numbers that all linked ranks share. Code that does not
-    communicate is left alone, which lets one rank time something by itself.
 
-    A rank with an error brings it to the next meeting, whatever that was to be about, and there all
-    the others raise one too. So all leave the same part of the measurement together.
+class _AlignedPoint(Protocol):
+    """What `align` uses of a `PointRun`, which this layer cannot import."""
+
+    variants: list[Any]
+    used: devices.Devices
+    budget: float
+
+    def is_active(self, variant: Any) -> bool: ...
+    def switch_to(self, variant: Any) -> None: ...
+    def attempt(self, variant: Any) -> AbstractContextManager[None]: ...
+
+
+class Coordinator:
+    """The interface, and the implementation for a single process, which does nothing."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this process may add calls of its own choosing."""
+        return True
+
+    @property
+    def aborts_point(self) -> bool:
+        """Whether the current error must abort the whole point, and not only its variant."""
+        return False
+
+    @property
+    def aborts_run(self) -> bool:
+        return False
+
+    def agree(self, *numbers: float) -> list[float]:
+        """Each number's maximum over the processes, which then go on at the same moment."""
+        return list(numbers)
+
+    def any(self, condition: bool) -> bool:
+        return bool(self.agree(condition)[0])
+
+    def sync(self) -> None:
+        """Wait for the others, so that none goes on alone into code that may communicate."""
+
+    def start(self, step: str) -> None:
+        """`sync`, and check that all are about to measure the same `step`, such as "point 2"."""
+
+    def align(self, point: _AlignedPoint, is_restart: bool) -> None:
+        """Before sampling, give the variants the same status and call count everywhere."""
+
+    def check_restart(self) -> None:
+        """Raise RestartSampling if more processes have joined during the sampling."""
+
+    def share_interrupt(self, interrupt: KeyboardInterrupt) -> None:
+        pass
+
+    # The nested scopes of a measurement. An error that leaves one is raised in all processes.
+
+    def run(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def point(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """In this scope, `agree` and `sync` may raise RestartSampling."""
+        return nullcontext()
+
+    def variant(self, index: int, agrees: bool) -> AbstractContextManager[None]:
+        """Ends with `agree`, unless the block itself `agrees` as its last step."""
+        return nullcontext()
+
+    def calls(self, call_again: Callable[[], Any], count: int = 1) -> AbstractContextManager[None]:
+        """Wraps calls of the variant. If one fails, `call_again` unblocks the other processes."""
+        return nullcontext()
+
+    def counted(self, loop: _Loop) -> _Loop:
+        """The loop to use inside `calls`."""
+        return loop
+
+    # Observing how the code communicates.
+
+    def finding_peers(self, undo: Undo) -> AbstractContextManager[None]:
+        """Wraps a set-up or a first call."""
+        return nullcontext()
+
+    def on_module(self, module: torch.nn.Module) -> None:
+        """A module is about to be called for the first time."""
+
+    def watch_compiled_code(self, undo: Undo, models: _Models, notes: list[str]) -> None:
+        """Add to `notes` if compiled code communicates where a tree cannot time that."""
+
+    def conditions(self, index: int) -> dict[str, int]:
+        """Entries for the environment of a variant's result."""
+        return {}
+
+
+def create(options: Options, variants: int, profilers: Iterable[str]) -> Coordinator:
+    """Does not ask for a process group, since the set-up or the code may yet start one."""
+    if not distributed.is_available():
+        return Coordinator()
+    return RankCoordinator(options, _request(options, variants, profilers))
+
+
+def _request(options: Options, variants: int, profilers: Iterable[str]) -> str:
+    """All that decides how often the code runs, and that the ranks do not agree on as they go."""
+    counts = [f"{name}={n}" for name in ("number", "repeat") if (n := getattr(options, name))]
+    chosen = [name for name in ("once", "compiled", *profilers) if getattr(options, name)]
+    return units.listing([units.plural(variants, "variant"), *counts, *chosen], limit=9)
+
+
+class RankCoordinator(Coordinator):
+    """Coordinates the ranks in `group`, and those that the code is seen to communicate with.
+
+    Until there are any it waits for nobody, which lets one rank time something by itself.
     """
 
-    def __init__(self, group: Any = None, holds_interrupts: bool = True) -> None:
-        self.links = PeerDiscovery()
-        self._group, self._team = group, RankGroup(group, self._worry)
-        self._interrupt, self._holds_interrupts = HeldInterrupt(), holds_interrupts
-        #: What this rank is doing, by aspect. Ranks that differ in one are refused.
-        self.place: dict[str, str] = {}
-        #: Whether ranks that turn out to be linked have been making counts of their own.
-        self.is_sampling = False
-        #: What the latest error ends.
-        self.extent = FailureScope.VARIANT
-        #: Whether the ranks have met for the last time, because of an error.
-        self.has_ended = False
-        self._has_all_present = True
-        self._failure: RankFailure | None = None
-        self._is_joining = False
-        #: The error that all ranks know of, while it is on its way up.
-        self._shared: BaseException | None = None
-        #: This rank's latest error from before it knew of any other rank.
-        self._untold = ""
-        self._starting_lines: list[tuple[Any, torch.device]] = []
+    def __init__(self, options: Options, request: str) -> None:
+        self._options = options
+        self._consensus = consensus = Consensus(options.group, holds_interrupts=not options.once)
+        self._peers, consensus.place["request"] = consensus.peers, request
+        #: For each variant of the current point, by index.
+        self._counters: dict[int, CollectiveCounter]
+        self._counters = collections.defaultdict(lambda: CollectiveCounter(consensus))
+        self._variant = 0
+        #: How many ranks took part in the latest `align`.
+        self._aligned_size = 1
 
     @property
-    def count(self) -> int:
-        return self._team.size
+    def is_alone(self) -> bool:
+        return self._consensus.size == 1
 
     @property
-    def are_several(self) -> bool:
-        """Whether there are ranks to agree with, so that none may add a call of its own."""
-        return self.count > 1
+    def aborts_point(self) -> bool:
+        return self._consensus.scope > FailureScope.VARIANT
 
     @property
-    def is_worth_catching_up(self) -> bool:
-        return self.are_several and not (self.has_ended or self._interrupt.was_repeated)
+    def aborts_run(self) -> bool:
+        return self._consensus.has_ended
+
+    def agree(self, *numbers: float) -> list[float]:
+        agreed = self._consensus.maximum(*numbers)
+        self._barrier()
+        self.check_restart()
+        return agreed
+
+    def sync(self) -> None:
+        self._consensus.maximum()
+        self.check_restart()
+
+    def start(self, step: str) -> None:
+        self._consensus.place["point"] = step
+        self.sync()
+
+    def align(self, point: _AlignedPoint, is_restart: bool) -> None:
+        self._aligned_size = self._consensus.size
+        for variant in point.variants:
+            own = variant.is_slow, variant.has_each, bool(variant.error), not variant.error
+            variant.is_slow, variant.has_each, fails, works = map(bool, self.agree(*own))
+            if fails and works:  # It failed before these ranks knew of each other.
+                with point.attempt(variant):
+                    if variant.error:
+                        raise variant.error
+        if not (self.is_alone or self._options.once or self.aborts_run) and is_distributed():
+            self._choose_barrier_groups(point.used)
+        point.budget = self.agree(point.budget)[0]
+        for index, variant in enumerate(point.variants):
+            if is_restart and point.is_active(variant):
+                self._level_calls(point, variant, self._counters[index])
+
+    def _level_calls(self, point: _AlignedPoint, variant: Any, counter: CollectiveCounter) -> None:
+        """Have all ranks make equally many calls, so that they next communicate in the same one."""
+        most = int(self.agree(counter.calls)[0])
+        point.switch_to(variant)
+        with point.attempt(variant):
+            for _ in range(most - counter.calls):
+                variant.prepare()
+                variant.code.loop(1)
+            counter.calls = most
+
+    def check_restart(self) -> None:
+        if self._consensus.is_sampling and self._consensus.size != self._aligned_size:
+            raise RestartSampling
+
+    def share_interrupt(self, interrupt: KeyboardInterrupt) -> None:
+        self._consensus.share(interrupt, FailureScope.RUN)
+
+    def run(self) -> AbstractContextManager[None]:
+        return self._consensus.running()
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Round a whole measurement."""
+    def point(self) -> Iterator[None]:
         try:
-            with self.ending_together(FailureScope.RUN):
+            with self._consensus.sharing(FailureScope.POINT):
                 yield
-                self.place = {"point": "no point left"}
+                self.sync()
         finally:
-            self._interrupt.stop()
-            self._shared = None
-            self.links.found.clear()  # A group that is destroyed must be freed at once.
-            if self._has_all_present and is_distributed():
-                self._team.part()
-        self._interrupt.deliver()
-
-    def largest(self, *numbers: float, lines_up: bool = True) -> list[float]:
-        """Meet the others, and give each number's largest value on any rank."""
-        self._interrupt.deliver()
-        agreed = self._agree({str(i): float(number) for i, number in enumerate(numbers)})
-        if lines_up and not self.has_ended:
-            self._line_up()
-        return [agreed[str(i)] for i in range(len(numbers))]
+            self._consensus.barrier_groups = []  # The next set-up may destroy them.
+            self._counters.clear()
 
     @contextlib.contextmanager
-    def sharing(self, extent: FailureScope) -> Iterator[None]:
-        """Tell the others of an error in the block, which must end with a meeting."""
+    def sampling(self) -> Iterator[None]:
         try:
+            self._consensus.is_sampling = True
             yield
-        except (Exception, KeyboardInterrupt, SystemExit) as error:
-            self.share(error, extent)
-            raise
+        finally:
+            self._consensus.is_sampling = False
 
     @contextlib.contextmanager
-    def ending_together(self, extent: FailureScope) -> Iterator[None]:
-        with self.sharing(extent):
-            yield
-            self.largest(lines_up=False)
-
-    def share(self, error: BaseException, extent: FailureScope) -> None:
-        """Raises another rank's error if that ends more than this one does."""
-        if self.has_ended or error is self._shared:
-            return
-        self.extent = extent
-        if is_distributed():
-            self._agree({}, error, failures.of(error, extent))
-
-    def _worry(self) -> RankFailure | None:
-        if self._failure:
-            return self._failure
-        if self._interrupt.is_waiting:
-            return failures.of(KeyboardInterrupt(), FailureScope.RUN)
-        is_late = self._is_joining and self.is_sampling
-        return failures.new(FailureScope.REFUSAL, _TOO_LATE) if is_late else None
-
-    def _agree(
-        self,
-        numbers: dict[str, float],
-        error: BaseException | None = None,
-        mine: RankFailure | None = None,
-    ) -> Mapping[str, float]:
-        if self.has_ended or not is_distributed():
-            return numbers
-        self._shared, self._failure = None, mine
-        outcome = self._try_to_meet(numbers, error)
-        if self.has_ended:
-            return numbers
-        if outcome is None:
-            self._shared, self._untold = error, mine["text"] if mine else self._untold
-            return numbers
-        failure = outcome["failure"]
-        if not failure or failure["extent"] < FailureScope.RUN:
-            failure = rendezvous_messages.out_of_step(outcome) or failure
-        if failure and failure["extent"] < FailureScope.RUN and not self._are_even():
-            failure = {
-                **failure,
-                "extent": FailureScope.RUN,
-                "text": f"{failure['text']} · {_UNEVEN}",
-            }
-            if error and mine:
-                add_hint(error, _UNEVEN)
-                mine["extent"] = FailureScope.RUN
-        if failure:
-            self._accept(failure, error, is_own=bool(mine and mine["extent"] >= failure["extent"]))
-        agreed: dict[str, float] = outcome["numbers"]
-        return agreed
-
-    def _accept(self, failure: RankFailure, error: BaseException | None, is_own: bool) -> None:
-        self.extent = FailureScope(failure["extent"])
-        if self.extent >= FailureScope.RUN:
-            self._end()
-        self._shared = error if is_own else failures.as_error(failure)
-        if self._shared is not None and not is_own:
-            raise self._shared
-
-    def _end(self) -> None:
-        self.has_ended, self.extent = True, max(self.extent, FailureScope.RUN)
-        self._interrupt.stop()
-        self._interrupt.is_waiting = False
-
-    def _try_to_meet(
-        self, numbers: dict[str, float], error: BaseException | None
-    ) -> Message | None:
-        """Where the meeting fails, a rank without an `error` of its own raises one."""
+    def variant(self, index: int, agrees: bool) -> Iterator[None]:
+        self._variant, self._consensus.place["variant"] = index, f"variant {index + 1}"
         try:
-            return self._meet(numbers)
-        except (RendezvousCancelled, distributed.DistError, KeyboardInterrupt) as failure:
-            self._has_all_present = False
-            self._end()
-            if isinstance(failure, KeyboardInterrupt):
-                raise
-            if isinstance(failure, RendezvousCancelled):
-                notice: Any = failure.notice
-                is_own = self._failure is not None and notice["id"] == self._failure["id"]
-                theirs = RankError(_NOT_TOLD) if is_own else failures.as_error(notice)
-            else:
-                theirs = RankError(
-                    "The job's store, in which the ranks agree, is gone: the process that holds "
-                    "it, usually rank 0, has exited."
-                )
-            if error is None:
-                raise theirs from None
-            add_hint(error, str(theirs))
-            return None
+            with self._consensus.sharing(FailureScope.VARIANT):
+                yield
+                if not agrees:
+                    self.agree()
+        finally:
+            self._consensus.place.pop("variant", None)
 
-    def _meet(self, numbers: dict[str, float]) -> Message | None:
-        """None where this rank is alone."""
-        self.links.look()
-        team = self._team
-        new = {link: group for link, group in self.links.found.items() if not team.has(link)}
-        if not (new or self.are_several):
-            return None
-        if self._holds_interrupts:
-            self._interrupt.start()
-        message = {
-            "rank": distributed.get_rank(),
-            "numbers": numbers,
-            "place": self.place,
-            "failure": self._failure,
-            "untold": self._untold,
-            "grows": bool(new),
-        }
-        with self.links.unobserved():
-            if (
-                self.are_several
-                and not (outcome := team.meet(message, rendezvous_messages.merge))["grows"]
-            ):
-                return outcome
-            self._is_joining, self._starting_lines = True, []
-            team.join(new)
-            outcome = team.meet(message, rendezvous_messages.merge) if self.are_several else {}
-            self._is_joining = False
-        return outcome or None
+    def calls(self, call_again: Callable[[], Any], count: int = 1) -> AbstractContextManager[None]:
+        return self._counters[self._variant].counting(count, call_again)
 
-    def _groups(self) -> dict[str, Any]:
-        """Those that lie wholly within the team, by names that all their members know."""
-        groups = {*peers.counted_groups(), *filter(None, [self._group])}
-        ranks = {group: peers.members(group) for group in groups}
-        return {
-            f"{group.group_name} from {(members & -members).bit_length() - 1}": group
-            for group, members in ranks.items()
-            if members.bit_count() > 1 and self._team.has(members)
-        }
+    def counted(self, loop: _Loop) -> _Loop:
+        return self._counters[self._variant].counted(loop)
 
-    def _side_meeting(self, numbers: dict[str, float]) -> Mapping[str, float]:
-        """Straight after a meeting that all came to."""
-        self._failure = None
-        outcome = self._try_to_meet(numbers, None)
-        agreed: dict[str, float] = outcome["numbers"] if outcome else numbers
-        return agreed
+    def finding_peers(self, undo: Undo) -> AbstractContextManager[None]:
+        return self._peers.watching_p2p(undo)
 
-    def _are_even(self) -> bool:
-        """Whether all ranks have started the same collectives, which need not block."""
-        counts, numbers = self.links.look(), dict[str, float]()
-        for name, group in self._groups().items():
-            count = counts[group.group_name]
-            numbers[f"most {name}"], numbers[f"least {name}"] = count, -count
-            numbers[f"pairs {name}"] = group.group_name in self.links.with_pairs
-        agreed = self._side_meeting(numbers)
-        names = (key.removeprefix("most ") for key in agreed if key.startswith("most "))
-        return all(
-            agreed[f"most {name}"] == -agreed[f"least {name}"] or agreed[f"pairs {name}"]
-            for name in names
-        )
+    def on_module(self, module: torch.nn.Module) -> None:
+        self._peers.on_module(module)
 
-    def choose_starting_lines(self, used: devices.Devices) -> None:
-        """Pick the groups in which to line up. Call it straight after a meeting."""
-        if not self.are_several or self.has_ended or not is_distributed():
-            return
-        counts, groups, numbers = self.links.look(), self._groups(), dict[str, float]()
+    def watch_compiled_code(self, undo: Undo, models: _Models, notes: list[str]) -> None:
+        def communicated() -> None:
+            # DDP's own collectives are timed, also in a compiled model.
+            modules = (module for _, model in models for module in model.modules())
+            if not any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in modules):
+                notes.append(_WAITING_UNKNOWN)
+
+        self._peers.watch_compiled_code(undo, communicated)
+
+    def conditions(self, index: int) -> dict[str, int]:
+        is_shared = self._counters[index].communicates and not self.is_alone
+        return {"ranks": self._consensus.size} if is_shared else {}
+
+    def _choose_barrier_groups(self, used: devices.Devices) -> None:
+        counts, groups = self._peers.poll(), self._consensus.process_groups()
         places = {name: _device_for(group, used) for name, group in groups.items()}
+        numbers: dict[str, float] = {}
         for name, group in groups.items():
-            numbers[f"used {name}"] = counts[group.group_name] > 0 or group is self._group
+            numbers[f"used {name}"] = counts[group.group_name] > 0 or group is self._options.group
             numbers[f"unfit {name}"] = places[name] is None
-        agreed = self._side_meeting(numbers)
-        self._starting_lines = [
+        agreed = self._consensus.maximum_by_name(numbers)
+        self._consensus.barrier_groups = [
             (groups[name], device)
             for name, device in sorted(places.items())
             if device and agreed[f"used {name}"] and not agreed[f"unfit {name}"]
         ]
 
-    def forget_starting_lines(self) -> None:
-        """Before a set-up, which may destroy groups."""
-        self._starting_lines = []
+    def _barrier(self) -> None:
+        """Ranks leave a rendezvous at different times, and the next sample would include the lag.
 
-    def _line_up(self) -> None:
-        """Ranks leave a meeting at different times, and the next sample would include the lag.
-
-        A collective is safe here: all ranks were at the meeting, so none is in one of the user's.
+        A collective is safe here: all ranks were at the rendezvous, so none is in the user's.
         """
-        if self._starting_lines:
-            with self.links.unobserved():
-                for group, device in self._starting_lines:
+        if self._consensus.barrier_groups and not self.aborts_run:
+            with self._peers.unobserved():
+                for group, device in self._consensus.barrier_groups:
                     token = torch.zeros(1, dtype=torch.float32, device=device)
                     distributed.all_reduce(token, group=group)
                     token.item()

@@ -1,4 +1,4 @@
-"""The process group that a request names, before any code has run."""
+"""Validating the `group` option, before any code has run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,11 +34,11 @@ def check(group: object) -> None:
 
 @contextlib.contextmanager
 def refusing_together(group: object) -> Iterator[None]:
-    """Round the checks of a request. The group's other ranks hear of a refusal when they start."""
+    """Wraps the checks of a request. If one fails, the group's other ranks raise on starting."""
     check(group)
     try:
         yield
     except Exception as error:
         if group is not None:
-            RankGroup(group, lambda: None).call_off(failures.of(error, FailureScope.RUN))
+            RankGroup(group, lambda: None).cancel(failures.of(error, FailureScope.RUN))
         raise

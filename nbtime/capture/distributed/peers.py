@@ -13,7 +13,7 @@ from nbtime.capture.core.session import Undo
 from nbtime.capture.hooks import compiled_regions, patches
 from nbtime.capture.torch_private import private, private_distributed
 
-#: Some ranks of the job, with a bit for each.
+#: A set of global ranks, as a bit mask.
 RankSet = int
 #: A count of operations for each process group, by its name, which does not keep it alive.
 Counts = collections.Counter[str]
@@ -45,116 +45,119 @@ def _by_name(counts: dict[Any, int]) -> Counts:
 
 
 class PeerDiscovery:
-    """A link is the members of a group that ran a collective, or a sender with its receiver."""
+    """Finds this rank's peer sets by watching its communication.
+
+    A peer set is the members of a group that ran a collective, or a sender with its receiver.
+    """
 
     def __init__(self) -> None:
-        #: Each link, with its group unless it is only a pair within one.
+        #: Each peer set with its process group, or with None for a sender and its receiver.
         self.found: dict[RankSet, Any] = {}
         #: The groups with sends or receives, which some backends count as they do collectives.
-        self.with_pairs: set[str] = set()
-        #: Goes up with each sign of communication, counted by a backend or not.
-        self.signs = 0
+        self.p2p_groups: set[str] = set()
+        #: Increases with any communication, whether or not a backend counts it.
+        self.activity = 0
         self._counts: Counts = collections.Counter()
         self._latest = _by_name(counted_groups())
-        self._linked: set[str] = set()
-        self._hears_pairs = False
+        self._registered: set[str] = set()
+        self._watches_p2p = False
         self._from_any_rank: list[tuple[Any, Any]] = []
 
-    def look(self) -> Counts:
-        """Find new links. Returns the operations of the user's code so far."""
+    def poll(self) -> Counts:
+        """Look for new peers. Returns the user's operations so far, by group."""
         for group in self._advance():
-            if self._hears_pairs or group.group_name not in self.with_pairs:
-                self._link(group)
+            if self._watches_p2p or group.group_name not in self.p2p_groups:
+                self._register(group)
         return self._counts.copy()
 
     def _advance(self) -> list[Any]:
-        """Returns the groups that were used since the last time."""
+        """Update the counts. Returns the groups that were used since the last update."""
         if not (groups := counted_groups()):
             return []
         latest = _by_name(groups)
         new, self._latest = latest - self._latest, latest
         self._counts += new
-        self.signs += new.total()
+        self.activity += new.total()
         return [group for group in groups if group.group_name in new]
 
-    def _link(self, group: Any) -> None:
-        if group.group_name not in self._linked:
-            self._linked.add(group.group_name)
+    def _register(self, group: Any) -> None:
+        if group.group_name not in self._registered:
+            self._registered.add(group.group_name)
             self.found[members(group)] = group
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:
-        """Round nbtime's own collectives."""
-        self.look()
+        """Leave out the collectives in the block, which are nbtime's own."""
+        self.poll()
         yield
         self._latest = _by_name(counted_groups())
 
-    def meet(self, module: torch.nn.Module) -> None:
-        """Under `no_sync`, a model that is about to be called communicates only in a later call."""
+    def on_module(self, module: torch.nn.Module) -> None:
+        """Register a DDP model's group, which under `no_sync` only a later call would use."""
         is_parallel = isinstance(module, torch.nn.parallel.DistributedDataParallel)
         if is_parallel and module.training and torch.is_grad_enabled() and is_distributed():
             group: Any = module.process_group
-            self._link(group)
+            self._register(group)
             if group.group_name not in self._latest:  # Its backend will give no other sign.
-                self.signs += 1
+                self.activity += 1
 
     def watch_compiled_code(self, undo: Undo, communicated: Callable[[], None]) -> None:
-        """Be told when a stretch of compiled code has started a collective."""
-        signs: list[int] = []
+        """Call `communicated` after each compiled region that started a collective."""
+        at_entry: list[int] = []
 
         def entered() -> None:
-            self.look()
-            signs.append(self.signs)
+            self.poll()
+            at_entry.append(self.activity)
 
         def left() -> None:
-            self.look()
-            if signs and signs.pop() < self.signs:
+            self.poll()
+            if at_entry and at_entry.pop() < self.activity:
                 communicated()
 
         if is_distributed():
             compiled_regions.watch(undo, entered, left)
 
     @contextlib.contextmanager
-    def hearing_pairs(self, outer: Undo) -> Iterator[None]:
-        """Hear each send and receive, as would slow the repeats."""
+    def watching_p2p(self, outer: Undo) -> Iterator[None]:
+        """Patch send and recv to find their peers. That is too slow for the samples."""
         undo = Undo()  # What the block pushes on the outer one must last.
         with undo.scope():
             if is_distributed():
                 outer.push(undo.unwind)
-                routes: dict[tuple[type, str], patches.Route] = {
-                    (distributed.ProcessGroup, name): functools.partial(self._pair, name)
+                handlers: dict[tuple[type, str], patches.Route] = {
+                    (distributed.ProcessGroup, name): functools.partial(self._on_p2p, name)
                     for name in ("send", "recv", "recv_anysource")
                 }
-                patches.take_methods(undo, routes)
-                undo.set_attribute(self, "_hears_pairs", True)
-                undo.push(self._finish_hearing)
+                patches.take_methods(undo, handlers)
+                undo.set_attribute(self, "_watches_p2p", True)
+                undo.push(self._finish_watching)
             yield
 
-    def _pair(
+    def _on_p2p(
         self, name: str, call: patches.Call, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self.look()
+        self.poll()
         work = call(*args, **kwargs)
         self._advance()
-        self.signs += 1
+        self.activity += 1
         group = args[0]
-        self.with_pairs.add(group.group_name)
+        self.p2p_groups.add(group.group_name)
         if name == "recv_anysource":
             self._from_any_rank.append((group, work))
         else:
             peer = args[2] if len(args) > 2 else kwargs.get("dstRank", kwargs.get("srcRank"))
-            self._link_pair(group, peer)
+            self._register_pair(group, peer)
         return work
 
-    def _link_pair(self, group: Any, peer: int | None) -> None:
+    def _register_pair(self, group: Any, peer: int | None) -> None:
         # A group that torch does not list, or no longer, has no ranks in the job.
         with contextlib.suppress(ValueError):
             if peer is not None:
                 pair = this_rank() | 1 << distributed.get_global_rank(group, peer)
                 self.found.setdefault(pair & members(group), None)
 
-    def _finish_hearing(self) -> None:
-        self.look()
+    def _finish_watching(self) -> None:
+        self.poll()
         while self._from_any_rank:
             group, work = self._from_any_rank.pop()
-            self._link_pair(group, private_distributed.sender(work))
+            self._register_pair(group, private_distributed.sender(work))

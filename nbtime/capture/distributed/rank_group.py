@@ -1,4 +1,4 @@
-"""The ranks that are linked to this one, directly or through others, and waiting for them."""
+"""The ranks that communicate with this one, directly or through others, and waiting for them."""
 
 import contextlib
 import functools
@@ -16,11 +16,12 @@ from nbtime.capture.distributed.failures import FailureScope, RankFailure
 from nbtime.capture.distributed.peers import RankSet
 from nbtime.capture.distributed.rendezvous import Merge, Message, Rendezvous, RendezvousCancelled
 
-#: A rank in trouble waits this long for the others, plus some of the longest gap between meetings.
-PATIENCE_S, PATIENCE_GAPS = 10.0, 3
-#: How often a waiting rank looks whether a meeting in another room was called off.
-LOOK_ROUND_S = 0.1
-FAREWELL_S = 1.0
+#: A rank with a failure waits this long, plus a multiple of the longest gap between rendezvous.
+FAILURE_TIMEOUT_S, FAILURE_TIMEOUT_GAPS = 10.0, 3
+#: How often a waiting rank checks whether a rendezvous with other peers was cancelled.
+POLL_S = 0.1
+#: How long rank 0 waits for the others at the end.
+LEAVE_TIMEOUT_S = 1.0
 #: How often a waiting rank checks that the next one is alive, and a tag that no message has.
 CHECK_ALIVE_S, _UNUSED_TAG = 2.0, 2**31 - 1019
 
@@ -28,12 +29,12 @@ CHECK_ALIVE_S, _UNUSED_TAG = 2.0, 2**31 - 1019
 def _union(messages: list[Message]) -> Message:
     return {
         key: hex(functools.reduce(operator.or_, (int(one[key], 16) for one in messages)))
-        for key in ("known", "heard")
+        for key in ("known", "joined")
     }
 
 
 def _next_rank(ranks: RankSet) -> int:
-    """Each rank looks after the next, and the last after the first."""
+    """The rank that this one monitors: the next in a ring."""
     later = ranks >> (shift := distributed.get_rank() + 1) << shift or ranks
     return (later & -later).bit_length() - 1
 
@@ -51,14 +52,17 @@ def _has_exited(rank: int) -> bool:
 
 
 class RankGroup:
-    """`worry` gives this rank's reason, if it has one, not to wait long for the others."""
+    """The ranks that must stay in step with this one. It grows as peers are found.
 
-    def __init__(self, group: Any, worry: Callable[[], RankFailure | None]) -> None:
-        self._worry, self._group = worry, group
+    `pending_failure` returns this rank's reason, if it has one, not to wait long for the others.
+    """
+
+    def __init__(self, group: Any, pending_failure: Callable[[], RankFailure | None]) -> None:
+        self._pending_failure, self._group = pending_failure, group
         self.ranks: RankSet = 0 if group is None else peers.members(group)
-        self._rooms: dict[RankSet, Rendezvous] = {}
-        self._last_met, self._longest_gap = time.monotonic(), 0.0
-        self._next_look = self._next_check = 0.0
+        self._rendezvous: dict[RankSet, Rendezvous] = {}
+        self._last_exchange, self._longest_gap = time.monotonic(), 0.0
+        self._next_poll = self._next_check = 0.0
 
     @property
     def size(self) -> int:
@@ -67,68 +71,75 @@ class RankGroup:
     def has(self, ranks: RankSet) -> bool:
         return ranks.bit_count() < 2 or not ranks & ~self.ranks
 
-    def meet(self, message: Message, merge: Merge) -> Message:
-        """Raises CalledOff, as `join` does, once that has been passed on to all linked ranks."""
-        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_met)
-        outcome = self._meet_in(self.ranks, message, merge)
-        self._last_met = time.monotonic()
+    def exchange(self, message: Message, merge: Merge) -> Message:
+        """One rendezvous. Like `join`, it passes a cancellation on to all peers, then raises it."""
+        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_exchange)
+        outcome = self._exchange_among(self.ranks, message, merge)
+        self._last_exchange = time.monotonic()
         return outcome
 
     def join(self, new: dict[RankSet, Any]) -> None:
-        """Grow to all that these links lead to. Every rank on the way must be doing the same."""
-        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_met)
-        if not rendezvous.building().has_store:
+        """Add these peer sets, their peers, and so on. All those ranks must be joining too."""
+        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_exchange)
+        if not rendezvous.job_store().has_store:
             groups = [group for group in (self._group, *new.values()) if group is not None]
             self._group = max(groups, key=lambda group: group.size(), default=None)
             self.ranks = 0 if self._group is None else peers.members(self._group)
             return
-        # All ranks take their links in one order, so none waits for a rank that waits for it.
+        # All ranks take their peer sets in order, so none waits for a rank that waits for it.
         unfinished = sorted({*new, self.ranks} if self.size > 1 else new)
         self._open(unfinished)
-        known, heard = functools.reduce(operator.or_, unfinished), peers.this_rank()
+        known, joined = functools.reduce(operator.or_, unfinished), peers.this_rank()
         while unfinished:
-            for link in list(unfinished):
-                outcome = self._meet_in(link, {"known": hex(known), "heard": hex(heard)}, _union)
-                known, heard = int(outcome["known"], 16), int(outcome["heard"], 16)
-                if known == heard:  # No rank is left that could have further links.
-                    unfinished.remove(link)
+            for peer_set in list(unfinished):
+                outcome = self._exchange_among(
+                    peer_set, {"known": hex(known), "joined": hex(joined)}, _union
+                )
+                known, joined = int(outcome["known"], 16), int(outcome["joined"], 16)
+                if known == joined:  # No rank is left that could have more peers.
+                    unfinished.remove(peer_set)
         self.ranks = known
 
     def _open(self, rank_sets: Iterable[RankSet]) -> None:
-        self._rooms.update({ranks: rendezvous.building().room(ranks) for ranks in rank_sets})
+        self._rendezvous.update(
+            {ranks: rendezvous.job_store().rendezvous(ranks) for ranks in rank_sets}
+        )
 
-    def _meet_in(self, ranks: RankSet, message: Message, merge: Merge) -> Message:
-        if not rendezvous.building().has_store:
+    def _exchange_among(self, ranks: RankSet, message: Message, merge: Merge) -> Message:
+        if not rendezvous.job_store().has_store:
             messages: list[Message] = [{}] * self._group.size()
             distributed.all_gather_object(messages, message, self._group)
             return merge(messages)
         self._open([ranks])
-        room, self._next_look = self._rooms[ranks], LOOK_ROUND_S
+        one, self._next_poll = self._rendezvous[ranks], POLL_S
         self._next_check = CHECK_ALIVE_S
         try:
-            return room.meet(message, merge, functools.partial(self._doubt, ranks))
-        except RendezvousCancelled as off:
-            self.call_off(cast(RankFailure, off.notice), but_in=room)
+            return one.exchange(message, merge, functools.partial(self._check, ranks))
+        except RendezvousCancelled as cancelled:
+            self.cancel(cast(RankFailure, cancelled.notice), skip=one)
             raise
         except KeyboardInterrupt as interrupt:
-            self.call_off(failures.of(interrupt, FailureScope.RUN))
+            self.cancel(failures.of(interrupt, FailureScope.RUN))
             raise
 
-    def _doubt(self, ranks: RankSet, waited: float) -> Message | None:
-        if waited < self._next_look:
+    def _check(self, ranks: RankSet, waited: float) -> Message | None:
+        """Returns the failure that ends the waiting, if there is one."""
+        if waited < self._next_poll:
             return None
-        self._next_look = waited + LOOK_ROUND_S
-        for other in self._rooms.values():
-            if other is not self._rooms[ranks] and (notice := other.notice()):
+        self._next_poll = waited + POLL_S
+        for other in self._rendezvous.values():
+            if other is not self._rendezvous[ranks] and (notice := other.notice()):
                 return notice
         if waited > self._next_check:
             self._next_check = waited + CHECK_ALIVE_S
             if _has_exited(peer := _next_rank(ranks)):
                 text = f"Rank {peer} has exited or was killed: its connection is closed."
                 return dict(failures.new(FailureScope.RUN, text))
-        if waited > PATIENCE_S + PATIENCE_GAPS * self._longest_gap and (worry := self._worry()):
-            return dict(worry)
-        if 0 < rendezvous.building().timeout_s < waited:
+        if waited > FAILURE_TIMEOUT_S + FAILURE_TIMEOUT_GAPS * self._longest_gap and (
+            failure := self._pending_failure()
+        ):
+            return dict(failure)
+        if 0 < rendezvous.job_store().timeout_s < waited:
             text = (
                 f"Rank {distributed.get_rank()} waited {units.seconds(waited)}, the job's timeout, "
                 "for the other ranks. All that communicate must make the same call of nbtime."
@@ -136,20 +147,20 @@ class RankGroup:
             return dict(failures.new(FailureScope.RUN, text))
         return None
 
-    def call_off(self, failure: RankFailure, but_in: Rendezvous | None = None) -> None:
-        """Leave word for the others, and do not wait for them."""
-        building = rendezvous.building()
-        if not building.has_store:
+    def cancel(self, failure: RankFailure, skip: Rendezvous | None = None) -> None:
+        """Post a failure for the others, without waiting for them."""
+        store = rendezvous.job_store()
+        if not store.has_store:
             return
         if self.size > 1:
             self._open([self.ranks])
-        for room in self._rooms.values():
-            if room is not but_in:
-                room.call_off(dict(failure))
-        building.known_notices.add(failure["id"])
+        for one in self._rendezvous.values():
+            if one is not skip:
+                one.cancel(dict(failure))
+        store.known_notices.add(failure["id"])
 
-    def part(self) -> None:
-        """After a last meeting that all came to."""
-        if self.ranks & 1 and self.ranks in self._rooms:
+    def leave(self) -> None:
+        """Check out after a last rendezvous that all ranks attended."""
+        if self.ranks & 1 and self.ranks in self._rendezvous:
             with contextlib.suppress(distributed.DistError):
-                self._rooms[self.ranks].leave(FAREWELL_S)
+                self._rendezvous[self.ranks].leave(LEAVE_TIMEOUT_S)

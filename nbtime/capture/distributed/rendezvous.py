@@ -1,6 +1,6 @@
-"""Meetings of some ranks, at which each leaves a message and all get the same merged one.
+"""Rendezvous: each of a set of ranks posts a message, and all get the same merged one.
 
-They are held in the job's key-value store. A collective would be matched with whichever one of the
+They go through the job's key-value store. A collective would be matched with whichever one of the
 user's another rank is blocked in, and a rank could not stop waiting for it.
 """
 
@@ -19,14 +19,14 @@ from nbtime.capture.torch_private import private_distributed
 
 Message = dict[str, Any]
 Merge = Callable[[list[Message]], Message]
-#: Given the seconds waited so far, returns a notice with which to call the meeting off, or None.
-Doubt = Callable[[float], Message | None]
+#: Given the seconds waited so far, returns a notice that cancels the rendezvous, or None.
+Check = Callable[[float], Message | None]
 
-#: The pause between two looks at the store, for each rank that is looking.
+#: The pause between two polls of the store, for each rank that is polling.
 PAUSE_PER_RANK_S = 2e-5
 LONG_PAUSE_S = 0.02
-#: A meeting's outcome has this key where it was called off. Its value is a notice, with an "id".
-_CALLED_OFF = "called off"
+#: The outcome of a cancelled rendezvous has this key. Its value is a notice, with an "id".
+_CANCELLED = "cancelled"
 
 
 class RendezvousCancelled(Exception):
@@ -35,7 +35,7 @@ class RendezvousCancelled(Exception):
 
 
 class Rendezvous:
-    """Where one set of ranks meets. All of them number its meetings alike, for the whole job."""
+    """The rendezvous of one set of ranks, which all number them alike for the whole job."""
 
     def __init__(self, ranks: RankSet, store: Any, known_notices: set[str]) -> None:
         self._size, self._store, self._known = ranks.bit_count(), store, known_notices
@@ -49,16 +49,16 @@ class Rendezvous:
     def _key(self) -> str:
         return f"{self._prefix}/{self._number}"
 
-    def meet(self, message: Message, merge: Merge, doubt: Doubt) -> Message:
+    def exchange(self, message: Message, merge: Merge, check: Check) -> Message:
         while True:
-            outcome = self._attend(message, merge, doubt)
+            outcome = self._attend(message, merge, check)
             self._number += 1
-            if (notice := outcome.get(_CALLED_OFF)) is None:
+            if (notice := outcome.get(_CANCELLED)) is None:
                 return outcome
             if notice["id"] not in self._known:  # Else it is left from an earlier measurement.
                 raise RendezvousCancelled(notice)
 
-    def _attend(self, message: Message, merge: Merge, doubt: Doubt) -> Message:
+    def _attend(self, message: Message, merge: Merge, check: Check) -> Message:
         store, key = self._store, self._key
         store.append(f"{key}/messages", json.dumps(message) + "\n")
         if store.add(f"{key}/count", 1) == self._size:
@@ -71,8 +71,8 @@ class Rendezvous:
         start = time.monotonic()
         while not store.check([key]):
             waited = time.monotonic() - start
-            if notice := doubt(waited):
-                return self._decide({_CALLED_OFF: notice})
+            if notice := check(waited):
+                return self._decide({_CANCELLED: notice})
             self._pause(waited)
         return self._read()
 
@@ -89,60 +89,60 @@ class Rendezvous:
         return decided
 
     def notice(self) -> Message | None:
-        """That with which another rank has called off the next meeting."""
+        """The notice with which another rank has cancelled the next rendezvous, if any."""
         while self._store.check([self._key]):
-            notice: Message | None = self._read().get(_CALLED_OFF)
+            notice: Message | None = self._read().get(_CANCELLED)
             if notice is None or notice["id"] not in self._known:
                 return notice
             self._number += 1
         return None
 
-    def call_off(self, notice: Message) -> None:
-        """Tell whoever comes to the next meeting that this rank will not."""
+    def cancel(self, notice: Message) -> None:
+        """Cancel the next rendezvous, which this rank will not attend."""
         while True:
-            standing = self._decide({_CALLED_OFF: notice}).get(_CALLED_OFF)
+            standing = self._decide({_CANCELLED: notice}).get(_CANCELLED)
             self._number += 1
             if standing and (standing["id"] == notice["id"] or standing["id"] not in self._known):
                 self._known.add(standing["id"])
                 return
 
-    def leave(self, patience_s: float) -> None:
-        """After the last meeting. Rank 0 may hold the store, and must not exit too soon."""
+    def leave(self, timeout_s: float) -> None:
+        """Check out at the end. Rank 0 may host the store, so it waits for the others."""
         key, start = f"{self._key}/left", time.monotonic()
         left = self._store.add(key, 1)
         if distributed.get_rank() == 0:
-            while left < self._size and (waited := time.monotonic() - start) < patience_s:
+            while left < self._size and (waited := time.monotonic() - start) < timeout_s:
                 self._pause(waited)
                 left = self._store.add(key, 0)
             self._store.delete_key(key)
 
 
 class JobStore:
-    """The rooms of one job."""
+    """One job's store, and the rendezvous of each set of ranks in it."""
 
     def __init__(self) -> None:
         #: The ids of the notices that this rank has acted on.
         self.known_notices: set[str] = set()
-        self._rooms: dict[RankSet, Rendezvous] = {}
+        self._rendezvous: dict[RankSet, Rendezvous] = {}
         self._store = private_distributed.default_store()
-        #: Without one, the ranks can only meet in a collective of their largest group.
+        #: Without one, the ranks can only agree through a collective of their largest group.
         self.has_store = distributed.get_backend() not in ("mpi", "fake")
 
     @property
     def timeout_s(self) -> float:
         return float(self._store.timeout.total_seconds())
 
-    def room(self, ranks: RankSet) -> Rendezvous:
-        if ranks not in self._rooms:
-            self._rooms[ranks] = Rendezvous(ranks, self._store, self.known_notices)
-        return self._rooms[ranks]
+    def rendezvous(self, ranks: RankSet) -> Rendezvous:
+        if ranks not in self._rendezvous:
+            self._rendezvous[ranks] = Rendezvous(ranks, self._store, self.known_notices)
+        return self._rendezvous[ranks]
 
 
-_buildings: weakref.WeakKeyDictionary[Any, JobStore] = weakref.WeakKeyDictionary()
+_job_stores: weakref.WeakKeyDictionary[Any, JobStore] = weakref.WeakKeyDictionary()
 
 
-def building() -> JobStore:
+def job_store() -> JobStore:
     job = distributed.group.WORLD
-    if job not in _buildings:
-        _buildings[job] = JobStore()
-    return _buildings[job]
+    if job not in _job_stores:
+        _job_stores[job] = JobStore()
+    return _job_stores[job]

@@ -2,6 +2,7 @@
 
 Each rank has a fake clock of its own, on which a call costs more the higher the rank. So ranks that
 are left to themselves choose different counts. Arguments: the cases to run, if not all.
+It prints the name of each case that passed, and stops at the first that fails.
 """
 
 import datetime
@@ -205,7 +206,7 @@ def a_group_that_is_named(job):
 @case
 def a_job_without_a_store(job):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rendezvous.building(), "has_store", False)
+        patch.setattr(rendezvous.job_store(), "has_store", False)
         nbtime.measure(code := Code(job.world, ms=1), **QUICK)
         assert alike(code.calls)
         raises_on_all(job, lambda: nbtime.measure(Code(job.world, fails=[2])))
@@ -223,7 +224,7 @@ def an_error_in_any_call(job):
 
 
 @case
-def an_error_round_the_calls(job):
+def an_error_around_the_calls(job):
     talk = Code(job.world)
     for call in (1, 3):
         each = Code(fails=[call])
@@ -236,7 +237,7 @@ def an_error_round_the_calls(job):
 
 
 @case
-def state_is_put_back(job):
+def state_is_restored(job):
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
     optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.module.weight.clone()
     for tool in (nbtime.measure, nbtime.profile):
@@ -334,7 +335,7 @@ def a_collective_that_was_left_out(job):
             Code(second)()
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(rank_group, "PATIENCE_S", 0.1)
+            patch.setattr(rank_group, "FAILURE_TIMEOUT_S", 0.1)
             error = raises_on_all(job, lambda: nbtime.sweep(code, axes={"n": [1, 2]}, setup=Code()))
         if job.rank == 1:
             assert "The other ranks did not answer" in error.__notes__[0]
@@ -495,8 +496,8 @@ def run_rank(rank, listener, cases):
         faulthandler.dump_traceback_later(TIMEOUT_S, exit=True)
         state = zoo.torch_state()
         one(job)
-        assert gathered(rank) == list(range(SIZE))  # The job is still usable.
         assert zoo.torch_state() == state
+        assert gathered(rank) == list(range(SIZE))  # All passed, and the job is still usable.
         if rank == 0:
             print(one.__name__, flush=True)
 

@@ -1,4 +1,4 @@
-"""Sampling calls: how many go into one sample, when the warm-up is over, and when to stop."""
+"""Sampling for timings: blocks of calls, their size, and the check of the warm-up."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import torch
 
 from nbtime import units
 from nbtime.capture.benchmark.point import PointRun
-from nbtime.capture.benchmark.sampling.rounds import MAX_ROUNDS, PRECISION, WARM_UP_S, Meter, Rounds
-from nbtime.capture.benchmark.variant import VariantRun
+from nbtime.capture.benchmark.sampling.rounds import PRECISION, Rounds, Sampler, StopRule
+from nbtime.capture.benchmark.variant import Reset, ResetMode, VariantRun
 from nbtime.capture.core import devices
 from nbtime.capture.core.devices import cache_bytes
 from nbtime.notes import Code, Note
@@ -29,9 +29,12 @@ WARM_UP_TOLERANCE = 0.05
 #: Calls in a block are like a single one unless they are this much slower, or unless that one
 #: takes this many times as long, plus this share of a block for being timed alone.
 BLOCK_TOLERANCE, BLOCK_FACTOR, SINGLE_CALL_SHARE = 1.2, 2, 0.02
+MAX_BUFFER_BYTES = 2**30
+#: It checks again only after a quarter more, since each check is a chance to stop on a fluke.
+STOP_RULE = StopRule(warm_up_share=1 / 2, min_rounds=MIN_FOR_INTERVAL, check_growth=1.25)
 
 
-class BlockMeter(Meter):
+class BlockSampler(Sampler):
     """Times blocks of `number` calls, each waited for."""
 
     def __init__(self, point: PointRun, variant: VariantRun) -> None:
@@ -40,7 +43,7 @@ class BlockMeter(Meter):
         #: On an accelerator, the same calls until the host returned, and by the device's clock.
         self.host_samples: list[float] = []
         self.device_samples: list[float] = []
-        self._point, self._now = point, point.session.now
+        self._point, self._coordinator, self._now = point, point.coordinator, point.session.now
         self._flush = Flusher(variant.used) if point.options.cold else None
         self._device = variant.used.with_events
         # Training is left alone, since a step that comes now and then could fall in that call.
@@ -51,16 +54,17 @@ class BlockMeter(Meter):
         self._events = [devices.new_event(self._device) for _ in "ab"] if self._device else []
 
     def block_target(self) -> float:
+        """The least time that a sample should take."""
         waits = []
         for _ in range(3):
             start = self._now()
             self.variant.used.wait()
             waits.append(self._now() - start)
-        return max(BLOCK_S, 100 * min(waits))
+        return self._coordinator.agree(max(BLOCK_S, 100 * min(waits)))[0]
 
     def sample(self) -> None:
         number = self.number
-        rewarms = self._rewarms and not (self._point.ranks.are_several or self.variant.is_sustained)
+        rewarms = self._rewarms and self._coordinator.is_alone and not self.variant.is_sustained
         if rewarms and self.samples and self.samples[-1] < REWARM_S:
             # A slow call that recurs could fall in this one every time.
             self._slow_rewarms += self._single_call()[0] > TAIL_FACTOR * self.samples[-1] + BLOCK_S
@@ -86,34 +90,43 @@ class BlockMeter(Meter):
 
     def join(self, blocks: sustained.Blocks) -> None:
         """Make each block one sample."""
+        if not self.variant.is_sustained:
+            return
         for column in self.columns:
             column[:] = blocks.means(column)
         self.number *= blocks.length
 
-    def start_again(self) -> None:
-        super().start_again()
+    def restart(self) -> None:
+        super().restart()
         self.number = self._point.options.number or 1
 
-    def try_blocks(self, target: float) -> None:
-        """Timing short calls one at a time inflates them. So a reset comes only before each block,
-        if calls in a block take as long as one straight after a reset."""
+    def try_blocks(self) -> None:
+        """Reset only before each block, if its calls take as long as one straight after a reset.
+
+        Timing short calls one at a time would inflate them.
+        """
         variant = self.variant
+        may_try = variant.reset.mode in (ResetMode.TRY_BLOCKS, ResetMode.EACH_BLOCK)
+        if not (may_try and self._point.options.number != 1 and self._coordinator.is_alone):
+            return
+        target = self.block_target()
         with self._point.later_calls(variant, 6):
             single = self._single_call()[0]
             if single < target:
                 single = median(self._single_call()[0] for _ in range(5))
-        if not (variant.may_run_in_blocks and self._point.is_active(variant) and single < target):
+        if not (self._point.is_active(variant) and single < target):
             return
         most_calls = self._point.options.number or MAX_NUMBER
         number = min(math.ceil(2 * target / max(single, 1e-7)), most_calls)
         with self._point.later_calls(variant, 3 * number):
             in_block = min(self._block(number)[0] for _ in range(3)) / number
             most = BLOCK_FACTOR * in_block + SINGLE_CALL_SHARE * target
-            variant.runs_in_blocks = in_block / BLOCK_TOLERANCE <= single <= most
+            are_alike = in_block / BLOCK_TOLERANCE <= single <= most
+            mode = ResetMode.EACH_BLOCK if are_alike else ResetMode.TRY_BLOCKS
+            variant.reset = Reset(mode, variant.reset.restore)
 
     def _block(self, number: int) -> tuple[float, float, float]:
-        if self.variant.reset:
-            self.variant.reset()
+        self.variant.reset.restore()
         return self._span(number)
 
     def _prepare(self) -> None:
@@ -132,9 +145,9 @@ class BlockMeter(Meter):
         return wall, launch, device
 
     def _span(self, number: int, settle: bool = True) -> tuple[float, float, float]:
-        pace = self.variant.pace
-        with pace.of_calls(number, self._call_after_an_error):
-            return self._time(pace.counting(self.variant.code.loop), number, settle)
+        """Time `number` calls: by the wall clock, until the host returned, and on the device."""
+        with self._coordinator.calls(self._call_after_an_error, number):
+            return self._time(self._coordinator.counted(self.variant.code.loop), number, settle)
 
     def _call_after_an_error(self) -> None:
         self.variant.code.reset()
@@ -163,123 +176,87 @@ class BlockMeter(Meter):
         return end - start, launched - start, on_device
 
 
-def sample_calls(point: PointRun) -> dict[VariantRun, BlockMeter]:
-    """Sample the variants that may run again. Gives those that got a sample."""
-    meters = [BlockMeter(point, variant) for variant in point.active()]
-    rounds = Rounds(point, meters)
+def sample_calls(point: PointRun) -> dict[VariantRun, BlockSampler]:
+    """Sample the variants that may run again. Returns those that got a sample."""
+    samplers = [BlockSampler(point, variant) for variant in point.active()]
+    rounds = Rounds(point, samplers, STOP_RULE)
     rounds.sample(lambda: _sample(point, rounds))
-    return {meter.variant: meter for meter in meters if meter.samples}
+    return {sampler.variant: sampler for sampler in samplers if sampler.samples}
 
 
-def _sample(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
-    options, warm_up = point.options, min(WARM_UP_S, point.budget / 2)
-    for meter in rounds.live:
-        if meter.variant.may_run_in_blocks and options.number != 1 and not point.ranks.are_several:
-            meter.try_blocks(meter.block_target())
-            point.check_samples()
+def _sample(point: PointRun, rounds: Rounds[BlockSampler]) -> None:
+    options = point.options
+    for sampler in rounds.live:
+        sampler.try_blocks()
     if options.number is None or options.repeat is None:
-        for meter in rounds.live:
-            rounds.steady(meter)
+        for sampler in rounds.live:
+            rounds.skip_slow_start(sampler)
             if options.number is None:
-                _calibrate(point, rounds, meter)
+                _calibrate(rounds, sampler)
             if len(rounds.live) > 1:  # Samples pair by their place.
-                meter.drop(len(meter.samples) - 1)
+                sampler.drop(len(sampler.samples) - 1)
     if options.number is None and rounds.are_sustained():
-        _sustain(point, rounds)
-    elif (repeat := options.repeat) is None:
-        _warm_up(point, rounds, warm_up)
-        _settle(point, rounds)
-    else:
-        if options.number is None:
-            rounds.run_until(warm_up)
-            rounds.drop(rounds.count)
-        rounds.run_while(lambda: rounds.count < repeat)
+        return rounds.sustain()
+    if options.repeat is None:
+        _warm_up_if_needed(point, rounds)
+    elif options.number is None:
+        rounds.warm_up()
+    rounds.finish(lambda: _is_settled(rounds.live))
 
 
-def _sustain(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
-    meters = rounds.live
-    for meter in meters:
-        blocks = rounds.sustain(meter, point.budget / len(meters))
-        if meter.variant.is_sustained:
-            meter.join(blocks)
-        if repeat := point.options.repeat:
-            meter.drop(max(len(meter.samples) - repeat, 0))
-            while len(meter.samples) < repeat and meter in rounds.live:
-                rounds.take(meter)
-
-
-def _calibrate(point: PointRun, rounds: Rounds[BlockMeter], meter: BlockMeter) -> None:
+def _calibrate(rounds: Rounds[BlockSampler], sampler: BlockSampler) -> None:
     """Find the calls per sample, from the samples so far. The last try stays as a sample."""
-    target = point.agree(meter.block_target())[0]
-    took = rounds.took(meter)
-    while took < target and meter.number < MAX_NUMBER and meter in rounds.live:
+    target = sampler.block_target()
+    took = rounds.took(sampler)
+    while took < target and sampler.number < MAX_NUMBER and sampler in rounds.live:
         growth = min(1.2 * target / took, 10) if took > 0 else 10
-        meter.keep(0)
-        meter.number = min(math.ceil(meter.number * growth), MAX_NUMBER)
-        took = rounds.take(meter)
+        sampler.keep(0)
+        sampler.number = min(math.ceil(sampler.number * growth), MAX_NUMBER)
+        took = rounds.take(sampler)
 
 
-def _warm_up(point: PointRun, rounds: Rounds[BlockMeter], seconds: float) -> None:
+def _warm_up_if_needed(point: PointRun, rounds: Rounds[BlockSampler]) -> None:
     """Sample for a while, and keep those samples only if the next ones agree with them."""
-    rounds.run_until(seconds)
+    rounds.run_until(rounds.warm_up_s)
     early, warm = rounds.count, rounds.elapsed
     rounds.run_until(min(warm + CONFIRM_S, point.budget))
     rounds.run_while(lambda: rounds.elapsed < point.budget and rounds.count < early + 3)
     if not rounds.count > early > 0:
         return
-    differences = [_early_samples_differ(meter, early) for meter in rounds.live]
-    if point.agree(any(differences))[0]:
+    differences = [_early_samples_differ(sampler, early) for sampler in rounds.live]
+    if rounds.any(any(differences)):
         rounds.drop(early)
-        for meter in rounds.live if point.options.number is None else ():
-            if point.agree(rounds.took(meter) < meter.block_target() / 2)[0]:  # It has sped up.
-                _calibrate(point, rounds, meter)
-        for meter in rounds.live:
-            meter.drop(len(meter.samples) - rounds.count)
+        for sampler in rounds.live if point.options.number is None else ():
+            if rounds.took(sampler) < sampler.block_target() / 2:  # It has sped up.
+                _calibrate(rounds, sampler)
+        for sampler in rounds.live:
+            sampler.drop(len(sampler.samples) - rounds.count)
         rounds.run_until(min(warm + RESTART_S, point.budget))
 
 
-def _early_samples_differ(meter: BlockMeter, early: int) -> bool:
-    first, later = median(meter.samples[:early]), median(meter.samples[early:])
+def _early_samples_differ(sampler: BlockSampler, early: int) -> bool:
+    first, later = median(sampler.samples[:early]), median(sampler.samples[early:])
     if first > 1.5 * later > 0:
         text = (
             f"Drifted at the start: the first calls took {units.ratio(first / later)} as "
             "long as later ones, and were left out as warm-up."
         )
-        meter.variant.notes.append(Note(Code.WARM_UP, text))
+        sampler.variant.notes.append(Note(Code.WARM_UP, text))
     return abs(first - later) > WARM_UP_TOLERANCE * later
 
 
-def _settle(point: PointRun, rounds: Rounds[BlockMeter]) -> None:
-    next_look = 0.0
-
-    def needs_more() -> bool:
-        nonlocal next_look
-        if rounds.count < (MIN_FOR_INTERVAL if len(rounds.live) > 1 else 1):
-            return True
-        if rounds.elapsed >= point.budget or rounds.count >= MAX_ROUNDS:
-            return False
-        if rounds.count < next_look:
-            return True
-        # Look again only after a quarter more: each look is a chance to stop on a fluke.
-        next_look = 1.25 * rounds.count
-        return bool(point.agree(not _is_settled(rounds.live))[0])
-
-    rounds.run_while(needs_more)
-
-
-def _is_settled(meters: list[BlockMeter]) -> bool:
-    if any(meter.may_show_more for meter in meters):
+def _is_settled(samplers: list[BlockSampler]) -> bool:
+    if any(sampler.may_show_more for sampler in samplers):
         return False
-    first, *others = everyone = [meter.samples for meter in meters]
+    first, *others = everyone = [sampler.samples for sampler in samplers]
     if not all(is_tight(samples, PRECISION) and not drift(samples) for samples in everyone):
         return False
     return all(verdicts.paired(first, samples).verdict != "unclear" for samples in others)
 
 
-MAX_BUFFER_BYTES = 2**30
-
-
 class Flusher:
+    """Evicts the caches of the devices, for `cold`."""
+
     def __init__(self, used: devices.Devices) -> None:
         self._buffers = [
             torch.empty(min(2 * cache_bytes(d), MAX_BUFFER_BYTES) // 4, dtype=torch.int32, device=d)

@@ -1,15 +1,18 @@
-"""The sampling loop: meters take turns, each round in a new random order."""
+"""The sampling loop and its stop rule. A round takes one sample from each sampler."""
 
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from nbtime.capture.benchmark.point import PointRun, StartAgain
+from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.status import Status
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.core import machine
+from nbtime.capture.distributed.coordinator import RestartSampling
 from nbtime.stats import sustained
 from nbtime.stats.summary import heavy_tail
 
@@ -24,8 +27,24 @@ UNSTEADY_FACTOR, UNSTEADY_S, MAX_UNSTEADY_CALLS = 2, 1e-4, 5
 SUSTAINED_BUDGETS = 3
 
 
-class Meter:
-    """One way to sample one variant."""
+@dataclass(frozen=True, kw_only=True)
+class StopRule:
+    """How long to warm up and to sample, where the user gave no `repeat`."""
+
+    #: The warm-up lasts WARM_UP_S, or this share of the budget if that is less.
+    warm_up_share: float
+    #: The least rounds where there are several samplers, whatever the budget. Otherwise it is one.
+    min_rounds: int = 1
+    max_rounds: int = MAX_ROUNDS
+    #: Stopping early is first considered after this many rounds and this long.
+    first_check_rounds: int = 0
+    first_check_s: float = -math.inf
+    #: It is considered again once the rounds have grown by this factor.
+    check_growth: float = 1.0
+
+
+class Sampler:
+    """Takes and holds one kind of sample of one variant."""
 
     #: Whether it takes part in the rounds to come.
     is_wanted = True
@@ -69,14 +88,14 @@ class Meter:
         for column in self.columns:
             del column[count:]
 
-    def start_again(self) -> None:
+    def restart(self) -> None:
         self.keep(0)
         self.is_wanted = True
         self.variant.code.reset()
 
     @contextlib.contextmanager
-    def whole_or_not_at_all(self) -> Iterator[None]:
-        """Round one sample, of which an interrupt must leave nothing."""
+    def atomic(self) -> Iterator[None]:
+        """Wraps one sample, and discards it on an interrupt."""
         finished = len(self.samples)
         try:
             yield
@@ -86,59 +105,60 @@ class Meter:
             raise
 
 
-_Meter = TypeVar("_Meter", bound=Meter)
+_Sampler = TypeVar("_Sampler", bound=Sampler)
 
 
-def _recurs(meter: Meter, preempted_s: float) -> bool:
+def _recurs(sampler: Sampler, preempted_s: float) -> bool:
     """Whether it has slow calls that other processes do not account for."""
-    samples, work = meter.samples, meter.variant.work
+    samples, work = sampler.samples, sampler.variant.work
     if work and work.period():
         return True
     if not sustained.slow_calls_recur(samples):
         return False
-    tail_s = meter.number * sum(samples[position] for position in heavy_tail(samples))
+    tail_s = sampler.number * sum(samples[position] for position in heavy_tail(samples))
     return not tail_s or preempted_s < tail_s / 4
 
 
-class Rounds(Generic[_Meter]):
-    """All that it decides by is agreed between the ranks of a distributed job."""
+class Rounds(Generic[_Sampler]):
+    """Interleaves the samplers, each round in a new random order.
 
-    def __init__(self, point: PointRun, meters: Sequence[_Meter]) -> None:
-        self._point, self._meters = point, meters
+    `count`, `elapsed` and `took` are the same in all coordinated processes. A decision that rests
+    on any other figure must pass it through `agree`.
+    """
+
+    def __init__(self, point: PointRun, samplers: Sequence[_Sampler], rule: StopRule) -> None:
+        self._point, self._samplers, self._rule = point, samplers, rule
+        self.agree, self.any = point.coordinator.agree, point.coordinator.any
         self._order = random.Random(0)
         self._start = point.session.now()
         self.elapsed = 0.0
-        #: How long each meter's latest turn took.
-        self._took: dict[Meter, float] = {}
+        #: How long each sampler's latest sample took.
+        self._took: dict[Sampler, float] = {}
         #: How long this thread had waited for a CPU when the sampling started.
         self._waited: float | None = None
 
     def sample(self, take_samples: Callable[[], None]) -> None:
-        """Have `take_samples` run the rounds, up to an interrupt."""
+        """Call `take_samples`, again after each restart, until it finishes or is interrupted."""
         if not self._point.interrupt:
-            with self._point.until_interrupted(), self._kept_whole():
+            with self._point.until_interrupted(), self._dropping_partial_round():
                 self._point.choose_resets()
                 self._start = self._point.session.now()
                 if not self._point.options.once:
                     self._point.machine = machine.Machine(self._point.session.clock)
                 while not self._finishes(take_samples):
-                    self._start_again()
+                    self._restart()
                 if self._point.machine:
                     self._point.machine_conditions = self._point.machine.conditions()
 
     def _finishes(self, take_samples: Callable[[], None]) -> bool:
-        try:
-            self._point.ranks.is_sampling = True
+        with contextlib.suppress(RestartSampling), self._point.coordinator.sampling():
             self._waited = machine.seconds_waited()
             take_samples()
-            for meter in self.live:
-                self._point.check_calls(meter.variant, meter.samples)
+            for sampler in self.live:
+                self._point.check_calls(sampler.variant, sampler.samples)
             self._check_for_slow_calls()
-        except StartAgain:
-            return False
-        finally:
-            self._point.ranks.is_sampling = False
-        return True
+            return True
+        return False
 
     def _check_for_slow_calls(self) -> None:
         """Where slow calls recur, start again for the sustained time."""
@@ -148,96 +168,97 @@ class Rounds(Generic[_Meter]):
             m.variant for m in self.live if m.may_be_sustained and not m.variant.is_sustained
         ]
         recur = [
-            any(_recurs(m, preempted_s) for m in self._meters if m.variant is variant)
+            any(_recurs(m, preempted_s) for m in self._samplers if m.variant is variant)
             for variant in variants
         ]
-        agreed = self._point.agree(*recur, lines_up=False) if variants else []
+        if self._mark_sustained(variants, recur):
+            raise RestartSampling
+
+    def _mark_sustained(self, variants: list[VariantRun], flags: list[bool]) -> bool:
+        agreed = self.agree(*flags) if variants else []
         for variant in itertools.compress(variants, agreed):
             variant.is_sustained = True
-        if any(agreed):
-            raise StartAgain
-
-    def are_sustained(self) -> bool:
-        """Whether the meters must be sampled one after another, and not in turns.
-
-        Workers get ahead while another meter has its turn, and a slow call may always fall in the
-        same meter's.
-        """
-        variants = list(dict.fromkeys(meter.variant for meter in self.live))
-        own = [variant.is_sustained or variant.has_background_work for variant in variants]
-        agreed = self._point.agree(*own, lines_up=False) if variants else []
-        for variant, is_sustained in zip(variants, agreed, strict=True):
-            variant.is_sustained = bool(is_sustained)
         return any(agreed)
 
-    def sustain(self, meter: _Meter, seconds: float) -> sustained.Blocks:
-        """Sample one meter with no break, until blocks of its samples agree."""
-        start, next_look = self.elapsed, seconds
-        while self._is_live(meter):
+    def are_sustained(self) -> bool:
+        """Whether the samplers must run one after another, and not interleaved.
+
+        Workers get ahead while another sampler runs, and a periodic slow call may always fall to
+        the same sampler.
+        """
+        variants = list(dict.fromkeys(sampler.variant for sampler in self.live))
+        flags = [variant.is_sustained or variant.has_background_work for variant in variants]
+        return self._mark_sustained(variants, flags)
+
+    def sustain(self) -> None:
+        """Run the samplers one after another, each for its share of the budget."""
+        samplers = self.live
+        for sampler in samplers:
+            sampler.join(self._sustain(sampler, self._point.budget / len(samplers)))
+            if repeat := self._point.options.repeat:
+                while len(sampler.samples) < repeat and self._is_live(sampler):
+                    self.take(sampler)
+                sampler.drop(max(len(sampler.samples) - repeat, 0))
+
+    def _sustain(self, sampler: _Sampler, seconds: float) -> sustained.Blocks:
+        """Take samples with no break, until blocks of them agree."""
+        start, next_check = self.elapsed, seconds
+        while self._is_live(sampler):
             # Workers would get ahead during the reference, so it keeps to the part left out.
             is_left_out = self.elapsed - start < seconds / 4
-            self.take(meter, times_machine=is_left_out or not meter.variant.has_background_work)
-            spent, count = self.elapsed - start, len(meter.samples)
-            is_due = (spent >= next_look and count > 1) or count >= MAX_ROUNDS
-            if is_due and self._is_live(meter):
-                next_look = spent + seconds / 4
+            self.take(sampler, times_machine=is_left_out or not sampler.variant.has_background_work)
+            spent, count = self.elapsed - start, len(sampler.samples)
+            is_due = (spent >= next_check and count > 1) or count >= MAX_ROUNDS
+            if is_due and self._is_live(sampler):
+                next_check = spent + seconds / 4
                 is_late = spent >= SUSTAINED_BUDGETS * seconds or count >= MAX_ROUNDS
-                is_open = not (is_late or sustained.blocks(meter.samples).do_agree)
-                if not self._point.agree(is_open, lines_up=False)[0]:
-                    break
-        blocks = sustained.blocks(meter.samples)
-        first, length = self._point.agree(blocks.start, blocks.length, lines_up=False)
-        first = max(min(int(first), len(meter.samples) - int(length)), 0)
-        return sustained.Blocks(first, int(length), blocks.do_agree)
+                blocks = sustained.blocks(sampler.samples)
+                needs_more = not (is_late or blocks.do_agree)
+                goes_on, first, length = map(
+                    int, self.agree(needs_more, blocks.start, blocks.length)
+                )
+                if not goes_on:
+                    return sustained.Blocks(
+                        max(min(first, count - length), 0), length, blocks.do_agree
+                    )
+        return sustained.blocks(sampler.samples)
 
-    def steady(self, meter: _Meter) -> None:
+    def skip_slow_start(self, sampler: _Sampler) -> None:
         """Call until a call is no slower than the next, as one that records a CUDA graph is.
 
         Those before are a warm-up, and no part of the budget. The last two stay as samples.
         """
         for _ in range(MAX_UNSTEADY_CALLS):
-            while len(meter.samples) < 2 and self._is_live(meter):
-                self.take(meter)
-            if not self._is_live(meter):  # Then the ranks may differ in their samples.
+            while len(sampler.samples) < 2 and self._is_live(sampler):
+                self.take(sampler)
+            if not self._is_live(sampler):  # It may then have fewer samples.
                 return
-            earlier, later = meter.samples
+            earlier, later = sampler.samples
             is_unsteady = earlier > UNSTEADY_FACTOR * later + UNSTEADY_S
-            spent = self._point.agree(earlier * meter.number * is_unsteady, lines_up=False)[0]
+            spent = self.agree(earlier * sampler.number * is_unsteady)[0]
             if not spent:
                 return
-            meter.drop(1)
+            sampler.drop(1)
             self._start, self.elapsed = self._start + spent, self.elapsed - spent
 
-    def _start_again(self) -> None:
-        for meter in self._meters:
-            meter.start_again()
-        self._point.agree_on_variants()
-        for variant in self._point.active():
-            self._level_calls(variant)
+    def _restart(self) -> None:
+        for sampler in self._samplers:
+            sampler.restart()
+        self._point.start_sampling(is_restart=True)
         self._order.seed(0)
         self._start, self.elapsed = self._point.session.now(), 0.0
 
-    def _level_calls(self, variant: VariantRun) -> None:
-        """Have all ranks make equally many, so that they next communicate in the same one."""
-        point = self._point
-        most = int(point.agree(variant.pace.calls)[0])
-        point.switch_to(variant)
-        with point.attempt(variant):
-            for _ in range(most - variant.pace.calls):
-                variant.prepare()
-                variant.code.loop(1)
-            variant.pace.calls = most
-            point.agree()
-
     @contextlib.contextmanager
-    def _kept_whole(self) -> Iterator[None]:
+    def _dropping_partial_round(self) -> Iterator[None]:
         """After an interrupt, forget the round under way, so that the variants stay paired."""
         try:
             yield
         except KeyboardInterrupt:
             live = self.live
-            for meter in live:
-                meter.keep(min(len(other.samples) for other in live if type(other) is type(meter)))
+            for sampler in live:
+                sampler.keep(
+                    min(len(other.samples) for other in live if type(other) is type(sampler))
+                )
             raise
 
     def _status(self) -> Status:
@@ -245,54 +266,53 @@ class Rounds(Generic[_Meter]):
         if wanted is None:
             left_s = self._point.budget - self.elapsed
         else:
-            left_s = (wanted - count) * sum(self._took.get(meter, 0.0) for meter in self.live)
+            left_s = (wanted - count) * sum(self._took.get(sampler, 0.0) for sampler in self.live)
         return Status("sampling", count, wanted, left_s if left_s > 0 else None)
 
     @property
-    def live(self) -> list[_Meter]:
-        return [meter for meter in self._meters if self._is_live(meter)]
+    def live(self) -> list[_Sampler]:
+        return [sampler for sampler in self._samplers if self._is_live(sampler)]
 
-    def _is_live(self, meter: _Meter) -> bool:
-        return meter.is_wanted and self._point.is_active(meter.variant)
+    def _is_live(self, sampler: _Sampler) -> bool:
+        return sampler.is_wanted and self._point.is_active(sampler.variant)
 
     @property
     def count(self) -> int:
         """The complete rounds that have not been dropped."""
-        return min((len(meter.samples) for meter in self.live), default=0)
+        return min((len(sampler.samples) for sampler in self.live), default=0)
 
     def drop(self, count: int) -> None:
-        for meter in self.live:
-            meter.drop(count)
+        for sampler in self.live:
+            sampler.drop(count)
 
-    def take(self, meter: _Meter, times_machine: bool = True) -> float:
+    def take(self, sampler: _Sampler, times_machine: bool = True) -> float:
         """Take one sample. Returns how long that took, untimed parts included."""
         point, took, is_slow = self._point, 0.0, 0.0
         if point.has_listener:
-            point.tell(self._status())
+            point.report(self._status())
         if times_machine and point.machine and point.machine.is_due:
             with point.session.pause():
                 point.machine.time_reference()
-        with meter.whole_or_not_at_all(), point.later_calls(meter.variant, meter.number):
+        with sampler.atomic(), point.later_calls(sampler.variant, sampler.number):
             began = point.session.now()
-            meter.sample()
-            now, is_too_long = point.session.now(), meter.samples[-1] > point.options.max_call
-            took, is_slow, self.elapsed = point.agree(now - began, is_too_long, now - self._start)
-        point.check_samples()
-        self._took[meter] = took
+            sampler.sample()
+            now, is_too_long = point.session.now(), sampler.samples[-1] > point.options.max_call
+            took, is_slow, self.elapsed = self.agree(now - began, is_too_long, now - self._start)
+        self._took[sampler] = took
         # One slow call among many, such as a pause of the whole process, does not end sampling.
-        if meter.judges_slowness and len(meter.samples) == 1 and is_slow:
-            meter.variant.is_slow = True
+        if sampler.judges_slowness and len(sampler.samples) == 1 and is_slow:
+            sampler.variant.is_slow = True
         return took
 
-    def took(self, meter: _Meter) -> float:
-        """How long its latest turn took."""
-        return self._took.get(meter, 0.0)
+    def took(self, sampler: _Sampler) -> float:
+        """How long its latest sample took, untimed parts included."""
+        return self._took.get(sampler, 0.0)
 
     def run_one(self) -> None:
         live = self.live
-        for meter in self._order.sample(live, len(live)):
-            if self._is_live(meter):
-                self.take(meter)
+        for sampler in self._order.sample(live, len(live)):
+            if self._is_live(sampler):
+                self.take(sampler)
 
     def run_while(self, needs_more: Callable[[], bool]) -> None:
         while self.live and needs_more():
@@ -300,3 +320,33 @@ class Rounds(Generic[_Meter]):
 
     def run_until(self, seconds: float) -> None:
         self.run_while(lambda: self.elapsed < seconds and self.count < MAX_ROUNDS)
+
+    @property
+    def warm_up_s(self) -> float:
+        return min(WARM_UP_S, self._point.budget * self._rule.warm_up_share)
+
+    def warm_up(self) -> None:
+        """Run for `warm_up_s`, and discard all samples."""
+        self.run_until(self.warm_up_s)
+        for sampler in self.live:
+            sampler.keep(0)
+
+    def finish(self, is_settled: Callable[[], bool]) -> None:
+        """Run until there are `repeat` rounds, or else until the stop rule is met."""
+        if repeat := self._point.options.repeat:
+            return self.run_while(lambda: self.count < repeat)
+        rule = self._rule
+        next_check: float = rule.first_check_rounds
+
+        def needs_more() -> bool:
+            nonlocal next_check
+            if (count := self.count) < (rule.min_rounds if len(self.live) > 1 else 1):
+                return True
+            if self.elapsed >= self._point.budget or count >= rule.max_rounds:
+                return False
+            if count < next_check or self.elapsed < rule.first_check_s:
+                return True
+            next_check = rule.check_growth * count
+            return self.any(not is_settled())
+
+        self.run_while(needs_more)

@@ -1,4 +1,4 @@
-"""Sampling whole runs of a statement, traced and untraced in turn, and when to stop."""
+"""Sampling for trees: whole runs of a statement, traced and untraced."""
 
 import contextlib
 import functools
@@ -9,8 +9,9 @@ from typing import Any
 
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.sampling import weights
-from nbtime.capture.benchmark.sampling.rounds import PRECISION, WARM_UP_S, Meter, Rounds
+from nbtime.capture.benchmark.sampling.rounds import PRECISION, Rounds, Sampler, StopRule
 from nbtime.capture.benchmark.variant import VariantRun
+from nbtime.capture.distributed.coordinator import RestartSampling
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
@@ -19,16 +20,19 @@ from nbtime.stats.summary import is_tight
 
 #: A comparison needs a spread, so this many runs may take up to three times the budget.
 MIN_RUNS = 5
-#: From here on, sampling stops as soon as the total is known closely.
-ENOUGH_RUNS, ENOUGH_S = 20, 0.3
 MAX_RUNS = 200
+STOP_RULE = StopRule(
+    warm_up_share=1 / 4, max_rounds=MAX_RUNS, first_check_rounds=20, first_check_s=0.3
+)
 #: With work in the background, up to so many traced runs follow one another for about this long.
 MAX_BACK_TO_BACK, BACK_TO_BACK_S = 16, 0.05
 
 
 @dataclass(frozen=True)
 class Run:
-    #: The nodes that there were after it, and their accounts.
+    """What one traced run recorded."""
+
+    #: The nodes that there were after it, and their time counters.
     nodes: list[TreeNode]
     counters: rows.CounterSnapshot
     #: Each region's time with all that it calls, and each phase's time in regions.
@@ -38,36 +42,36 @@ class Run:
     waits: dict[TreeNode, float]
 
 
-class _RunMeter(Meter):
+class _RunSampler(Sampler):
     def __init__(self, point: PointRun, variant: VariantRun, call: Callable[[], Any]) -> None:
         super().__init__(variant)
         self._point, self._now, self._call = point, point.session.now, call
         #: For each sample, its position in the variant's `WorkLog`.
-        self.turns: list[int] = []
+        self.log_indices: list[int] = []
 
     @property
     def columns(self) -> list[list[Any]]:
-        return [self.samples, self.turns]
+        return [self.samples, self.log_indices]
 
     @property
     def may_be_sustained(self) -> bool:
         """Runs that differ by their optimizer steps are weighted instead; see weights.py."""
         return not (self.variant.work and self.variant.work.period())
 
-    def rehearse(self) -> None:
-        """A run before all samples, which is not one of them."""
+    def dry_run(self) -> None:
+        """Make a run before all samples, and discard it."""
         if self._point.is_active(self.variant):
             try:
-                with self._point.later_calls(self.variant, 1):
+                with contextlib.suppress(RestartSampling), self._point.later_calls(self.variant, 1):
                     self.sample()
-                    self._point.agree()
+                    self._point.coordinator.agree()
             finally:
                 self.keep(0)
 
     def _run(self) -> float:
         code, used = self.variant.code, self.variant.used
         self._point.prepare(self.variant)
-        with self.variant.pace.of_calls(1, self._call):
+        with self._point.coordinator.calls(self._call):
             used.wait()
             start = self._now()
             value = self._call()
@@ -75,18 +79,18 @@ class _RunMeter(Meter):
             took = self._now() - start
         del value  # Only now, since a traced run's clock has stopped by then too.
         code.reset()
-        self.turns.append(len(self.variant.work.samples) if self.variant.work else 0)
+        self.log_indices.append(len(self.variant.work.samples) if self.variant.work else 0)
         return took
 
 
-class UntracedMeter(_RunMeter):
+class UntracedSampler(_RunSampler):
     judges_slowness = False
 
     def sample(self) -> None:
         self.samples.append(self._run())
 
 
-class TracedMeter(_RunMeter):
+class TracedSampler(_RunSampler):
     def __init__(
         self, point: PointRun, variant: VariantRun, call: Callable[[], Any], tracer: StatementTracer
     ) -> None:
@@ -95,7 +99,7 @@ class TracedMeter(_RunMeter):
         self.runs: list[Run] = []
 
     def read(self) -> Run:
-        """The accounts of the latest run."""
+        """Read the counters of the latest run."""
         if device_timer := self._tracer.thread_clock.device_timer:
             device_timer.read(wait=True)
         nodes = list(self._tracer.roots.nodes())
@@ -112,16 +116,16 @@ class TracedMeter(_RunMeter):
         self.number = self._back_to_back()
 
     def _back_to_back(self) -> int:
-        """A loader's workers get ahead during all that nbtime does between two runs."""
+        """How many runs to make in a row, as a loader's workers get ahead between samples."""
         variant, latest = self.variant, self.samples[-MAX_BACK_TO_BACK:]
-        is_alone = not (variant.needs_preparing or self._point.ranks.are_several)
-        if not (variant.has_background_work and is_alone and len(latest) == MAX_BACK_TO_BACK):
+        is_free = self._point.coordinator.is_alone and not variant.needs_preparing
+        if not (variant.has_background_work and is_free and len(latest) == MAX_BACK_TO_BACK):
             return 1
         fitting = BACK_TO_BACK_S / max(fmean(latest), BACK_TO_BACK_S / MAX_BACK_TO_BACK)
         return max(int(fitting), 1)
 
-    def start_again(self) -> None:
-        super().start_again()
+    def restart(self) -> None:
+        super().restart()
         self.number = 1
 
     @property
@@ -129,65 +133,38 @@ class TracedMeter(_RunMeter):
         return [*super().columns, self.runs]
 
 
-def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedMeter, UntracedMeter]]) -> None:
-    rounds: Rounds[Meter] = Rounds(point, [meter for pair in pairs for meter in pair])
+def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedSampler, UntracedSampler]]) -> None:
+    rounds: Rounds[Sampler] = Rounds(
+        point, [sampler for pair in pairs for sampler in pair], STOP_RULE
+    )
     rounds.sample(lambda: _sample(point, rounds, pairs))
 
 
 def _sample(
-    point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
+    point: PointRun, rounds: Rounds[Sampler], pairs: Sequence[tuple[TracedSampler, UntracedSampler]]
 ) -> None:
     if rounds.are_sustained():
-        return _sustain(point, rounds)
-    if repeat := point.options.repeat:
-        rounds.run_while(lambda: rounds.count < repeat)
-    else:
-        _sample_within_budget(point, rounds, pairs)
-    for _, untraced in pairs:
-        untraced.is_wanted = False
-    # A rare step may have fallen into untraced runs only.
-    for _ in range(MAX_RUNS):
-        is_lacking = any(
-            weights.lacks_a_kind(t.variant.work, t.turns) for t, _ in pairs if t in rounds.live
-        )
-        if not point.agree(is_lacking)[0]:
-            break
-        rounds.run_one()
+        return rounds.sustain()
 
+    def live_traced() -> list[TracedSampler]:
+        return [traced for traced, _ in pairs if point.is_active(traced.variant)]
 
-def _sustain(point: PointRun, rounds: Rounds[Meter]) -> None:
-    meters = rounds.live
-    for meter in meters:
-        meter.join(rounds.sustain(meter, point.budget / len(meters)))
-        if repeat := point.options.repeat:
-            while len(meter.samples) < repeat and meter in rounds.live:
-                rounds.take(meter)
-            meter.drop(max(len(meter.samples) - repeat, 0))
-
-
-def _sample_within_budget(
-    point: PointRun, rounds: Rounds[Meter], pairs: Sequence[tuple[TracedMeter, UntracedMeter]]
-) -> None:
-    for traced, _ in pairs:
-        rounds.steady(traced)
-    warm_up = min(WARM_UP_S, point.budget / 4)
-    first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
-    if point.agree(min(first_calls, default=0.0))[0] < warm_up:
-        rounds.run_until(warm_up)
-        for meter in rounds.live:
-            meter.keep(0)
-
-    def is_known_closely() -> bool:
-        if rounds.count < ENOUGH_RUNS or rounds.elapsed < ENOUGH_S:
-            return False
-        meters = [traced for traced, _ in pairs if point.is_active(traced.variant)]
-        is_loose = any(m.may_show_more or not is_tight(m.samples, PRECISION) for m in meters)
-        return not point.agree(is_loose)[0]
-
-    rounds.run_one()
-    rounds.run_while(
-        lambda: rounds.elapsed < point.budget and rounds.count < MAX_RUNS and not is_known_closely()
+    if point.options.repeat is None:
+        for traced, _ in pairs:
+            rounds.skip_slow_start(traced)
+        first_calls = [v.first_call - v.compile_s for v in point.active() if v.first_call]
+        if rounds.agree(min(first_calls, default=0.0))[0] < rounds.warm_up_s:
+            rounds.warm_up()
+    rounds.finish(
+        lambda: all(not m.may_show_more and is_tight(m.samples, PRECISION) for m in live_traced())
     )
     for _, untraced in pairs:
         untraced.is_wanted = False
-    rounds.run_while(lambda: rounds.count < MIN_RUNS and rounds.elapsed < 3 * point.budget)
+    if point.options.repeat is None:
+        rounds.run_while(lambda: rounds.count < MIN_RUNS and rounds.elapsed < 3 * point.budget)
+    # A rare step may have fallen into untraced runs only.
+    for _ in range(MAX_RUNS):
+        lacking = (weights.lacks_a_kind(m.variant.work, m.log_indices) for m in live_traced())
+        if not rounds.any(any(lacking)):
+            break
+        rounds.run_one()

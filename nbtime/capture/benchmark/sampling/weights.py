@@ -1,6 +1,6 @@
 """How much each run counts in a tree's averages, when runs may do different work.
 
-Traced and untraced runs take turns in random order, so a rare step may fall unevenly on the two.
+Traced and untraced runs alternate in random order, so a rare step may fall unevenly on the two.
 Each kind of run therefore counts as often as it came among all runs.
 """
 
@@ -16,20 +16,20 @@ def _kinds(work: WorkLog | None) -> list[Hashable]:
     return [frozenset(events.items()) for _, events in work.samples] if work else []
 
 
-def lacks_a_kind(work: WorkLog | None, turns: Sequence[int]) -> bool:
-    """Whether a kind of run keeps coming, and never at one of these turns."""
+def lacks_a_kind(work: WorkLog | None, indices: Sequence[int]) -> bool:
+    """Whether a kind of run keeps coming, and never at one of these indices in the work log."""
     kinds = _kinds(work)
     recurring = {kind for kind, count in collections.Counter(kinds).items() if count > 1}
-    return bool(recurring - {kinds[turn] for turn in turns})
+    return bool(recurring - {kinds[index] for index in indices})
 
 
 def equal(count: int) -> dict[int, float]:
-    """For runs in a row that make whole cycles, of which none is an outlier."""
+    """Equal weights, for consecutive runs that make whole cycles and have no outliers."""
     return dict.fromkeys(range(count), 1 / max(count, 1))
 
 
 def of_runs(
-    work: WorkLog | None, turns: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
+    work: WorkLog | None, indices: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
 ) -> dict[int, float]:
     """The weight of each run that is no outlier, by position. The weights add up to 1.
 
@@ -38,10 +38,10 @@ def of_runs(
     kinds = _kinds(work)
     period = (work and work.period()) or 1
     frequency = collections.Counter(kinds[len(kinds) % period :] or kinds)
-    of_kind = collections.Counter(kinds[turn] for turn in turns)
+    of_kind = collections.Counter(kinds[index] for index in indices)
     groups: dict[tuple[Hashable, Hashable], list[int]] = collections.defaultdict(list)
-    for position, turn in enumerate(turns):
-        groups[kinds[turn], calls[position]].append(position)
+    for position, index in enumerate(indices):
+        groups[kinds[index], calls[position]].append(position)
     weights = {}
     for (kind, _), members in groups.items():
         kept = [members[i] for i in typical([totals[position] for position in members])]

@@ -24,7 +24,7 @@ RARE = 0.6
 FEWER_PASSES = 2
 #: Calls that change an object and become this many times slower are slowed by it.
 SLOWING = 1.5
-#: So many rare steps show their rhythm.
+#: So many rare steps show their period.
 CYCLES = 3
 Events = collections.Counter[object]
 
@@ -33,14 +33,14 @@ Events = collections.Counter[object]
 class Difference:
     """A way in which the later calls did other work than the first."""
 
-    #: Whether putting state back before each call may end it.
+    #: Whether restoring state before each call may end it.
     can_be_undone: bool
-    #: What to say if that is not so, or did not help.
+    #: What to say if it cannot, or did not.
     note: Note | None
 
 
 class WorkLog:
-    """What one variant's first call did, to hold against what its later calls do."""
+    """Records what a variant's first call did, and compares its later calls with that."""
 
     def __init__(self, guard: StateGuard, reaches_an_optimizer: bool) -> None:
         self._guard, self._reaches_an_optimizer = guard, reaches_an_optimizer
@@ -78,11 +78,11 @@ class WorkLog:
 
     @property
     def has_lasting_effects(self) -> bool:
-        """Whether each call changes a file, or something that is not put back."""
+        """Whether each call changes a file, or something that is not restored."""
         return bool(self._guard.files.backups) or not all(c.is_owned for c in self.first.values())
 
     def state_changes(self) -> Changes:
-        """Those that go back. A global variable that only counts the calls is left to do so."""
+        """The changes that are restored, except to global variables that only count the calls."""
         return {
             record: change
             for record, change in self.first.items()
@@ -90,7 +90,7 @@ class WorkLog:
             and not (isinstance(record, python_objects.Variables) and record.is_plain())
         }
 
-    def look_again(self) -> Changes:
+    def current_changes(self) -> Changes:
         """What the first call changed, as it is now. The variant's own state must be in place."""
         last = changes.of(self._guard.snapshot, self.first)
         for record, change in last.items():
@@ -127,7 +127,7 @@ class WorkLog:
     def differences(
         self, first_call: float | None, times: Sequence[float], advice: str
     ) -> Iterator[Difference]:
-        """Call it with the variant's own state in place, once its `times` are sampled."""
+        """How the later calls differed from the first. The variant's state must be in place."""
 
         def first_only(why: str) -> Note:
             return Note(
@@ -136,7 +136,7 @@ class WorkLog:
                 f"calls. If the code uses something up, {advice}.",
             )
 
-        last, later = self.look_again(), median(times)
+        last, later = self.current_changes(), median(times)
         if self.passes_have_changed():
             why = self._too_few_passes()
             yield Difference(True, first_only(why) if why else None)
@@ -179,7 +179,7 @@ class WorkLog:
 
     def used_up(self) -> list[python_objects.Record]:
         """What only the first call changed, such as the history that a loop resumes from."""
-        last = self.look_again()
+        last = self.current_changes()
         return [
             record for record, change in self.first.items() if change.is_same_as(last.get(record))
         ]
