@@ -1,8 +1,10 @@
 """One rank of a two-process DistributedDataParallel job. Arguments: its rank and a shared file."""
 
+import gc
 import sys
 
 import torch
+import torch.distributed.nn  # If loaded later, its default arguments would keep the group alive.
 from torch import distributed, nn
 from torch.distributed import barrier
 
@@ -48,8 +50,10 @@ def main(rank, path):
     assert rows(nbtime.tree(model))["module.0"]["calls"] == 3
     counts = [len(timing.samples), timing.number, len(sweep.cells[0].timing.samples)]
     print(counts, inner[0].weight.tolist())
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), sys.argv[2])
+    # Free the group, which joins gloo's threads. One that still runs at exit can abort Python.
+    gc.collect()
+    distributed.destroy_process_group()
