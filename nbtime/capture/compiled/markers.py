@@ -1,4 +1,4 @@
-"""Markers between the kernels of Inductor's code: writing them, and hearing them."""
+"""Writing marker calls between the kernels of Inductor's code, and listening to them."""
 
 import contextlib
 import threading
@@ -8,6 +8,7 @@ from typing import Any
 from nbtime.capture.compiled import owners
 from nbtime.capture.compiled.owners import Owners
 from nbtime.capture.core.session import Undo
+from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.torch_private import private_compiler
 
 Listener = Callable[[int], None]
@@ -28,6 +29,7 @@ def mark(number: int) -> None:
 
 @contextlib.contextmanager
 def heard_by(listener: Listener | None) -> Iterator[None]:
+    """Send the markers that this thread passes to `listener`."""
     outer = _thread.listener
     try:
         _thread.listener = listener
@@ -62,15 +64,12 @@ class _MarkerWriter:
 def write_while(undo: Undo, table: list[Owners]) -> None:
     """Mark what this thread compiles. A marker's number is its owners' position in `table`."""
     scheduler_class, method = private_compiler.scheduler_hook()
-    enter, writer, thread = (
-        getattr(scheduler_class, method),
-        _MarkerWriter(table),
-        threading.get_ident(),
-    )
+    enter = getattr(scheduler_class, method)
+    writer, thread = _MarkerWriter(table), threading.get_ident()
 
     def mark_and_enter(scheduler: Any, kernel: Any) -> None:
         if threading.get_ident() == thread:
             writer.before(scheduler, kernel)
         enter(scheduler, kernel)
 
-    undo.set_attribute(scheduler_class, method, mark_and_enter)
+    PatchSet().add_attribute(scheduler_class, method, mark_and_enter).apply(undo)

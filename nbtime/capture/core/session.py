@@ -1,4 +1,4 @@
-"""One measurement's hold on the process: the lock, the clock, and the list of things to undo."""
+"""The measuring session (its lock and clock), and `Undo`, which reverts what it changed."""
 
 import contextlib
 import functools
@@ -22,18 +22,16 @@ _T = TypeVar("_T")
 _ABSENT = object()
 _lock = threading.RLock()
 _thread = threading.local()
-
-
-#: So many new objects take a noticeable time to scan for garbage.
+#: This many new objects take a noticeable time to scan for garbage.
 MANY_OBJECTS = 50_000
 
 
 class _Removal(functools.partial[object]):
-    pass
+    """Marks a step that was pushed by `push_hook`."""
 
 
 class Undo:
-    """A stack of steps that put things back.
+    """A stack of steps that revert changes.
 
     Push a step before making its change, and write it so that it is harmless when the change was
     never made or is already undone: an interrupt may land anywhere, and the step then runs again.
@@ -47,7 +45,7 @@ class Undo:
         self._steps.append(step)
 
     def push_hook(self, remove: Callable[[], object]) -> None:
-        """A step that removes a hook or a patch. It also runs at once in a forked child."""
+        """Push a step that removes a hook or a patch. It also runs at once in a forked child."""
         self._steps.append(_Removal(remove))
 
     def remove_hooks(self) -> None:
@@ -56,7 +54,7 @@ class Undo:
                 step()
 
     def keep_item(self, mapping: MutableMapping[Any, Any], key: object) -> None:
-        """Put `mapping[key]` back later, or remove it if it is not there now."""
+        """Restore `mapping[key]` later, or remove it if it is not there now."""
         old = mapping.get(key, _ABSENT)
         self.push(lambda: mapping.pop(key, None) if old is _ABSENT else mapping.update({key: old}))
 
@@ -68,13 +66,6 @@ class Undo:
         old = getattr(owner, name)
         self.push_hook(lambda: setattr(owner, name, old))
         setattr(owner, name, value)
-
-    def set_on_class(self, cls: type, name: str, value: object) -> None:
-        """Unlike `set_attribute`, this leaves an inherited member inherited."""
-        if name in vars(cls):
-            return self.set_attribute(cls, name, value)
-        self.push_hook(lambda: delattr(cls, name) if name in vars(cls) else None)
-        setattr(cls, name, value)
 
     def add_to(self, items: list[Any], item: object) -> None:
         self.push_hook(lambda: items.remove(item) if item in items else None)
@@ -109,7 +100,7 @@ _stacks: weakref.WeakSet[Undo] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """A loader's worker must not run nbtime's hooks: they use CUDA, which it cannot."""
+    """Remove nbtime's hooks in a forked DataLoader worker: they use CUDA, which it cannot."""
     for stack in list(_stacks):
         stack.remove_hooks()
 
@@ -119,13 +110,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_measuring() -> bool:
-    """On this thread."""
+    """Whether this thread has a session open."""
     return bool(getattr(_thread, "measuring", False))
 
 
 @contextlib.contextmanager
 def without_collection(undo: Undo) -> Iterator[None]:
-    """For making many objects that all stay, when collecting garbage would only waste time."""
+    """Disable garbage collection while making many objects that all stay alive."""
     with undo.scope():
         if gc.isenabled():
             undo.push(gc.enable)
@@ -139,13 +130,13 @@ def without_collection(undo: Undo) -> Iterator[None]:
 
 
 class Session:
-    """The measuring of one point: the only one in the process, with a clock it can pause."""
+    """The measurement of one point: the only one in the process, with a clock it can pause."""
 
     def __init__(self) -> None:
         self.undo = Undo()
         self.clock = clock
         self.paused_s = 0.0
-        #: What could not be put back. Known once the undo steps have run.
+        #: What could not be restored. Known once the undo steps have run.
         self.notes: list[Note] = []
         self._pausing = False
         #: Whether the code has work under way elsewhere, which a pause would give a head start.
@@ -154,7 +145,7 @@ class Session:
         self.is_on_worker: Callable[[], bool] = bool
         #: Each is entered on such a thread, around the whole of its work or one task.
         self.worker_contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
-        #: Entered round each pause, for a tracer to stop its own accounts.
+        #: Entered around each pause, so that a tracer can stop its own counters.
         self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]
         self.on_pause = contextlib.nullcontext
 
@@ -212,7 +203,7 @@ def run(body: Callable[[Session], _T]) -> _T:
 
 @contextlib.contextmanager
 def interrupt_deferred(undo: Undo, only_first: bool = False) -> Iterator[None]:
-    """With `only_first`, whoever interrupts again does not have to wait."""
+    """Delay Ctrl-C until the block ends. With `only_first`, a second one acts at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

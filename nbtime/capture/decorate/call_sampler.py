@@ -1,9 +1,9 @@
-"""Timing one call of a decorated model in so many, and estimating the totals of all.
+"""Timing one in `every` calls of a decorated model, and estimating the totals of all.
 
-Calls are counted in series: one for each way into the model, with and without gradients, in
-training and in eval mode. So a rank that alone evaluates still times the same training steps as
-the others. A series' first call is timed on the model's own accounts, and counts once. The later
-ones that are timed go in the series' book, and stand for all its later calls.
+Calls are counted in series: one for each entry point, with and without gradients, in training and
+in eval mode. So a rank that alone evaluates still times the same training steps as the others. A
+series' first call is timed on the model's own counters, and counts once. The later timed calls go
+to the series' `SampledCounters`, and stand for all its later calls.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from nbtime.capture.decorate.model_steps import UNKNOWN_GAP, Gap
 from nbtime.capture.decorate.model_tracer import ModelTracer
 from nbtime.capture.decorate.wrappers import WrapperSet
 from nbtime.capture.torch_private import private
@@ -34,19 +35,17 @@ from nbtime.capture.tracing.nodes import (
     TimeCounter,
     TreeNode,
 )
-from nbtime.capture.tracing.steps import gaps
-from nbtime.capture.tracing.steps.gaps import Gap
-from nbtime.capture.tracing.thread_clock import NEVER_READY, Call, Pages, ThreadClock
+from nbtime.capture.tracing.thread_clock import NEVER_READY, Call, CountersByRoot, ThreadClock
 
 #: One for each measurement under way. Between calls, these must find every model unchanged.
 measurements: set[object] = set()
-#: Names a series: the way in, and whether it recomputes, records gradients and is in training mode.
+#: Names a series: its entry point, and whether it recomputes, records gradients and is training.
 _Key = tuple[ModuleNodes, bool, bool, object]
 
 
 @dataclass(frozen=True)
-class CallSeries:
-    """What sampling adds to the accounts' own story."""
+class SamplingTotals:
+    """What a tree reports about sampling, besides the times in its counters."""
 
     #: Calls that the totals include although they were not timed: all, and those of the root.
     estimated: int = 0
@@ -57,18 +56,18 @@ class CallSeries:
     #: The paths of submodules that were first seen called on their own after untimed calls.
     seen_late: tuple[str, ...] = ()
 
-    def __add__(self, other: CallSeries) -> CallSeries:
+    def __add__(self, other: SamplingTotals) -> SamplingTotals:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return CallSeries(*(mine + theirs for mine, theirs in pairs))
+        return SamplingTotals(*(mine + theirs for mine, theirs in pairs))
 
 
 @dataclass
 class _Series:
-    book: SampledCounters
+    sampled: SampledCounters
     #: The numbers of the coming call, and of the next that is due. A reset changes neither.
     number: int
     due: int
-    #: Since the last reset: all its calls, and those in the book.
+    #: Since the last reset: all its calls, and the timed ones after the first.
     calls: int = 0
     timed: int = 0
     #: The time from the first call to the next, and likewise summed over `gap_count` later calls.
@@ -88,29 +87,29 @@ class _Series:
             self.gap_count += 1
 
     def all_gaps(self, later: int) -> Gap:
-        """An estimate for the first gap and so many later ones."""
+        """An estimate for the first gap and `later` more."""
         if not later:
             return self.first_gap
         if not self.gap_count:
-            return gaps.UNKNOWN
+            return UNKNOWN_GAP
         return self.first_gap + self.later_gaps * (later / self.gap_count)
 
 
-class _Pages(Pages):
-    """One module's accounts in each book, by the book's root."""
+class _LazyCounters(CountersByRoot):
+    """One module's counters in each `SampledCounters`, by that one's root."""
 
-    def __init__(self, routes: ModuleNodes, books: dict[TreeNode, SampledCounters]) -> None:
-        self._routes, self._books = routes, books
+    def __init__(self, places: ModuleNodes, sampled: dict[TreeNode, SampledCounters]) -> None:
+        self._places, self._sampled = places, sampled
 
     def __missing__(self, root: TreeNode | None) -> tuple[TimeCounter, ...]:
-        first, *others = self._routes.nodes
-        node = self._books[root].twin(first) if root in self._books else first
+        first, *others = self._places.nodes
+        node = self._sampled[root].clone(first) if root in self._sampled else first
         self[root] = NEVER_READY if others else node.counters
         return self[root]
 
 
 class CallSampler:
-    """Stands before a model's tracer, and lets the chosen calls through to it.
+    """Chooses which calls to time, and passes only those to the model's tracer.
 
     The submodules' wrappers are in place during a timed call and its backward pass. They also stay
     until the next untimed call, to see which submodules the user calls directly. Those keep theirs.
@@ -124,45 +123,45 @@ class CallSampler:
         self.wrapper_set = WrapperSet()
         self._lock = threading.RLock()
         self._series: dict[_Key, _Series] = {}
-        self._books: dict[TreeNode, SampledCounters] = {}
+        self._sampled: dict[TreeNode, SampledCounters] = {}
         self._latest: _Series | None = None
         #: The timed calls and backward passes under way.
         self._users: set[object] = set()
         self._is_watching = True
         self._has_skipped = False
         self._seen_late: tuple[str, ...] = ()
-        #: The ways in that a reentrant checkpoint calls. Only its recomputation has a graph.
+        #: The entry points that a reentrant checkpoint calls. Only its recomputation has a graph.
         self._checkpointed: set[ModuleNodes] = set()
         #: Takes the time from the latest call to the next, if that call was timed.
         self._gap: Callable[[Gap], None] | None = None
-        #: Set once a backward pass has come after a further call, so that gaps may hold passes.
+        #: Set once a backward pass has come after another call, so that gaps may hold passes.
         self._calls_overlap = False
 
-    def pages(self, routes: ModuleNodes) -> Pages:
-        return _Pages(routes, self._books)
+    def counters_by_root(self, places: ModuleNodes) -> CountersByRoot:
+        return _LazyCounters(places, self._sampled)
 
-    def call(self, routes: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
+    def call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
         thread_clock = self._tracer.local.thread_clock
         if thread_clock.is_skipping:
             return call(*args, **kwargs)
         is_training = getattr(self._model(), "training", None)
         is_recomputing = private.backward_pass_id() != -1
-        key = routes, is_recomputing, torch.is_grad_enabled(), is_training
+        key = places, is_recomputing, torch.is_grad_enabled(), is_training
         series = self._series.get(key)
         is_quiet = not (self._users or self._is_watching or private.is_making_graph())
-        is_new_work = not is_recomputing or routes in self._checkpointed
-        # The common case comes first: with the caches cold, each further step takes microseconds.
+        is_new_work = not is_recomputing or places in self._checkpointed
+        # The common case comes first: with the caches cold, each extra step takes microseconds.
         if is_quiet and series and series.calls and series.number < series.due:
             series.number += 1
             series.calls += 1
             self._latest = series
         elif root := self._root_in_use(thread_clock):
-            return self._time(thread_clock, root, routes, call, args, kwargs)
+            return self._time(thread_clock, root, places, call, args, kwargs)
         elif is_new_work and self._tracer.can_time(args, kwargs):
             user = object()
             try:
                 if root := self._choose(thread_clock, key, user):
-                    return self._time(thread_clock, root, routes, call, args, kwargs)
+                    return self._time(thread_clock, root, places, call, args, kwargs)
             finally:
                 self._leave(user)
         try:
@@ -172,7 +171,7 @@ class CallSampler:
             thread_clock.is_skipping = False
 
     def _root_in_use(self, thread_clock: ThreadClock) -> TreeNode | None:
-        """The root of the accounts being charged, within a timed call or its backward pass."""
+        """The root of the counters in use, within a timed call or its backward pass."""
         pass_id = private.backward_pass_id()
         if pass_id == -1 and thread_clock.pass_id != -1:
             self._end_failed_pass(thread_clock)
@@ -186,26 +185,28 @@ class CallSampler:
         self,
         thread_clock: ThreadClock,
         root: TreeNode,
-        routes: ModuleNodes,
+        places: ModuleNodes,
         call: Call,
         args: Any,
         kwargs: Any,
     ) -> Any:
-        book, outer = self._books.get(root), thread_clock.page
+        sampled, outer = self._sampled.get(root), thread_clock.counter_root
         try:
-            thread_clock.page = root
-            return self._tracer.call(book.routes(routes) if book else routes, call, args, kwargs)
+            thread_clock.counter_root = root
+            return self._tracer.call(
+                sampled.places(places) if sampled else places, call, args, kwargs
+            )
         finally:
-            thread_clock.page = outer
+            thread_clock.counter_root = outer
 
     def _choose(self, thread_clock: ThreadClock, key: _Key, user: object) -> TreeNode | None:
-        """Count a call from outside. If it is to be timed, the root of the accounts to charge."""
-        routes = key[0]
+        """Count a call from outside. If it is to be timed, the root of its counters."""
+        places = key[0]
         with self._lock:
             self._end_gap(thread_clock)
             if private.is_in_function_forward():
-                self._checkpointed.add(routes)
-            series = self._latest = self._series.get(key) or self._start_series(key, routes)
+                self._checkpointed.add(places)
+            series = self._latest = self._series.get(key) or self._start_series(key, places)
             is_first, is_due = not series.calls, series.number >= series.due
             if is_due:
                 block = (series.due - 1) // self._every
@@ -220,14 +221,14 @@ class CallSampler:
             self.update_wrappers()
         if is_first:
             return self._root
-        return series.book.root if is_due else None
+        return series.sampled.root if is_due else None
 
-    def _start_series(self, key: _Key, routes: ModuleNodes) -> _Series:
-        if self.wrapper_set.keep_on(routes) and self._has_skipped:
-            self._seen_late += (routes.nodes[0].path or "",)
-        book = SampledCounters(self._root)
-        self._books[book.root] = book
-        self._series[key] = _Series(book, number=0, due=timed_call(0, self._every))
+    def _start_series(self, key: _Key, places: ModuleNodes) -> _Series:
+        if self.wrapper_set.keep_on(places) and self._has_skipped:
+            self._seen_late += (places.nodes[0].path or "",)
+        sampled = SampledCounters(self._root)
+        self._sampled[sampled.root] = sampled
+        self._series[key] = _Series(sampled, number=0, due=timed_call(0, self._every))
         return self._series[key]
 
     def _end_gap(self, thread_clock: ThreadClock) -> None:
@@ -263,47 +264,51 @@ class CallSampler:
         with self._lock:
             self.wrapper_set.turn(bool(self._users) or (self._is_watching and not measurements))
 
-    def twins(self) -> list[tuple[TreeNode, TreeNode]]:
-        """Each node that is in a book, with its twin there."""
-        return [pair for book in list(self._books.values()) for pair in book.twins.copy().items()]
+    def clones(self) -> list[tuple[TreeNode, TreeNode]]:
+        """Each node that has sampled counters, with each of its clones."""
+        return [
+            pair
+            for sampled in list(self._sampled.values())
+            for pair in sampled.clones.copy().items()
+        ]
 
-    def add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> CallSeries:
-        """Add what the books stand for to `nodes[each node]`."""
+    def add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> SamplingTotals:
+        """Add the estimates for all calls to `nodes[each node]`."""
         self._tracer.steps.read()
-        total = CallSeries(seen_late=self._seen_late)
+        total = SamplingTotals(seen_late=self._seen_late)
         with self._lock:
             for series in self._series.values():
-                series.book.add_to(nodes, series.weight)
+                series.sampled.add_to(nodes, series.weight)
                 total += self._tally(series)
         return total
 
-    def _tally(self, series: _Series) -> CallSeries:
+    def _tally(self, series: _Series) -> SamplingTotals:
         later = max(series.calls - 1, 0)
         if not series.timed:
-            return CallSeries(left_out=later, between=series.all_gaps(later))
-        runs = sum(series.book.root.counters[phase].calls for phase in (FIRST, LATER))
+            return SamplingTotals(left_out=later, between=series.all_gaps(later))
+        runs = sum(series.sampled.root.counters[stage].calls for stage in (FIRST, LATER))
         between = series.all_gaps(later - (series is self._latest))
-        return CallSeries(
+        return SamplingTotals(
             estimated=later - series.timed,
             estimated_runs=round(runs * series.weight) - runs,
-            between=gaps.UNKNOWN if self._calls_overlap else between,
+            between=UNKNOWN_GAP if self._calls_overlap else between,
         )
 
     def reset(self) -> None:
-        """The series keep their places, or regular resets would time the same phases for ever."""
+        """Clear the counts but not the schedule, or regular resets would time the same calls."""
         with self._lock:
             for key, old in self._series.items():
-                self._series[key] = _Series(old.book, old.number, old.due)
+                self._series[key] = _Series(old.sampled, old.number, old.due)
             self._latest, self._gap, self._seen_late = None, None, ()
             self._has_skipped, self._calls_overlap, self._is_watching = False, False, True
             self.update_wrappers()
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that puts all back as it is now, apart from what the accounts hold."""
+        """A function that restores the present state, apart from the times in the counters."""
         series = {key: dataclasses.replace(one) for key, one in self._series.items()}
         latest = next((key for key, one in self._series.items() if one is self._latest), None)
         flags = self._is_watching, self._has_skipped, self._calls_overlap, self._seen_late
-        books, kept = self._books.copy(), self.wrapper_set.kept.copy()
+        sampled, kept = self._sampled.copy(), self.wrapper_set.kept.copy()
         self._end_failed_passes()
 
         def restore() -> None:
@@ -311,8 +316,8 @@ class CallSampler:
                 self._series = {key: dataclasses.replace(one) for key, one in series.items()}
                 self._latest, self._gap = self._series[latest] if latest else None, None
                 self._is_watching, self._has_skipped, self._calls_overlap, self._seen_late = flags
-                for root in self._books.keys() - books.keys():
-                    del self._books[root]
+                for root in self._sampled.keys() - sampled.keys():
+                    del self._sampled[root]
                 self.wrapper_set.reset(kept)
                 self.wrapper_set.is_released = False
                 self._end_failed_passes()
@@ -329,46 +334,46 @@ def counters_of(node: TreeNode) -> tuple[TimeCounter, ...]:
 
 
 class SampledCounters:
-    """A twin, with accounts of its own, of each node that is asked for."""
+    """The counters for one series' timed calls: a clone of each node, made on first use."""
 
     def __init__(self, root: TreeNode) -> None:
-        self.twins: dict[TreeNode, TreeNode] = {}
-        self._routes: dict[ModuleNodes, ModuleNodes] = {}
-        self.root = self.twin(root)
+        self.clones: dict[TreeNode, TreeNode] = {}
+        self._places: dict[ModuleNodes, ModuleNodes] = {}
+        self.root = self.clone(root)
 
-    def twin(self, node: TreeNode) -> TreeNode:
-        if node not in self.twins:
-            for lacking in reversed([n for n in node.lineage() if n not in self.twins]):
+    def clone(self, node: TreeNode) -> TreeNode:
+        if node not in self.clones:
+            for lacking in reversed([n for n in node.lineage() if n not in self.clones]):
                 self._add(lacking)
-        return self.twins[node]
+        return self.clones[node]
 
     def _add(self, node: TreeNode) -> None:
-        twin = copy.copy(node)
-        twin.parent = self.twins[node.parent] if node.parent else None
-        twin.root = twin.parent.root if twin.parent else twin
-        twin.children = []
-        twin.counters = tuple(TimeCounter(twin, counter.phase) for counter in node.counters)
-        twin.inclusive, twin.waiting = TimeCounter(twin, OUTSIDE), TimeCounter(twin, OUTSIDE)
-        if self.twins.setdefault(node, twin) is twin and twin.parent:
-            twin.parent.children.append(twin)
+        clone = copy.copy(node)
+        clone.parent = self.clones[node.parent] if node.parent else None
+        clone.root = clone.parent.root if clone.parent else clone
+        clone.children = []
+        clone.counters = tuple(TimeCounter(clone, counter.phase) for counter in node.counters)
+        clone.inclusive, clone.waiting = TimeCounter(clone, OUTSIDE), TimeCounter(clone, OUTSIDE)
+        if self.clones.setdefault(node, clone) is clone and clone.parent:
+            clone.parent.children.append(clone)
 
-    def routes(self, routes: ModuleNodes) -> ModuleNodes:
-        if routes not in self._routes:
-            twins = ModuleNodes()
-            for node in routes.nodes:
-                twins.add(self.twin(node))
-            self._routes.setdefault(routes, twins)
-        return self._routes[routes]
+    def places(self, places: ModuleNodes) -> ModuleNodes:
+        if places not in self._places:
+            clones = ModuleNodes()
+            for node in places.nodes:
+                clones.add(self.clone(node))
+            self._places.setdefault(places, clones)
+        return self._places[places]
 
     def add_to(self, nodes: dict[TreeNode, TreeNode], weight: float) -> None:
-        """Add each twin's times to `nodes[its original]`, as later calls than the first."""
-        for node, twin in list(self.twins.items()):
+        """Add each clone's times to `nodes[its original]`, as later calls than the first."""
+        for node, clone in list(self.clones.items()):
             total = nodes[node]
-            total.output = total.output or twin.output
+            total.output = total.output or clone.output
             targets = list(counters_of(total))
             targets[FIRST] = targets[LATER]
             calls = dict.fromkeys(targets, 0)
-            for counter, target in zip(counters_of(twin), targets, strict=True):
+            for counter, target in zip(counters_of(clone), targets, strict=True):
                 calls[target] += counter.calls
                 target.host_s += counter.host_s * weight
                 target.lag_s += counter.lag_s * weight
@@ -376,19 +381,19 @@ class SampledCounters:
                 target.calls += round(count * weight)
 
 
-def copies(nodes: list[TreeNode]) -> dict[TreeNode, TreeNode]:
-    """A whole outline again, with what its accounts hold."""
-    book = SampledCounters(nodes[0])
+def clone_tree(nodes: list[TreeNode]) -> dict[TreeNode, TreeNode]:
+    """A clone of each node of a tree, with the times in its counters."""
+    sampled = SampledCounters(nodes[0])
     for node in nodes:
-        twin = book.twin(node)
-        for counter, same in zip(counters_of(node), counters_of(twin), strict=True):
+        clone = sampled.clone(node)
+        for counter, same in zip(counters_of(node), counters_of(clone), strict=True):
             same.calls, same.host_s, same.lag_s = counter.calls, counter.host_s, counter.lag_s
     for node in nodes:
-        book.twins[node].first_place = book.twins[node.first_place]
-    return {node: book.twins[node] for node in nodes}
+        sampled.clones[node].first_place = sampled.clones[node.first_place]
+    return {node: sampled.clones[node] for node in nodes}
 
 
-#: A stride is judged by how evenly so many samples cover these cycles, and these parts of a block.
+#: A stride is judged by how evenly its samples cover these cycles, and these parts of a block.
 _SAMPLES, _CYCLES, _PARTS = 40, (*range(2, 13), 16, 32), (2, 4, 8)
 _MAX_STRIDES_TRIED = 100
 

@@ -13,29 +13,28 @@ import torch
 
 from nbtime.analysis import diagnosis
 from nbtime.capture.core import environment, session
-from nbtime.capture.decorate import call_sampler, estimate_notes, wrappers
-from nbtime.capture.decorate.call_sampler import CallSampler, CallSeries
-from nbtime.capture.decorate.model_tracer import ModelTracer, Trained
-from nbtime.capture.decorate.side_outputs import SideOutputs
+from nbtime.capture.decorate import call_sampler, collective_patches, estimate_notes, wrappers
+from nbtime.capture.decorate.call_sampler import CallSampler, SamplingTotals
+from nbtime.capture.decorate.model_steps import Gap
+from nbtime.capture.decorate.model_tracer import ModelTracer, SideOutputs, StepDetector
 from nbtime.capture.decorate.windows import Times, Windows
 from nbtime.capture.torch_private import private
-from nbtime.capture.tracing import collectives, members, nodes, parameters, rows
+from nbtime.capture.tracing import members, nodes, parameters, rows
 from nbtime.capture.tracing.nodes import FIRST, LATER, ModuleNodes, TimeCounter, TreeNode
-from nbtime.capture.tracing.steps.gaps import Gap
 from nbtime.capture.tracing.thread_clock import Call, TimedCall
 from nbtime.results.tree import ModuleTree
 
 
 class Decoration:
-    """One decorated model's accounts. It holds the model weakly, and no tensor."""
+    """One decorated model's counters. It holds the model weakly, and no tensor."""
 
     def __init__(self) -> None:
         self._clock = session.clock
         self._tracer = ModelTracer(self._clock, self._on_entry)
         self._forget_steps = self._tracer.steps.checkpoint()
         self._sampler: CallSampler | None = None
-        #: From the samplers of earlier attachments, whose estimates are in the accounts.
-        self._tally = CallSeries()
+        #: From the samplers of earlier attachments, whose estimates are in the counters.
+        self._tally = SamplingTotals()
         self._methods: list[str] = []
         self._nodes: list[TreeNode] = []
         self._modules: dict[TreeNode, weakref.ref[torch.nn.Module]] = {}
@@ -58,15 +57,15 @@ class Decoration:
         parameters.count(placed)
         sampler = CallSampler(self._tracer, every, model, placed[0][0]) if every > 1 else None
         self._sampler = self._tracer.pass_listener = sampler
-        routes: dict[int, ModuleNodes] = collections.defaultdict(ModuleNodes)
+        places: dict[int, ModuleNodes] = collections.defaultdict(ModuleNodes)
         for node, module in placed:
-            routes[id(module)].add(node)
-        places = {node.path: (node, module) for node, module in placed}
+            places[id(module)].add(node)
+        by_path = {node.path: (node, module) for node, module in placed}
         modules = {id(module): module for _, module in placed}
-        wraps = [(module, *self._call_wrap(module, routes[key])) for key, module in modules.items()]
+        wraps = [(module, *self._call_wrap(module, places[key])) for key, module in modules.items()]
         for path in self._methods:
             owner_path, _, name = path.rpartition(".")
-            parent, module = places[owner_path]
+            parent, module = by_path[owner_path]
             method = ModuleNodes()
             method.add(TreeNode("method", path, "method", parent))
             wraps.append((module, name, self._method_wrap(module, name, method)))
@@ -84,29 +83,32 @@ class Decoration:
         if sampler:
             for key, module in modules.items():
                 if module is not model:
-                    sampler.wrapper_set.add(routes[key], module)
+                    sampler.wrapper_set.add(places[key], module)
             sampler.update_wrappers()
         walk = members.walk(model)
         held = [p for module in walk for _, p in members.registered(module, private.PARAMETERS)]
         if held:
-            self._tracer.witness = weakref.ref(held[0])
+            self._tracer.device_tensor = weakref.ref(held[0])
         self._tracer.side_outputs = SideOutputs(model).tensors
-        self._tracer.trained = Trained(next((p for p in held if p.requires_grad), None))
+        self._tracer.step_detector = StepDetector(next((p for p in held if p.requires_grad), None))
 
-    def _call_wrap(self, module: torch.nn.Module, routes: ModuleNodes) -> tuple[str, wrappers.Wrap]:
+    def _call_wrap(self, module: torch.nn.Module, places: ModuleNodes) -> tuple[str, wrappers.Wrap]:
         """The attribute that each call of the module goes through, and what to put there."""
         if members.bypassing_class(module):
-            return "forward", self._method_wrap(module, "forward", routes)
+            return "forward", self._method_wrap(module, "forward", places)
         find, local, sampler = weakref.ref(module), self._tracer.local, self._sampler
-        slow, pages = (sampler or self._tracer).call, sampler.pages(routes) if sampler else None
+        slow, counters_by_root = (
+            (sampler or self._tracer).call,
+            sampler.counters_by_root(places) if sampler else None,
+        )
 
         def wrap(inner: Call | None, slot: object) -> Call:
-            return TimedCall(find, inner, routes, local, slow, slot, pages).call
+            return TimedCall(find, inner, places, local, slow, slot, counters_by_root).call
 
         return private.CALL_SLOT, wrap
 
     def _method_wrap(
-        self, module: torch.nn.Module, name: str, routes: ModuleNodes
+        self, module: torch.nn.Module, name: str, places: ModuleNodes
     ) -> wrappers.Wrap:
         find: wrappers.Find = weakref.ref(module)
         tracer = self._sampler or self._tracer
@@ -122,7 +124,7 @@ class Decoration:
                 if torch.compiler.is_dynamo_compiling():
                     return call(*args, **kwargs)
                 if (compiler := private.swap_frame_compiler(None)) is None:
-                    return tracer.call(routes, call, args, kwargs)
+                    return tracer.call(places, call, args, kwargs)
                 private.swap_frame_compiler(compiler)
                 return call(*args, **kwargs)
 
@@ -131,7 +133,7 @@ class Decoration:
         return wrap
 
     def detach(self) -> None:
-        collectives.listeners.remove(self._tracer)
+        collective_patches.remove(self._tracer)
         if self._sampler:
             self._sampler.wrapper_set.release()
         for find in self._modules.values():
@@ -148,24 +150,24 @@ class Decoration:
 
     def _timed_so_far(self) -> Times:
         times = _spent(self._nodes)
-        if self._sampler and (pairs := self._sampler.twins()):
+        if self._sampler and (pairs := self._sampler.clones()):
             position = {node: i for i, node in enumerate(self._nodes)}
-            places = [position[node] for node, _ in pairs]
-            numpy.add.at(times, places, _spent([twin for _, twin in pairs]))
+            indices = [position[node] for node, _ in pairs]
+            numpy.add.at(times, indices, _spent([clone for _, clone in pairs]))
         return times
 
     def _all_counters(self) -> list[TimeCounter]:
-        for device_timer in list(self._tracer.stopwatches.values()):
+        for device_timer in list(self._tracer.device_timers.values()):
             device_timer.read(wait=True)
-        twins = [twin for _, twin in self._sampler.twins()] if self._sampler else []
+        clones = [clone for _, clone in self._sampler.clones()] if self._sampler else []
         return [
-            counter for node in self._nodes + twins for counter in call_sampler.counters_of(node)
+            counter for node in self._nodes + clones for counter in call_sampler.counters_of(node)
         ]
 
-    def _add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> CallSeries:
+    def _add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> SamplingTotals:
         if self._sampler:
             return self._tally + self._sampler.add_estimates(nodes)
-        return self._tally + CallSeries(between=self._tracer.steps.read()[1])
+        return self._tally + SamplingTotals(between=self._tracer.steps.read()[1])
 
     def reset(self) -> None:
         for counter in self._all_counters():
@@ -175,7 +177,7 @@ class Decoration:
                 counter.node.output = None
         self._entries, self._windows = 0, Windows()
         self._forget_steps()
-        self._tally = CallSeries()
+        self._tally = SamplingTotals()
         if self._sampler:
             self._sampler.reset()
 
@@ -189,9 +191,9 @@ class Decoration:
         self._tracer.steps.skip()
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that puts the accumulated times back as they are now."""
+        """A function that restores the accumulated times to what they are now."""
         self._tracer.look_for_step()
-        trained = copy.copy(self._tracer.trained)
+        detector = copy.copy(self._tracer.step_detector)
         saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_counters()]
         entries, windows = self._entries, copy.copy(self._windows)
         restore_steps = self._tracer.steps.checkpoint()
@@ -201,7 +203,7 @@ class Decoration:
 
         def restore() -> None:
             restore_steps()
-            self._tracer.trained = copy.copy(trained)
+            self._tracer.step_detector = copy.copy(detector)
             for counter in self._all_counters():
                 counter.clear()
             if self._sampler is not sampler:  # The modules get their earlier wrappers back too.
@@ -232,7 +234,9 @@ class Decoration:
         with self._lock:
             means = self._windows.read(self._entries, self._timed_so_far)
         windows = numpy.array(means).reshape(-1, len(self._nodes), 2)
-        totals = call_sampler.copies(self._nodes) if self._sampler else {n: n for n in self._nodes}
+        totals = (
+            call_sampler.clone_tree(self._nodes) if self._sampler else {n: n for n in self._nodes}
+        )
         tracer.look_for_step()
         tally, nodes = self._add_estimates(totals), list(totals.values())
         entries = self._entries + tally.estimated
@@ -243,7 +247,7 @@ class Decoration:
             if node.waiting.calls
         }
         reading = rows.read(nodes).reading()
-        table = rows.build(nodes, reading, samples, bool(tracer.stopwatches), waits=waits)
+        table = rows.build(nodes, reading, samples, bool(tracer.device_timers), waits=waits)
         root_calls = nodes[0].counters[FIRST].calls + nodes[0].counters[LATER].calls
         runs = root_calls or entries
         timed_runs = runs - tally.estimated_runs if root_calls else self._entries

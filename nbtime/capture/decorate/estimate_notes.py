@@ -7,7 +7,7 @@ import torch
 
 from nbtime import units
 from nbtime.capture.core import objects
-from nbtime.capture.decorate.call_sampler import CallSeries
+from nbtime.capture.decorate.call_sampler import SamplingTotals
 from nbtime.capture.decorate.model_tracer import ModelTracer
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import nodes
@@ -21,7 +21,7 @@ NOTHING_RECORDED = Note(
 )
 
 
-def of_sampling(tally: CallSeries, name: str, runs: int, timed_runs: int) -> list[str]:
+def of_sampling(tally: SamplingTotals, name: str, runs: int, timed_runs: int) -> list[str]:
     notes: list[str] = []
     if tally.estimated:
         of_runs = f"{timed_runs:,} of {runs:,} calls" if timed_runs < runs else "only some calls"
@@ -52,7 +52,7 @@ def of_sampling(tally: CallSeries, name: str, runs: int, timed_runs: int) -> lis
 
 
 def of_compiling(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> Note:
-    """For a model that was decorated before some code was compiled."""
+    """The note for a model that was decorated before some code was compiled."""
     wrapper = private.compiled_module_class()
     users = gc.get_referrers(wrapper) if wrapper else []
     modules = (user for user in users if objects.is_a(user, torch.nn.Module))
@@ -89,7 +89,7 @@ def of_new_modules(model: torch.nn.Module, wrapped: Iterable[torch.nn.Module]) -
 
 
 def of_devices(tracer: ModelTracer) -> list[str]:
-    if len(tracer.stopwatches) >= len(tracer.used.used) and not tracer.used.unwaitable:
+    if len(tracer.device_timers) >= len(tracer.used.used) and not tracer.used.unwaitable:
         return []
     return [
         Note(

@@ -1,18 +1,20 @@
-"""Charging a decorated model's calls, and the backward passes they lead to, in any thread."""
+"""Timing a decorated model's calls, and the backward passes they lead to, in any thread."""
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from nbtime.capture.core import devices, objects
+from nbtime.capture.decorate import collective_patches
+from nbtime.capture.decorate.model_steps import ModelSteps
 from nbtime.capture.hooks import recursion_limit
 from nbtime.capture.torch_private import private
-from nbtime.capture.tracing import backward, collectives
+from nbtime.capture.tracing import backward, collectives, members
 from nbtime.capture.tracing.device_timer import DeviceTimer
 from nbtime.capture.tracing.nodes import (
     BACKWARD,
@@ -23,18 +25,22 @@ from nbtime.capture.tracing.nodes import (
     TimeCounter,
     TreeNode,
 )
-from nbtime.capture.tracing.steps.step_log import ModelSteps
 from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock
 
+_CONTAINERS = (list, tuple, dict)
+_REGISTRIES = (private.PARAMETERS, private.CHILDREN)
+#: Of a container, only this many of the latest items are looked at.
+MAX_ITEMS = 64
 
-class _ThreadClocks(threading.local):
+
+class _ModelThreadState(threading.local):
     def __init__(self, clock: Callable[[], float], steps: ModelSteps) -> None:
         self.thread_clock = ThreadClock(clock)
         self.thread_clock.steps = steps
 
 
-class Trained:
-    """One trainable parameter, which shows that an optimizer has stepped without any hook on it."""
+class StepDetector:
+    """Detects optimizer steps without any hook, by watching one trainable parameter."""
 
     def __init__(self, parameter: torch.Tensor | None = None) -> None:
         self._find = (lambda: None) if parameter is None else weakref.ref(parameter)
@@ -46,7 +52,7 @@ class Trained:
         self._had_gradient = parameter is not None and parameter.grad is not None
 
     def has_stepped(self) -> bool:
-        """Since it was last asked. A fused step may leave no sign but the cleared gradient."""
+        """Whether one came since the last check. A fused step may only show as a cleared grad."""
         parameter = self._find()
         if parameter is None or is_lazy(parameter):
             return False
@@ -54,6 +60,38 @@ class Trained:
         was_cleared = self._had_gradient and parameter.grad is None
         self._had_gradient &= not was_cleared
         return was_cleared or before != self._version
+
+
+def _with_graphs(value: object) -> list[torch.Tensor]:
+    items = [value]
+    if type(value) in _CONTAINERS and value:
+        items = list(value.values() if isinstance(value, dict) else value)[-MAX_ITEMS:]  # type: ignore[call-overload]
+    return [t for t in items if type(t) is torch.Tensor and t.grad_fn is not None]
+
+
+class SideOutputs:
+    """Finds tensors with a graph that a model stores and does not return, such as an extra loss.
+
+    Searching a model takes too long for every call, so it is done ever more rarely.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._calls = weakref.ref(model), 0
+        self._places: list[tuple[weakref.ref[torch.nn.Module], str]] = []
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        self._calls += 1
+        is_power_of_4 = self._calls.bit_count() == 1 and self._calls.bit_length() % 2
+        if is_power_of_4 and (model := self._model()) is not None:
+            self._places = [
+                (weakref.ref(module), name)
+                for module in members.walk(model)
+                for name, value in list(vars(module).items())
+                if type(value) not in objects.PLAIN and name not in _REGISTRIES
+                if _with_graphs(value)
+            ]
+        for find, name in self._places:
+            yield from _with_graphs(getattr(find(), "__dict__", {}).get(name))
 
 
 def _can_time(device: torch.device | None) -> bool:
@@ -66,31 +104,26 @@ class PassListener(Protocol):
 
 
 class ModelTracer:
-    """Traces the calls of one decorated model, with a lane for each thread."""
+    """Traces the calls of one decorated model, with a clock for each thread."""
 
     def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
         self.steps = ModelSteps()
-        self.trained = Trained()
-        self.local = _ThreadClocks(clock, self.steps)
-        self.stopwatches: dict[torch.device, DeviceTimer] = {}
+        self.step_detector = StepDetector()
+        self.local = _ModelThreadState(clock, self.steps)
+        self.device_timers: dict[torch.device, DeviceTimer] = {}
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
-        self.witness: Callable[[], torch.Tensor | None] = lambda: None
+        self.device_tensor: Callable[[], torch.Tensor | None] = lambda: None
         self.side_outputs: Callable[[], Iterable[torch.Tensor]] = list
         self.pass_listener: PassListener | None = None
         self._on_entry = on_entry
-        self._backward = functools.cache(functools.partial(_Backward, self))
+        self._backward = functools.cache(functools.partial(_BackwardHooks, self))
 
-    def call(self, routes: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
+    def call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
         thread_clock = self.local.thread_clock
         if thread_clock.is_inside:
-            return self._run(
-                thread_clock,
-                thread_clock.counter_for(routes.pick(thread_clock.counter)),
-                call,
-                args,
-                kwargs,
-            )
+            counter = thread_clock.counter_for(places.pick(thread_clock.counter))
+            return self._run(thread_clock, counter, call, args, kwargs)
         device = self._device(args, kwargs)
         if not _can_time(device):
             return call(*args, **kwargs)
@@ -99,10 +132,10 @@ class ModelTracer:
             thread_clock.abandon()
         if thread_clock.counter is thread_clock.idle:
             self._on_entry()
-            collectives.listeners.add(self)
+            collective_patches.add(self)
             thread_clock.device_timer = self._device_timer(device)
             self.look_for_step()
-        node = routes.pick(thread_clock.counter)
+        node = places.pick(thread_clock.counter)
         counter = node.counters[BACKWARD] if recomputing else thread_clock.counter_for(node)
         outer, outer_marks = thread_clock.counter, thread_clock.marks
         marks = NodeOwners() if torch.is_grad_enabled() else None
@@ -113,17 +146,12 @@ class ModelTracer:
             recursion_limit.widen(entry)
             # Each model call inside a method is an entry of its own, hooked before the method ends.
             thread_clock.is_inside = counter.phase != OUTSIDE
-            thread_clock.marks, thread_clock.is_quick = (
-                marks,
-                thread_clock.is_inside and thread_clock.is_plain,
-            )
+            thread_clock.marks = marks
+            thread_clock.is_quick = thread_clock.is_inside and thread_clock.is_plain
             value = self._run(thread_clock, counter, call, args, kwargs)
         finally:
-            thread_clock.marks, thread_clock.is_quick, thread_clock.is_inside = (
-                outer_marks,
-                False,
-                False,
-            )
+            thread_clock.marks = outer_marks
+            thread_clock.is_quick = thread_clock.is_inside = False
             recursion_limit.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
@@ -142,7 +170,7 @@ class ModelTracer:
         self._backward.cache_clear()
 
     def look_for_step(self) -> None:
-        if self.trained.has_stepped():
+        if self.step_detector.has_stepped():
             self.steps.weights_changed()
 
     def _run(
@@ -162,7 +190,7 @@ class ModelTracer:
                 device_timer.lap(node.inclusive, spent, event, is_last=True)
 
     def _device(self, args: Any, kwargs: Any) -> torch.device | None:
-        for tensor in (self.witness(), *args, *kwargs.values()):
+        for tensor in (self.device_tensor(), *args, *kwargs.values()):
             if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
                 return None if tensor.is_meta else tensor.device
         return None
@@ -173,13 +201,13 @@ class ModelTracer:
         if device not in self.used.used:
             self.used.add([device])
         is_timed = device in self.used.used and devices.has_events(device)
-        if is_timed and device not in self.stopwatches:
-            self.stopwatches.setdefault(device, DeviceTimer(device))
-        return self.stopwatches.get(device)
+        if is_timed and device not in self.device_timers:
+            self.device_timers.setdefault(device, DeviceTimer(device))
+        return self.device_timers.get(device)
 
 
-class _Backward:
-    """Follows backward passes through the model. One hook for each account serves all its calls."""
+class _BackwardHooks:
+    """Follows backward passes through the model. One hook for each counter serves all its calls."""
 
     def __init__(
         self, tracer: ModelTracer, device_timer: DeviceTimer | None, is_nested: bool
@@ -199,7 +227,7 @@ class _Backward:
         found = backward.borders(roots, marks)
         if not found.starts:
             return
-        edges, carriers = _Edges(self._local, found), self._carriers
+        edges, carriers = _ExitHooks(self._local, found), self._carriers
         # A shared hook would also run where `autograd.grad` only reads an output's gradient.
         for node, counter in found.starts[: found.roots]:
             node.register_prehook(functools.partial(self._enter_call, edges, counter))
@@ -210,7 +238,7 @@ class _Backward:
                 carrier = carriers[counter] = private.hook_carrier(enter)
             getattr(node, share)(carrier)
 
-    def _enter_call(self, edges: "_Edges", counter: TimeCounter, grads: object) -> None:
+    def _enter_call(self, edges: "_ExitHooks", counter: TimeCounter, grads: object) -> None:
         self._enter(counter, grads)
         self._local.thread_clock.entered = edges.token
 
@@ -223,11 +251,8 @@ class _Backward:
     def _begin(self, thread_clock: ThreadClock, pass_id: int) -> None:
         if thread_clock.counter.phase == BACKWARD and not self._is_nested:
             thread_clock.abandon()  # An error ended the last pass.
-        resume, outer_pass, outer_resume = (
-            thread_clock.counter,
-            thread_clock.pass_id,
-            thread_clock.resume,
-        )
+        resume = thread_clock.counter
+        outer_pass, outer_resume = thread_clock.pass_id, thread_clock.resume
         if resume is thread_clock.idle:
             thread_clock.device_timer = self._device_timer
         thread_clock.pass_id, thread_clock.resume = pass_id, resume
@@ -238,7 +263,7 @@ class _Backward:
             thread_clock.switch(resume)
             thread_clock.pass_id, thread_clock.resume = outer_pass, outer_resume
             if resume.phase != BACKWARD:
-                self._tracer.trained.saw_backward()
+                self._tracer.step_detector.saw_backward()
                 self._tracer.steps.backward_ended()
                 collectives.until_pass_returns(thread_clock, self._tracer.steps)
             if listener:
@@ -247,13 +272,13 @@ class _Backward:
         private.after_backward_pass(end)
 
 
-class _Edges:
-    """The hooks by which a pass leaves one call's graph. They hold no tensor and die with it."""
+class _ExitHooks:
+    """Hooks that see a pass leave one call's graph. They hold no tensor and die with it."""
 
-    def __init__(self, local: _ThreadClocks, found: backward.Borders) -> None:
+    def __init__(self, local: _ModelThreadState, found: backward.Borders) -> None:
         self._local = local
         self.token = object()
-        #: The account of the call's last node, once that has run.
+        #: The counter of the call's last node, once that has run.
         self._last: TimeCounter | None = None
         self._handles: list[Any] = []
         found.last.register_hook(self._leave_last)

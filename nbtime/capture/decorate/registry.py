@@ -1,18 +1,22 @@
 """Which models are decorated, and what is done to all of them at once."""
 
+import functools
+import inspect
 import operator
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from nbtime import units
-from nbtime.capture.decorate import call_sampler, instances
+from nbtime.capture.decorate import call_sampler
 from nbtime.capture.decorate.decoration import Decoration
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members, nodes
 from nbtime.errors import UsageError
 
+Built = Callable[[Any], None]
 _decorations = members.ByModule[Decoration]()
 
 
@@ -61,7 +65,7 @@ def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: in
     private.require(private.Feature.DECORATE)
     names = _names(methods)
     every = check_every(every)
-    instances.watch(cls, lambda instance: decorate(instance, names, every))
+    _watch_instances(cls, lambda instance: decorate(instance, names, every))
 
 
 def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
@@ -86,7 +90,7 @@ def _update_wrappers() -> None:
 
 
 def checkpoint() -> Callable[[], None]:
-    """A function that takes back whatever any decorated model accumulates from now on."""
+    """A function that discards whatever any decorated model accumulates from now on."""
     steps = [decoration.checkpoint() for decoration in _decorations.values()]
 
     def restore() -> None:
@@ -101,6 +105,56 @@ def checkpoint() -> Callable[[], None]:
 
 
 def skip_gaps() -> None:
-    """The time since each model's last call, as while a notebook stood idle, is not its loop's."""
+    """Leave out the time since each model's last call, as when a notebook stood idle."""
     for decoration in _decorations.values():
         decoration.skip_gap()
+
+
+class _Init(staticmethod):  # type: ignore[type-arg]
+    """Wraps `__init__` on instances. The class still shows the function itself.
+
+    `%autoreload` writes new code into the function that it finds, which would ruin a wrapper. It
+    looks through a static method.
+    """
+
+    def __init__(self, owner: Any, built: Built) -> None:
+        own = vars(owner).get("__init__") or _inherited_init(owner)
+        super().__init__(own.__func__ if isinstance(own, _Init) else own)
+        self.built: list[Built] = [*own.built, built] if isinstance(own, _Init) else [built]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        own: Any = self.__func__
+        if instance is None:
+            return own.__get__(None, owner)
+
+        @functools.wraps(own)
+        def init(made: Any, /, *args: Any, **kwargs: Any) -> None:
+            own.__get__(made, type(made))(*args, **kwargs)
+            if inspect.getattr_static(type(made), "__init__") is self:
+                for built in self.built:
+                    built(made)
+
+        return types.MethodType(init, instance)
+
+
+def _inherited_init(owner: Any) -> Callable[..., None]:
+    @functools.wraps(owner.__init__)
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        super(owner, self).__init__(*args, **kwargs)
+
+    return init
+
+
+def _watch_instances(cls: type, built: Built) -> None:
+    """Call `built` with each new instance of the class or a later subclass, after `__init__`."""
+    inherited = vars(cls).get("__init_subclass__")
+
+    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
+        if inherited:
+            inherited.__get__(None, subclass)(**kwargs)
+        else:
+            super(cls, subclass).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        type.__setattr__(subclass, "__init__", _Init(subclass, built))
+
+    type.__setattr__(cls, "__init__", _Init(cls, built))
+    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))

@@ -1,4 +1,4 @@
-"""A decorated model's times over equal stretches of its calls, which stand in for a tree's runs."""
+"""A decorated model's times over equal windows of its calls, which serve as a tree's runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Times = NDArray[numpy.float64]
 #: Windows start short. Once there are `_MERGE_AT` they are joined in pairs, until each
-#: has so many calls and seconds. From then on the latest `KEPT` are kept.
+#: has this many calls and seconds. From then on the latest `KEPT` are kept.
 CALLS, SECONDS, KEPT = 8, 0.1, 32
 _MERGE_AT = 8
 #: Even the first lasts this long for each row, up to SECONDS, so that reading them costs little.
@@ -27,7 +27,7 @@ class _Start(NamedTuple):
 
 @dataclass
 class Windows:
-    """Its fields are replaced and never changed, so a shallow copy is a checkpoint."""
+    """The latest windows. Fields are replaced, never mutated, so a shallow copy is a checkpoint."""
 
     #: For each window, the times for one call.
     means: list[Times] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Windows:
         self.due = call + self._calls
 
     def read(self, calls: int, spent: Callable[[], Times]) -> list[Times]:
-        """Until one is closed, the open window shows what calls take after the first."""
+        """Each window's times per call. Until one has closed, those of the open window."""
         if self.means or not self._start:
             return self.means
         return [(spent() - self._start.spent) / (calls + 1 - self._start.call)]

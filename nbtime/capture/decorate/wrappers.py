@@ -1,6 +1,6 @@
 """Wrappers that sit in a module's own `__dict__`, and that no other module mistakes for its own.
 
-Tools copy a `__dict__` by hand, and what sits in one is not told whose attribute it is. A module's
+Tools copy a `__dict__` by hand, and a wrapper in one cannot tell which module holds it. A module's
 call learns that from the frame of `Module.__call__`. A method has no such frame, so a module with
 timed methods gets a `__dict__` that leaves them out of its copies.
 """
@@ -25,7 +25,7 @@ Find = Callable[[], Any]
 
 
 class TimedSlot(functools.partial[Any]):
-    """Stands in a module's call slot. Several owners may each add a layer to it."""
+    """The wrapper in a module's call slot. Several owners may each add a layer to it."""
 
     module: Find
     replaced: Call | None
@@ -34,9 +34,23 @@ class TimedSlot(functools.partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter([self.replaced]),)  # A copy gets what stood here before.
 
+    @private.outside_compiler
+    def call_of_copy(self) -> Call | None:
+        """The untimed call of the calling module, if it got this slot from another's dict."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None:
+            caller: Any = objects.local_variables(frame).get("self")
+            if objects.is_a(caller, torch.nn.Module):
+                slot, find = vars(caller).get(private.CALL_SLOT), self.module
+                if caller is not find() and type(slot) is TimedSlot and slot.module is find:
+                    return slot.replaced or getattr(caller, private.PLAIN_CALL)
+                break
+            frame = frame.f_back
+        return None
+
 
 class TimedMethod:
-    """Answers every question as the plain method would, and differs only when it is called.
+    """A proxy of a bound method, which differs from it only when it is called.
 
     A real bound method would make a cycle, and so keep a deleted model's memory in use.
     """
@@ -124,7 +138,7 @@ class _Attributes(dict[str, Any]):
         return dict, (self.copy(),)
 
     def clear(self) -> None:
-        """Keeps what is attached, which whoever fills it again from a copy knows nothing of."""
+        """Keep the attachments: a caller that refills the dict from a copy would lose them."""
         attached = _attached(self)
         super().clear()
         self.update(attached)
@@ -136,10 +150,10 @@ class _Attributes(dict[str, Any]):
         dict.clear(self)
         held = [value for find in attached if type(value := find()) is TimedMethod]
         if orphans := [method for method in held if method.module() is None]:
-            heir = object.__new__(self.module_class)
-            vars(heir).update(plain)
+            stand_in = object.__new__(self.module_class)
+            vars(stand_in).update(plain)
             for method in orphans:
-                method.module, method.timed = lambda: heir, None
+                method.module, method.timed = lambda: stand_in, None
 
 
 def _attached(own: dict[str, Any]) -> dict[str, Attachment]:
@@ -185,7 +199,7 @@ def _layered(attachment: object, call: Call | None, layers: dict[object, Wrap]) 
 
 
 class WrapperSet:
-    """Takes many modules' call slots out and puts them back, far faster than attaching does.
+    """Removes and restores many modules' call slots, far faster than attaching does.
 
     A slot that is out leaves None, which is what the class has. One that serves another owner too,
     or that has a call to fall back on, stays in.
@@ -193,7 +207,7 @@ class WrapperSet:
 
     def __init__(self) -> None:
         #: By key: the module, its slot, and the slot's function. That keeps the slot alive without
-        #: a further reference to it, which would look like another module's.
+        #: an extra reference to it, which would look like another module's.
         self._slots: dict[object, tuple[Find, Find, Call]] = {}
         #: The keys of the slots that are to stay in.
         self.kept: set[object] = set()
@@ -208,14 +222,14 @@ class WrapperSet:
             _switched.setdefault(module, lambda: weakref.ref(slot))
 
     def keep_on(self, key: object) -> bool:
-        """Says whether the slot has been switched until now."""
+        """Keep this slot in from now on. Returns whether it was being switched until now."""
         is_new = key in self._slots and key not in self.kept
         if is_new:
             self.reset(self.kept | {key})
         return is_new
 
     def reset(self, kept: set[object]) -> None:
-        """The next turn looks at every slot again."""
+        """Set which slots stay in, and make the next `turn` check every slot."""
         self.kept, self._is_on = set(kept), None
 
     def turn(self, on: bool) -> None:
@@ -234,17 +248,17 @@ class WrapperSet:
         self._is_on = on
 
     def release(self) -> None:
-        """Put every slot back, and ignore further turns."""
+        """Restore every slot, and ignore later calls of `turn`."""
         self.reset(self.kept)
         self.turn(True)
         self.is_released = True
 
 
-#: The slot that a switchboard may have taken out of a module.
+#: The slot that a `WrapperSet` may have taken out of a module.
 _switched: members.ByModule[Find] = members.ByModule()
 
 
-def _put_back(module: torch.nn.Module) -> None:
+def _restore_slot(module: torch.nn.Module) -> None:
     if find_slot := _switched.get(module):
         _switched.remove(module)
         if (slot := find_slot()) and vars(module).get(private.CALL_SLOT, slot) is None:
@@ -253,7 +267,7 @@ def _put_back(module: torch.nn.Module) -> None:
 
 def attach(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:
     if name == private.CALL_SLOT:
-        _put_back(module)
+        _restore_slot(module)
     present: Any = vars(module).get(name)
     if not objects.is_a(present, Attachment):
         _place(module, name, present, {owner: wrap})
@@ -271,18 +285,3 @@ def detach(module: torch.nn.Module, owner: object) -> None:
     has_methods = TimedMethod in map(type, dict.values(vars(module)))
     if isinstance(vars(module), _Attributes) and not has_methods and not _shares_attributes(module):
         object.__setattr__(module, "__dict__", dict(dict.items(vars(module))))
-
-
-@private.outside_compiler
-def borrowers_call(find: Find) -> Call | None:
-    """The plain call of the module being called, if it holds a slot that was made for `find()`."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        caller: Any = objects.local_variables(frame).get("self")
-        if objects.is_a(caller, torch.nn.Module):
-            slot = vars(caller).get(private.CALL_SLOT)
-            if caller is not find() and type(slot) is TimedSlot and slot.module is find:
-                return slot.replaced or getattr(caller, private.PLAIN_CALL)
-            break
-        frame = frame.f_back
-    return None

@@ -1,4 +1,4 @@
-"""Being told when a thread enters compiled code from eager code, and when it is back."""
+"""Callbacks for when a thread enters compiled code from eager code, and when it returns."""
 
 import importlib.abc
 import importlib.machinery
@@ -21,7 +21,10 @@ class _CompiledFrame(threading.local):
 
 
 def watch(undo: Undo, entered: Callable[[], object], left: Callable[[], object]) -> None:
-    """Loading the compiler counts as compiled code: it looks at torch and keeps what it finds."""
+    """Call `entered` and `left` around each outermost compiled call, until `undo` unwinds.
+
+    Importing dynamo counts as compiled code: it inspects torch and keeps what it finds.
+    """
     if not _listeners:
         patches = Undo()
         undo.push(patches.unwind)
@@ -37,7 +40,7 @@ def watch(undo: Undo, entered: Callable[[], object], left: Callable[[], object])
 
 
 @private.outside_compiler
-def _tell(is_entering: bool) -> None:
+def _notify(is_entering: bool) -> None:
     for entered, left in list(_listeners):
         (entered if is_entering else left)()
 
@@ -49,26 +52,27 @@ def _patch(undo: Undo) -> None:
 
     def watched(set_compiler: Callable[[Any], Any], may_leave: bool) -> Callable[[Any], Any]:
         @private.never_compiled
-        def set_and_tell(compiler: object) -> Any:
+        def set_and_notify(compiler: object) -> Any:
             frame = sys._getframe(1)
             if thread.frame is None and private.COMPILER_VARIABLE in frame.f_code.co_freevars:
                 thread.frame = frame
-                _tell(is_entering=True)
+                _notify(is_entering=True)
             elif may_leave and frame is thread.frame and compiler is None:
                 thread.frame = None
-                _tell(is_entering=False)
+                _notify(is_entering=False)
             return set_compiler(compiler)
 
-        return set_and_tell
+        return set_and_notify
 
-    # The wrapper notes which modes are on between its first call of these and its second.
+    # The wrapper records the active modes between its first call of these and its second.
+    # `PatchSet` is built on this module, so it cannot be used here.
     for name, may_leave in ((private.COMPILER_PAUSE, False), (private.COMPILER_ENTRY, True)):
         if hasattr(module, name):
             undo.set_attribute(module, name, watched(getattr(module, name), may_leave))
 
 
 class _CompilerLoading(importlib.abc.MetaPathFinder):
-    """For timed code that is the first to use the compiler."""
+    """An import hook that patches dynamo when the timed code is the first to import it."""
 
     def __init__(self, patches: Undo) -> None:
         self._patches = patches
@@ -83,11 +87,11 @@ class _CompilerLoading(importlib.abc.MetaPathFinder):
 
         def load_and_patch(module: types.ModuleType) -> None:
             del spec.loader.exec_module
-            _tell(is_entering=True)
+            _notify(is_entering=True)
             try:
                 load(module)
             finally:
-                _tell(is_entering=False)
+                _notify(is_entering=False)
             if _listeners:
                 _patch(self._patches)
 

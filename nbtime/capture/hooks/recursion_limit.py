@@ -1,9 +1,9 @@
-"""Room for the frames that tracing adds, so that a model may nest as deeply as it does plainly."""
+"""Raising the recursion limit while tracing, which adds frames to each module call."""
 
 import sys
 import threading
 
-#: A plain module call takes three frames, and a traced one up to so many times as many.
+#: A plain module call takes three frames, and a traced one up to this many times as many.
 FACTOR = 4
 #: Where Python's frames use the C stack, more than this could overflow it.
 MAX_LIMIT = 12_000
@@ -25,7 +25,7 @@ def widen(user: object) -> None:
 
 
 def narrow(user: object) -> None:
-    """Harmless when repeated. A limit that the user's code has set since then stays."""
+    """Undo `widen`. Harmless when repeated. A limit that the user has set since then stays."""
     with _lock:
         if _users == {user} and sys.getrecursionlimit() == _limits[1]:
             sys.setrecursionlimit(_limits[0])

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nbtime.capture.core.session import Session, Undo
+from nbtime.capture.core.session import Session
+from nbtime.capture.hooks.patches import PatchSet
 
 
 class _WorkerState(threading.local):
@@ -19,21 +20,18 @@ class _WorkerState(threading.local):
 
 
 class Threads:
-    """The measuring thread and those that work for it, until the undo scope ends."""
+    """Tracks the threads that work for the timed code, until the undo scope ends."""
 
     def __init__(self, session: Session) -> None:
-        self.contexts, self._thread, undo = (
-            session.worker_contexts,
-            threading.get_ident(),
-            session.undo,
-        )
+        self.contexts, self._thread = session.worker_contexts, threading.get_ident()
         self._local = _WorkerState()
         self._local.is_followed = True
         self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._futures: weakref.WeakSet[concurrent.futures.Future[Any]] = weakref.WeakSet()
-        undo.set_attribute(session, "is_on_worker", self._is_on_worker)
-        self._patch_start(undo)
-        self._patch_submit(undo)
+        session.undo.set_attribute(session, "is_on_worker", self._is_on_worker)
+        patches = PatchSet().add_attribute(threading.Thread, "start", self._followed_start())
+        patches.add_attribute(ThreadPoolExecutor, "submit", self._followed_submit())
+        patches.apply(session.undo)
 
     @property
     def is_followed(self) -> bool:
@@ -71,7 +69,7 @@ class Threads:
         finally:
             self._local.is_followed = False
 
-    def _patch_start(self, undo: Undo) -> None:
+    def _followed_start(self) -> Callable[..., Any]:
         start = threading.Thread.start
 
         def followed_start(thread: threading.Thread) -> None:
@@ -87,9 +85,9 @@ class Threads:
                 self._started.add(thread)
             start(thread)
 
-        undo.set_on_class(threading.Thread, "start", followed_start)
+        return followed_start
 
-    def _patch_submit(self, undo: Undo) -> None:
+    def _followed_submit(self) -> Callable[..., Any]:
         submit = ThreadPoolExecutor.submit
 
         def followed_submit(
@@ -105,4 +103,4 @@ class Threads:
             self._futures.add(future)
             return future
 
-        undo.set_on_class(ThreadPoolExecutor, "submit", followed_submit)
+        return followed_submit

@@ -1,6 +1,6 @@
-"""Being told, for a while, of module calls, backward passes, optimizer steps and compilations.
+"""Hooks on module calls, backward passes, optimizer steps and compilations.
 
-Each watch lasts until its `Undo` unwinds, and none makes compiled code recompile for good.
+Each lasts until its `Undo` unwinds, and none makes compiled code recompile for good.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +10,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.core.session import Undo
-from nbtime.capture.hooks import compiled_regions
+from nbtime.capture.hooks.patches import Call, PatchSet
 from nbtime.capture.torch_private import private, private_state
 
-Call = Callable[..., Any]
 StepListener = Callable[[torch.optim.Optimizer], None]
 _before_step: list[StepListener] = []
 _after_step: list[StepListener] = []
@@ -22,44 +21,40 @@ _HOOK_KEY = -1
 
 
 @private.never_compiled
-def _watched_call(self: torch.nn.Module, *args: Any, _nbtime_route: Any, **kwargs: Any) -> Any:
-    return _nbtime_route(self)(*args, **kwargs)
+def _watched_call(self: torch.nn.Module, *args: Any, _nbtime_find_call: Any, **kwargs: Any) -> Any:
+    return _nbtime_find_call(self)(*args, **kwargs)
 
 
 def module_calls(
-    undo: Undo, meet: Callable[[torch.nn.Module], Call | None], known: dict[int, Call]
+    undo: Undo, on_unknown: Callable[[torch.nn.Module], Call | None], known: dict[int, Call]
 ) -> None:
-    """Route eager module calls through `known[id(module)]`, or else through `meet(module)`.
+    """Replace each eager module call by `known[id(module)]`, or else by `on_unknown(module)`.
 
-    `meet` returns None to leave the call alone. The watch swaps the code of `Module.__call__`,
-    which reaches modules made during the run and leaves nothing on any of them. Hooks would switch
-    fused paths off, and Python 3.13 stops optimising a class that is changed a thousand times.
+    `on_unknown` returns None to leave the call alone. This swaps the code of `Module.__call__`,
+    which reaches modules made during the run and leaves nothing on any of them. Forward hooks would
+    switch fused paths off, and Python 3.13 stops optimising a class that is changed a thousand
+    times.
     """
-    function, slot, plain = private.MODULE_CALL, private.CALL_SLOT, private.PLAIN_CALL
+    slot, plain = private.CALL_SLOT, private.PLAIN_CALL
 
     @private.never_compiled
-    def route(module: torch.nn.Module) -> Any:
+    def find_call(module: torch.nn.Module) -> Any:
         call = None
         if not is_dynamo_compiling() and (call := known.get(id(module))) is None:
             if (compiler := private.swap_frame_compiler(None)) is None:
-                call = meet(module)
+                call = on_unknown(module)
             else:
                 private.swap_frame_compiler(compiler)
         return call or getattr(module, slot) or getattr(module, plain)
 
-    unwatched = function.__code__
-    undo.set_attribute(function, "__kwdefaults__", {"_nbtime_route": route})
-    undo.set_attribute(function, "__code__", _watched_call.__code__)
-    # Compiled code must find torch as it always is, or it would compile again.
-    compiled_regions.watch(
-        undo,
-        entered=lambda: setattr(function, "__code__", unwatched),
-        left=lambda: setattr(function, "__code__", _watched_call.__code__),
-    )
+    patches = PatchSet(eager_only=True)
+    patches.add_code(
+        private.MODULE_CALL, _watched_call.__code__, _nbtime_find_call=find_call
+    ).apply(undo)
 
 
 def compiled_writes(undo: Undo, before: Callable[[Sequence[torch.Tensor]], None]) -> None:
-    """Be told of the inputs that compiled code is about to write."""
+    """Call `before` with the inputs that compiled code is about to write."""
     name = private_state.COUNT_WRITES
     count_writes = name.get()
 
@@ -68,7 +63,7 @@ def compiled_writes(undo: Undo, before: Callable[[Sequence[torch.Tensor]], None]
         before(written := tuple(tensors))
         count_writes(written)
 
-    undo.set_attribute(name.owner(), name.attribute, announce)
+    PatchSet().add_attribute(name.owner(), name.attribute, announce).apply(undo)
 
 
 def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], None]) -> None:
@@ -78,7 +73,7 @@ def compilations(undo: Undo, started: Callable[[], None], ended: Callable[[], No
 
 
 def backward_passes(undo: Undo, around: Callable[[list[Any], Callable[[], Any]], Any]) -> None:
-    """Have `around(root_nodes, run)` stand in for each `backward()` and `autograd.grad()`."""
+    """Run each `backward()` and `autograd.grad()` through `around(root_nodes, run)`."""
     engine = getattr(torch.autograd, private.RUN_BACKWARD)
 
     @private.outside_compiler
@@ -89,11 +84,11 @@ def backward_passes(undo: Undo, around: Callable[[list[Any], Callable[[], Any]],
         roots = [out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs]
         return around([root for root in roots if root], lambda: engine(outputs, *args, **kwargs))
 
-    undo.set_attribute(torch.autograd, private.RUN_BACKWARD, run_backward)
+    PatchSet().add_attribute(torch.autograd, private.RUN_BACKWARD, run_backward).apply(undo)
 
 
 @private.outside_compiler
-def _tell(listeners: list[StepListener], optimizer: torch.optim.Optimizer) -> None:
+def _notify(listeners: list[StepListener], optimizer: torch.optim.Optimizer) -> None:
     for listener in listeners:
         listener(optimizer)
 
@@ -104,7 +99,7 @@ def _step_starts(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if is_dynamo_compiling():
         return None
-    _tell(_before_step, optimizer)
+    _notify(_before_step, optimizer)
     compiler = private.swap_frame_compiler(None)
     if compiler is not None:  # A new closure would make a compiled step compile again.
         private.swap_frame_compiler(compiler)
@@ -120,30 +115,22 @@ def _step_starts(
 @private.never_compiled
 def _step_ends(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if not is_dynamo_compiling():
-        _tell(_after_step, optimizer)
+        _notify(_after_step, optimizer)
 
 
 def optimizer_steps(undo: Undo, before: StepListener, after: StepListener | None = None) -> None:
-    pairs = list(zip(private.step_hooks(), (_step_starts, _step_ends), strict=True))
-
-    def add_hooks() -> None:
-        for hooks, hook in pairs:
-            hooks[_HOOK_KEY] = hook
-
-    def remove_hooks() -> None:
-        for hooks, _ in pairs:
-            hooks.pop(_HOOK_KEY, None)
-
-    if _HOOK_KEY not in pairs[0][0]:
-        undo.push_hook(remove_hooks)
-    add_hooks()
-    # A compiled step would compile again for other hooks.
-    compiled_regions.watch(undo, entered=remove_hooks, left=add_hooks)
+    # `register_optimizer_step_pre_hook` does not serve. The hooks must be removed and added around
+    # each compiled call, or a compiled step would recompile. Each registration would then advance
+    # `RemovableHandle.next_id`, and an interrupt before its handle was stored would leak the hook.
+    pre_hooks, post_hooks = private.step_hooks()
+    if _HOOK_KEY not in pre_hooks:
+        patches = PatchSet(eager_only=True).add_item(pre_hooks, _HOOK_KEY, _step_starts)
+        patches.add_item(post_hooks, _HOOK_KEY, _step_ends).apply(undo)
     undo.add_to(_before_step, before)
     if after:
         undo.add_to(_after_step, after)
 
 
 def closures(undo: Undo, wrap: Callable[[Call], Call]) -> None:
-    """Have `wrap(closure)` stand in for each closure, while `optimizer_steps` watches."""
+    """Replace each optimizer closure by `wrap(closure)`. Needs `optimizer_steps` to be on."""
     undo.add_to(_closure_wraps, wrap)

@@ -1,7 +1,7 @@
-"""Being told of a storage just before it is written, through whichever alias and operator.
+"""Notifying a listener just before a storage is written, through any alias or operator.
 
 An operator's schema says which arguments it writes. Memory also changes without an operator, and a
-dispatch mode holds for one thread only, so the barrier watches those ways out as well.
+dispatch mode holds for one thread only, so raw access and worker threads are watched as well.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import torch
 
 from nbtime.capture.core.session import Undo
 from nbtime.capture.hooks import compiled_regions, torch_events
+from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.hooks.threads import Threads
 from nbtime.capture.state.records import memory
 from nbtime.capture.torch_private import private, private_state
@@ -67,24 +68,23 @@ def _storages(value: object) -> Iterator[torch.UntypedStorage]:
 
 
 class WriteWatcher(private.DispatchMode):
-    """Watches from now until the undo scope ends."""
+    """A dispatch mode that reports writes, from its creation until the undo scope ends."""
 
     def __init__(self, undo: Undo, threads: Threads, listener: Listener) -> None:
         super().__init__()
         self._listener: Listener | None = listener
-        #: What compiled code must not find, since it would compile again.
-        self._in_eager_code = Undo()
-        self._thread = threading.get_ident()
+        self._patches, self._thread = self._raw_access_patches(), threading.get_ident()
         undo.push_hook(self._stop)
         undo.add_to(threads.contexts, self._on_another_thread)
         torch_events.compiled_writes(undo, self._announce)
-        compiled_regions.watch(undo, self._step_aside, self._come_back)
-        self._come_back()
+        self._patches.apply(undo)
+        # Not `eager_only`: compiled code on another thread must leave the patches in place.
+        compiled_regions.watch(undo, self._suspend, self._resume)
+        self.switch_on_beneath()
 
     def _stop(self) -> None:
         self._listener = None
         self.switch_off()
-        self._in_eager_code.unwind()
 
     def _announce(self, value: object) -> None:
         if listener := self._listener:
@@ -108,7 +108,7 @@ class WriteWatcher(private.DispatchMode):
         return result
 
     def _leave_this_thread(self) -> None:
-        """For a thread that outlives the watch. It cannot leave inside an operator."""
+        """Switch off on a thread that outlives the watcher, once the running operator returns."""
 
         def leave(*_: object) -> None:
             if self.is_on:
@@ -118,28 +118,31 @@ class WriteWatcher(private.DispatchMode):
         if sys.getprofile() is None and private.backward_pass_id() == -1:
             sys.setprofile(leave)
 
-    def _step_aside(self) -> None:
+    def _suspend(self) -> None:
         if self._listener and threading.get_ident() == self._thread:
-            self._in_eager_code.unwind()
+            self._patches.suspend()
         if self._listener:
             self._listener.before_compiled_code()
         self.switch_off()
 
-    def _come_back(self) -> None:
+    def _resume(self) -> None:
         if self._listener and threading.get_ident() == self._thread:
-            self._watch_ways_out(self._in_eager_code)
+            self._patches.resume()
             self.switch_on_beneath()
 
-    def _watch_ways_out(self, undo: Undo) -> None:
-        def giving_away(method: Callable[..., Any]) -> Callable[..., Any]:
+    def _raw_access_patches(self) -> PatchSet:
+        """Patches on the methods that expose or resize memory without an operator."""
+
+        def watching(method: Callable[..., Any]) -> Callable[..., Any]:
             def watched(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
                 self._announce(tensor)
                 return method(tensor, *args, **kwargs)
 
             return watched
 
+        patches = PatchSet()
         for name in ("numpy", "__dlpack__", "data_ptr"):
-            undo.set_on_class(torch.Tensor, name, giving_away(getattr(torch.Tensor, name)))
+            patches.add_attribute(torch.Tensor, name, watching(getattr(torch.Tensor, name)))
         resize = torch.UntypedStorage.resize_
 
         def watched_resize(storage: torch.UntypedStorage, size: int) -> Any:
@@ -147,7 +150,7 @@ class WriteWatcher(private.DispatchMode):
                 self._listener.before_write(storage)
             return resize(storage, size)
 
-        undo.set_on_class(torch.UntypedStorage, "resize_", watched_resize)
+        return patches.add_attribute(torch.UntypedStorage, "resize_", watched_resize)
 
     @contextlib.contextmanager
     def _on_another_thread(self) -> Iterator[None]:

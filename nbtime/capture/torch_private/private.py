@@ -63,7 +63,7 @@ def may_skip_hooks(module: object) -> bool:
     return _HOOKS_ARE_KNOWN and is_usual
 
 
-# TorchScript is public, but torch is removing it piece by piece.
+# TorchScript is public, but torch is removing it bit by bit.
 
 _SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())
 #: The class of the objects in which quantized modules keep their weights, and their usual name.
@@ -177,7 +177,7 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
-    """Put an earlier version back, so that graphs made before a write stay usable."""
+    """Restore an earlier version, so that graphs made before a write stay usable."""
     # Trying the other form first would not do: the error spells out the tensor, freed or not.
     if "arg0: torch.Tensor" not in (_set_version.__doc__ or ""):
         _set_version((tensor,), (number,))
@@ -211,7 +211,7 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 
 def storage_id_and_references(storage: torch.UntypedStorage) -> tuple[int, int]:
-    """References are the tensors that share the storage, leaving out its own Python object."""
+    """The id, and how many tensors share the storage (not counting its Python object)."""
     address = storage._cdata
     return address, _use_count(address) - 1
 
@@ -246,7 +246,7 @@ def is_composite(overload: Any) -> bool:
 
 
 def direct_call(overload: Any) -> Callable[..., Any]:
-    """What calling an operator comes to, less one Python frame."""
+    """The callable behind an operator overload, which saves one Python frame."""
     call = getattr(overload, _DIRECT_CALL, overload) if type(overload) is _OVERLOAD else overload
     return cast(Callable[..., Any], call)
 
@@ -272,22 +272,22 @@ class DispatchMode(_Mode):
 
     @property
     def is_on(self) -> bool:
-        """On this thread."""
+        """Whether it is on this thread's mode stack."""
         return any(_mode_at(depth) is self for depth in range(_count_modes()))
 
     def switch_on(self) -> None:
-        """In one step, unlike `__enter__`, so that an interrupt cannot leave it half done."""
+        """Push it in one step, unlike `__enter__`, which an interrupt can leave half done."""
         _push_mode(self)
 
     def switch_on_beneath(self) -> None:
-        """Under the modes that are on, each of which expects to be on top when it ends."""
+        """Insert it under the active modes, each of which expects to be on top when it exits."""
         if not self.is_on:
             above = [_pop_mode(None) for _ in range(_count_modes())]
             for mode in (self, *reversed(above)):
                 _push_mode(mode)
 
     def switch_off(self) -> None:
-        """Also from under the modes that have been switched on since."""
+        """Remove it from the stack, even from under modes that were pushed later."""
         above = []
         while self.is_on:
             above.append(_pop_mode(None))
@@ -306,7 +306,7 @@ _no_function_modes = Name("torch._C:DisableTorchFunction", *_UNSEEN_BY_MODES).ge
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Out of sight of the user's dispatch modes and function modes."""
+    """Disable the user's dispatch modes and function modes."""
     with _no_dispatch_modes(), _no_function_modes():
         yield
 
@@ -378,7 +378,7 @@ _GET_BACKEND = Name("torch.distributed:ProcessGroup._get_backend").attribute
 
 
 def _backends_of(group: Any) -> list[Any]:
-    """With "cpu:gloo,cuda:nccl", the group itself counts the collectives of only one."""
+    """What to ask for a group's count. With "cpu:gloo,cuda:nccl", it counts only one backend's."""
     devices = getattr(group, _DEVICE_TYPES, ()) if hasattr(group, _GET_BACKEND) else ()
     found = {type(one := getattr(group, _GET_BACKEND)(device)): one for device in devices}
     can_count = all(hasattr(backend, _COLLECTIVES) for backend in found.values())
@@ -506,7 +506,7 @@ _keep_compiler_off = _code_skipper()
 _never_compiled: dict[int, object] = {}
 _swap = _frame_name("set_eval_frame", *_NEAR_COMPILED_CODE)
 #: Swaps the function that compiles Python frames and returns the old one, None outside compiled
-#: code. Its read-only twin drops a reference to None on torch 2.6, which crashes Python in time.
+#: code. Its getter drops a reference to None on torch 2.6, which crashes Python in time.
 swap_frame_compiler: Callable[[Any], Any] = _swap.get(lambda compiler: None)
 
 

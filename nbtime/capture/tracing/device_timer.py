@@ -33,7 +33,7 @@ class DeviceTimer:
         return len(self._laps)
 
     def event(self) -> Any:
-        """None while a graph is captured: the host's time then counts."""
+        """Record an event. None while a graph is captured: the host's time then counts."""
         if self._can_capture and devices.is_capturing(self.device):
             return None
         try:
@@ -51,6 +51,7 @@ class DeviceTimer:
         return None if is_last else end
 
     def read(self, wait: bool = False) -> None:
+        """Add the intervals that the device has finished to their counters."""
         if devices.is_capturing(self.device):
             return
         laps, pool, passed = self._laps, self._pool, None

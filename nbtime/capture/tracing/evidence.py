@@ -1,4 +1,4 @@
-"""What is seen of optimizers and models while they run, for the advice under a tree's headline."""
+"""Observations of optimizers and models as they run, for the advice under a tree's headline."""
 
 from typing import Any
 

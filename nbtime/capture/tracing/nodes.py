@@ -1,6 +1,6 @@
-"""A model's outline, with accounts to which time is charged.
+"""The nodes of a module tree, and the counters to which time is added.
 
-At any moment time runs on exactly one account, so the accounts hold self times and always add up.
+At any moment time runs on exactly one counter, so the counters hold self times and always add up.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members
 from nbtime.results.tree import Evidence, RowKind, Status
 
-#: Phases: during a model's first call, during its later ones, in backward, and outside any model.
+#: A node has a counter for each stage: during a model's first call, during its later calls, in a
+#: backward pass, and outside any model. Stages are not the phases of a training step.
 FIRST, LATER, BACKWARD, OUTSIDE = range(4)
 
 
@@ -27,11 +28,11 @@ class StepPart(enum.IntEnum):
     FORWARD, BACKWARD, OPTIMIZER, DATA, OTHER, IDLE, WAITING = range(7)
 
 
-def _part(node: TreeNode | None, phase: int) -> StepPart:
+def _part(node: TreeNode | None, stage: int) -> StepPart:
     if node is None:
         return StepPart.IDLE
-    if phase != OUTSIDE:
-        return StepPart.BACKWARD if phase == BACKWARD else StepPart.FORWARD
+    if stage != OUTSIDE:
+        return StepPart.BACKWARD if stage == BACKWARD else StepPart.FORWARD
     if node.kind == "phase":
         return {"data": StepPart.DATA, "loss": StepPart.FORWARD}.get(
             node.name or "", StepPart.OTHER
@@ -40,20 +41,23 @@ def _part(node: TreeNode | None, phase: int) -> StepPart:
 
 
 class TimeCounter:
-    """Threads may share one: Python does not switch threads in the middle of a plain `+=`."""
+    """The calls and self time of one node in one stage.
+
+    Threads may share one: Python does not switch threads in the middle of a plain `+=`.
+    """
 
     __slots__ = ("node", "phase", "part", "calls", "uncounted", "host_s", "lag_s", "is_ready")
 
-    def __init__(self, node: TreeNode | None, phase: int) -> None:
-        self.node, self.phase = node, phase
-        self.part = _part(node, phase)
+    def __init__(self, node: TreeNode | None, stage: int) -> None:
+        self.node, self.phase = node, stage
+        self.part = _part(node, stage)
         self.calls = 0
         #: Those among `calls` that its row leaves out.
         self.uncounted = 0
         self.host_s = 0.0
         #: How much longer the device took than the host; negative while the host is behind.
         self.lag_s = 0.0
-        #: Set once a call has been described, after which calls can take the quick way.
+        #: Set once a call has been described, after which calls can take the fast path.
         self.is_ready = False
 
     @property
@@ -65,7 +69,7 @@ class TimeCounter:
 
 
 class TreeNode:
-    """One row to be: a place in a model, a method, an optimizer, a phase, a region, or the rest."""
+    """A future row: a module at one path, a method, optimizer, phase or region, or the rest."""
 
     def __init__(
         self, kind: RowKind, name: str | None, type: str | None, parent: TreeNode | None
@@ -78,7 +82,7 @@ class TreeNode:
         self.children: list[TreeNode] = []
         if parent:
             parent.children.append(self)
-        self.counters = tuple(TimeCounter(self, phase) for phase in range(4))
+        self.counters = tuple(TimeCounter(self, stage) for stage in range(4))
         #: A method's or region's time with the modules it calls; a phase's time in regions.
         self.inclusive = TimeCounter(self, OUTSIDE)
         #: The part of its own time that was spent in collectives.
@@ -126,6 +130,7 @@ class TreeNode:
 
 
 def opacity(module: torch.nn.Module) -> Status | None:
+    """Why the module's children cannot be traced, or None if they can."""
     if private.is_scripted(module):
         return "scripted"
     slot = vars(module).get(private.CALL_SLOT)
@@ -179,7 +184,7 @@ def outline(
 
 
 class ModuleNodes:
-    """The places of one module. A call is charged to the place nearest its caller."""
+    """A module's places: a node for each path to it. A call goes to the one nearest its caller."""
 
     def __init__(self) -> None:
         self.nodes: list[TreeNode] = []
@@ -202,10 +207,10 @@ class ModuleNodes:
             ranked = [(closeness(node), node) for node in self.nodes]
             best = max(rank for rank, _ in ranked)
             nearest = [node for rank, node in ranked if rank == best]
-            # Equally near places take turns where they are run in order, as in
+            # Equally near places alternate where they are run in order, as in
             # Sequential(act, linear, act). Under several names a module has the first.
             in_order = [node for node in nearest if node.is_in_sequence]
             self._nearest[caller.node] = nearest if in_order == nearest else nearest[:1]
-        phases = (BACKWARD,) if caller.phase == BACKWARD else (FIRST, LATER)
+        stages = (BACKWARD,) if caller.phase == BACKWARD else (FIRST, LATER)
         nearest = self._nearest[caller.node]
-        return min(nearest, key=lambda node: sum(node.counters[phase].calls for phase in phases))
+        return min(nearest, key=lambda node: sum(node.counters[stage].calls for stage in stages))

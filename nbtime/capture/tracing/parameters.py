@@ -48,7 +48,7 @@ def _add_with_owners(nodes: set[TreeNode], start: TreeNode) -> None:
 
 
 def _has_packed_weights(module: torch.nn.Module) -> bool:
-    """Quantization and freezing move weights to where they cannot be counted without a copy."""
+    """Whether quantization or freezing has moved weights to where counting needs a copy."""
     if private.is_scripted(module):
         is_frozen = not hasattr(module, "training")
         return is_frozen or hasattr(module, private.PACKED_WEIGHTS)

@@ -32,14 +32,14 @@ def _named(module: object, names: Iterable[str]) -> list[Labelled]:
     return [(getattr(module, name, None), name) for name in names]
 
 
-def _family(cls: type[object]) -> Iterator[type]:
+def _with_subclasses(cls: type[object]) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
-        yield from _family(subclass)
+        yield from _with_subclasses(subclass)
 
 
 def _overrides(cls: type, name: str) -> list[Any]:
-    return [vars(member)[name] for member in _family(cls) if name in vars(member)]
+    return [vars(member)[name] for member in _with_subclasses(cls) if name in vars(member)]
 
 
 def batches() -> list[Any]:
@@ -47,8 +47,8 @@ def batches() -> list[Any]:
     return _overrides(private.LOADER_ITERATOR, "__next__")
 
 
-def loader_upkeep() -> list[Any]:
-    """Those that start and stop its workers."""
+def loader_lifecycle() -> list[Any]:
+    """The functions that start and stop a loader's workers."""
     starts = _overrides(torch.utils.data.DataLoader, "__iter__")
     return starts + _overrides(private.LOADER_ITERATOR, "__del__")
 
@@ -63,7 +63,7 @@ def _generators(models: Iterable[torch.nn.Module]) -> list[Labelled]:
 
 
 def functions(models: Iterable[torch.nn.Module]) -> dict[str, list[Labelled]]:
-    """By phase. A label of None stands for the class of the first argument."""
+    """The functions of each phase. A label of None stands for the class of the first argument."""
     zeroing = [*_overrides(torch.optim.Optimizer, "zero_grad"), torch.nn.Module.zero_grad]
     losses = (name for name in vars(functional) if name.endswith(_LOSS_ENDINGS))
     return {
@@ -85,13 +85,14 @@ def waits() -> list[Any]:
 
 
 def methods() -> list[tuple[type, str]]:
+    """The methods written in C that may transfer, synchronize or communicate."""
     found: list[tuple[type, str]] = [(torch.Tensor, name) for name in (*MOVES, *READS)]
-    return found + [way for way in collectives.methods() if not patches.can_divert(getattr(*way))]
+    return found + [way for way in collectives.methods() if not patches.can_patch(getattr(*way))]
 
 
 def collective_methods() -> list[Any]:
     """The methods written in Python that wait for other ranks."""
-    return list(filter(patches.can_divert, (getattr(*way) for way in collectives.methods())))
+    return list(filter(patches.can_patch, (getattr(*way) for way in collectives.methods())))
 
 
 def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:

@@ -1,17 +1,16 @@
-"""Charging the phases of a step, such as loading data or clipping, to rows of their own."""
+"""Giving the phases of a step, such as loading data or clipping, rows of their own."""
 
 import collections
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from nbtime import units
 from nbtime.capture.core import devices
-from nbtime.capture.core.session import Undo
 from nbtime.capture.hooks import patches
 from nbtime.capture.hooks.patches import Call, Route
 from nbtime.capture.torch_private import private
@@ -19,32 +18,20 @@ from nbtime.capture.tracing import collectives, phase_calls
 from nbtime.capture.tracing.nodes import OUTSIDE, TimeCounter, TreeNode
 from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.steps.step_log import RunSteps
-from nbtime.capture.tracing.thread_clock import ThreadClock
+from nbtime.capture.tracing.thread_clock import ThreadClocks
 
 _Args = tuple[Any, ...]
 _Keywords = dict[str, Any]
 
 
 class Phases:
-    """A call is a phase only outside every module, optimizer and other phase.
+    """Handlers that time phases. A call is one only outside any module, optimizer or phase.
 
-    `sampling` is the exception: it is what `generate` does besides, so anything may be inside it.
+    `sampling` is the exception: it is the rest of `generate`, so anything may run inside it.
     """
 
-    def __init__(
-        self,
-        thread_clock: ThreadClock,
-        roots: Roots,
-        is_tracing_thread: Callable[[], bool],
-        may_switch: Callable[[], bool],
-    ) -> None:
-        """`may_switch` is also true on the threads that run its backward pass."""
-        self._may_switch = may_switch
-        self._thread_clock, self._roots, self._is_tracing_thread = (
-            thread_clock,
-            roots,
-            is_tracing_thread,
-        )
+    def __init__(self, clocks: ThreadClocks, roots: Roots) -> None:
+        self._clocks, self._thread_clock, self._roots = clocks, clocks.main, roots
         #: Whether a phase is running, so that the modules it calls are part of it.
         self.is_inside = False
         #: How many batches DataLoaders have given.
@@ -54,22 +41,19 @@ class Phases:
         self._labels: dict[TreeNode, list[str]] = collections.defaultdict(list)
         #: The time spent waiting for batches, by whether their loader has workers.
         self._waited_s = {True: 0.0, False: 0.0}
-        self._methods = {(c, name): self._method_route(name) for c, name in phase_calls.methods()}
+        self.method_handlers = {key: self._method_handler(key[1]) for key in phase_calls.methods()}
 
-    def routes(self, models: Iterable[torch.nn.Module]) -> Iterator[tuple[Any, Route]]:
+    def handlers(self, models: Iterable[torch.nn.Module]) -> Iterator[tuple[Any, Route]]:
         for phase, functions in phase_calls.functions(models).items():
             for function, label in functions:
-                yield function, functools.partial(self._charge, phase, label)
+                yield function, functools.partial(self._run_as, phase, label)
         yield from ((function, self._next_batch) for function in phase_calls.batches())
-        yield from ((function, self._upkeep) for function in phase_calls.loader_upkeep())
+        yield from ((function, self._loader_call) for function in phase_calls.loader_lifecycle())
         yield from ((function, self._wait) for function in phase_calls.waits())
         yield from ((function, self._collective) for function in phase_calls.collective_methods())
 
-    def patch_methods(self, undo: Undo) -> None:
-        patches.take_methods(undo, self._methods)
-
     def counter(self, phase: str, label: str) -> TimeCounter:
-        node = self._roots.phase(phase)
+        node = self._roots.phase_node(phase)
         if label and label not in (labels := self._labels[node]):
             labels.append(label)
             node.type = units.listing(labels, 2)
@@ -79,9 +63,9 @@ class Phases:
         counter = self._thread_clock.counter
         if counter.phase != OUTSIDE or self.is_inside or counter.node is None:
             return False
-        return counter.node.kind != "optimizer" and self._is_tracing_thread()
+        return counter.node.kind != "optimizer" and self._clocks.is_tracing_thread()
 
-    def _charge(
+    def _run_as(
         self, phase: str, label: str | None, call: Call, args: _Args, kwargs: _Keywords
     ) -> Any:
         if not self.may_start():
@@ -101,12 +85,12 @@ class Phases:
             thread_clock.switch(outer)
             self.is_inside = False
         if phase == "sampling":
-            self._roots.phase(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
+            self._roots.phase_node(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
         return value
 
     def _collective(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
-        """One that is no phase, since it is made inside another row."""
-        if self._may_switch():
+        """Time a collective inside another row, where it is not a phase."""
+        if self._clocks.may_switch():
             return collectives.timed(self._thread_clock, call, args, kwargs)
         return call(*args, **kwargs)
 
@@ -118,9 +102,9 @@ class Phases:
             finally:
                 self.elsewhere.is_loading = False
         start = self._thread_clock.clock()
-        batch = self._upkeep(call, args, kwargs)
+        batch = self._loader_call(call, args, kwargs)
         self.batches += 1
-        node = self._roots.phase("data")
+        node = self._roots.phase_node("data")
         node.counters[OUTSIDE].uncounted -= 1
         self._waited_s[private.has_workers(args[0])] += self._thread_clock.clock() - start
         node.evidence = "no workers" if self._waited_s[False] > self._waited_s[True] else None
@@ -128,11 +112,11 @@ class Phases:
 
     def _batch_starts(self) -> None:
         if isinstance(steps := self._thread_clock.steps, RunSteps):
-            self._thread_clock.turn()
+            self._thread_clock.update_steps()
             steps.batch_starts()
 
     def next_batch_of(self, iterator: Iterator[Any], label: str) -> Any:
-        """From a loader of any other kind. Modules that it calls keep their own rows."""
+        """Time a batch from any loader but a DataLoader. Modules it calls keep their rows."""
         thread_clock, outer, batches = self._thread_clock, self._thread_clock.counter, self.batches
         self._batch_starts()
         try:
@@ -145,12 +129,12 @@ class Phases:
         return batch
 
     def seconds_outside(self) -> float:
-        """On the current account, up to now."""
+        """The host time on the current counter, up to now."""
         self._thread_clock.switch(counter := self._thread_clock.counter)
         return counter.host_s
 
     def move_to_data(self, seconds: float, batches: int, label: str) -> None:
-        """The first items of a loop have turned out to be batches."""
+        """Move time to `data`, once a loop's first items turn out to be batches."""
         data = self.counter("data", label if batches else "")
         data.calls += batches
         if not self._thread_clock.device_timer:  # A device's time between events cannot be divided.
@@ -158,34 +142,34 @@ class Phases:
             self._thread_clock.counter.host_s -= seconds
             data.host_s += seconds
             if isinstance(steps := self._thread_clock.steps, RunSteps):
-                self._thread_clock.turn()
+                self._thread_clock.update_steps()
                 steps.move_to_data(seconds)
 
-    def _upkeep(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
-        """The row's calls are its batches."""
+    def _loader_call(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
+        """Time a DataLoader call as `data`, uncounted: the row counts only batches."""
         if self.may_start():
             self._batch_starts()
-            self._roots.phase("data").counters[OUTSIDE].uncounted += 1
-        return self._charge("data", "DataLoader", call, args, kwargs)
+            self._roots.phase_node("data").counters[OUTSIDE].uncounted += 1
+        return self._run_as("data", "DataLoader", call, args, kwargs)
 
     def _wait(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         if sys._getframe(patches.FRAMES + 1).f_globals is vars(devices):  # nbtime itself waits.
             return call(*args, **kwargs)
-        return self._charge("sync", "synchronize", call, args, kwargs)
+        return self._run_as("sync", "synchronize", call, args, kwargs)
 
-    def _method_route(self, name: str) -> Route:
+    def _method_handler(self, name: str) -> Route:
         if name in phase_calls.MOVES:
             return functools.partial(self._move, name)
         if name in phase_calls.READS:
             return functools.partial(self._read, name.strip("_"))
-        return functools.partial(self._charge, "communication", name)
+        return functools.partial(self._run_as, "communication", name)
 
     def _move(self, name: str, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         if self.may_start() and phase_calls.changes_device(name, args, kwargs):
-            return self._charge("transfer", name, call, args, kwargs)
+            return self._run_as("transfer", name, call, args, kwargs)
         return call(*args, **kwargs)
 
     def _read(self, name: str, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         if self.may_start() and not args[0].is_cpu:
-            return self._charge("sync", name, call, args, kwargs)
+            return self._run_as("sync", name, call, args, kwargs)
         return call(*args, **kwargs)

@@ -1,10 +1,9 @@
-"""Charging the user's own `record_function` blocks to rows."""
+"""Giving the user's own `record_function` blocks rows of the tree."""
 
 import contextlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from nbtime.capture.hooks import patches
 from nbtime.capture.hooks.patches import Call, Route
 from nbtime.capture.tracing.nodes import StepPart, TimeCounter
 from nbtime.capture.tracing.roots import Roots
-from nbtime.capture.tracing.thread_clock import ThreadClock
+from nbtime.capture.tracing.thread_clock import ThreadClocks
 
 
 @dataclass
@@ -26,7 +25,7 @@ class _OpenRegion:
     #: Where time goes when the block ends.
     outer: TimeCounter
     start_s: float
-    #: The accounts that its whole span is added to, each with its starting event on a device.
+    #: The counters that its whole span is added to, each with its starting event on a device.
     totals: list[tuple[TimeCounter, Any]]
 
 
@@ -42,18 +41,12 @@ def _is_users(frame: types.FrameType | None) -> bool:
 
 
 class Regions:
-    def __init__(
-        self, session: Session, thread_clock: ThreadClock, roots: Roots, is_ours: Callable[[], bool]
-    ) -> None:
-        self._session, self._thread_clock, self._roots, self._is_ours = (
-            session,
-            thread_clock,
-            roots,
-            is_ours,
-        )
+    def __init__(self, session: Session, clocks: ThreadClocks, roots: Roots) -> None:
+        self._session, self._roots = session, roots
+        self._thread_clock, self._is_ours = clocks.main, clocks.may_switch
         self._open: list[_OpenRegion] = []
 
-    def routes(self) -> list[tuple[Any, Route]]:
+    def handlers(self) -> list[tuple[Any, Route]]:
         return [(record_function.__enter__, self._enter), (record_function.__exit__, self._exit)]
 
     def start_run(self) -> None:
@@ -74,10 +67,8 @@ class Regions:
             spanned = [node] if is_outermost else []
             if outer.node.kind == "phase":
                 spanned.append(outer.node)
-            totals = [
-                (n.inclusive, thread_clock.device_timer and thread_clock.device_timer.event())
-                for n in spanned
-            ]
+            timer = thread_clock.device_timer
+            totals = [(n.inclusive, timer and timer.event()) for n in spanned]
             self._open.append(_OpenRegion(args[0], counter, outer, self._session.now(), totals))
         return value
 
@@ -88,7 +79,7 @@ class Regions:
         return call(*args, **kwargs)
 
     def _close(self, position: int) -> None:
-        """A generator can hold a block open, so it need not be the latest."""
+        """Close a block. A generator can hold one open, so it need not be the latest."""
         closed, thread_clock = self._open.pop(position), self._thread_clock
         later = self._open[position:]
         if later and later[0].outer is closed.counter:

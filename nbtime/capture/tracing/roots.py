@@ -13,7 +13,7 @@ from nbtime.capture.tracing import members, nodes, parameters
 from nbtime.capture.tracing.nodes import ModuleNodes, TreeNode
 from nbtime.results.tree import PHASES
 
-#: Blocks with further names, such as one for each step, stay part of what they are in.
+#: Regions beyond this many names, as with one for each step, stay part of their parent.
 MAX_REGIONS = 200
 
 
@@ -23,7 +23,7 @@ class Roots:
         self._owners: dict[TreeNode, weakref.ref[Any]] = {}
         self._from_earlier_runs: set[TreeNode] = set()
         self.outside = TreeNode("outside", None, None, None)
-        self.routes = members.ByModule[ModuleNodes]()
+        self._places = members.ByModule[ModuleNodes]()
         #: Whether the modules inside compiled ones get rows.
         self.opens_compiled = False
         #: Then these are the places of the modules inside `torch.compile`'s wrappers.
@@ -31,13 +31,13 @@ class Roots:
         #: The rows of kernels whose owners have no common parent.
         self._shared: list[TreeNode] = []
         self._modules: dict[TreeNode, weakref.ref[torch.nn.Module]] = {}
-        #: Models with neither a name nor parameters, by their outline. Like ones share rows.
+        #: Models with neither a name nor parameters, by their outline. Equal ones share rows.
         self._stateless: dict[tuple[object, ...], TreeNode] = {}
         self._phases: dict[str, TreeNode] = {}
         #: By the module that they are in, and their name.
         self._regions: dict[tuple[TreeNode | None, str], TreeNode] = {}
         self.has_too_many_regions = False
-        #: Only a tree shows them.
+        #: Only a tree shows parameter counts.
         self.counts_parameters = True
 
     def forget_variables(self) -> None:
@@ -61,7 +61,7 @@ class Roots:
             for counter in (*node.counters, node.inclusive, node.waiting):
                 counter.clear()
 
-    def phase(self, name: str) -> TreeNode:
+    def phase_node(self, name: str) -> TreeNode:
         if name not in self._phases:
             self._phases[name] = TreeNode("phase", name, None, None)
         return self._phases[name]
@@ -87,13 +87,13 @@ class Roots:
         return node
 
     def places(self, module: torch.nn.Module) -> ModuleNodes | None:
-        return self.routes.get(module) or self.wrapped.get(module)
+        return self._places.get(module) or self.wrapped.get(module)
 
     def module_at(self, node: TreeNode) -> torch.nn.Module | None:
         return self._modules[node]()
 
     def count_again(self) -> None:
-        """A lazy module has no parameters to count until it has been called."""
+        """Count the parameters of lazy modules, which have none until they are called."""
         for top in self._modules:
             if top.parameters is None and (top.is_helper or not top.parent):
                 found = [(node, self._modules[node]()) for node in _outlined(top)]
@@ -123,7 +123,7 @@ class Roots:
         top = placed[0][0]
         if name is None and next(model.parameters(), None) is None:
             # Such as a loss module that each step makes anew.
-            top = self._stateless.setdefault(tuple(_likeness(top)), top)
+            top = self._stateless.setdefault(tuple(_signature(top)), top)
             self._owners[top] = weakref.ref(model)
             return self._place(top, placed)
         return self._place(self._adopt(top, model), placed)
@@ -131,12 +131,12 @@ class Roots:
     def _place(
         self, top: TreeNode, placed: list[tuple[TreeNode, torch.nn.Module]]
     ) -> list[torch.nn.Module]:
-        """Route the modules of an outline to the nodes of `top`, which is just like it."""
+        """Map the modules of an outline to the nodes of `top`, which has the same structure."""
         placed = [(node, module) for node, (_, module) in zip(_outlined(top), placed, strict=True)]
         if self.counts_parameters:
             parameters.count(placed)
         for node, module in placed:
-            self.routes.setdefault(module, ModuleNodes).add(node)
+            self._places.setdefault(module, ModuleNodes).add(node)
             self._modules[node] = weakref.ref(module)
             if self.opens_compiled and (inner := nodes.unwrapped(module)) is not module:
                 self.wrapped.setdefault(inner, ModuleNodes).add(node)
@@ -144,19 +144,23 @@ class Roots:
 
     def _add_helper(self, helper: torch.nn.Module, caller: TreeNode) -> list[torch.nn.Module]:
         """If the caller or a module above it holds `helper`, put it under all that hold it."""
-        if not any(self._way(node, helper) for node in caller.lineage()):
+        if not any(self._path_to(node, helper) for node in caller.lineage()):
             return []
-        ways = [(node, self._way(node, helper)) for node in caller.root.walk()]
-        return [module for node, way in ways if way for module in self._graft(helper, node, way)]
+        ways = [(node, self._path_to(node, helper)) for node in caller.root.walk()]
+        return [
+            module for node, way in ways if way for module in self._attach_helper(helper, node, way)
+        ]
 
-    def _way(self, node: TreeNode, helper: torch.nn.Module) -> str | None:
+    def _path_to(self, node: TreeNode, helper: torch.nn.Module) -> str | None:
         holder = self._modules[node]() if node.kind == "module" else None
         if holder is None or node.opaque:
             return None
-        return members.way_to_helper(holder, helper, lambda m: self.routes.get(m) is not None)
+        return members.way_to_helper(holder, helper, lambda m: self._places.get(m) is not None)
 
-    def _graft(self, helper: torch.nn.Module, parent: TreeNode, way: str) -> list[torch.nn.Module]:
-        """A helper takes over the rows of a like one that was held in the same way before."""
+    def _attach_helper(
+        self, helper: torch.nn.Module, parent: TreeNode, way: str
+    ) -> list[torch.nn.Module]:
+        """Add a helper under `parent`, reusing the rows of an equal one held in the same way."""
         taken = {child.path: child for child in parent.children}
         for path in _numbered(f"{parent.path}.{way}" if parent.path else way):
             placed = nodes.outline(helper, path, parent, self.opens_compiled)
@@ -164,7 +168,7 @@ class Roots:
             if path not in taken:
                 break
             parent.children.pop()
-            if _likeness(taken[path]) == _likeness(placed[0][0]):
+            if _signature(taken[path]) == _signature(placed[0][0]):
                 break
         return self._place(taken.get(path, placed[0][0]), placed)
 
@@ -176,7 +180,7 @@ class Roots:
         return self._adopt(TreeNode("optimizer", name, type(optimizer).__name__, None), optimizer)
 
     def _adopt(self, root: TreeNode, owner: object) -> TreeNode:
-        """An object that each run makes anew takes over the rows of the last run's."""
+        """Register a root. An object that each run makes anew reuses the last run's rows."""
         for earlier in (node for node in self._owners if node in self._from_earlier_runs):
             variables = {id(value) for _, value in self._variables(object)}
             former = self._owners[earlier]()
@@ -184,7 +188,7 @@ class Roots:
             is_unused = not any(
                 counter.calls for node in earlier.walk() for counter in node.counters
             )
-            if is_gone and is_unused and _likeness(earlier) == _likeness(root):
+            if is_gone and is_unused and _signature(earlier) == _signature(root):
                 root = earlier
                 break
         self._owners[root] = weakref.ref(owner)
@@ -212,7 +216,7 @@ def _numbered(name: str) -> Iterator[str]:
 
 
 def _free_path(module: TreeNode, name: str) -> str:
-    """A region that is named after a submodule gets an @ in front."""
+    """A region's path. One that is named after a submodule gets an @ in front."""
     prefix = f"{module.path}." if module.path else ""
     taken = {node.path for node in (module.root if "." in name else module).walk()}
     while prefix + name in taken:
@@ -233,7 +237,7 @@ def _outlined(top: TreeNode) -> Iterator[TreeNode]:
         ]
 
 
-def _likeness(top: TreeNode) -> list[tuple[str, str | None, str | None]]:
+def _signature(top: TreeNode) -> list[tuple[str, str | None, str | None]]:
     return [(node.kind, node.path, node.type) for node in _outlined(top)]
 
 

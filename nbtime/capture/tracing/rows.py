@@ -1,4 +1,4 @@
-"""From accounts to the rows of a tree."""
+"""Building the rows of a tree from its counters."""
 
 import itertools
 from array import array
@@ -15,7 +15,7 @@ from nbtime.capture.tracing.nodes import BACKWARD, FIRST, LATER, OUTSIDE, TreeNo
 from nbtime.results.tree import Row
 from nbtime.stats import summary as stats
 
-#: For each node a table with a line for each phase: calls, seconds, and the host's seconds.
+#: For each node a table with a line for each stage: calls, seconds, and the host's seconds.
 Reading = NDArray[numpy.float64]
 CALLS, SECONDS, HOST = range(3)
 _PASSING_KINDS = ("phase", "region", "shared")
@@ -30,7 +30,7 @@ class CollectiveWait(NamedTuple):
 
 
 class CounterSnapshot:
-    """A copy of the nodes' counters. It is quick to make, since a loader's workers go on."""
+    """A copy of the nodes' counters. It must be quick to make: a loader's workers keep running."""
 
     def __init__(self, nodes: Iterable[TreeNode]) -> None:
         counters = [counter for node in nodes for counter in node.counters]
@@ -62,7 +62,7 @@ def build(
     """A row for each node. `samples` holds each node's self time in each run."""
     position = {node: i for i, node in enumerate(nodes)}
     sums = reading.copy()
-    # Calls of the nearest called modules at or under each node, in the first and later phases.
+    # Calls of the nearest called modules at or under each node, in the first and later stages.
     entries = reading[:, [FIRST, LATER], CALLS].copy()
     for i, node in reversed(list(enumerate(nodes))):
         if node.parent:
@@ -100,9 +100,10 @@ def build(
 
 
 def _without_idle_extras(nodes: Sequence[TreeNode], rows: list[Row]) -> dict[TreeNode, Row]:
-    """Many modules may hold one helper, as through a shared config. Those that use it keep it.
+    """Drop the helpers, phases and regions that have no time.
 
-    A phase or region may have come in the first run only.
+    Many modules may hold one helper, as through a shared config, and only those that call it keep
+    it. A phase or region may have occurred in the first run only.
     """
     pairs = list(zip(nodes, rows, strict=True))
     extras = (pair for pair in pairs if pair[0].is_helper or pair[0].kind in _PASSING_KINDS)
@@ -112,7 +113,7 @@ def _without_idle_extras(nodes: Sequence[TreeNode], rows: list[Row]) -> dict[Tre
 
 
 def _add_waits(rows: dict[TreeNode, Row], waits: Mapping[TreeNode, CollectiveWait]) -> None:
-    """Where nothing communicates, the rows say nothing of it."""
+    """Fill in the time spent in collectives. If there were none, it stays None in every row."""
     own: dict[TreeNode, float] = defaultdict(float)
     for node, row in rows.items():
         if row.self_s is None:

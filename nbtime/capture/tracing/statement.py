@@ -1,4 +1,4 @@
-"""Tracing runs of a statement: which row of its tree each moment belongs to."""
+"""Tracing runs of a statement: attributing each moment to a row of its tree."""
 
 import collections
 import contextlib
@@ -17,7 +17,8 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.core import devices
 from nbtime.capture.core.session import Session, Undo, without_collection
-from nbtime.capture.hooks import patches, recursion_limit, torch_events
+from nbtime.capture.hooks import recursion_limit, torch_events
+from nbtime.capture.hooks.patches import PatchSet, Route
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import backward, evidence, members, phase_calls
@@ -33,21 +34,18 @@ from nbtime.capture.tracing.nodes import (
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.regions import Regions
 from nbtime.capture.tracing.roots import Roots
-from nbtime.capture.tracing.steps import turns
+from nbtime.capture.tracing.steps import iterations
 from nbtime.capture.tracing.steps.loops import DataLoops
 from nbtime.capture.tracing.steps.step_log import RunSteps
-from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock, TimedCall
+from nbtime.capture.tracing.thread_clock import (
+    Call,
+    NodeOwners,
+    ThreadClock,
+    ThreadClocks,
+    TimedCall,
+)
 
 MAX_UNREAD_EVENTS = 20_000
-
-
-class _ThreadState(threading.local):
-    """Each thread has its own lane. Only the tracing thread's takes the quick way."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.thread_clock = ThreadClock(clock)
-        #: Autograd counts its nodes per thread.
-        self.marks = NodeOwners()
 
 
 class _Closure:
@@ -75,32 +73,31 @@ class StatementTracer:
 
     def __init__(self, session: Session, namespace: Mapping[str, Any], reach: Reach) -> None:
         self._session = session
-        self._local = _ThreadState(session.clock)
-        self.thread_clock = self._local.thread_clock
+        self._clocks = clocks = ThreadClocks(session)
+        self._local, self.thread_clock = clocks.local, clocks.main
+        self.thread_clock_here = clocks.current
         self.roots = Roots(namespace, reach)
         #: Whether modules ran on threads that work for the code, and on any others.
         self.has_workers = self.missed_other_threads = False
-        self._has_tags, self._lock = False, threading.RLock()
+        self._has_tags = False
         self._reach, self._is_patched = reach, False
         self._run_frame: types.FrameType | None = None
         self._loops: DataLoops | None = None
-        #: Whether the phases of a step and the user's regions get accounts of their own.
+        #: Whether the phases of a step and the user's regions get counters of their own.
         self.sees_phases = False
-        #: Told of each module before its first call.
+        #: Called with each module before its first call.
         self.on_module: Callable[[torch.nn.Module], None] | None = None
         self.watcher: RunListener | None = None
-        #: Told of each run before its clock starts.
+        #: Called for each run before its clock starts.
         self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
-        #: For each optimizer that is stepping on a lane, the account that it interrupted.
+        #: For each optimizer that is stepping on a thread, the counter that it interrupted.
         self._stepping: dict[ThreadClock, list[TimeCounter]] = collections.defaultdict(list)
-        self._phases = Phases(
-            self.thread_clock, self.roots, self._is_tracing_thread, self._may_switch
-        )
-        self._regions = Regions(session, self.thread_clock, self.roots, self._may_switch)
+        self._phases = Phases(clocks, self.roots)
+        self._regions = Regions(session, clocks, self.roots)
         self._models = [model for _, model in reach.modules]
-        self._patchs: patches.FunctionPatches | None = None
-        #: The latest run's.
+        self._phase_patches: PatchSet | None = None
+        #: The steps of the latest run.
         self.steps = RunSteps()
         self.trimmer = backward.Trimmer(NodeOwners())
         #: Whether a module was called, if only as part of a phase.
@@ -110,27 +107,26 @@ class StatementTracer:
         # Changing a class would make compiled code that uses it compile again.
         models = [] if reach.has_compiled_code else [model for _, model in reach.modules]
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
-        #: Classes with a `__call__` of their own, which the watch on `Module`'s does not hear.
+        #: Classes with a `__call__` of their own, which bypasses the patch on `Module`'s.
         self._class_calls = {cls: self._class_call(cls) for cls in set(classes) if cls}
         session.undo.push(self._forget_variables)
 
     def _forget_variables(self) -> None:
-        """A tracer is full of cycles, so it lives on until the next collection of garbage."""
+        """Drop the user's objects now: a tracer has cycles, so it lives until the next GC."""
         self.roots.forget_variables()
         self._models, self.on_module = [], None
         self._calls.clear()
-        self._patchs = None
+        self._phase_patches = None
         if self._loops:
-            self._loops.forget()
+            self._loops.patches = PatchSet()
         # A worker that is forked later must not be the one to free a device's events.
         self.thread_clock.device_timer, self.thread_clock.event, self.steps = None, None, RunSteps()
 
     def use_device(self, used: devices.Devices) -> None:
         """Time by the device's events or, where it has none, by waiting for it at each switch."""
         device, thread_clock = used.with_events, self.thread_clock
-        if device and not (
-            thread_clock.device_timer and thread_clock.device_timer.device == device
-        ):
+        timer = thread_clock.device_timer
+        if device and not (timer and timer.device == device):
             thread_clock.device_timer = DeviceTimer(device)
         elif not device and used.used:
             thread_clock.device_timer, thread_clock.observers = None, [lambda _: used.wait()]
@@ -142,7 +138,7 @@ class StatementTracer:
         self._session.undo.set_attribute(self.thread_clock, "observers", [])
 
     def start(self) -> None:
-        """Start a run on cleared accounts. It ends when the session's undo scope does."""
+        """Start a run on cleared counters. It ends when the session's undo scope does."""
         undo, thread_clock = self._session.undo, self.thread_clock
         with self._session.pause():
             self.roots.start_run()
@@ -172,9 +168,9 @@ class StatementTracer:
         undo.set_attribute(self, "_is_patched", True)
         if self.sees_phases:
             self._patch_phases()
-        torch_events.module_calls(undo, self._meet, self._calls)
+        torch_events.module_calls(undo, self._on_first_call, self._calls)
         for cls, call in self._class_calls.items():
-            undo.set_attribute(cls, "__call__", call)
+            PatchSet().add_attribute(cls, "__call__", call).apply(undo)
         undo.push(lambda: recursion_limit.narrow(self))
         recursion_limit.widen(self)
         torch_events.backward_passes(undo, self._backward)
@@ -183,16 +179,17 @@ class StatementTracer:
 
     def _patch_phases(self) -> None:
         undo = self._session.undo
-        routes = itertools.chain(
-            self._phases.routes(self._models), self._regions.routes(), self._own_routes()
-        )
-        self._patchs = self._patchs or patches.FunctionPatches(routes)
-        self._patchs.take(undo)
-        self._loops = self._loops or DataLoops(
-            self.thread_clock, self._phases, self._reach.functions
-        )
-        self._loops.watch(undo)
-        self._phases.patch_methods(undo)
+        if not self._phase_patches:
+            handlers = itertools.chain(
+                self._phases.handlers(self._models), self._regions.handlers(), self._handlers()
+            )
+            patches = PatchSet(eager_only=True).add_functions(handlers)
+            self._phase_patches = patches.add_methods(self._phases.method_handlers)
+        self._phase_patches.apply(undo)
+        # This comes second, so that it leaves alone a function whose code is already swapped.
+        if not self._loops:
+            self._loops = DataLoops(self.thread_clock, self._phases, self._reach.functions)
+        self._loops.patches.apply(undo)
 
     def _start_phases(self) -> None:
         assert self._loops
@@ -202,7 +199,7 @@ class StatementTracer:
         self.steps = RunSteps()
         self._session.undo.set_attribute(self.thread_clock, "steps", self.steps)
 
-    def _own_routes(self) -> Iterator[tuple[Any, patches.Route]]:
+    def _handlers(self) -> Iterator[tuple[Any, Route]]:
         for function in (threading.Condition.wait, threading.Thread.join):
             yield function, self._wait_for_thread
         if self._reach.calls_forward:
@@ -210,24 +207,24 @@ class StatementTracer:
             yield from ((cls.forward, self._forward) for cls in classes - self._class_calls.keys())
 
     def _wait_for_thread(self, call: Call, args: Any, kwargs: Any) -> Any:
-        """What the workers do meanwhile is in their modules' rows, and must not count twice."""
+        """Leave out a wait for workers, whose time is already in their modules' rows."""
         counter, start = self.thread_clock.counter, self.thread_clock.clock()
         try:
             return call(*args, **kwargs)
         finally:
             is_plain_wait = counter.node and counter.node.kind in ("outside", "module")
-            if self.has_workers and is_plain_wait and self._is_tracing_thread():
+            if self.has_workers and is_plain_wait and self._clocks.is_tracing_thread():
                 waited = self.thread_clock.clock() - start
                 counter.host_s -= 0.0 if self.thread_clock.device_timer else waited
 
     def _forward(self, call: Call, args: Any, kwargs: Any) -> Any:
-        """For `model.forward(x)`, which goes round `Module.__call__`."""
+        """For `model.forward(x)`, which bypasses `Module.__call__`."""
         module, thread_clock = args[0] if args else None, self.thread_clock_here()
         if thread_clock and isinstance(module, torch.nn.Module):
-            places = self.roots.places(module)
-            is_being_timed = places and thread_clock.counter.node in places.nodes
-            if not is_being_timed and (routes := self._routes(module)):
-                return self._call(routes, call, args, kwargs)
+            known = self.roots.places(module)
+            is_being_timed = known and thread_clock.counter.node in known.nodes
+            if not is_being_timed and (places := self._places(module)):
+                return self._call(places, call, args, kwargs)
         return call(*args, **kwargs)
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -253,35 +250,8 @@ class StatementTracer:
         finally:
             thread_clock.switch(outer)
 
-    def _is_tracing_thread(self) -> bool:
-        return self._local.thread_clock is self.thread_clock
-
-    def thread_clock_here(self) -> ThreadClock | None:
-        """The lane of this thread, or the tracing thread's on one that serves its backward pass."""
-        own = self._local.thread_clock
-        if own is self.thread_clock or self._session.is_on_worker():
-            return own
-        return self.thread_clock if private.backward_pass_id() != -1 else None
-
-    def _may_switch(self) -> bool:
-        return self.thread_clock_here() is self.thread_clock
-
-    @contextlib.contextmanager
-    def _paused(self, thread_clock: ThreadClock) -> Iterator[None]:
-        """Keep nbtime's own work out of one thread's time."""
-        outer = thread_clock.counter
-        with self._lock, self._session.pause():
-            if thread_clock is self.thread_clock:
-                yield
-                return
-            thread_clock.switch(thread_clock.idle)
-            try:
-                yield
-            finally:
-                thread_clock.switch(outer)
-
-    def _seeing_thread_clock(self) -> ThreadClock | None:
-        """The lane on which a module's call is to be timed now, if any."""
+    def _timing_clock(self) -> ThreadClock | None:
+        """The clock on which to time a module call that starts now, if any."""
         if (thread_clock := self.thread_clock_here()) is None:
             self.missed_other_threads = True
             return None
@@ -294,12 +264,12 @@ class StatementTracer:
             return None if self._phases.is_inside else thread_clock
         return None if getattr(self._phases.elsewhere, "is_loading", False) else thread_clock
 
-    def _routes(self, module: torch.nn.Module) -> ModuleNodes | None:
+    def _places(self, module: torch.nn.Module) -> ModuleNodes | None:
         """The places of a module that is about to be called; None if it is not to be timed."""
         self.has_met_module = True
         if self.on_module:
             self.on_module(module)
-        if (thread_clock := self._seeing_thread_clock()) is None:
+        if (thread_clock := self._timing_clock()) is None:
             return None
         caller = thread_clock.counter.node
         if (wrappers := self.roots.wrapped.get(module)) and caller in wrappers.nodes:
@@ -308,29 +278,27 @@ class StatementTracer:
 
     def may_charge_compiled_code(self) -> bool:
         is_running = self.thread_clock.counter is not self.thread_clock.idle
-        return is_running and self._may_switch() and not self._phases.is_inside
+        return is_running and self._clocks.may_switch() and not self._phases.is_inside
 
     def places_of(self, module: torch.nn.Module, caller: TreeNode | None) -> ModuleNodes | None:
-        """A module that has no rows yet gets them."""
+        """A module's places. One that has no rows yet gets them."""
         if self.roots.places(module) is None:
-            with (
-                self._paused(self.thread_clock_here() or self.thread_clock),
-                without_collection(Undo()),
-            ):
+            with self._clocks.paused(), without_collection(Undo()):
                 is_new = self.roots.places(module) is None  # Another thread may have been first.
                 for member in self.roots.add_model(module, caller) if is_new else ():
                     self._calls.pop(id(member), None)
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
         return self.roots.places(module)
 
-    def _meet(self, module: torch.nn.Module) -> Call | None:
+    def _on_first_call(self, module: torch.nn.Module) -> Call | None:
+        """Make and cache the timed call of a module that has none yet."""
         if self._class_calls and members.bypassing_class(module) in self._class_calls:
             return None
-        if (routes := self._routes(module)) is None:
+        if (places := self._places(module)) is None:
             return None
         calls, key, inner = self._calls, id(module), vars(module).get(private.CALL_SLOT)
         find = weakref.ref(module, lambda _: calls.pop(key, None))
-        calls[key] = TimedCall(find, inner, routes, self._local, self._call).call
+        calls[key] = TimedCall(find, inner, places, self._local, self._call).call
         return calls[key]
 
     def _class_call(self, cls: type) -> Call:
@@ -339,16 +307,17 @@ class StatementTracer:
         @functools.wraps(plain)
         @private.never_compiled
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or (routes := self._routes(module)) is None:
+            if is_dynamo_compiling() or (places := self._places(module)) is None:
                 return plain(module, *args, **kwargs)
-            return self._call(routes, plain, (module, *args), kwargs)
+            return self._call(places, plain, (module, *args), kwargs)
 
         return call
 
-    def _call(self, routes: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
-        if (thread_clock := self._seeing_thread_clock()) is None:
+    def _call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
+        """The slow path of a module call, which every outermost call takes."""
+        if (thread_clock := self._timing_clock()) is None:
             return call(*args, **kwargs)
-        node, is_entry = routes.pick(thread_clock.counter), thread_clock.counter.phase == OUTSIDE
+        node, is_entry = places.pick(thread_clock.counter), thread_clock.counter.phase == OUTSIDE
         if thread_clock is not self.thread_clock:
             return self._call_on_worker(thread_clock, node, call, args, kwargs)
         if is_entry and self._loops:
@@ -378,46 +347,42 @@ class StatementTracer:
         if not is_entry:
             return thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
         if self.watcher:
-            with self._paused(thread_clock):
+            with self._clocks.paused(thread_clock):
                 self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
-        thread_clock.marks, thread_clock.device_timer = (
-            (marks := NodeOwners()),
-            self.thread_clock.device_timer,
-        )
+        thread_clock.marks = marks = NodeOwners()
+        thread_clock.device_timer = self.thread_clock.device_timer
         try:
             value = thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
         finally:
             thread_clock.marks = thread_clock.device_timer = None
-        with self._paused(thread_clock):
+        with self._clocks.paused(thread_clock):
             self._has_tags |= backward.tag((args, kwargs), value, marks)
             if self.watcher:
                 self.watcher.model_ended(value)
         return value
 
     def maker_of(self, node_number: int) -> TimeCounter | None:
-        """Who made an autograd node in this run, on this thread."""
+        """The counter that made an autograd node in this run, on this thread."""
         marks = self._local.marks
-        stretch = bisect_right(marks.numbers, node_number) - 1
-        return marks.owners[stretch] if stretch >= 0 else None
+        index = bisect_right(marks.numbers, node_number) - 1
+        return marks.owners[index] if index >= 0 else None
 
     def _model_call_ended(self, node: TreeNode) -> None:
         if self.thread_clock.steps:
             is_training = getattr(self.roots.module_at(node), "__dict__", {}).get("training", True)
-            is_of_turn = torch.is_grad_enabled()
-            if not is_of_turn and (loops := self.steps.turns.position.loops):
+            is_of_step = torch.is_grad_enabled()
+            if not is_of_step and (loops := self.steps.iterations.position.loops):
                 with self._session.pause():
-                    is_of_turn = turns.position(self._run_frame).loops == loops
-            self.steps.model_call_ended(node, is_of_turn, not is_training)
+                    is_of_step = iterations.position(self._run_frame).loops == loops
+            self.steps.model_call_ended(node, is_of_step, not is_training)
         self.trimmer.trim()
         # Reading events takes time, and is only needed to keep a long run's memory flat.
-        if (
-            self.thread_clock.device_timer
-            and self.thread_clock.device_timer.unread > MAX_UNREAD_EVENTS
-        ):
+        if (timer := self.thread_clock.device_timer) and timer.unread > MAX_UNREAD_EVENTS:
             with self._session.pause():
-                self.thread_clock.device_timer.read()
+                timer.read()
 
     def _backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
+        """Run a backward pass with hooks on the nodes at which it moves to another module."""
         if (thread_clock := self.thread_clock_here()) is None:
             return run()
         self.saw_backward = True
@@ -426,7 +391,7 @@ class StatementTracer:
         rest = outer if outer.phase == BACKWARD else self.roots.outside.counters[BACKWARD]
         handles = []
         try:
-            with self._paused(thread_clock):
+            with self._clocks.paused(thread_clock):
                 private.require(private.Feature.BACKWARD)  # Reading the code can miss a pass.
                 found = backward.borders(roots, self._local.marks)
                 starts = found.starts + [(node, rest) for node in found.older]
@@ -450,7 +415,7 @@ class StatementTracer:
         finally:
             thread_clock.marks, thread_clock.is_quick = marks, was_quick
             thread_clock.switch(outer)
-            with self._paused(thread_clock):
+            with self._clocks.paused(thread_clock):
                 for handle in handles:
                     handle.remove()
                 if thread_clock.steps and outer.phase == OUTSIDE:
@@ -459,7 +424,10 @@ class StatementTracer:
                     self.watcher.backward_ended()
 
     def _await_collectives(self, grads: object) -> None:
-        """Callbacks run in order once the graph is done, so this one comes before the wrappers'."""
+        """Count the end of the pass, where DDP and FSDP wait for gradients, as communication.
+
+        The engine runs callbacks in order, so this one comes before theirs.
+        """
 
         def waiting_starts() -> None:
             counter = self._phases.counter("communication", "gradients")
@@ -475,7 +443,7 @@ class StatementTracer:
     def optimizer_row(self, optimizer: torch.optim.Optimizer) -> TreeNode:
         node = self.roots.find_optimizer(optimizer)
         if node is None:
-            with self._paused(self.thread_clock_here() or self.thread_clock):
+            with self._clocks.paused():
                 node = self.roots.add_optimizer(optimizer)
                 node.evidence = evidence.of_optimizer(optimizer)
         return node
@@ -485,12 +453,11 @@ class StatementTracer:
             self.missed_other_threads = True
             return
         if self.watcher:
-            with self._paused(thread_clock):
+            with self._clocks.paused(thread_clock):
                 self.watcher.step_starts(optimizer)
         counter = self.optimizer_row(optimizer).counters[OUTSIDE]
-        counter.calls += (
-            thread_clock.counter is not counter
-        )  # A subclass's step may call its parent's.
+        # A subclass's step may call its parent's.
+        counter.calls += thread_clock.counter is not counter
         self._stepping[thread_clock].append(thread_clock.counter)
         thread_clock.switch(counter)
 
@@ -500,9 +467,9 @@ class StatementTracer:
             thread_clock.switch(self._stepping[thread_clock].pop())
             if thread_clock.steps and thread_clock.counter.part is not StepPart.OPTIMIZER:
                 with self._session.pause():
-                    self.steps.optimizer_stepped(row, turns.position(self._run_frame))
+                    self.steps.optimizer_stepped(row, iterations.position(self._run_frame))
             if self.watcher:
-                with self._paused(thread_clock):
+                with self._clocks.paused(thread_clock):
                     self.watcher.step_ended(optimizer)
 
     def _wrap_closure(self, closure: Call) -> Call:
@@ -512,7 +479,7 @@ class StatementTracer:
 
 
 class RunListener(Protocol):
-    """Told with the clock stopped, of model calls and steps that are in no other."""
+    """Callbacks for outermost model calls, backward passes and steps. The clock is paused."""
 
     def model_starts(self, model: torch.nn.Module | None, arguments: object) -> None: ...
     def model_ended(self, value: object) -> None: ...

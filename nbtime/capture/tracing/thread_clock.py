@@ -1,7 +1,9 @@
-"""The passing of time from one account to the next, on the host and on a device."""
+"""Each thread's clock, which adds time to one counter after another, and the timed module call."""
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from sys import _getframe, getrefcount
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.core import tensor_info
-from nbtime.capture.decorate import wrappers
+from nbtime.capture.core.session import Session
 from nbtime.capture.torch_private import private
 from nbtime.capture.torch_private.private import CALL_SLOT, PLAIN_CALL, next_node_number
 from nbtime.capture.tracing.device_timer import DeviceTimer
@@ -25,10 +27,10 @@ from nbtime.capture.tracing.nodes import (
 from nbtime.capture.tracing.steps.step_log import StepLog
 
 Call = Callable[..., Any]
-Pages = dict[TreeNode | None, tuple[TimeCounter, ...]]
+CountersByRoot = dict[TreeNode | None, tuple[TimeCounter, ...]]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
-#: Stands in for the accounts of a module with several places, whose calls must be routed.
+#: Replaces the counters of a module with several places, whose calls take the slow path.
 NEVER_READY = (TimeCounter(None, OUTSIDE),) * 4
 #: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module and
 #: a variable, and each by `getrefcount`. From Python 3.14 on, that would not hold of a variable
@@ -38,7 +40,11 @@ _NO_ATTRIBUTES: dict[str, Any] = {}
 
 
 class NodeOwners:
-    """Which account made which autograd nodes. Autograd numbers its nodes as it makes them."""
+    """Which counter made which autograd nodes, by autograd's sequence numbers.
+
+    An entry, or mark, says that the nodes from its number up to the next entry's belong to its
+    owner.
+    """
 
     __slots__ = ("numbers", "owners")
 
@@ -52,12 +58,12 @@ class NodeOwners:
 
 
 class ThreadClock:
-    """One timeline: the account on which time is running, and since when."""
+    """One thread's timeline: the counter on which time is running, and since when."""
 
     __slots__ = (
         *("clock", "idle", "counter", "since", "marks", "is_quick", "is_inside"),
         *("device_timer", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
-        *("entered", "page", "is_skipping"),
+        *("entered", "counter_root", "is_skipping"),
     )
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -65,30 +71,33 @@ class ThreadClock:
         self.counter = self.idle = TimeCounter(None, OUTSIDE)
         self.since = 0.0
         self.marks: NodeOwners | None = None
-        #: Whether a nested call needs no more than a switch between accounts that are ready.
+        #: Whether a nested call may take the fast path: a plain switch between counters.
         self.is_quick = False
-        self.is_inside = False
         self.describes_outputs = True
         self.device_timer: DeviceTimer | None = None
         self.event: Any = None
         self.steps: StepLog | None = None
-        #: Told of each account before time starts to run on it.
+        #: Called with each counter before time starts to run on it.
         self.observers: list[Callable[[TimeCounter], None]] = []
-        #: For a decorated model: the backward pass under way, and the account to return to.
+        #: The rest is for decorated models; a subclass would slow `TimedCall.call` where both kinds
+        #: run. First, the backward pass under way and the counter to return to.
         self.pass_id, self.resume = -1, self.idle
-        #: Stands for the model call whose outputs that pass reached last.
+        #: Identifies the model call whose outputs that pass reached last.
         self.entered: object = None
-        #: Where only some calls are timed: the root of the accounts in use, and whether the call
-        #: under way is one of the others.
-        self.page: TreeNode | None = None
+        #: Where only some calls are timed: the root of the counters in use, and whether the call
+        #: under way is an untimed one.
+        self.counter_root: TreeNode | None = None
         self.is_skipping = False
+        #: Whether a call of the model is under way.
+        self.is_inside = False
 
     @property
     def is_plain(self) -> bool:
-        """Whether a switch of accounts needs only the clocks."""
+        """Whether a switch of counters needs only the clocks."""
         return not (self.observers or private.is_script_tracing())
 
     def switch(self, counter: TimeCounter) -> None:
+        """Add the time since the last switch to the current counter, and start `counter`."""
         for observer in self.observers:
             observer(counter)
         now, left = self.clock(), self.counter
@@ -98,33 +107,33 @@ class ThreadClock:
         if self.marks:
             self.marks.add(counter)
         if counter.part is not left.part and self.steps:
-            self.steps.turn(counter.part, now, self.device_timer)
+            self.steps.switch(counter.part, now, self.device_timer)
         if self.device_timer:
             if self.event is not None:
                 self.event = self.device_timer.lap(left, spent, self.event, counter is self.idle)
             elif counter is not self.idle:
                 self.event = self.device_timer.event()
 
-    def turn(self) -> None:
-        """Bring the log of steps up to now."""
+    def update_steps(self) -> None:
+        """Bring the step log up to now."""
         if self.steps:
-            self.steps.turn(self.counter.part, self.clock(), self.device_timer)
+            self.steps.switch(self.counter.part, self.clock(), self.device_timer)
 
     def abandon(self) -> None:
-        """Stop, without charging an account that an error left running."""
+        """Stop, and drop the time of a counter that an error left running."""
         self.counter, self.event, self.pass_id = self.idle, None, -1
         if self.steps:
             self.steps.skip()
 
     def counter_for(self, node: TreeNode) -> TimeCounter:
-        """The account for a call of `node` that starts now."""
-        phase = self.counter.phase
-        if phase == OUTSIDE and node.kind == "module":
-            phase = LATER if node.counters[FIRST].calls else FIRST
-        return node.counters[phase]
+        """The counter for a call of `node` that starts now."""
+        stage = self.counter.phase
+        if stage == OUTSIDE and node.kind == "module":
+            stage = LATER if node.counters[FIRST].calls else FIRST
+        return node.counters[stage]
 
     def run(self, counter: TimeCounter, call: Call, args: Any, kwargs: Any) -> Any:
-        """Charge one call to `account`."""
+        """Time one call on `counter`."""
         outer, node = self.counter, counter.node
         counter.calls += 1
         self.switch(counter)
@@ -140,18 +149,65 @@ class ThreadClock:
         return value
 
 
-class TimedCall:
-    """`call` stands in for one module's call. `inner` is what stood in its call slot before.
+class _ThreadState(threading.local):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.thread_clock = ThreadClock(clock)
+        #: Autograd numbers its nodes per thread.
+        self.marks = NodeOwners()
 
-    The common case is written out in full, since every function call and every further object
-    shows in the overhead. Anything else goes to `slow`. The module is held weakly, so that deleting
-    it frees it at once. `slot` is what holds it in the module's `__dict__`, if anything does; a
-    module that takes over that `__dict__` calls it too. `pages` gives its accounts for each
-    `ThreadClock.page`.
+
+class ThreadClocks:
+    """A statement's clock for each thread. Only `main`, the tracing thread's, has a fast path."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._lock = session, threading.RLock()
+        self.local = _ThreadState(session.clock)
+        self.main = self.local.thread_clock
+
+    def is_tracing_thread(self) -> bool:
+        return self.local.thread_clock is self.main
+
+    def current(self) -> ThreadClock | None:
+        """This thread's clock; `main` on an autograd thread; None on an unrelated thread."""
+        own = self.local.thread_clock
+        if own is self.main or self._session.is_on_worker():
+            return own
+        return self.main if private.backward_pass_id() != -1 else None
+
+    def may_switch(self) -> bool:
+        """Whether this is the tracing thread, or one that runs its backward pass."""
+        return self.current() is self.main
+
+    @contextlib.contextmanager
+    def paused(self, thread_clock: ThreadClock | None = None) -> Iterator[None]:
+        """Keep nbtime's own work out of one thread's time, by default this thread's."""
+        thread_clock = thread_clock or self.current() or self.main
+        outer = thread_clock.counter
+        with self._lock, self._session.pause():
+            if thread_clock is self.main:
+                yield
+                return
+            thread_clock.switch(thread_clock.idle)
+            try:
+                yield
+            finally:
+                thread_clock.switch(outer)
+
+
+class TimedCall:
+    """`call` replaces one module's call. `inner` is what its call slot held before.
+
+    The common case is inlined, since every function call and every extra object shows in the
+    overhead. Anything else goes to `slow`. The module is held weakly, so that deleting it frees it
+    at once.
+
+    For a decorated model, `slot` is the `TimedSlot` that holds this in the module's `__dict__`; a
+    module that takes over that `__dict__` calls it too. `counters_by_root` gives its counters for
+    each `ThreadClock.counter_root`.
     """
 
     __slots__ = (
-        *("_local", "_pages", "_find", "_may_skip_hooks", "_inner", "_routes", "_slow"),
+        *("_local", "_counters_by_root", "_find", "_may_skip_hooks", "_inner", "_places", "_slow"),
         "_slot",
     )
 
@@ -159,32 +215,34 @@ class TimedCall:
         self,
         find: weakref.ref[torch.nn.Module],
         inner: Call | None,
-        routes: ModuleNodes,
+        places: ModuleNodes,
         local: Any,
         slow: Callable[[ModuleNodes, Call, Any, Any], Any],
-        slot: object = None,
-        pages: Pages | None = None,
+        slot: Any = None,
+        counters_by_root: CountersByRoot | None = None,
     ) -> None:
         self._find: Any = find
         self._slot = slot
-        self._inner, self._routes, self._local, self._slow = inner, routes, local, slow
+        self._inner, self._places, self._local, self._slow = inner, places, local, slow
         self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
-        counters = NEVER_READY if routes.nodes[1:] else routes.nodes[0].counters
-        self._pages: Pages = {None: counters} if pages is None else pages
+        counters = NEVER_READY if places.nodes[1:] else places.nodes[0].counters
+        self._counters_by_root: CountersByRoot = (
+            {None: counters} if counters_by_root is None else counters_by_root
+        )
 
     @private.never_compiled
-    def _unhurried(self, args: Any, kwargs: Any) -> Any:
+    def _slow_call(self, args: Any, kwargs: Any) -> Any:
         call = self._inner or getattr(self._find(), PLAIN_CALL)
         if not is_dynamo_compiling():
             if (compiler := private.swap_frame_compiler(None)) is None:
-                return self._slow(self._routes, call, args, kwargs)
+                return self._slow(self._places, call, args, kwargs)
             private.swap_frame_compiler(compiler)
         return call(*args, **kwargs)
 
     @private.never_compiled
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._unhurried(args, kwargs)
+            return self._slow_call(args, kwargs)
         module = self._find()
         own = _NO_ATTRIBUTES if module is None else module.__dict__
         if (
@@ -195,14 +253,14 @@ class TimedCall:
                 or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
             )
             and _getframe(1).f_locals.get("self", self) is not module
-            and (borrowed := wrappers.borrowers_call(self._find))
+            and (borrowed := self._slot.call_of_copy())
         ):
             return borrowed(*args, **kwargs)
         thread_clock = self._local.thread_clock
         outer = thread_clock.counter
-        counter = self._pages[thread_clock.page][outer.phase]
+        counter = self._counters_by_root[thread_clock.counter_root][outer.phase]
         if not (thread_clock.is_quick and counter.is_ready):
-            return self._unhurried(args, kwargs)
+            return self._slow_call(args, kwargs)
         if (
             not self._may_skip_hooks
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])

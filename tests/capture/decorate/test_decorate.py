@@ -31,7 +31,7 @@ def test_totals_accumulate_and_reset():
     assert rows(nbtime.tree(net))["left"]["total_s"] is None
 
 
-def test_work_between_and_around_calls_is_not_charged():
+def test_work_between_and_around_calls_is_not_counted():
     model = nbtime.decorate(nn.Sequential(Layer(1, 2)))
     before = Spin.apply(torch.ones(2, requires_grad=True), 50)
     first = Spin.apply(model(before), 50)
@@ -39,7 +39,7 @@ def test_work_between_and_around_calls_is_not_charged():
     assert rows(nbtime.tree(model))[""]["backward_s"] == 6
 
 
-def test_a_gradient_that_is_only_read_at_the_output_charges_no_backward():
+def test_a_gradient_that_is_only_read_at_the_output_counts_no_backward():
     model = nbtime.decorate(nn.Sequential(Layer(1, 2), Layer(1, 2)))
     x = torch.ones(2, requires_grad=True)
     other, out = Spin.apply(x, 50), model(X)
@@ -144,9 +144,9 @@ def test_pickles_and_state_dicts_are_those_of_a_plain_model():
     nbtime.decorate(model, methods=["generate"])
     assert b"nbtime" not in pickle.dumps(model)
     assert list(model.state_dict()) == keys
-    twin = copy.deepcopy(model)
-    twin.generate(X)
-    assert set(vars(twin)) == plain
+    clone = copy.deepcopy(model)
+    clone.generate(X)
+    assert set(vars(clone)) == plain
     assert rows(nbtime.tree(model))["generate"]["calls"] == 0
     assert set(vars(nbtime.undecorate(model))) == plain
 
@@ -272,7 +272,7 @@ def test_bad_arguments(arguments, cause):
 
 
 @pytest.mark.parametrize("calls, ms, windows", [(5, 4, 3), (1000, 0.04, 7), (400, 50, 32)])
-def test_stretches_grow_and_keep_up_with_the_calls(clock, calls, ms, windows):
+def test_windows_grow_and_keep_up_with_the_calls(clock, calls, ms, windows):
     layer = nbtime.decorate(zoo.Calls(lambda self, times: zoo.cost(times * ms)))
     for call in range(calls):
         layer(1 if call < 0.6 * calls else 2)

@@ -140,8 +140,8 @@ def test_a_timed_method_looks_like_the_plain_one():
         assert look(model.encode) == look(plain.encode)
     assert model.encode.__self__ is model and model.encode.__func__ is Net.encode
     assert list(vars(model)) == list(vars(plain))
-    for twin in (copy.deepcopy(model.encode), pickle.loads(pickle.dumps(model.encode))):
-        assert_identical(twin(X), model.a(X) * 2)
+    for clone in (copy.deepcopy(model.encode), pickle.loads(pickle.dumps(model.encode))):
+        assert_identical(clone(X), model.a(X) * 2)
     assert rows(nbtime.tree(model))["encode"]["calls"] == 0
 
 

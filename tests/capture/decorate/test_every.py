@@ -278,8 +278,8 @@ def test_a_class_and_copies(compiler):
     vars(model).pop("_compile_kwargs", None)  # Lightning, once imported, leaves the backend here.
     for _ in range(7):
         assert b"nbtime" not in pickle.dumps(model)
-        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
-            assert_identical(twin(X), model[0].forward(X))
+        for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):
+            assert_identical(clone(X), model[0].forward(X))
         model(X)
     assert (figures(model, "0")[0], compiler.count) == (7, 1)
 

@@ -39,7 +39,7 @@ def test_a_helper_is_a_child_of_its_caller(way):
     assert (found[f"0.{way}"]["parameters"], found[""]["parameters"]) == (1, 0)
 
 
-def test_one_helper_is_charged_under_each_holder_that_calls_it():
+def test_one_helper_is_counted_under_each_holder_that_calls_it():
     def build(helper):
         return nn.Sequential(holder(helper), holder(helper), Calls(lambda _, x: x, held=[helper]))
 

@@ -1,4 +1,4 @@
-"""A step is one turn of the user's loop, and the wait for a batch is `data`."""
+"""A step is one iteration of the user's loop, and the wait for a batch is `data`."""
 
 import pytest
 import torch
@@ -72,8 +72,8 @@ def a_loop_for_each(a, b):
 
 def accumulation_and_its_rest(a, b):
     for _ in range(2):
-        for turn in range(6):
-            a.update() if turn == 3 else a.model(X).sum().backward()
+        for iteration in range(6):
+            a.update() if iteration == 3 else a.model(X).sum().backward()
         a.optimizer.step()
 
 
@@ -106,17 +106,17 @@ def pseudo_labels(a, b):
 
 
 def alternating(a, b):
-    for turn in range(4):
-        if turn % 2 == 0:
+    for iteration in range(4):
+        if iteration % 2 == 0:
             a.update()
-        if turn % 2 == 1:
+        if iteration % 2 == 1:
             b.update()
 
 
 def alternating_by_index(a, b):
     for _ in range(2):
-        for turn in range(4):
-            (a, b)[turn % 2].update()
+        for iteration in range(4):
+            (a, b)[iteration % 2].update()
 
 
 def loop_over_optimizers(a, b):
@@ -169,7 +169,7 @@ def one_function_trains_and_validates(a, b):
         (one_function_trains_and_validates, [1] * 4),
     ],
 )
-def test_a_step_is_one_turn(loop, totals):
+def test_a_step_is_one_iteration(loop, totals):
     a, b = Learner(1), Learner(2)
     assert in_ms(nbtime.profile(lambda: loop(a, b), once=True), "total") == totals
 

@@ -135,13 +135,13 @@ def test_waiting_for_workers_is_data_and_earns_no_advice():
     assert "Waiting for data takes 80%." in repr(tree) and "num_workers" not in repr(tree)
 
 
-def test_an_iterator_made_earlier_is_heard_too():
+def test_an_iterator_made_earlier_is_seen_too():
     model, batches = Layer(), iter(loader())
     tree = nbtime.profile(lambda: model(next(batches)), once=True)
     assert totals(tree)["data"] == 5 and "num_workers=0" in repr(tree)
 
 
-def test_another_threads_loader_is_not_charged():
+def test_another_threads_loader_is_not_counted():
     model, x = Layer(), torch.ones(1)
 
     def run():

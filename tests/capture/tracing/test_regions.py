@@ -111,7 +111,7 @@ def test_it_may_be_named_after_a_model_an_optimizer_or_a_phase(tmp_path):
     assert len(changes) == len(tree.rows) and not any(change.self_change_s for change in changes)
 
 
-def test_a_generator_may_close_its_block_out_of_turn():
+def test_a_generator_may_close_its_block_out_of_order():
     model = Layer()
 
     def held():

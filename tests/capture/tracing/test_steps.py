@@ -116,7 +116,7 @@ def test_a_long_run_keeps_its_first_and_latest_steps(trains, monkeypatch):
     assert "20 steps" in repr(tree) and "Kept: the first and the latest, in all 5." in repr(tree)
 
 
-def test_marks_stay_few_in_a_long_run_and_every_pass_is_still_charged(monkeypatch):
+def test_marks_stay_few_in_a_long_run_and_every_pass_is_still_counted(monkeypatch):
     monkeypatch.setattr(backward, "FEW_MARKS", 40)
     sizes, trim = [], backward.Trimmer.trim
     monkeypatch.setattr(

@@ -73,7 +73,7 @@ def test_rows_add_up_to_the_cell():
     assert "The costliest single row is net.left" in repr(tree)
 
 
-def test_a_closure_inside_an_optimizer_step_is_charged_to_the_model():
+def test_a_closure_inside_an_optimizer_step_is_attributed_to_the_model():
     model = Layer(2, 3)
     optimizer = torch.optim.SGD(model.parameters())
     found = rows(nbtime.profile(lambda: optimizer.step(lambda: model(X).sum().backward())))
@@ -256,7 +256,7 @@ def test_a_compiled_root_has_its_compile_time_apart(compiler):
     assert compiler.count == 1
 
 
-def test_a_compiled_backward_is_charged_to_its_row(compiler):
+def test_a_compiled_backward_is_attributed_to_its_row(compiler):
     inner = Calls(lambda self, x: self.a(x).sin(), a=nn.Linear(2, 2))
     model = nn.Sequential(Layer(1, 2), torch.compile(inner, backend="aot_eager"))
     tree = nbtime.profile(lambda: model(X), backward=True, repeat=2)

@@ -1,7 +1,7 @@
 """Finding moments at which the profiler can be stopped and started again.
 
 It must not be while one of its spans is open, which would write to freed memory when it closed.
-Torch does not tell, so a moment counts only if nothing that opens a span can be under way.
+Torch does not expose that, so a moment counts only if nothing that opens a span can be under way.
 """
 
 import _thread
@@ -17,9 +17,10 @@ import torch
 from nbtime.capture.core import objects
 from nbtime.capture.core.session import Undo
 from nbtime.capture.distributed import coordinator
+from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.torch_private import private
 
-#: The parts of torch that open no span round a call of Python, but by `record_function`.
+#: The parts of torch that open no span around a call of Python, but by `record_function`.
 _PLAIN_PARTS = tuple(
     os.path.join(objects.TORCH_FOLDER, *part)
     for part in (["nn", ""], ["optim", ""], ["amp", ""], ["utils", "_contextlib.py"])
@@ -52,7 +53,7 @@ def _is_called_by_an_operator(code: types.CodeType) -> bool:
 
 
 def _has_packing_hooks() -> bool:
-    """Operators call these hooks."""
+    """Whether saved-tensor hooks are set. Operators call them inside their own spans."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("nbtime only looks"):
             return False
@@ -61,7 +62,7 @@ def _has_packing_hooks() -> bool:
 
 
 def keep_blocks_unrecorded(undo: Undo) -> None:
-    """A `record_function` block round a whole loop would otherwise leave no safe moment."""
+    """Keep `record_function` from opening spans: one around a loop would leave no safe moment."""
     owner, name = private.block_opener_place()
     opener = getattr(owner, name)
 
@@ -76,7 +77,7 @@ def keep_blocks_unrecorded(undo: Undo) -> None:
             finally:
                 private.record_spans(True)
 
-    undo.set_attribute(owner, name, Unrecorded())
+    PatchSet().add_attribute(owner, name, Unrecorded()).apply(undo)
 
 
 def repeat(undo: Undo, interval_s: float, action: Callable[[], object]) -> None:
@@ -94,7 +95,10 @@ def repeat(undo: Undo, interval_s: float, action: Callable[[], object]) -> None:
 
 
 class Interrupter:
-    """For code that calls no module: offers the main thread's moments while a break is overdue."""
+    """For code that calls no module: signals the main thread while a restart is overdue.
+
+    The signal handler passes the interrupted frame to `offer`.
+    """
 
     def __init__(
         self, undo: Undo, is_overdue: Callable[[], bool], offer: Callable[[types.FrameType], None]

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import inspect
 import os
 import sys
 import threading
@@ -16,6 +15,7 @@ from typing import Any
 from nbtime.capture.core import devices
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks import compiled_regions, recursion_limit, torch_events
+from nbtime.capture.hooks.patches import RESUMABLE, PatchSet
 from nbtime.capture.profilers.lines import line_sources
 from nbtime.capture.profilers.lines.line_clock import LineClock
 from nbtime.capture.profilers.lines.line_places import (
@@ -31,8 +31,11 @@ from nbtime.capture.tracing import backward
 from nbtime.capture.tracing.nodes import TimeCounter
 
 Trace = Callable[[FrameType, str, Any], Any]
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_HAND_OVERS = ((threading.Thread, "start"), (ThreadPoolExecutor, "submit"), (BaseProcess, "start"))
+_WORK_STARTERS = (
+    (threading.Thread, "start"),
+    (ThreadPoolExecutor, "submit"),
+    (BaseProcess, "start"),
+)
 
 
 class Unseen(enum.Enum):
@@ -63,7 +66,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class LineTracer:
-    """Charges runs of one statement to its places."""
+    """Attributes the time of a statement's runs to source lines, with `sys.settrace`."""
 
     def __init__(self, session: Session, used: devices.Devices) -> None:
         self.places = LinePlaces()
@@ -74,7 +77,7 @@ class LineTracer:
         self._is_users: dict[str, bool] = {}
         self._trace = self._trace_function()
         self._passes = 0
-        #: The account of the autograd node that started last.
+        #: The counter of the autograd node that started last.
         self._node_counter: TimeCounter | None = None
         self._awaits_compiler = False
 
@@ -108,17 +111,17 @@ class LineTracer:
         self._awaits_compiler = not features.compiler_is_loaded()
         compiled_regions.watch(undo, self._compiled_code_starts, self._compiled_code_ends)
         torch_events.backward_passes(undo, self._backward)
-        for cls, name in _HAND_OVERS:
-            undo.set_attribute(cls, name, self._noticing(getattr(cls, name)))
+        for cls, name in _WORK_STARTERS:
+            PatchSet().add_attribute(cls, name, self._flagging(getattr(cls, name))).apply(undo)
 
-    def _noticing(self, hand_over: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(hand_over)
-        def notice(*args: Any, **kwargs: Any) -> Any:
+    def _flagging(self, start_work: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start_work)
+        def flag(*args: Any, **kwargs: Any) -> Any:
             if sys.gettrace() is self._trace:
                 self.unseen.add(Unseen.ELSEWHERE)
-            return hand_over(*args, **kwargs)
+            return start_work(*args, **kwargs)
 
-        return notice
+        return flag
 
     @contextlib.contextmanager
     def _pause(self, others: Callable[[], Any]) -> Iterator[None]:
@@ -134,18 +137,18 @@ class LineTracer:
             self.clock.resume(self.clock.counter)
 
     def _trace_function(self) -> Trace:
-        is_users, meet = self._is_users, self._meet
+        is_users, frame_starts = self._is_users, self._frame_starts
 
         @private.never_compiled
         def trace(frame: FrameType, event: str, argument: Any) -> Trace | None:
             # Every call in every library pays for this line, and it is the only one they pay for.
-            return None if is_users.get(frame.f_code.co_filename) is False else meet(frame)
+            return None if is_users.get(frame.f_code.co_filename) is False else frame_starts(frame)
 
         return trace
 
     @private.never_compiled
-    def _meet(self, frame: FrameType) -> Trace | None:
-        """Gives the trace function for a frame that starts or resumes, if it is to be followed."""
+    def _frame_starts(self, frame: FrameType) -> Trace | None:
+        """The trace function for a frame that starts or resumes, if it is to be followed."""
         clock = self.clock
         if not clock.is_running:
             return None
@@ -167,7 +170,7 @@ class LineTracer:
         if (callee := self.places.callee(code, caller, outer.phase)) is None:
             return outer, None
         # A generator resumes in the middle of a line, of which Python says nothing.
-        resumes = code.co_flags & _RESUMABLE and frame.f_lineno not in (None, code.co_firstlineno)
+        resumes = code.co_flags & RESUMABLE and frame.f_lineno not in (None, code.co_firstlineno)
         return self.places.counter(callee, frame) if resumes else outer, self._follow(callee, outer)
 
     def _follow(self, callee: Callee, outer: TimeCounter) -> Trace:
@@ -234,8 +237,8 @@ class LineTracer:
     def _follow_worker(self) -> None:
         """Trace the thread on which autograd serves a device.
 
-        No other thread can take its trace function away, so that leaves at the first call after
-        the backward pass.
+        No other thread can remove its trace function, so that removes itself at the first call
+        after the backward pass.
         """
         earlier: Any = sys.gettrace()
 

@@ -1,4 +1,4 @@
-"""Patches on the functions that write, move and delete files, which tell a listener beforehand.
+"""Patches on the functions that write, move and delete files, which notify a listener first.
 
 An audit hook would need no patches. But it can never be removed, and makes every `id()` in the
 process six times slower, and with that `model.parameters()` and `deepcopy` by half.
@@ -21,6 +21,7 @@ from typing import Any, Literal
 from nbtime.capture.core import objects
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.core.session import Undo
+from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.torch_private import private, private_state
 
 #: `write` and `append` follow a symbolic link. The others are about the name itself: `replace`
@@ -42,7 +43,7 @@ _local = _WriterThread()
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For nbtime's own files."""
+    """Do not report this thread's writes, which are to nbtime's own files."""
     before = _local.is_unwatched
     try:
         _local.is_unwatched = True
@@ -94,8 +95,8 @@ def _announce(read: _Reader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
         listener(accesses)
 
 
-class _Patch:
-    """Stands in for a function. Like a built-in one, it does not become a method in a class."""
+class _PatchedFunction:
+    """Wraps a function. Like a built-in one, it does not become a method in a class."""
 
     def __init__(self, original: Callable[..., Any], read: _Reader) -> None:
         functools.update_wrapper(self, original)
@@ -147,7 +148,9 @@ def _replacements() -> dict[int, tuple[object, object]]:
     if importlib.util.find_spec("safetensors"):  # The timed code may be about to import it.
         with contextlib.suppress(ImportError, AttributeError):
             readers[importlib.import_module("safetensors").serialize_file] = _second_argument
-    patches = {id(function): (function, _Patch(function, r)) for function, r in readers.items()}
+    patches = {
+        id(function): (function, _PatchedFunction(function, r)) for function, r in readers.items()
+    }
     return {**patches, id(_FILE_IO): (_FILE_IO, _FileIO)}
 
 
@@ -165,7 +168,7 @@ def _names_holding(namespace: dict[Any, Any], ids: Iterable[int]) -> list[Any]:
 
 
 def _places_in_modules() -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Wherever a module has imported such a function, as by `from os import remove`."""
+    """The module variables that hold such a function, as after `from os import remove`."""
     ids = [id(function) for pair in _replacements().values() for function in pair]
     for name, module in list(sys.modules.items()):
         known = _searched.get(name)
@@ -221,29 +224,32 @@ def patch_in(undo: Undo, holders: Iterable[object]) -> None:
 
 
 def watch(undo: Undo, listener: Listener) -> None:
+    """Patch the loaded modules and the file-writing methods, until `undo` unwinds."""
+
     def swap_in_modules(swaps: dict[int, object]) -> None:
         for namespace, names in _places_in_modules():
             _swap(namespace, names, swaps)
 
     undo.push_hook(functools.partial(swap_in_modules, _to_originals()))
     swap_in_modules(_to_patches())
+    patches = PatchSet()
     if accessor := getattr(sys.modules["pathlib"], "_NormalAccessor", None):  # Python 3.10
         for name in _names_holding(dict(vars(accessor)), _replacements()):
-            undo.set_on_class(accessor, name, _to_patches()[id(vars(accessor)[name])])
+            patches.add_attribute(accessor, name, _to_patches()[id(vars(accessor)[name])])
     for method in private_state.FILE_WRITERS:
         if owner := method.owner():
-            _patch_method(undo, owner, method.attribute, _second_argument)
-    _patch_method(undo, logging.FileHandler, "emit", _log_file)
+            _add_method(patches, owner, method.attribute, _second_argument)
+    _add_method(patches, logging.FileHandler, "emit", _log_file)
+    patches.apply(undo)
     undo.add_to(_listeners, listener)
 
 
-def _patch_method(undo: Undo, owner: type, name: str, read: _Reader) -> None:
-    original, method = vars(owner)[name], getattr(owner, name)
+def _add_method(patches: PatchSet, owner: type, name: str, read: _Reader) -> None:
+    method = getattr(owner, name)
 
     @private.outside_compiler
     def patched(*args: Any, **kwargs: Any) -> Any:
         _announce(read, args, kwargs)
         return method(*args, **kwargs)
 
-    undo.push_hook(lambda: setattr(owner, name, original))
-    setattr(owner, name, patched)
+    patches.add_attribute(owner, name, patched)

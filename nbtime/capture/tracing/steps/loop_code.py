@@ -1,4 +1,4 @@
-"""A function's code, compiled again so that its loops read their items through nbtime.
+"""Recompiling a function so that its loops read their items through nbtime.
 
 No hook sees a loop advance an iterator, short of tracing every line.
 """
@@ -25,8 +25,11 @@ trees: weakref.WeakKeyDictionary[types.CodeType, ast.Module] = weakref.WeakKeyDi
 
 
 def copied(value: Any) -> Any:
-    """A copy of syntax trees. After a traceback, the nodes that all trees share have a parent in
-    a library's tree, and `deepcopy` would copy that too."""
+    """A deep copy of syntax trees.
+
+    `deepcopy` will not do: after a traceback, the nodes that all trees share have a parent in a
+    library's tree, which it would copy too.
+    """
     if isinstance(value, list):
         return list(map(copied, value))
     if not isinstance(value, ast.AST):
@@ -76,7 +79,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_ListComp(self, node: _Comprehension) -> ast.AST:
-        """Only its first iterable is evaluated in the function's own scope."""
+        """Rewrite only the first iterable, which alone is evaluated in the function's scope."""
         if not self._is_inside:
             return self.generic_visit(node)
         if not (first := node.generators[0]).is_async:
@@ -101,8 +104,10 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _essence(code: types.CodeType) -> object:
-    constants = [_essence(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts]
+def _fingerprint(code: types.CodeType) -> object:
+    constants = [
+        _fingerprint(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts
+    ]
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
 
 
@@ -115,7 +120,7 @@ def _compiled(tree: ast.Module, like: types.CodeType) -> list[types.CodeType]:
 
 
 def _sources(code: types.CodeType) -> Iterator[ast.Module]:
-    """Python compiles a file as a whole, and IPython each statement of a cell by itself."""
+    """Candidate sources. Python compiles a file whole, and IPython each statement by itself."""
     if code in trees:
         yield trees[code]
         return
@@ -129,17 +134,17 @@ def _with_placeholder(code: types.CodeType, filename: str) -> types.CodeType | N
     try:
         for tree in _sources(code):
             # The file may have been edited since.
-            known = [_essence(one) for one in _compiled(tree, code)]
-            if _essence(code) in known:
+            known = [_fingerprint(one) for one in _compiled(tree, code)]
+            if _fingerprint(code) in known:
                 rewritten = _compiled(_Rewriter(code.co_firstlineno).visit(copied(tree)), code)
-                return rewritten[known.index(_essence(code))]
+                return rewritten[known.index(_fingerprint(code))]
     except (SyntaxError, ValueError, RecursionError):
         pass
     return None
 
 
 def reading_through(reader: Reader, code: types.CodeType) -> types.CodeType | None:
-    """None for code with no loop, or whose source is not at hand."""
+    """The rewritten code; None if it has no loop, or its source is not available."""
     has_loop = any(map(for_loops, _codes(code)))
     if not has_loop or (new := _with_placeholder(code, code.co_filename)) is None:
         return None

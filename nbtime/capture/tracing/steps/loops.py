@@ -1,7 +1,6 @@
-"""Charging the wait for a loop's next batch to `data`, whatever the loop reads from."""
+"""Attributing the wait for a loop's next batch to `data`, whatever the loop reads from."""
 
 import gc
-import inspect
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -12,8 +11,7 @@ import numpy
 import torch
 
 from nbtime.capture.core.objects import is_a
-from nbtime.capture.core.session import Undo
-from nbtime.capture.hooks import compiled_regions
+from nbtime.capture.hooks.patches import RESUMABLE, PatchSet
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.steps import loop_code
 from nbtime.capture.tracing.steps.step_log import RunSteps
@@ -22,13 +20,12 @@ from nbtime.capture.tracing.thread_clock import ThreadClock
 _AT_HAND = (list, tuple, range, dict, set, str, torch.Tensor, numpy.ndarray, torch.nn.Module)
 _VIEWS: tuple[Iterable[Any], ...] = ({}.keys(), {}.values(), {}.items())
 _QUICK = frozenset(map(type, (*_VIEWS, *map(iter, ([], (), range(0), *_VIEWS)), reversed([]))))
-#: A loop round the innermost one reads batches too, if its items took this much longer.
+#: A loop around the innermost one reads batches too, if its items took this much longer.
 OUTER_WAIT_S = 1e-3
-_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _may_take_time(iterable: object) -> bool:
-    """A DataLoader has a hook of its own."""
+    """Whether getting its next item may be slow. False for a DataLoader, which is patched."""
     if is_a(iterable, (*_AT_HAND, torch.utils.data.DataLoader)) or type(iterable) in _QUICK:
         return False
     if type(iterable) in (enumerate, zip):
@@ -66,8 +63,11 @@ class _Items:
 
 
 class DataLoops:
-    """A loop reads batches if it is the innermost that may take time when a model is called, or
-    one round that which has taken longer."""
+    """Finds and times the user's loops that read batches.
+
+    Such a loop is the innermost that may take time when a model is called, or an outer one whose
+    items took longer.
+    """
 
     def __init__(
         self, thread_clock: ThreadClock, phases: Phases, functions: Iterable[types.FunctionType]
@@ -76,28 +76,13 @@ class DataLoops:
         self.running: list[_Loop] = []
         self._of_batches: set[object] = set()
         self._is_reading = False
-        wanted = (
-            f for f in functions if not f.__code__.co_flags & _LAZY and f.__name__ != "forward"
-        )
-        pairs = ((f, loop_code.reading_through(self._read, f.__code__)) for f in wanted)
-        self._codes = [(function, function.__code__, code) for function, code in pairs if code]
-
-    def watch(self, undo: Undo) -> None:
-        if self._codes:
-            undo.push_hook(self._step_aside)
-            compiled_regions.watch(undo, entered=self._step_aside, left=self._step_in)
-            self._step_in()
-
-    def _step_in(self) -> None:
-        for function, _, code in self._codes:
-            function.__code__ = code
-
-    def _step_aside(self) -> None:
-        for function, code, _ in self._codes:
-            function.__code__ = code
-
-    def forget(self) -> None:
-        self._codes = []
+        self.patches = PatchSet(eager_only=True)
+        for function in functions:
+            is_wanted = (
+                not function.__code__.co_flags & RESUMABLE and function.__name__ != "forward"
+            )
+            if is_wanted and (code := loop_code.reading_through(self._read, function.__code__)):
+                self.patches.add_code(function, code)
 
     def _read(self, place: object, iterable: Any, is_statement: bool) -> Any:
         steps = self._thread_clock.steps
@@ -106,14 +91,14 @@ class DataLoops:
         if not (hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")):
             return iterable  # The loop itself says what is wrong.
         loop = loop_code.next_loop(sys._getframe(1)) if is_statement else None
-        if loop and loop in steps.turns.loops:
-            self._thread_clock.turn()
+        if loop and loop in steps.iterations.loops:
+            self._thread_clock.update_steps()
             steps.loop_starts(loop)
         is_loader = is_a(iterable, torch.utils.data.DataLoader)
         if _may_take_time(iterable):
             label, is_loader = type(iterable).__name__, True
             iterable = _Items(self, _Loop(place, label), iter(iterable))
-        return steps.turns.counted(loop, iterable, is_loader) if loop else iterable
+        return steps.iterations.counted(loop, iterable, is_loader) if loop else iterable
 
     def next_item(self, loop: _Loop, iterator: Iterator[Any]) -> Any:
         phases = self._phases

@@ -1,4 +1,4 @@
-"""Telling which optimizer steps belong to the same turn of the user's loop."""
+"""Working out which optimizer steps belong to the same iteration of the user's loop."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from nbtime.capture.core import objects
 from nbtime.capture.tracing.steps import loop_code
 from nbtime.capture.tracing.steps.loop_code import LoopId
 
-#: An inner loop with up to so many turns, as of a GAN's critic, is part of its outer loop's turn.
-MAX_INNER_TURNS = 10
+#: An inner loop of up to this many iterations, such as a GAN critic's, is part of one step.
+MAX_INNER_ITERATIONS = 10
 
 
 class Position(NamedTuple):
@@ -43,34 +43,34 @@ def position(outermost: types.FrameType | None) -> Position:
 
 @dataclass(eq=False)
 class Loop:
-    """A `for` loop round an optimizer's step. The root stands for every other kind of loop."""
+    """A `for` loop around an optimizer step. The root stands for every other kind of loop."""
 
     parent: Loop | None = None
     children: dict[object, Loop] = field(default_factory=dict)
-    #: How often it started, and how many turns it made. Only those with a step count.
+    #: How often it started, and how many iterations it made. Only those with a step count.
     starts: int = 0
-    turns: int = 0
+    iterations: int = 0
     reads_a_loader: bool = False
-    #: The optimizers that have stepped in its latest turn, and all such sets so far.
-    of_turn: frozenset[object] = frozenset()
-    of_turns: set[frozenset[object]] = field(default_factory=set)
-    #: Since it last started: the turn in which each optimizer first stepped.
-    first_turns: dict[object, int] = field(default_factory=dict)
+    #: The optimizers that have stepped in its latest iteration, and all such sets so far.
+    of_iteration: frozenset[object] = frozenset()
+    of_iterations: set[frozenset[object]] = field(default_factory=set)
+    #: Since it last started: the iteration in which each optimizer first stepped.
+    first_iterations: dict[object, int] = field(default_factory=dict)
     repeats_an_optimizer: bool = False
 
     @property
     def is_inner(self) -> bool:
         """Whether it is part of one training step: a loop over optimizers, or a critic's."""
-        if self.parent is None or self.parent.turns < 2 or self.reads_a_loader:
+        if self.parent is None or self.parent.iterations < 2 or self.reads_a_loader:
             return False
-        if len(self.first_turns) > 1 and not self.repeats_an_optimizer:
+        if len(self.first_iterations) > 1 and not self.repeats_an_optimizer:
             return True
-        own = frozenset().union(*self.of_turns)
-        has_partner = any(turn & own and turn - own for turn in self.parent.of_turns)
-        return has_partner and self.turns <= MAX_INNER_TURNS * self.starts
+        own = frozenset().union(*self.of_iterations)
+        has_partner = any(one & own and one - own for one in self.parent.of_iterations)
+        return has_partner and self.iterations <= MAX_INNER_ITERATIONS * self.starts
 
 
-#: The loops that ended, started or went round between two optimizer steps.
+#: The loops that ended, started or advanced between two optimizer steps.
 Crossed = tuple[Loop, ...]
 
 
@@ -78,22 +78,22 @@ def starts_a_step(crossed: Crossed) -> bool:
     return not all(loop.is_inner for loop in crossed)
 
 
-class _Pass(NamedTuple):
-    """A loop at the moment of a step. Without a counter, its turn never changes."""
+class _LoopState(NamedTuple):
+    """A loop at the moment of a step. Without a counter, its iteration never changes."""
 
     loop: Loop
     counter: object
-    turn: str
+    iteration: str
 
 
-class Turns:
-    """The loops round the optimizer steps of one run."""
+class LoopIterations:
+    """Tracks the loops around the optimizer steps of one run."""
 
     def __init__(self) -> None:
         self._root = Loop()
         self._counters: dict[LoopId, Iterator[int]] = {}
         self._of_loaders: set[LoopId] = set()
-        self._passes: list[_Pass] = []
+        self._states: list[_LoopState] = []
         self._optimizer: object = None
         #: Of the latest step.
         self.position = Position((), ())
@@ -101,43 +101,45 @@ class Turns:
         self.loops: dict[LoopId, list[Loop]] = {}
 
     def counted(self, loop: LoopId, items: Iterable[Any], is_loader: bool) -> Iterator[Any]:
-        """The same items, for a loop that is about to start. Counting them runs no Python."""
+        """Wrap the items of a loop that is about to start in a counter that runs no Python."""
         self._counters[loop] = counter = itertools.count(1)
         if is_loader:
             self._of_loaders.add(loop)
         return itertools.compress(items, counter)
 
     def add_step(self, optimizer: object, position: Position) -> Crossed:
-        before, now = self._passes, self._passes_at(position)
+        """Record an optimizer step. Returns the loops crossed since the previous one."""
+        before, now = self._states, self._states_at(position)
         pairs = list(itertools.takewhile(_is_same_start, zip(before, now, strict=False)))
-        turned = next((i for i, (old, new) in enumerate(pairs) if old.turn != new.turn), None)
+        changed = (i for i, (old, new) in enumerate(pairs) if old.iteration != new.iteration)
+        advanced = next(changed, None)
         went_back = position.offsets <= self.position.offsets
         is_repeat = len(pairs) == 1 and optimizer is self._optimizer
-        if turned is None and pairs and (went_back or is_repeat):
-            turned = len(pairs) - 1  # A loop whose turns are not counted went round.
-        first = len(pairs) if turned is None else turned
+        if advanced is None and pairs and (went_back or is_repeat):
+            advanced = len(pairs) - 1  # A loop whose iterations are not counted has advanced.
+        first = len(pairs) if advanced is None else advanced
         for depth, (loop, _, _) in enumerate(now):
-            if depth >= first and depth != turned:
+            if depth >= first and depth != advanced:
                 loop.starts += 1
-                loop.first_turns.clear()
-            loop.turns += depth >= first
-            loop.of_turn = (loop.of_turn if depth < first else frozenset()) | {optimizer}
-            loop.of_turns.add(loop.of_turn)
-            first_turn = loop.first_turns.setdefault(optimizer, loop.turns)
-            loop.repeats_an_optimizer |= first_turn != loop.turns
-        self._passes, self._optimizer, self.position = now, optimizer, position
+                loop.first_iterations.clear()
+            loop.iterations += depth >= first
+            loop.of_iteration = (loop.of_iteration if depth < first else frozenset()) | {optimizer}
+            loop.of_iterations.add(loop.of_iteration)
+            first_iteration = loop.first_iterations.setdefault(optimizer, loop.iterations)
+            loop.repeats_an_optimizer |= first_iteration != loop.iterations
+        self._states, self._optimizer, self.position = now, optimizer, position
         return tuple(one.loop for one in (*before[len(pairs) :], *now[first:]))
 
-    def _passes_at(self, position: Position) -> list[_Pass]:
-        passes = [_Pass(self._root, None, "")]
+    def _states_at(self, position: Position) -> list[_LoopState]:
+        states = [_LoopState(self._root, None, "")]
         for key in position.loops:
-            parent, counter = passes[-1].loop, self._counters.get(key[0])
+            parent, counter = states[-1].loop, self._counters.get(key[0])
             if key not in parent.children:
                 parent.children[key] = Loop(parent, reads_a_loader=key[0] in self._of_loaders)
                 self.loops.setdefault(key[0], []).append(parent.children[key])
-            passes.append(_Pass(parent.children[key], counter, repr(counter)))
-        return passes
+            states.append(_LoopState(parent.children[key], counter, repr(counter)))
+        return states
 
 
-def _is_same_start(pair: tuple[_Pass, _Pass]) -> bool:
+def _is_same_start(pair: tuple[_LoopState, _LoopState]) -> bool:
     return pair[0].loop is pair[1].loop and pair[0].counter is pair[1].counter
