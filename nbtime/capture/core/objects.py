@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -38,9 +38,11 @@ PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset, bytearray)
 #: Classes written in C may name a module that has no file.
 _NO_FILE = ("builtins", "_", "torch.", "numpy.", "itertools")
-_CODE = (torch.nn.Module, types.FunctionType, types.MethodType)
+_NOT_ENTERED = (torch.Tensor, torch.nn.Module, types.FunctionType, types.MethodType)
 #: How many objects of a returned value are looked at, and how long the way to one is spelled.
 _MAX_RETURNED, _MAX_NAME = 50_000, 200
+#: An object in a `walk`, followed by whatever the caller tracks, such as its path and depth.
+Visit = tuple[Any, ...]
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -141,7 +143,7 @@ def items_of(value: Any, limit: int | None = None) -> list[tuple[str, Any]]:
     return [(f"[{i}]", item) for i, item in enumerate(items) if not _is_inert(item)]
 
 
-def parts(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
+def children(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
     """What a container or object holds, each with the text that follows its holder's name."""
     yield from items_of(value, limit)
     package = str(type(value).__module__).partition(".")[0]
@@ -162,26 +164,54 @@ def enclosed(value: object) -> list[Any]:
     return [*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
 
 
-def tensors_in(value: object, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor in a returned value, once, with the text that leads to it.
+def walk(
+    roots: Iterable[Visit],
+    expand: Callable[..., list[Visit]],
+    *,
+    depth_first: bool = False,
+    limit: int = sys.maxsize,
+    seen: dict[int, object] | None = None,
+    revisit: tuple[type, ...] = (),
+    deferred: collections.deque[Visit] | None = None,
+) -> Iterator[Visit]:
+    """Visit up to `limit` objects once each, skipping plain values. Breadth first by default.
+
+    `expand(*visit)` gives the visits that follow from one. It may also add some to `deferred`,
+    which wait until no other is left. Instances of `revisit` are visited on every path to them.
+    """
+    todo, seen = collections.deque(roots), {} if seen is None else seen
+    while (queue := todo or deferred) and len(seen) < limit:
+        visit = queue.popleft()
+        value = visit[0]
+        if type(value) in PLAIN or id(value) in seen:
+            continue
+        if not issubclass(type(value), revisit):
+            seen[id(value)] = value
+        yield visit
+        if depth_first:
+            todo.extendleft(reversed(expand(*visit)))
+        else:
+            todo.extend(expand(*visit))
+
+
+def _expand_result(value: Any, path: str, depth: int) -> list[Visit]:
+    if type(value) is types.MappingProxyType:
+        [value] = gc.get_referents(value)
+    depth -= not is_a(value, _CONTAINERS)
+    if depth < 0 or is_a(value, _NOT_ENTERED):
+        return []
+    path = path if len(path) < _MAX_NAME else path[:_MAX_NAME] + "…"
+    inside = children(value, _MAX_RETURNED)
+    return [(child, path + suffix, depth) for suffix, child in inside if type(child) not in PLAIN]
+
+
+def tensors_in(value: Any, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in a returned value, once, with its path.
 
     Containers are followed to any depth. Other objects lead everywhere, so only `depth` of them
     are followed in a row, and never modules or functions.
     """
-    todo: list[tuple[str, Any, int]] = [("", value, depth)]
-    seen: dict[int, object] = {}
-    while todo and len(seen) < _MAX_RETURNED:
-        name, item, room = todo.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if is_a(item, torch.Tensor):
-            yield name, item
-            continue
-        if type(item) is types.MappingProxyType:
-            [item] = gc.get_referents(item)
-        room -= not is_a(item, _CONTAINERS)
-        if room >= 0 and not is_a(item, _CODE) and type(item) not in PLAIN:
-            name = name if len(name) < _MAX_NAME else name[:_MAX_NAME] + "…"
-            inside = [pair for pair in parts(item, _MAX_RETURNED) if type(pair[1]) not in PLAIN]
-            todo += [(name + suffix, part, room) for suffix, part in reversed(inside)]
+    if is_a(value, torch.Tensor):
+        return iter([("", value)])
+    visits = walk([(value, "", depth)], _expand_result, depth_first=True, limit=_MAX_RETURNED)
+    return ((path, item) for item, path, _ in visits if is_a(item, torch.Tensor))

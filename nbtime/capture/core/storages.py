@@ -14,20 +14,51 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper subclass such as DTensor, whose storage has a size but no memory."""
+    if not private.dispatches_in_python(tensor):
+        return False
+    try:
+        storage = torch.Tensor.untyped_storage(tensor)
+        return storage.device.type == "meta" or not storage.data_ptr()
+    except RuntimeError:
+        return True
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A sparse tensor's index tensors followed by its values. Empty for any other layout."""
+    if tensor.layout is torch.sparse_coo:
+        return private.sparse_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return []
+    return [*indices, (tensor.detach() if tensor.requires_grad else tensor).values()]
+
+
+def _unpack(tensor: torch.Tensor) -> list[objects.Visit]:
+    if torch.nn.parameter.is_lazy(tensor):
+        return []
+    if is_wrapper(tensor):
+        return [(part,) for _, part in objects.tensors_in(objects.attributes(tensor), depth=0)]
+    return [(part,) for part in ([tensor.values()] if tensor.is_nested else sparse_parts(tensor))]
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a tensor's data. MKL-DNN and lazy tensors have none."""
+    return [
+        part
+        for (part,) in objects.walk([(tensor,)], _unpack, depth_first=True)
+        if not (torch.nn.parameter.is_lazy(part) or is_wrapper(part)) and is_dense(part)
+    ]
+
+
 def storages_of(tensor: torch.Tensor) -> list[Described]:
-    """The storages that hold a tensor's data. MKL-DNN tensors show none."""
     if type(tensor) in _DENSE_TYPES and is_dense(tensor):
         return _own_storage(tensor)
-    found, todo = [], [tensor]
-    seen: dict[int, torch.Tensor] = {}
-    while todo:
-        part = todo.pop()
-        if id(part) not in seen and not torch.nn.parameter.is_lazy(part):
-            seen[id(part)] = part
-            inner = _inner_tensors(part)
-            found += _own_storage(part) if inner is None else []
-            todo += reversed(inner or [])
-    return found
+    return [described for part in dense_parts(tensor) for described in _own_storage(part)]
 
 
 def _own_storage(tensor: torch.Tensor) -> list[Described]:
@@ -35,27 +66,3 @@ def _own_storage(tensor: torch.Tensor) -> list[Described]:
         return [(tensor, tensor.untyped_storage())]
     except RuntimeError:  # The wrappers of vmap and grad have none.
         return []
-
-
-def _inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """None for a tensor whose own storage holds its data."""
-    if private.dispatches_in_python(tensor) and not _has_real_storage(tensor):
-        return [part for _, part in objects.tensors_in(objects.attributes(tensor), depth=0)]
-    if tensor.is_nested:
-        return [tensor.values()]
-    if tensor.layout is torch.sparse_coo:
-        return private.sparse_parts(tensor)
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return None if tensor.layout is torch.strided else []
-
-
-def _has_real_storage(tensor: torch.Tensor) -> bool:
-    """A wrapper's storage has a size, but no memory."""
-    try:
-        storage = torch.Tensor.untyped_storage(tensor)
-        return storage.device.type != "meta" and storage.data_ptr() != 0
-    except RuntimeError:
-        return False

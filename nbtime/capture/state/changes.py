@@ -1,7 +1,7 @@
 """What the code has changed so far, in a form that can be compared with a later moment's."""
 
 import contextlib
-import operator
+import itertools
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.core import objects
+from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state import adoption, ownership, unrestored
 from nbtime.capture.state.records import python_objects, tensors
@@ -23,20 +23,17 @@ _MAX_OBJECTS = 10_000
 _CONTAINERS = (python_objects.Items, python_objects.Members, python_objects.Entries)
 _OF_TENSORS = (tensors.Layout, tensors.Gradient, tensors.History)
 _OTHERS = (
-    *(
-        python_objects.Attributes,
-        python_objects.Empties,
-        python_objects.IteratorPosition,
-        python_objects.ClosureCell,
-        python_objects.Variables,
-    ),
-    *(
-        python_objects.ClassMembers,
-        python_objects.Named,
-        python_objects.Elements,
-        python_objects.DataTable,
-    ),
+    python_objects.Attributes,
+    python_objects.Empties,
+    python_objects.IteratorPosition,
+    python_objects.ClosureCell,
+    python_objects.Variables,
+    python_objects.ClassMembers,
+    python_objects.Named,
+    python_objects.Elements,
+    python_objects.DataTable,
 )
+_NOT_ENTERED = (torch.Tensor, numpy.ndarray, *ownership.OWNERS)
 
 
 @dataclass(frozen=True)
@@ -128,21 +125,21 @@ def _lacking(state: State, other: State) -> list[Any]:
     return [item for item in state if id(item) not in known]
 
 
-def _size(values: Iterable[Any]) -> Size:
-    """Of the tensors and arrays that these hold. A scalar, such as a loss, has no elements."""
-    roots: list[Any] = []
-    elements, todo, seen = 0, list(values), set[int]()
-    while todo and len(seen) < _MAX_OBJECTS:
-        value = todo.pop()
-        if type(value) in objects.PLAIN or id(value) in seen:
-            continue
-        seen.add(id(value))
+def _expand(value: Any) -> list[objects.Visit]:
+    if is_a(value, _NOT_ENTERED) or ownership.is_machinery(value):
+        return []
+    return [(child,) for _, child in objects.children(value, _MAX_OBJECTS)][::-1]
+
+
+def _size(values: list[Any]) -> Size:
+    """The size of the tensors and arrays in these. A scalar, such as a loss, has no elements."""
+    elements, roots = 0, []
+    newest_first = ((value,) for value in reversed(values))
+    for (value,) in objects.walk(newest_first, _expand, depth_first=True, limit=_MAX_OBJECTS):
         if is_a(value, torch.Tensor):
             elements += value.numel() if value.dim() else 0
-            with contextlib.suppress(RuntimeError):  # a view whose base was written since
-                roots += filter(None, [value.grad_fn])
+            roots.append(autograd_graph.grad_fn_of(value))
         elif is_a(value, numpy.ndarray):
             elements += value.size
-        elif not (is_a(value, ownership.OWNERS) or ownership.is_machinery(value)):
-            todo += map(operator.itemgetter(1), objects.parts(value, _MAX_OBJECTS))
-    return Size(elements=elements, nodes=len(tensors.graph_nodes(roots, limit=10 * _MAX_OBJECTS)))
+    nodes = itertools.islice(autograd_graph.nodes(roots), 10 * _MAX_OBJECTS)
+    return Size(elements=elements, nodes=len(list(nodes)))

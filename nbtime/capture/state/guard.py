@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.core import devices
+from nbtime.capture.core import autograd_graph, devices
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks import torch_events
@@ -391,5 +391,5 @@ def _has_borrowed_weights(module: torch.nn.Module) -> bool:
 
 
 def _leaves(roots: list[Any]) -> list[torch.Tensor]:
-    variables = (getattr(node, "variable", None) for node in tensors.graph_nodes(roots))
+    variables = (getattr(node, "variable", None) for node in autograd_graph.nodes(roots))
     return [variable for variable in variables if isinstance(variable, torch.Tensor)]

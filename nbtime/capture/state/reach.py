@@ -18,11 +18,11 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.core import objects, session
+from nbtime.capture.core import autograd_graph, objects, session
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state import ownership
 from nbtime.capture.state.bytecode import names_in
-from nbtime.capture.state.records import python_objects, randomness, tensors
+from nbtime.capture.state.records import python_objects, randomness
 from nbtime.capture.torch_private import private, private_state
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
@@ -238,7 +238,7 @@ class Reach:
         if not found.is_registered:
             self.tensors.append((found.name, tensor))
         parts = objects.attributes(tensor)
-        if (gradient := tensors.gradient_of(tensor)) is not None:
+        if (gradient := autograd_graph.gradient_of(tensor)) is not None:
             parts["grad"] = gradient
         for inner in self._hold(found, ((f".{n}", p) for n, p in parts.items())) if parts else ():
             inner.is_registered = True

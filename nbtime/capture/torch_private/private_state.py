@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.torch_private import private
 from nbtime.capture.torch_private.features import Feature, Name
 
 # Tensors
@@ -61,16 +60,6 @@ def plain_torch() -> Iterator[None]:
 def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
     """Those on its gradient, and those that follow its accumulation. Each is a dict or None."""
     return getattr(tensor, _HOOKS[0], None), getattr(tensor, _HOOKS[1], None)
-
-
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether its class handles operators itself, as DTensor's does, and it has no data."""
-    if not private.dispatches_in_python(tensor):
-        return False
-    try:
-        return not tensor.untyped_storage().data_ptr()
-    except RuntimeError:
-        return True
 
 
 _script_attributes = Name("torch._C:_jit_debug_module_iterators").get(None)

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbtime.capture.core import objects
-from nbtime.capture.state.records import tensors
+from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
 from nbtime.capture.tracing.thread_clock import NodeOwners
@@ -120,23 +119,22 @@ def _roots(value: object) -> set[Any]:
 
 def tag(inputs: object, outputs: object, marks: NodeOwners) -> bool:
     """Put their owners on the nodes that one call made. Says whether it made any."""
-    seen, todo, has_tagged = _roots(inputs), list(_roots(outputs)), False
-    while todo:
-        node = todo.pop()
-        after = bisect_right(marks.numbers, number_of(node))
-        if node not in seen and 0 < after < len(marks.numbers):
-            seen.add(node)
-            node.metadata.setdefault(_KEY, marks.owners[after - 1])
-            todo += [child for child, _ in node.next_functions if child is not None]
-            has_tagged = True
-    return has_tagged
+
+    def is_marked(node: Any) -> bool:
+        return 0 < bisect_right(marks.numbers, number_of(node)) < len(marks.numbers)
+
+    made = list(autograd_graph.nodes(_roots(outputs), seen=_roots(inputs), where=is_marked))
+    for node in made:
+        owner = marks.owners[bisect_right(marks.numbers, number_of(node)) - 1]
+        node.metadata.setdefault(_KEY, owner)
+    return bool(made)
 
 
 def owners(
     roots: list[Any], maker_of: Callable[[int], TimeCounter | None], rest: TimeCounter
 ) -> Iterator[tuple[Any, TimeCounter]]:
     """Every node of a graph with its backward account, by its tag or else by its number."""
-    for node in tensors.graph_nodes(roots):
+    for node in autograd_graph.nodes(roots):
         if (number := number_of(node)) != private.LEAF_NUMBER:
             owner = node.metadata.get(_KEY) or maker_of(number)
             yield node, owner.node.counters[BACKWARD] if owner and owner.node else rest

@@ -1,6 +1,5 @@
 """What a module holds, read by identity and without running any code of its class."""
 
-import collections
 import inspect
 import types
 import weakref
@@ -83,16 +82,16 @@ def way_to_helper(
     holder: torch.nn.Module, helper: torch.nn.Module, has_row: Callable[[torch.nn.Module], bool]
 ) -> str | None:
     """How a module holds another outside its registries, such as `helpers['rotate']`."""
-    own = vars(holder).items()
-    queue = collections.deque((name, value, 0) for name, value in own if name not in _BOOKKEEPING)
-    seen: set[int] = set()
-    while queue and len(seen) < MAX_OBJECTS:
-        way, value, depth = queue.popleft()
-        if value is helper:
-            return way
-        if type(value) in objects.PLAIN or id(value) in seen or depth == MAX_DEPTH:
-            continue
-        seen.add(id(value))
-        if not (objects.is_a(value, torch.nn.Module) and has_row(value)):
-            queue += [(way + rest, v, depth + 1) for rest, v in objects.parts(value, MAX_OBJECTS)]
-    return None
+
+    def expand(value: Any, path: str, depth: int) -> list[objects.Visit]:
+        if objects.is_a(value, torch.nn.Module) and has_row(value):
+            return []
+        return [
+            (child, path + suffix, depth + 1)
+            for suffix, child in objects.children(value, MAX_OBJECTS)
+            if depth + 1 < MAX_DEPTH or child is helper
+        ]
+
+    roots = [(value, name, 0) for name, value in vars(holder).items() if name not in _BOOKKEEPING]
+    visits = objects.walk(roots, expand, limit=MAX_OBJECTS)
+    return next((path for value, path, _ in visits if value is helper), None)

@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbtime
-from nbtime.capture.benchmark.values import chunks, same_values
+from nbtime.capture.benchmark.values import same_values
+from nbtime.capture.core.storages import sparse_parts
 from nbtime.notes import Code
 from tests.zoo import cost
 
@@ -80,7 +81,7 @@ def test_every_tensor_of_a_long_or_deep_value_counts():
 
 
 def storages(tensor):
-    parts = [chunks.stored(tensor), *(chunks._indices(tensor) if chunks.is_sparse(tensor) else ())]
+    parts = sparse_parts(tensor) or [tensor]
     return [part.untyped_storage() for part in parts]
 
 

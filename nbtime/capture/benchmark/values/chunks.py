@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from nbtime.capture.torch_private import private
+from nbtime.capture.core.storages import sparse_parts
 
 #: A piece is this fraction of its tensor, within these bounds on its elements.
 PIECES, MIN_PIECE, MAX_PIECE = 256, 2**12, 2**16
@@ -27,18 +27,8 @@ def is_sparse(tensor: Tensor) -> bool:
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """The elements that take up memory."""
-    if tensor.layout == torch.sparse_coo:
-        return private.sparse_parts(tensor)[1]
-    return tensor.values() if is_sparse(tensor) else tensor
-
-
-def _indices(tensor: Tensor) -> list[Tensor]:
-    if tensor.layout == torch.sparse_coo:
-        return private.sparse_parts(tensor)[:1]
-    if tensor.layout in _BY_ROW:
-        return [tensor.crow_indices(), tensor.col_indices()]
-    return [tensor.ccol_indices(), tensor.row_indices()]
+    """The elements that take up memory: a sparse tensor's values, or the tensor itself."""
+    return sparse_parts(tensor)[-1] if is_sparse(tensor) else tensor
 
 
 def _piece_size(tensor: Tensor) -> int:
@@ -74,7 +64,7 @@ def _strided_entries(tensor: Tensor) -> Iterator[_Entries]:
 
 
 def _coordinate_entries(tensor: Tensor) -> Iterator[_Entries]:
-    (indices,), values = _indices(tensor), stored(tensor)
+    indices, values = sparse_parts(tensor)
     width = math.prod(values.shape[1:])
     for places, piece in _strided_entries(values):
         entry, positions = (places // width).to(indices.device), torch.zeros_like(places)
@@ -84,7 +74,7 @@ def _coordinate_entries(tensor: Tensor) -> Iterator[_Entries]:
 
 
 def _compressed_entries(tensor: Tensor) -> Iterator[_Entries]:
-    (starts, plain), values = _indices(tensor), stored(tensor)
+    starts, plain, values = sparse_parts(tensor)
     batch_dims = plain.dim() - 1
     rows, columns, *dense = tensor.shape[batch_dims:]
     tall, wide = values.shape[batch_dims + 1 :][:2] if tensor.layout in _IN_BLOCKS else (1, 1)
@@ -116,8 +106,7 @@ def _entries_of_pass(tensor: Tensor, turn: int, passes: int) -> _Entries:
 
 
 def _nbytes(tensor: Tensor) -> int:
-    parts = [stored(tensor), *_indices(tensor)] if is_sparse(tensor) else [tensor]
-    return sum(part.nbytes for part in parts)
+    return sum(part.nbytes for part in sparse_parts(tensor) or [tensor])
 
 
 def _pass_count(first: Tensor, second: Tensor) -> int:
@@ -148,7 +137,7 @@ def _are_stored_alike(first: Tensor, second: Tensor) -> bool:
         return False
     return all(
         ours.shape == theirs.shape and all(torch.equal(*pair) for pair in pairs(ours, theirs))
-        for ours, theirs in zip(_indices(first), _indices(second), strict=True)
+        for ours, theirs in zip(sparse_parts(first)[:-1], sparse_parts(second)[:-1], strict=True)
     )
 
 

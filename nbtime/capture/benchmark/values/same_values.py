@@ -51,26 +51,22 @@ def _reading() -> Iterator[None]:
         raise Incomparable(one_line(error)) from None
 
 
+def _expand(value: Any, place: str) -> list[objects.Visit]:
+    if objects.is_a(value, Tensor) or callable(value):
+        return []
+    inner = [(child, place[-MAX_PLACE:] + name) for name, child in objects.children(value, None)]
+    if objects.is_a(value, list | tuple) or type(value) is dict:
+        return inner
+    # A Hugging Face output holds each tensor both as an item and as an attribute.
+    return list({id(visit[0]): visit for visit in inner}.values())
+
+
 def _leaves(value: object) -> Iterator[tuple[str, Any]]:
     """Tensors, and the plain items of small dicts, lists and tuples, each with its place."""
-    pending, seen = [("", value)], set()
-    while pending:
-        place, item = pending.pop()
-        if objects.is_a(item, Tensor):
-            yield place, item
-        elif id(item) not in seen and not callable(item):
-            yield from _plain_items(place, item)
-            inner = [
-                (place[-MAX_PLACE:] + name, part)
-                for name, part in objects.parts(item, None)
-                if type(part) not in objects.PLAIN
-            ]
-            if not objects.is_a(item, tuple):  # Any cycle passes through something else.
-                seen.add(id(item))
-            if not objects.is_a(item, list | tuple) and type(item) is not dict:
-                # A Hugging Face output holds each tensor both as an item and as an attribute.
-                inner = list({id(part): (name, part) for name, part in inner}.values())
-            pending += reversed(inner)
+    # Revisiting tuples is safe, since any cycle passes through something else.
+    visits = objects.walk([(value, "")], _expand, depth_first=True, revisit=(Tensor, tuple))
+    for item, place in visits:
+        yield from [(place, item)] if objects.is_a(item, Tensor) else _plain_items(place, item)
 
 
 def _plain_items(place: str, holder: Any) -> Iterator[tuple[str, object]]:

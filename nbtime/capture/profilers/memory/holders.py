@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 
-from nbtime.capture.core import objects
+from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.storages import storages_of
 from nbtime.capture.profilers.memory import saved_tensors
 from nbtime.capture.state.records import python_objects
@@ -40,32 +41,32 @@ def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
         yield from ((hooks, name, False) for hooks in private_state.tensor_hooks(value))
     elif objects.is_a(value, _SEALED) or python_objects.is_built_in_iterator(value):
         yield from ((part, name, False) for part in gc.get_referents(value))
-    parts = objects.parts(value, None)
+    parts = objects.children(value, None)
     if objects.is_a(value, type) and not objects.is_library_class(value):
         parts = ((f".{member}", part) for member, part in list(vars(value).items()))
     yield from ((part, name + rest if is_exact else name, is_exact) for rest, part in parts)
-    if objects.is_a(value, torch.Tensor) and (value.is_leaf or value.retains_grad):
-        yield value.grad, f"{name}.grad" if is_exact else name, is_exact
+    if objects.is_a(value, torch.Tensor):
+        yield autograd_graph.gradient_of(value), f"{name}.grad" if is_exact else name, is_exact
 
 
 def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Nearest first; and those that an expression leads to before those in closures and such."""
-    first = collections.deque((value, name, True, 0) for name, value in variables)
-    later: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
-    seen: dict[int, object] = {}
-    while (first or later) and len(seen) < MAX_OBJECTS:
-        value, name, is_exact, depth = (first or later).popleft()
-        if type(value) in objects.PLAIN or id(value) in seen or depth > MAX_DEPTH:
-            continue
-        seen[id(value)] = value
-        if objects.is_a(value, torch.Tensor):
-            if torch.nn.parameter.is_lazy(value):
-                continue
-            yield name, value
+    """Tensors by name, nearest first. Those in closures and the like come after the others."""
+    deferred: collections.deque[objects.Visit] = collections.deque()
+
+    def expand(value: Any, name: str, is_exact: bool, depth: int) -> list[objects.Visit]:
+        if depth == MAX_DEPTH or (objects.is_a(value, torch.Tensor) and is_lazy(value)):
+            return []
         # A parameter is better known by its model than by its optimizer.
-        comes_later = objects.is_a(value, torch.optim.Optimizer)
+        is_optimizer = objects.is_a(value, torch.optim.Optimizer)
+        direct: list[objects.Visit] = []
         for step in _inside(value, name, is_exact):
-            (first if step[2] and not comes_later else later).append((*step, depth + 1))
+            (direct if step[2] and not is_optimizer else deferred).append((*step, depth + 1))
+        return direct
+
+    roots = [(value, name, True, 0) for name, value in variables]
+    for value, name, _, _ in objects.walk(roots, expand, limit=MAX_OBJECTS, deferred=deferred):
+        if objects.is_a(value, torch.Tensor) and not is_lazy(value):
+            yield name, value
 
 
 def _with_graphs(
@@ -75,12 +76,12 @@ def _with_graphs(
     for name, tensor in _named_tensors(variables):
         yield name, tensor
         if tensor.requires_grad:
-            roots.append((name, saved_tensors.root_of(tensor)))
+            roots.append((name, autograd_graph.grad_fn_of(tensor)))
     nodes: set[Any] = set()
     hooks: dict[int, object] = {}
     for name, root in roots:
         on_graph(root)
-        for node in saved_tensors.unseen_nodes([root], nodes):
+        for node in autograd_graph.nodes([root], nodes):
             leaf = saved_tensors.leaf_of(node)
             gradients = [one.grad for one in leaf if one.grad is not None]
             for tensor in (*saved_tensors.kept_by(node, hooks), *leaf, *gradients):

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.core import objects
+from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.storages import storages_of
 from nbtime.capture.profilers.memory import saved_tensors
 from nbtime.capture.profilers.memory.peaks import Live, Totals
 from nbtime.capture.profilers.places import place_of
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.state.records import tensors
 from nbtime.capture.torch_private import private, private_state
 from nbtime.capture.tracing import backward, members
 from nbtime.capture.tracing.statement import StatementTracer
@@ -97,7 +96,7 @@ class MemoryRoles:
         self._old_gradients += [live for live in self._count_gradients(new) if not live.site]
 
     def _count_gradients(self, leaves: Iterable[torch.Tensor]) -> list[Live]:
-        gradients = (tensors.gradient_of(leaf) for leaf in leaves)
+        gradients = (autograd_graph.gradient_of(leaf) for leaf in leaves)
         return self._count((one for one in gradients if one is not None), "gradients")
 
     def _look_at_gradients(self) -> None:
@@ -177,17 +176,13 @@ class MemoryRoles:
 
     def count_saved(self, roots: Iterable[Any]) -> None:
         """A storage that several nodes keep belongs to the first. An older graph is resident."""
-        nodes, leaves, todo = [], [], list(roots)
-        while todo:
-            if (node := todo.pop()) is None:
-                continue
-            number = backward.number_of(node)
-            if number == private.LEAF_NUMBER:
+        nodes, leaves, seen = [], [], self._seen_nodes
+        for node in autograd_graph.nodes(roots, where=lambda n: backward.number_of(n) not in seen):
+            if (number := backward.number_of(node)) == private.LEAF_NUMBER:
                 leaves += saved_tensors.leaf_of(node)
-            elif number not in self._seen_nodes:
-                self._seen_nodes.add(number)
+            else:
+                seen.add(number)
                 nodes.append((number, node))
-                todo += [child for child, _ in node.next_functions]
         unseen = (leaf for leaf in leaves if id(leaf) not in self._leaves)
         self._count_given(unseen, arrive_now=True)
         hooks: dict[int, object] = {}
@@ -210,7 +205,9 @@ class MemoryRoles:
                     self._totals.saved(live, place_of(maker))
 
     def count_saved_by(self, value: object) -> None:
-        self.count_saved([saved_tensors.root_of(tensor) for _, tensor in objects.tensors_in(value)])
+        self.count_saved(
+            [autograd_graph.grad_fn_of(tensor) for _, tensor in objects.tensors_in(value)]
+        )
 
     def _starts(self, phase: Phase) -> None:
         self._open.append((phase, self._clock()))

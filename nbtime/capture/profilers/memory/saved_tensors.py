@@ -1,7 +1,6 @@
 """The tensors that an autograd graph keeps alive. Looking runs no hook and changes nothing."""
 
 import functools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from nbtime.capture.torch_private import private
 
 #: How far to look into what a packing hook keeps. A checkpoint's inputs are four steps away.
 HOOK_DEPTH = 6
-_LEADS_ELSEWHERE = (torch.nn.Module, torch.optim.Optimizer)
+_NOT_ENTERED = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -20,20 +19,13 @@ def _saved_attributes(cls: Any) -> list[str]:
     return list(names) if private.CAN_READ_SAVED else []
 
 
-def _behind(values: list[Any], seen: dict[int, object]) -> Iterator[torch.Tensor]:
-    for _ in range(HOOK_DEPTH):
-        values, outer = [], values
-        for value in outer:
-            if type(value) in objects.PLAIN or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if objects.is_a(value, torch.Tensor):
-                yield value
-            elif objects.is_a(value, private.SAVED_TENSOR):
-                values += [value.data] if private.CAN_READ_SAVED else []
-            elif not objects.is_a(value, _LEADS_ELSEWHERE):
-                values += [part for _, part in objects.parts(value, None)]
-                values += objects.enclosed(value)
+def _expand(value: Any, depth: int) -> list[objects.Visit]:
+    if depth == HOOK_DEPTH or objects.is_a(value, _NOT_ENTERED):
+        return []
+    if objects.is_a(value, private.SAVED_TENSOR):
+        return [(value.data, depth + 1)] if private.CAN_READ_SAVED else []
+    inside = [*(child for _, child in objects.children(value, None)), *objects.enclosed(value)]
+    return [(child, depth + 1) for child in inside]
 
 
 def kept_by(node: Any, seen: dict[int, object]) -> list[torch.Tensor]:
@@ -52,27 +44,12 @@ def kept_by(node: Any, seen: dict[int, object]) -> list[torch.Tensor]:
                 found.append(tensor)
     if isinstance(node, torch.autograd.function.BackwardCFunction):  # This is the user's `ctx`.
         indirect += vars(node).values()
-    return [*found, *_behind(indirect, seen)] if indirect else found
-
-
-def unseen_nodes(roots: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
-    """The nodes that these lead to. They are added to `seen`, which keeps them alive."""
-    todo = list(roots)
-    while todo:
-        if (node := todo.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            todo += [child for child, _ in node.next_functions]
+    if indirect:
+        visits = objects.walk(((value, 1) for value in indirect), _expand, seen=seen)
+        found += [value for value, _ in visits if objects.is_a(value, torch.Tensor)]
+    return found
 
 
 def leaf_of(node: Any) -> list[torch.Tensor]:
     """The tensor whose gradient this node accumulates, if it is such a node."""
     return [node.variable] if type(node).__name__ == "AccumulateGrad" else []
-
-
-def root_of(tensor: torch.Tensor) -> Any:
-    """The node that made it, or None."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # A view whose base was changed in place.
-        return None

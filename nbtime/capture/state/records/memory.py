@@ -13,10 +13,10 @@ from typing import Any
 import numpy
 import torch
 
-from nbtime.capture.core import objects
+from nbtime.capture.core import storages
 from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.state.store import Store, Stored, are_equal
-from nbtime.capture.torch_private import private, private_state
+from nbtime.capture.torch_private import private_state
 
 #: A checksum is the sums of rows of this many 8-byte words. The count is odd, so that flipping
 #: every sign does not cancel out, and a sum for each row shows when values only change places.
@@ -34,25 +34,13 @@ def is_usual(tensor: torch.Tensor) -> bool:
     return type(tensor) in _USUAL_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that hold the data of a sparse one, or else the tensor itself."""
-    if private_state.is_wrapper(tensor):
-        return []  # Its data is in its attributes.
-    layout = tensor.layout
-    if layout is torch.sparse_coo:
-        return private.sparse_parts(tensor)
-    if layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
-    if layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
-    return [tensor]
-
-
 def extents(tensor: torch.Tensor) -> list[Extent]:
     """Where a tensor's own data lies; nowhere for meta tensors and for opaque ones."""
     found = []
     try:
-        for part in [tensor] if is_usual(tensor) else dense_parts(tensor):
+        if not (is_plain := is_usual(tensor)) and storages.is_wrapper(tensor):
+            return []
+        for part in [tensor] if is_plain else storages.sparse_parts(tensor) or [tensor]:
             storage = part.untyped_storage()
             if not part.is_meta and (storage.data_ptr() or not storage.nbytes()):
                 found.append((storage, *_byte_range(part, storage)))
@@ -71,12 +59,10 @@ def _byte_range(part: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int,
     return first * size, (first + last + 1) * size
 
 
-def all_extents(tensor: torch.Tensor, depth: int = 3) -> list[Extent]:
-    """Those of the tensor, or of the tensors that it wraps."""
-    if not private_state.is_wrapper(tensor):
-        return extents(tensor)
-    inner = [v for v in objects.attributes(tensor).values() if objects.is_a(v, torch.Tensor)]
-    return [extent for part in inner if depth for extent in all_extents(part, depth - 1)]
+def all_extents(tensor: torch.Tensor) -> list[Extent]:
+    """Like `extents`, but for a wrapper subclass those of the tensors that it wraps."""
+    parts = storages.dense_parts(tensor) if storages.is_wrapper(tensor) else [tensor]
+    return [extent for part in parts for extent in extents(part)]
 
 
 def array_extents(array: numpy.ndarray[Any, Any]) -> list[Extent]:

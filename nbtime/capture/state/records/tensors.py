@@ -1,11 +1,11 @@
 """Records of what a tensor is apart from its bytes: its layout, flags, hooks and gradient."""
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from nbtime.capture.core import storages
+from nbtime.capture.core.autograd_graph import gradient_of
 from nbtime.capture.state.records import memory, python_objects
 from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.torch_private import private, private_state
@@ -17,7 +17,7 @@ def description(tensor: torch.Tensor) -> State:
         place = private.storage_id(tensor.untyped_storage()), tensor.storage_offset()
         return tensor.dtype, place, tensor.shape, tensor.stride()
     places = tuple((private.storage_id(s), start) for s, start, _ in memory.extents(tensor))
-    if tensor.is_nested or private_state.is_wrapper(tensor):
+    if tensor.is_nested or storages.is_wrapper(tensor):
         return tensor.dtype, tensor.device, places
     strides = tensor.stride() if tensor.layout is torch.strided else ()
     return tensor.dtype, tensor.device, places, tensor.shape, strides
@@ -138,18 +138,3 @@ class History(Record):
 
     def read(self) -> State:
         return (self.value.grad_fn,)
-
-
-def graph_nodes(roots: Iterable[Any], limit: float = math.inf) -> set[Any]:
-    """The autograd nodes that these lead to."""
-    seen = set(roots)
-    todo = list(seen)
-    while todo and len(seen) < limit:
-        new = {child for child, _ in todo.pop().next_functions if child is not None} - seen
-        seen |= new
-        todo += new
-    return seen
-
-
-def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
