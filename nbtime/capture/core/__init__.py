@@ -1,1 +1,1 @@
-"""The session, the devices and the objects that all measuring works with."""
+"""Basics that all measuring uses: the session, devices, and inspection of objects and tensors."""

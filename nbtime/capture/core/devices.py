@@ -78,7 +78,7 @@ def parse(name: str | torch.device) -> torch.device:
 
 
 def mentioned(words: Iterable[str]) -> set[torch.device]:
-    """The devices named in code, for backends whose allocations cannot be counted."""
+    """The devices that code names, for backends whose allocations cannot be counted."""
     uncounted = (_kind(module) for module in started_backends() if not _has_counts(module))
     kinds = ("mps", custom_backend_name(), *uncounted)
     names = {word for word in words if word.startswith(kinds) and _NAME.fullmatch(word)}
@@ -103,7 +103,7 @@ def _statistics(module: Any, index: int) -> dict[str, Any] | None:
 
 
 def _has_counts(module: Any) -> bool:
-    """Not with a pluggable allocator or cudaMallocAsync, nor before the first allocation."""
+    """False with a pluggable allocator or cudaMallocAsync, and before the first allocation."""
     return any(device.type == _kind(module) for device in allocation_counts())
 
 
@@ -120,7 +120,7 @@ def in_use() -> set[torch.device]:
 def still_working(
     candidates: Iterable[torch.device], clock: Callable[[], float]
 ) -> set[torch.device]:
-    """Wait for these, and give those that took longer than when idle."""
+    """Synchronize these devices, and return those that took longer than an idle one would."""
     found = set()
     for device in candidates:
         waits = []
@@ -205,7 +205,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def is_any_capturing() -> bool:
-    """Then no operator really runs, and nothing may be copied from the device."""
+    """Whether a CUDA graph is being captured, when no operator runs and nothing may be copied."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
@@ -227,7 +227,7 @@ class Devices:
             self._fixed = True
 
     def add(self, found: Iterable[torch.device]) -> bool:
-        """Take note of devices, unless the user chose one. Says whether more are waited for."""
+        """Add devices, unless the user chose one. Returns whether more are now waited for."""
         unseen = set() if self._fixed else set(found) - set(self.used)
         self.unwaitable.update(filter(_cannot_wait_for, unseen))
         new = list(filter(is_accelerator, unseen))

@@ -43,6 +43,8 @@ def describe(used: devices.Devices) -> dict[str, Value | None]:
 
 
 class Modes:
+    """torch's current modes and defaults, captured so that they can be entered again later."""
+
     def __init__(self) -> None:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._device, self._dtype = torch.get_default_device(), torch.get_default_dtype()

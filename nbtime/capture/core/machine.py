@@ -9,7 +9,7 @@ import torch
 
 from nbtime.capture.torch_private import private
 
-#: The reference is so many products of matrices that fit in the cache and need one thread.
+#: The reference workload: products of square matrices that fit in the cache and need one thread.
 SIDE, PRODUCTS = 48, 40
 #: It is timed between samples, no more often than this.
 EVERY_S = 0.02
@@ -33,7 +33,7 @@ def _waits_by_thread() -> dict[str, float]:
 
 
 class Machine:
-    """`clock` includes pauses."""
+    """Times a reference workload between samples, and reads CPU waits. `clock` includes pauses."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._start, self._waited = clock, clock(), _waits_by_thread()
@@ -57,7 +57,7 @@ class Machine:
         self._due = self._clock() + EVERY_S
 
     def conditions(self) -> dict[str, float]:
-        """For a result's environment. A clock that the products do not move can tell nothing."""
+        """Entries for a result's environment; none if the workload does not advance the clock."""
         if not self._readings or median(self._readings) < 1e-6:
             return {}
         found = {"reference_s": median(self._readings)}

@@ -1,4 +1,4 @@
-"""Looking inside the user's objects without running any of their code."""
+"""Inspecting and traversing the user's objects without running any of their code."""
 
 import collections
 import contextlib
@@ -39,7 +39,7 @@ _CONTAINERS = (dict, list, tuple, collections.deque, set, frozenset, bytearray)
 #: Classes written in C may name a module that has no file.
 _NO_FILE = ("builtins", "_", "torch.", "numpy.", "itertools")
 _NOT_ENTERED = (torch.Tensor, torch.nn.Module, types.FunctionType, types.MethodType)
-#: How many objects of a returned value are looked at, and how long the way to one is spelled.
+#: How many objects of a returned value are looked at, and the longest path to one.
 _MAX_RETURNED, _MAX_NAME = 50_000, 200
 #: An object in a `walk`, followed by whatever the caller tracks, such as its path and depth.
 Visit = tuple[Any, ...]
@@ -78,7 +78,7 @@ def is_library_class(cls: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def slots_of(cls: Any) -> list[types.MemberDescriptorType]:
-    """Those of `__slots__`, and their like in C, apart from Python's own."""
+    """The descriptors of `__slots__`, and of the members that torch defines in C."""
     bases = (
         b for b in cls.__mro__ if "__slots__" in vars(b) or str(b.__module__).startswith("torch")
     )
@@ -118,19 +118,19 @@ def _container_kind(cls: Any) -> Any:
 
 
 def length(value: Any) -> int:
-    """Of a container; 0 for anything else."""
+    """`len` of a built-in container or a subclass of one; 0 for anything else."""
     cls: Any = type(value)
     kind = _container_kind(cls)
     return int(kind.__len__(value)) if kind else 0
 
 
 def _is_inert(item: Any) -> bool:
-    """Whether it can neither change nor lead anywhere."""
+    """Whether it is a plain value or a tuple of them, and so cannot change or hold anything."""
     return type(item) in PLAIN or (type(item) is tuple and PLAIN.issuperset(map(type, item)))
 
 
 def items_of(value: Any, limit: int | None = None) -> list[tuple[str, Any]]:
-    """A container's items but for plain ones, each with the text that follows its holder's name."""
+    """A container's items other than plain values, each with its path suffix, such as `[0]`."""
     cls: Any = type(value)
     kind = _container_kind(cls)
     if kind is dict:
@@ -144,7 +144,7 @@ def items_of(value: Any, limit: int | None = None) -> list[tuple[str, Any]]:
 
 
 def children(value: Any, limit: int | None) -> Iterator[tuple[str, Any]]:
-    """What a container or object holds, each with the text that follows its holder's name."""
+    """An object's items and attributes, each with its path suffix, such as `[0]` or `.weight`."""
     yield from items_of(value, limit)
     package = str(type(value).__module__).partition(".")[0]
     if package not in _UNRELATED and not is_a(value, type | types.ModuleType):

@@ -1,4 +1,4 @@
-"""Room for work of nbtime's own on a device, which the user's code must not notice."""
+"""Free memory, temporary folders, and device workspace that the user's code does not notice."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ def _number(path: Path, pattern: str) -> int | None:
 
 
 def _free_on_host() -> list[int]:
-    """By each limit that can be read: the machine's, the container's and the process's."""
+    """The free bytes under each readable limit: the machine's, container's and process's."""
     available = _number(HOST_MEMORY, r"^MemAvailable:\s+(\d+)")
     free = [] if available is None else [available * 1024]
     for limit_file, limit_pattern, use_file, use_pattern, unit in (
@@ -48,7 +48,7 @@ def free_on_host() -> int:
 
 
 def free_on(used: list[torch.device]) -> int:
-    """The least that is free on any of these accelerators, or with none on the host."""
+    """The least free memory on any of these accelerators; the host's if there are none."""
     free = []
     for device in used:
         backend = devices.backend(device)
@@ -71,30 +71,30 @@ def is_in_memory(folder: str) -> bool:
 
 
 def temporary_folder() -> str:
-    """The usual one, unless that is in RAM and /var/tmp is on a disk."""
+    """The system's temporary folder, unless that is in RAM and /var/tmp is on a disk."""
     usual, other = tempfile.gettempdir(), "/var/tmp"
     is_better = is_in_memory(usual) and os.access(other, os.W_OK) and not is_in_memory(other)
     return other if is_better else usual
 
 
 def require(device: torch.device, nbytes: int) -> None:
-    """Raise unless there is room twice over. The host would grant it, and then kill the process."""
+    """Raise unless twice `nbytes` is free. The host would overcommit, then kill the process."""
     if device.type == "cpu" and any(free < 2 * nbytes for free in _free_on_host()):
         raise MemoryError
 
 
 @contextlib.contextmanager
 def workspace(device: torch.device) -> Iterator[None]:
-    """Outside the user's modes. The tensors made inside must be gone by its end."""
+    """Disable the user's modes, and restore the allocator after. Free all tensors made inside."""
     backend = devices.backend(device)
     with private.without_modes(), contextlib.ExitStack() as stack:
         if backend in devices.started_backends():
-            stack.enter_context(_allocator_kept(backend, device))
+            stack.enter_context(_allocator_restored(backend, device))
         yield
 
 
 @contextlib.contextmanager
-def _allocator_kept(backend: Any, device: torch.device) -> Iterator[None]:
+def _allocator_restored(backend: Any, device: torch.device) -> Iterator[None]:
     try:
         peak, reserved = backend.max_memory_allocated(device), backend.memory_reserved(device)
     except RuntimeError:  # A pluggable allocator keeps no statistics.

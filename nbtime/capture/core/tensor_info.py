@@ -1,4 +1,4 @@
-"""Describing the tensors that code uses and gives."""
+"""Shapes, dtypes and devices of the tensors that code uses and returns."""
 
 import itertools
 from collections.abc import Iterable

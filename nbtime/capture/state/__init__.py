@@ -1,1 +1,1 @@
-"""Finding what code can change, and putting it back."""
+"""Finding what timed code can change, and restoring it afterwards."""

@@ -1,4 +1,4 @@
-"""Objects that held no tensor, and turn out by what the code did to them to go back as well."""
+"""Adoption: owning objects that held no tensor, once their changes show they need restoring."""
 
 import types
 from collections.abc import Iterator, Mapping
@@ -28,12 +28,12 @@ def _changes(snapshot: Snapshot) -> Iterator[tuple[Record, Found]]:
 
 
 def adopt_all(snapshot: Snapshot) -> None:
-    """Every changed object, once the calls are known to differ."""
+    """Own every changed object. For use once the calls are known to differ."""
     snapshot.own([object_behind(record, found) for record, found in _changes(snapshot)])
 
 
 def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
-    """Objects that have come to hold a tensor, such as a cache, and parts of other models."""
+    """Own objects that have come to hold a tensor, such as a cache, and parts of other models."""
     others: list[Found] = []
     for record, found in _changes(snapshot):
         is_own_holder = is_a(found.value, types.CellType) or _has_replaced_entries(record)
@@ -43,7 +43,7 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
             continue
         if value is not None and _holds_state(value):
             snapshot.own([value])
-        elif ownership.goes_with_its_holder(found):
+        elif ownership.is_restored_with_holder(found):
             others.append(found)
     if others:  # As after `config = model.config`, where the code names only `config`.
         models = {
@@ -57,7 +57,7 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
 
 
 def _has_replaced_entries(record: Record) -> bool:
-    """As `best = {"loss": inf, "weights": None}` has, unlike a dict that only gains items."""
+    """Whether a dict's values were replaced, as in `best["weights"] = ...`, and not just added."""
     is_dict = isinstance(record, python_objects.Entries)
     return is_dict and not python_objects.are_same(record.saved, record.read()[: len(record.saved)])
 

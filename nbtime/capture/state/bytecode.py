@@ -1,4 +1,4 @@
-"""The names in one piece of compiled Python."""
+"""The names that a code object reads and writes."""
 
 import dis
 import functools

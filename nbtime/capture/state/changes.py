@@ -24,12 +24,12 @@ _CONTAINERS = (python_objects.Items, python_objects.Members, python_objects.Entr
 _OF_TENSORS = (tensors.Layout, tensors.Gradient, tensors.History)
 _OTHERS = (
     python_objects.Attributes,
-    python_objects.Empties,
+    python_objects.EmptyContainers,
     python_objects.IteratorPosition,
     python_objects.ClosureCell,
     python_objects.Variables,
     python_objects.ClassMembers,
-    python_objects.Named,
+    python_objects.NamedAttributes,
     python_objects.Elements,
     python_objects.DataTable,
 )
@@ -57,7 +57,7 @@ class StateChange:
     #: Whether it is an attribute of one of the user's own objects, such as a count of steps.
     is_users_attribute: bool
     size: Size
-    #: Its state, holding nothing alive.
+    #: Its state, with weak references and ids in place of objects.
     marks: State
 
     def is_same_as(self, other: "StateChange | None") -> bool:
@@ -68,7 +68,7 @@ Changes = dict[Record, StateChange]
 
 
 def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool = True) -> Changes:
-    """`values` has the bytes of tensors compared too, unless they are many and none was written."""
+    """The changes since the snapshot. `values` compares bytes too, unless large and unwritten."""
 
     def is_wanted(record: Record) -> bool:
         if isinstance(record, Memory):
@@ -96,7 +96,7 @@ def _change(snapshot: Snapshot, record: Record) -> StateChange | None:
     if isinstance(record, Memory):
         return StateChange(found.root, *kinds, Size(), (record.fingerprint(),))
     before, now = record.saved, record.read()
-    if isinstance(record, python_objects.Empties):  # such as hooks that pile up
+    if isinstance(record, python_objects.EmptyContainers):  # such as hooks that pile up
         count = sum(map(len, record.value))
         return StateChange(name, *kinds, Size(count), (count,))
     items = len(now) - len(before) if isinstance(record, _CONTAINERS) else 0
@@ -126,7 +126,7 @@ def _lacking(state: State, other: State) -> list[Any]:
 
 
 def _expand(value: Any) -> list[objects.Visit]:
-    if is_a(value, _NOT_ENTERED) or ownership.is_machinery(value):
+    if is_a(value, _NOT_ENTERED) or ownership.is_infrastructure(value):
         return []
     return [(child,) for _, child in objects.children(value, _MAX_OBJECTS)][::-1]
 

@@ -15,44 +15,44 @@ from nbtime.capture.state.reach import Reach
 from nbtime.capture.state.records import tensors
 from nbtime.capture.state.records.memory import Memory
 from nbtime.capture.state.records.randomness import RandomState
-from nbtime.capture.state.snapshot import Changes, Snapshot
+from nbtime.capture.state.snapshot import Snapshot, Writes
 from nbtime.capture.state.store import Store
 from nbtime.capture.state.write_watcher import WriteWatcher
 from nbtime.capture.torch_private import private, private_state
 
 #: Dropped tensors are looked for each time that operators have made this share of all the bytes.
-_SHARE_BETWEEN_LOOKS = 1 / 32
+_SHARE_BETWEEN_CHECKS = 1 / 32
 Pause = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Copier:
-    """A barrier's listener. `announce` is told how many bytes are about to be copied."""
+    """The write watcher's listener. `on_copy` is called with the bytes that `copy_all` copies."""
 
     def __init__(
         self,
         snapshots: Sequence[Snapshot],
         store: Store,
         paused: Pause,
-        announce: Callable[[int], None],
+        on_copy: Callable[[int], None],
     ) -> None:
         self._snapshots, self._store, self._paused = snapshots, store, paused
-        self._announce = announce
-        self._barrier: WriteWatcher | None = None
+        self._on_copy = on_copy
+        self._watcher: WriteWatcher | None = None
         #: The storages that the watched code made, while some of the user's data is unexamined.
         self._made: set[int] = set()
         self._made_bytes = 0
-        self._drops: release.DropWatch | None = None
+        self._drops: release.DropWatcher | None = None
         self._only_released = False
-        #: The memory that was freed here, and so must be part of whatever is put back.
+        #: The memory that was freed here, and so must be part of whatever is restored.
         self.released: set[Memory] = set()
 
     def watch_writes(self, undo: Undo, threads: Threads) -> None:
-        """Until the undo scope ends. A small model is copied whole, and needs no watching."""
+        """Watch writes until the undo scope ends. A small model is already copied whole."""
         is_needed = any(s.is_large or s.uncopied() or s.unexamined for s in self._snapshots)
-        if self._barrier is None and is_needed:
+        if self._watcher is None and is_needed:
             private.require(private.Feature.LARGE_TENSORS)
             undo.push(self._made.clear)
-            undo.set_attribute(self, "_barrier", WriteWatcher(undo, threads, self))
+            undo.set_attribute(self, "_watcher", WriteWatcher(undo, threads, self))
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         key = private.storage_id(storage)
@@ -71,7 +71,7 @@ class Copier:
                 one.is_touched = True
 
     def examine_everything(self) -> None:
-        """The code writes to data that the search had no time to finish, and may write to more."""
+        """Finish the searches that hit their limit, since the code writes to what they missed."""
         snapshot = self._snapshots[-1]
         partial = [reach for reach in snapshot.reaches if reach.unexamined]
         snapshot.unexamined.clear()
@@ -84,12 +84,15 @@ class Copier:
         if latest.unexamined:
             self._made.update(map(private.storage_id, results))
         self._made_bytes += sum(storage.nbytes() for storage in results)
-        if latest.is_large and self._made_bytes > _SHARE_BETWEEN_LOOKS * latest.nbytes:
+        if latest.is_large and self._made_bytes > _SHARE_BETWEEN_CHECKS * latest.nbytes:
             self._made_bytes = 0
             self.release_dropped()
 
     def before_compiled_code(self) -> None:
-        """Not every backend says what it writes. Without an optimizer that is rarely a weight."""
+        """Copy all but parameters, since not every compiler backend reports what it writes.
+
+        Without an optimizer, compiled code rarely writes to a parameter.
+        """
         for snapshot in self._snapshots:
             found = ((one, snapshot.records[one].value) for one in snapshot.uncopied())
             if wanted := [one for one, tensor in found if not is_a(tensor, torch.nn.Parameter)]:
@@ -97,19 +100,19 @@ class Copier:
                     snapshot.copy(wanted)
 
     def copy_all(self) -> None:
-        """For code whose next write may go unseen."""
+        """Copy all memory that has no copy yet, for code whose next write may go unseen."""
         for snapshot in self._snapshots:
             if uncopied := snapshot.uncopied():
-                self._announce(sum(one.nbytes for one in uncopied))
+                self._on_copy(sum(one.nbytes for one in uncopied))
                 snapshot.copy(uncopied)
 
     def watch_drops(self, only_released: bool = False) -> None:
-        """Call it with the snapshot's own state in place."""
+        """Start watching for dropped tensors. The snapshot's own state must be in place."""
         self._drops, self._only_released = None, only_released  # Its references would be counted.
         values = (found.value for snapshot in self._snapshots for found in snapshot.found.values())
         found = {id(value): value for value in values if is_a(value, torch.Tensor)}
         only = {private.storage_id(one.value) for one in self.released} if only_released else None
-        self._drops = release.DropWatch(found.values(), only)
+        self._drops = release.DropWatcher(found.values(), only)
         del found
         self._drops.start()
 
@@ -117,7 +120,7 @@ class Copier:
         self._drops, self.released = None, set()
 
     def release_dropped(self) -> list[int]:
-        """Free what the code has dropped, as it would have been without nbtime. Gives their ids."""
+        """Free the storages that the code dropped, as without nbtime. Returns their ids."""
         if not self._drops or devices.is_any_capturing() or not self._drops.has_seen_a_drop():
             return []
         with self._paused(), private_state.plain_torch():
@@ -127,7 +130,7 @@ class Copier:
             if keys:
                 self._drops = None
                 for snapshot in self._snapshots:
-                    snapshot.let_go_of_gradients(keys)
+                    snapshot.release_gradients(keys)
                 self._shrink(keys)
                 self.watch_drops(self._only_released)
         return list(keys)
@@ -141,7 +144,7 @@ class Copier:
         return own
 
     def _copy_whole(self, storage: torch.UntypedStorage) -> bool:
-        """Says whether each snapshot that knows the storage can now put all of it back."""
+        """Copy a storage. Returns whether each snapshot that has it can now restore all of it."""
         key, whole = private.storage_id(storage), (0, storage.nbytes())
         known = [(s, s.memory[key]) for s in self._snapshots if key in s.memory]
         if not (known and all(whole in spans for _, spans in known)):
@@ -158,8 +161,8 @@ class Copier:
                     self.released.add(one)
                 one.write(())
 
-    def move_out(self, changes: Changes) -> None:
-        """Move the tensors that only a waiting variant uses to the store, as further changes."""
+    def move_out(self, changes: Writes) -> None:
+        """Move the tensors that only a waiting variant uses to the store, as extra writes."""
         # The tensors in the states of these are nbtime's own, and are read when they are written.
         states = [
             state for record, state in changes if not isinstance(record, Memory | RandomState)

@@ -1,4 +1,4 @@
-"""Timing leaves no trace: what is remembered and when, and whose state is in place."""
+"""StateGuard: takes snapshots, switches between variants' states, and restores everything."""
 
 import collections
 import contextlib
@@ -22,25 +22,25 @@ from nbtime.capture.state.records import randomness, settings, tensors
 from nbtime.capture.state.records.memory import Memory
 from nbtime.capture.state.records.python_objects import Record
 from nbtime.capture.state.records.randomness import RandomState
-from nbtime.capture.state.snapshot import Changes, Snapshot, is_lazy
+from nbtime.capture.state.snapshot import Snapshot, Writes, is_lazy
 from nbtime.capture.state.store import Store
 from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError
 
 #: The key of backward passes in `StateGuard.events`. All other keys stand for optimizers.
 BACKWARD = "backward"
-#: So little memory is compared in full whenever variants take turns.
+#: Up to this much memory is compared in full at every switch between variants.
 FEW_BYTES = 2**18
 
 
 class StateGuard:
-    """Remembers what code can reach, and puts back what is owned when the session's undo unwinds.
+    """Snapshots what code can reach, and restores the owned part when the session's undo unwinds.
 
-    What reading the code shows is remembered at once. The rest is met as it runs: modules as
-    they are called, leaves at a backward pass, optimizers at their step, and files at a write.
+    What inspecting the code reveals is recorded at once. The rest is registered as the code runs:
+    modules when called, leaves at a backward pass, optimizers at their step, and files at a write.
 
-    `checkpoint` gives a function that takes back what decorated models accumulate from then on.
-    `announce` is told how many bytes are about to be copied, where that takes a while.
+    `checkpoint` returns a function that discards what decorated models accumulate from then on.
+    `on_copy` is called with the number of bytes about to be copied, where that takes a while.
     """
 
     def __init__(
@@ -50,24 +50,25 @@ class StateGuard:
         threads: Threads,
         namespace: Mapping[str, Any],
         checkpoint: Callable[[], Callable[[], None]],
-        announce: Callable[[int], None],
+        on_copy: Callable[[int], None],
     ) -> None:
         self._session, self._used, self._thread = session, used, threading.get_ident()
         self._namespace, undo = namespace, session.undo
         #: One from before the set-up, if there is one, and one from after it.
         self._snapshots: list[Snapshot] = []
         self._lock, self._store = threading.RLock(), Store()
-        self._copier = Copier(self._snapshots, self._store, self._paused, announce)
+        self._copier = Copier(self._snapshots, self._store, self._paused, on_copy)
         self._threads, self._other_threads = threads, randomness.OtherThreads()
         self.files = FileGuard(undo, self._threads, self._paused)
         self._is_observing = self._expects_drops = self._has_adopted_all = False
         self._current: object = None
-        self._put_aside: dict[object, Changes] = {}
+        #: For each variant that has been switched out, the writes that bring its state back.
+        self._variant_states: dict[object, Writes] = {}
         #: Every optimizer, scheduler and scaler in the process, by id, once the code has trained.
         self._training_state: dict[int, object] | None = None
         #: The optimizers, by id, and BACKWARD, once each has been prepared for.
         self._prepared: set[object] = set()
-        self._losses = unrestored.Unrestored()
+        self._unrestored = unrestored.Unrestored()
         #: How often the code has run a backward pass, and each optimizer's step.
         self.events: collections.Counter[object] = collections.Counter()
         self._late_leaves: set[int] = set()
@@ -96,7 +97,7 @@ class StateGuard:
         self._snapshots.append(snapshot)
         self._prepared.clear()
         self.has_run_code = False
-        # A fused optimizer, a CUDA graph and a thread that is already running write unannounced.
+        # A fused optimizer, a CUDA graph and a thread that is already running write unseen.
         if any(reach.training_state or reach.channels or reach.has_cuda_graph for reach in reaches):
             self._copier.copy_all()
         if any(reach.training_state for reach in reaches):
@@ -104,7 +105,7 @@ class StateGuard:
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
-        """Keep remembering and copying out of every time, and to one thread at once."""
+        """Pause the clock and take the lock, for taking snapshots and copies."""
         with self._lock, contextlib.ExitStack() as stack:
             if not self._session.is_on_worker():
                 self._used.wait()
@@ -117,7 +118,7 @@ class StateGuard:
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
-        """Raise the error that stopped a write, whatever the code has made of it."""
+        """Raise the error that stopped a write, even if the code caught or replaced it."""
         try:
             yield
         except Exception:
@@ -128,24 +129,24 @@ class StateGuard:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        """Look closely at the set-up or a first call, as would be too slow for the repeats."""
+        """Watch the writes of the set-up or a first call, which is too slow for the repeats."""
         undo = self._session.undo
         self.has_run_code = True
         with undo.scope(), self.refusing():
             undo.set_attribute(self, "_is_observing", True)
             for found in self.snapshot.waiting.values():
-                self._meet_once_initialised(found.name, found.value)
+                self._register_once_initialised(found.name, found.value)
             self._copier.watch_drops()
             self._copier.watch_writes(undo, self._threads)
             yield
         self._copier.release_dropped()
         self.files.backups.first_call_ends()
 
-    def _meet_once_initialised(self, name: str, module: torch.nn.Module) -> None:
+    def _register_once_initialised(self, name: str, module: torch.nn.Module) -> None:
         @private.outside_compiler
         def initialised(*_: object) -> None:
             handle.remove()
-            self._losses.lazy_modules.append(name)
+            self._unrestored.lazy_modules.append(name)
             with self._session.pause():
                 for snapshot in self._snapshots:
                     if found := snapshot.waiting.pop(id(module), None):
@@ -160,14 +161,14 @@ class StateGuard:
         adoption.adopt(self.snapshot, self._namespace)
 
     def adopt_all(self) -> bool:
-        """Have changed objects go back although they hold no tensor. Says whether any ever did."""
+        """Own all changed objects, even those with no tensor. Returns whether any ever was."""
         count = len(self.snapshot.owned)
         adoption.adopt_all(self.snapshot)
         self._has_adopted_all |= len(self.snapshot.owned) > count
         return self._has_adopted_all
 
     def adopt_records(self, wanted: Iterable[Record]) -> None:
-        """Have these lists and dicts go back, although they hold no tensor."""
+        """Own these lists and dicts, although they hold no tensor."""
         found = (self.snapshot.records[r] for r in wanted if r not in self.snapshot.owned)
         values = [
             one.value for one in found if is_a(one.value, list | dict) and not one.is_in_running
@@ -180,7 +181,7 @@ class StateGuard:
         return bool(self.snapshot.changed(_generators(self.snapshot)))
 
     def expect_any_write(self, changed: Iterable[Record]) -> None:
-        """A first call changed something, so a later one may take another path."""
+        """Copy all memory: after a first call that changed state, later ones may write anywhere."""
         with self._paused():
             if any(self.snapshot.records[r].root in self.snapshot.unexamined for r in changed):
                 self._copier.examine_everything()
@@ -190,30 +191,30 @@ class StateGuard:
         """Put a variant's own state in place, which at first is the state after the set-up."""
         # Switching cools the caches. So that it favours no variant, one that follows itself
         # switches too.
-        if variant is self._current and not self._put_aside:
+        if variant is self._current and not self._variant_states:
             return
         if self._current is not None:
             # What a first call changed is not yet known.
-            is_first = self._current not in self._put_aside
+            is_first = self._current not in self._variant_states
             if is_first:
                 self.files.reset(hides_new_files=False)
-            self._put_aside[self._current] = self._take_back(is_thorough=is_first)
-            if variant in self._put_aside:
-                self.snapshot.write(self._put_aside[variant])
-                self._put_aside[variant] = []
+            self._variant_states[self._current] = self._switch_out(is_thorough=is_first)
+            if variant in self._variant_states:
+                self.snapshot.write(self._variant_states[variant])
+                self._variant_states[variant] = []
             self._used.wait()
         self._current = variant
 
-    def _take_back(self, is_thorough: bool) -> Changes:
-        """Undo what a variant changed, and return what must be written to do it again."""
+    def _switch_out(self, is_thorough: bool) -> Writes:
+        """Restore what a variant changed, and return the writes that would redo it."""
         snapshot = self.snapshot
-        objects = snapshot.to_put_back(
+        objects = snapshot.to_restore(
             record for record in snapshot.owned if not isinstance(record, Memory | RandomState)
         )
         # Comparing many bytes before every sample would push the model out of the caches.
         is_thorough |= bool(objects) or snapshot.nbytes <= FEW_BYTES
         memory = (record for record in snapshot.owned if isinstance(record, Memory))
-        written = snapshot.to_put_back(one for one in memory if is_thorough or one.is_touched)
+        written = snapshot.to_restore(one for one in memory if is_thorough or one.is_touched)
         for one in written:
             assert isinstance(one, Memory)
             one.is_touched = True
@@ -221,48 +222,48 @@ class StateGuard:
         changes = snapshot.read([*objects, *written])
         # What the variant made leaves the device before the user's own tensors are loaded again.
         gradients = [record for record in objects if isinstance(record, tensors.Gradient)]
-        snapshot.put_back(record for record in objects if not isinstance(record, tensors.Gradient))
+        snapshot.restore(record for record in objects if not isinstance(record, tensors.Gradient))
         if snapshot.is_large:
             for record in gradients:
                 record.value.grad = None
             self._copier.move_out(changes)
-        snapshot.put_back([*gradients, *written])
+        snapshot.restore([*gradients, *written])
         return changes
 
     def _own_generators(self, snapshot: Snapshot) -> tuple[list[RandomState], list[RandomState]]:
-        """Of those that moved: the ones to put back, and the ones that another thread uses."""
+        """The generators that advanced: those to restore, and those another thread uses."""
         moved = [generator for generator in _generators(snapshot) if generator.has_changed()]
         shared = self._other_threads.shared(moved)
         return [generator for generator in moved if generator not in shared], shared
 
     def resetter(self, hides_new_files: bool = False) -> Callable[[], None]:
-        """A quick function that puts back what a call changes, apart from random state."""
+        """A fast function that restores what a call changes, apart from random state."""
         known: set[Record] = set()
-        looks = 0
+        scans = 0
 
         def reset() -> None:
-            nonlocal looks
+            nonlocal scans
             snapshot = self.snapshot
-            # The first look finds what many calls changed, and the second what a single one does.
-            if looks < 2:
-                looks += 1
-                known.update(snapshot.to_put_back(snapshot.owned - {*_generators(snapshot)}))
+            # The first scan finds what many calls changed, and the second what a single one does.
+            if scans < 2:
+                scans += 1
+                known.update(snapshot.to_restore(snapshot.owned - {*_generators(snapshot)}))
             if self.files.backups:
                 self.files.reset(hides_new_files)
-            snapshot.put_back(known | self._copier.released)
+            snapshot.restore(known | self._copier.released)
             self._watch_released()
 
         self._session.undo.push(known.clear)
         return reset
 
     def _watch_released(self) -> None:
-        """Tensors that the code dropped are in place again, and it is about to drop them again."""
+        """Watch the released tensors, which are restored and about to be dropped again."""
         if self._copier.released:
             self._copier.watch_drops(only_released=True)
             self._expects_drops = True
 
     def dropped(self) -> list[int]:
-        """The storages that the code has just dropped, and that only nbtime kept alive."""
+        """Free the storages that the code just dropped and only nbtime holds. Returns their ids."""
         return self._copier.release_dropped() if self._expects_drops else []
 
     def sample_ends(self) -> None:
@@ -271,13 +272,13 @@ class StateGuard:
 
     @contextlib.contextmanager
     def without_changes_to(self, wanted: Iterable[Record]) -> Iterator[None]:
-        """Put some objects back for a while, lists of the user's among them."""
+        """Restore some objects for the duration of a block, including the user's lists."""
         snapshot = self.snapshot
         changes = snapshot.read(record for record in wanted if record.is_writable)
         freed = [one for one in self._copier.released if changes and one.is_freed]
         with self._session.undo.scope():
             self._session.undo.push(lambda: snapshot.write(changes))
-            snapshot.put_back([*(record for record, _ in changes), *freed])
+            snapshot.restore([*(record for record, _ in changes), *freed])
             self._watch_released()
             yield
 
@@ -287,16 +288,16 @@ class StateGuard:
         return [r.value for r in gradients if r.is_new and id(r.value) not in self._late_leaves]
 
     def _restore(self) -> None:
-        self._put_aside.clear()
+        self._variant_states.clear()
         self._copier.forget()
-        self._other_threads.look_again()
+        self._other_threads.reset()
         try:
-            self.files.close(self._losses.add_files)  # First, since tensors may be mapped to them.
+            self.files.close(self._unrestored.add_files)  # First: tensors may be mapped to them.
         finally:
             while self._snapshots:
                 self._restore_latest()
         self._store.close()
-        self._session.notes = self._losses.notes(has_trained=bool(self.events))
+        self._session.notes = self._unrestored.notes(has_trained=bool(self.events))
         self._training_state, self._namespace = None, {}
 
     def _restore_latest(self) -> None:
@@ -305,30 +306,32 @@ class StateGuard:
         try:
             self.adopt()
         finally:
-            snapshot.restore([*(snapshot.owned - {*_generators(snapshot)}), *own])
-        self._losses.add(snapshot, shared)
+            snapshot.restore_finally([*(snapshot.owned - {*_generators(snapshot)}), *own])
+        self._unrestored.add(snapshot, shared)
         self._snapshots.pop().clear()
 
-    def _meet(self, values: Iterable[object]) -> None:
+    def _register(self, values: Iterable[object]) -> None:
         for value in values:
             if id(value) not in self.snapshot:
                 scope = Scope({(name := type(value).__name__): value}, from_setup={name})
                 self.snapshot.add(Reach([scope], self.snapshot))
 
     def meet(self, module: torch.nn.Module) -> None:
-        """Take note of a module that is about to be called."""
+        """Add a module that is about to be called to the snapshot, if it is new."""
         if id(module) in self.snapshot or not self._threads.is_followed:
             return
         if not (_has_borrowed_weights(module) or devices.is_any_capturing()):
             with self._paused():
-                self._meet([module])
+                self._register([module])
                 if is_lazy(module):
-                    self._meet_once_initialised(type(module).__name__, module)
+                    self._register_once_initialised(type(module).__name__, module)
                 if self._is_observing and threading.get_ident() == self._thread:
                     self._copier.watch_writes(self._session.undo, self._threads)
 
+    # Watching training: backward passes and optimizer steps reveal more state to restore.
+
     def _before_backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
-        """Work on another thread may be a job of its own, whose progress must not be undone."""
+        """Count a pass and register its leaves. An unrelated thread's work must not be undone."""
         if not (self._threads.is_followed and self._snapshots):
             return run()
         self.events[BACKWARD] += 1
@@ -339,7 +342,7 @@ class StateGuard:
                 self._prepared.add(BACKWARD)
                 leaves = _leaves(roots)
                 self._late_leaves |= {id(leaf) for leaf in leaves if id(leaf) not in self.snapshot}
-                self._meet(leaves)
+                self._register(leaves)
                 self._start_training()
                 self._copier.release_dropped()
         self.dropped()
@@ -353,14 +356,14 @@ class StateGuard:
                 # An optimizer that each call makes anew has nothing of its own to lose.
                 if self._is_observing or id(optimizer) in self._find_training_state():
                     self._prepared.add(id(optimizer))
-                    self._meet([optimizer])
-                self._meet(p for group in optimizer.param_groups for p in group["params"])
+                    self._register([optimizer])
+                self._register(p for group in optimizer.param_groups for p in group["params"])
                 self._start_training()
         self.events[id(optimizer) if id(optimizer) in self._prepared else type(optimizer)] += 1
 
     def _find_training_state(self) -> dict[int, object]:
         if self._training_state is None:
-            # Nothing leads from an optimizer to its schedulers, and no hook announces a scaler.
+            # Nothing leads from an optimizer to its schedulers, and no hook reveals a scaler.
             everything = gc.get_objects()
             kinds = {
                 k for k in set(map(type, everything)) if issubclass(k, ownership.TRAINING_STATE)
@@ -372,7 +375,7 @@ class StateGuard:
         for helper in self._find_training_state().values():
             optimizer = vars(helper).get("optimizer")
             if is_a(helper, torch.amp.GradScaler) or id(optimizer) in self.snapshot:
-                self._meet([helper])
+                self._register([helper])
         self._copier.copy_all()
 
 
@@ -385,7 +388,7 @@ def _is_part_of_a_module(value: object) -> bool:
 
 
 def _has_borrowed_weights(module: torch.nn.Module) -> bool:
-    """As under `functional_call`, which will take them out again."""
+    """Whether its parameters are temporarily plain tensors, as under `functional_call`."""
     weights = vars(module).get(private.PARAMETERS, {})
     return any(w is not None and not isinstance(w, torch.nn.Parameter) for _, w in weights.items())
 

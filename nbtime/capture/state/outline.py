@@ -1,4 +1,4 @@
-"""A description of some variables that holds none of them, to tell later what has changed."""
+"""Describing variables without holding references to them, to detect later what has changed."""
 
 from collections.abc import Mapping
 from typing import Any

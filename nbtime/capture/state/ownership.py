@@ -1,4 +1,4 @@
-"""The rule: whatever holds a tensor, an array or a random generator goes back whole."""
+"""What is restored: whatever holds a tensor, an array or a random generator, as a whole."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 #: Objects whose state a training step changes.
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 OWNERS = (torch.nn.Module, *TRAINING_STATE)
-#: These packages' objects are the workings of the process. They are neither searched nor compared.
-_MACHINERY = tuple(
+#: These packages' objects run the process itself. They are neither searched nor compared.
+_INFRASTRUCTURE = tuple(
     f"{package}."
     for package in """
     IPython ipykernel ipywidgets traitlets jupyter_client comm zmq tqdm rich matplotlib pandas
@@ -77,7 +77,7 @@ _PLAIN_CONTAINERS = frozenset({list, tuple, dict, set, collections.OrderedDict})
 
 
 def is_model_state(value: Any) -> bool:
-    """A model, an optimizer, a weight or their like. No limit applies to what these hold."""
+    """Whether it is a model, optimizer, weight or the like, which is searched without limit."""
     if is_a(value, (*OWNERS, torch.nn.Parameter)):
         return True
     if is_a(value, torch.Tensor):
@@ -86,12 +86,12 @@ def is_model_state(value: Any) -> bool:
 
 
 def is_state(value: object) -> bool:
-    """Whether it goes back for its own sake, and makes whatever holds it go back."""
+    """Whether it is always restored, along with whatever holds it."""
     return is_a(value, _STATE) or is_model_state(value) or python_objects.is_table(value)
 
 
 def is_running(value: object, attributes: Collection[object]) -> bool:
-    """An iterator, or one side of a job whose other side goes on. It would break if put back."""
+    """Whether it is an iterator or one end of an ongoing job, which restoring would break."""
     if python_objects.is_built_in_iterator(value) or is_a(value, _OUTSIDE_HANDLES):
         return True
     if is_a(value, _STATE) or any(is_a(part, OWNERS) for part in attributes):
@@ -103,7 +103,7 @@ def is_running(value: object, attributes: Collection[object]) -> bool:
     )
 
 
-def goes_with_its_holder(found: Found) -> bool:
+def is_restored_with_holder(found: Found) -> bool:
     value = found.value
     if type(value) in _PLAIN_CONTAINERS or is_state(value):
         return True
@@ -127,11 +127,11 @@ def holders(everything: Iterable[Found]) -> Iterator[object]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_from_machinery(module_name: object) -> bool:
-    return f"{module_name}.".startswith(_MACHINERY)
+def _is_infrastructure_module(module_name: object) -> bool:
+    return f"{module_name}.".startswith(_INFRASTRUCTURE)
 
 
-def is_machinery(value: Any) -> bool:
+def is_infrastructure(value: Any) -> bool:
     if is_a(value, torch.Tensor):
         return private_state.is_inside_a_transform(value)
     if type(value) in _PLAIN_CONTAINERS:
@@ -146,7 +146,7 @@ def is_machinery(value: Any) -> bool:
         return True
     if is_a(value, (*OWNERS, *_HOLDERS_OF_DATA)) or python_objects.is_table(value):
         return False
-    return _is_from_machinery(type(value).__module__)
+    return _is_infrastructure_module(type(value).__module__)
 
 
 def weakly_held_model(value: Any) -> object:
@@ -165,8 +165,8 @@ def leads_to_a_thread(value: object) -> bool:
     return is_a(value, _CHANNELS) and threading.active_count() > 1
 
 
-def is_at_work(value: Any) -> bool:
-    """A running thread or process, or a queue that one fills while the code does other things."""
+def is_background_work(value: Any) -> bool:
+    """Whether it is a running thread or process, or a queue that one fills in the background."""
     if is_a(value, (threading.Thread, multiprocessing.process.BaseProcess)):
         with contextlib.suppress(AssertionError, ValueError):  # another process's, or closed
             return value is not threading.main_thread() and bool(value.is_alive())
@@ -175,14 +175,14 @@ def is_at_work(value: Any) -> bool:
 
 
 def is_plain_value(value: object) -> bool:
-    """Such as a path or a fraction, whose attributes are only caches."""
+    """Whether it is a standard value such as a path or fraction, with only caches as attributes."""
     cls = type(value)
     is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
     return is_standard and cls.__hash__ not in (None, object.__hash__)
 
 
 def lives_outside_python(module: torch.nn.Module) -> bool:
-    """Whether its attributes only mirror state in C++, and would disagree with it if put back."""
+    """Whether its attributes only mirror state in C++, and would disagree with it if restored."""
     return private.is_scripted(module) or is_a(module, torch.nn.parallel.DistributedDataParallel)
 
 

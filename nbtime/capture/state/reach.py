@@ -1,7 +1,8 @@
-"""All that a piece of code can get at: its names, and everything that they lead to.
+"""A reach: the names in some code, and every object that they lead to.
 
 The search follows the user's functions into their globals and closures. It errs on the side of
-finding too much, and a model that it misses is met while the code runs (see guard.py).
+finding too much, and a model that it misses is registered while the code runs (see guard.py). It
+has its own queue, unlike `objects.walk`: a class member is followed only once some code names it.
 """
 
 from __future__ import annotations
@@ -27,14 +28,14 @@ from nbtime.capture.torch_private import private, private_state
 
 #: The most of the user's own objects that are looked at. Models and optimizers have no limit.
 MAX_OBJECTS = 200_000
-#: So many items of a container count as one object.
+#: This many items of a container count as one object.
 ITEMS_PER_OBJECT = 100
 #: The items of a larger container wait until all else has been looked at.
 MANY_ITEMS = 1000
 _MAX_NAME = 200
 _DEVICE_NAMES = (str, torch.device)
 _REGISTRIES = (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
-#: All that is followed out of a library function's closure. The rest is that library's business.
+#: All that is followed out of a library function's closure. The rest is internal to it.
 _WRAPPED = (
     types.FunctionType,
     types.MethodType,
@@ -57,15 +58,15 @@ class Scope:
 
 @dataclass(eq=False, slots=True)
 class Found:
-    """An object, and the shortest way to it."""
+    """An object, and the shortest path to it."""
 
     value: Any
     name: str
-    #: The variable that the way starts from.
+    #: The variable that the path starts from.
     root: str
     is_from_setup: bool = False
-    #: What the way passes through: a model or optimizer, a library's object, and an iterator or
-    #: the like that cannot go back.
+    #: What the path passes through: a model or optimizer, a library's object, and an iterator or
+    #: the like that cannot be restored.
     is_in_model: bool = False
     is_in_library: bool = False
     is_in_running: bool = False
@@ -109,11 +110,11 @@ class Reach:
         #: The user's own functions, and whether any code calls a module's `forward` itself.
         self.functions: list[types.FunctionType] = []
         self.calls_forward = False
-        self._known, self._room = known, MAX_OBJECTS if is_limited else sys.maxsize
+        self._known, self._budget = known, MAX_OBJECTS if is_limited else sys.maxsize
         self._queue: collections.deque[Found] = collections.deque()
         self._later: collections.deque[Found] = collections.deque()
         self._unnamed: dict[str, list[Found]] = collections.defaultdict(list)
-        self._hear(["__call__", "forward", "__getitem__", "__iter__", "__next__"])
+        self._add_words(["__call__", "forward", "__getitem__", "__iter__", "__next__"])
         for scope in self.scopes:
             self._start(scope.values.items(), scope.from_setup)
             for code in scope.code:
@@ -127,7 +128,7 @@ class Reach:
             private.require(private.Feature.COMPILED)
 
     def clear(self) -> None:
-        """Let go of all the user's objects."""
+        """Drop all references to the user's objects."""
         for held in (self.scopes, self.tensors, self.modules, self.training_state, self.channels):
             held.clear()
         self.functions = []
@@ -138,12 +139,12 @@ class Reach:
     ) -> None:
         self._queue += [Found(value, name, name, name in from_setup) for name, value in variables]
 
-    def _hear(self, words: Iterable[str]) -> None:
+    def _add_words(self, words: Iterable[str]) -> None:
         for word in set(words) - self.words:
             self.words.add(word)
             self._queue += self._unnamed.pop(word, [])
 
-    def _hear_devices(self, values: Iterable[object]) -> None:
+    def _add_device_names(self, values: Iterable[object]) -> None:
         self.words.update(str(value)[:20] for value in values if is_a(value, _DEVICE_NAMES))
 
     def _read(
@@ -152,10 +153,10 @@ class Reach:
         names = names_in(code)
         self.reads.update(names.reads)
         self._start(((n, namespace[n]) for n in names.reads if n in namespace), from_setup)
-        self._hear(names.words)
+        self._add_words(names.words)
         self.calls_forward |= "forward" in names.words and "super" not in names.words
 
-    def _offer(self, members: Mapping[str, Any], prefix: str) -> None:
+    def _follow_when_named(self, members: Mapping[str, Any], prefix: str) -> None:
         """Follow each member of a class or a Python module once some code names it."""
         for name, member in list(members.items()):
             found = Found(member, f"{prefix}.{name}", f"{prefix}.{name}")
@@ -166,7 +167,7 @@ class Reach:
         if type(value) is torch.nn.Parameter and id(value) not in self._known:
             return self._visit_parameter(found)
         if is_a(value, _DEVICE_NAMES):
-            return self._hear_devices([value])
+            return self._add_device_names([value])
         if is_a(value, type) and name in self.reads:  # Named in the code, which may build one.
             self._start([(f"{name}.__init__", vars(value).get("__init__"))])
         if type(value) in objects.PLAIN or id(value) in self.found or id(value) in self._known:
@@ -175,12 +176,12 @@ class Reach:
             return self._queue.append(found.inner("", target))
         if ownership.leads_to_a_thread(value) and not found.is_in_library:
             self.channels.append(value)
-        self.has_background_work |= ownership.is_at_work(value)
-        if value is session.clock or ownership.is_machinery(value):
+        self.has_background_work |= ownership.is_background_work(value)
+        if value is session.clock or ownership.is_infrastructure(value):
             return
         if ownership.is_model_state(value):
             found.is_in_model, found.is_in_running = True, False
-        if not (found.is_in_model or self._has_room_for(found)):
+        if not (found.is_in_model or self._fits_budget(found)):
             return
         self.found[id(value)] = found
         if is_a(value, torch.Tensor):
@@ -190,7 +191,7 @@ class Reach:
         elif is_a(value, types.FunctionType):
             self._visit_function(found)
         elif is_a(value, types.ModuleType):
-            self._offer(vars(value), name)
+            self._follow_when_named(vars(value), name)
         elif is_a(value, type):
             self._visit_class(value)
         elif not (
@@ -199,18 +200,18 @@ class Reach:
             self._visit_object(found)
 
     def _visit_parameter(self, found: Found) -> None:
-        """Most of what a large model holds, and none of the other questions applies to it."""
+        """A fast path, since parameters are most of what a large model holds."""
         if id(found.value) not in self.found:
             found.is_in_model = True
             self.found[id(found.value)] = found
             self._visit_tensor(found)
 
-    def _has_room_for(self, found: Found) -> bool:
+    def _fits_budget(self, found: Found) -> bool:
         cost = 1 + objects.length(found.value) // ITEMS_PER_OBJECT
-        if cost > self._room:
+        if cost > self._budget:
             self.unexamined.setdefault(found.root, found)
             return False
-        self._room -= cost
+        self._budget -= cost
         return True
 
     def _hold(self, holder: Found, parts: Iterable[tuple[str, Any]]) -> list[Found]:
@@ -228,7 +229,7 @@ class Reach:
         cls: Any = type(holder.value)
         is_library = objects.is_library_class(cls)
         if not holder.is_in_model:
-            self._hear_devices(attributes.values())
+            self._add_device_names(attributes.values())
         for found in self._hold(holder, ((f".{n}", part) for n, part in attributes.items())):
             found.holder = holder.value if holder.holder is None else holder.holder
             found.is_in_library |= is_library
@@ -270,9 +271,9 @@ class Reach:
         if is_a(value, dict):
             self._hold(found, (("", key) for key in list(dict.keys(value))))
             if not found.is_in_model and objects.length(value) <= MANY_ITEMS:
-                self._hear_devices(list(dict.values(value)))
+                self._add_device_names(list(dict.values(value)))
         items = objects.items_of(value)
-        if len(items) > max(self._room, MANY_ITEMS) and not found.is_in_model:
+        if len(items) > max(self._budget, MANY_ITEMS) and not found.is_in_model:
             self.unexamined.setdefault(found.root, found)
             rest = (pair for pair in items[MANY_ITEMS:] if is_a(pair[1], ownership.OWNERS))
             items = [*items[:MANY_ITEMS], *rest]
@@ -295,7 +296,7 @@ class Reach:
         self.has_compiled_code |= any(map(private.compiled_original, functions))
         is_the_users = any(not objects.is_library_file(f.__code__.co_filename) for f in functions)
         if is_the_users or not objects.is_library_class(cls):
-            self._offer(vars(cls), cls.__name__)
+            self._follow_when_named(vars(cls), cls.__name__)
 
     def _visit_function(self, found: Found) -> None:
         function, code = found.value, found.value.__code__

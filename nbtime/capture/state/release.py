@@ -1,7 +1,9 @@
 """Freeing the memory of tensors that only nbtime still holds, such as last step's gradients.
 
-Their bytes are in a copy by then, and their storages are shrunk to nothing until they go back.
-Reading such a tensor would end the process, so every reference to it must be accounted for.
+Their bytes have been copied by then, and their storages are resized to zero until they are
+restored. Reading such a tensor would crash the process, so every reference to it must be accounted
+for. That takes the garbage collector's view of references, not the named children of
+`objects.walk`.
 """
 
 import collections
@@ -28,7 +30,7 @@ def _references(objects: dict[int, object], key: int) -> int:
 
 
 def users(storage: torch.UntypedStorage) -> int:
-    """The tensors that share it."""
+    """The number of tensors that share a storage."""
     return int(_storage_use_count(private.storage_id(storage))) - 1
 
 
@@ -52,7 +54,7 @@ def _held_only_by(roots: Iterable[object]) -> Iterator[object]:
 def unused_storages(
     roots: Iterable[object], heeds_weak_references: bool
 ) -> list[torch.UntypedStorage]:
-    """Those that nothing can reach but through the roots, and that can be shrunk."""
+    """The storages that are reachable only through the roots, and that can be shrunk."""
     if not (_use_count and _storage_use_count):
         return []
     storages, counts = {}, collections.Counter[int]()
@@ -73,7 +75,7 @@ def unused_storages(
 
 
 def _can_shrink(storage: torch.UntypedStorage) -> bool:
-    """A captured CUDA graph uses addresses, and holds no reference."""
+    """Not if it is shared, or if a CUDA graph, which holds no references, may use its address."""
     if storage.device.type == "cuda":
         return storage.resizable() and not any(
             is_a(value, torch.cuda.CUDAGraph) for value in gc.get_objects()
@@ -81,11 +83,11 @@ def _can_shrink(storage: torch.UntypedStorage) -> bool:
     return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())
 
 
-class DropWatch:
-    """Tells quickly whether a reference to any of some tensors or their storages was dropped."""
+class DropWatcher:
+    """Detects cheaply that a reference to any of some tensors or their storages was dropped."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], only: Container[int] | None) -> None:
-        """Those on the storages in `only` are watched, or else the large ones."""
+        """Watch the tensors on the storages in `only`, or else the large ones."""
         with private_state.no_torch_functions():
             usual = filter(memory.is_usual, tensors if _use_count and _storage_use_count else ())
             pairs = [(t, storage) for t in usual for storage, _, _ in memory.extents(t)]

@@ -1,4 +1,4 @@
-"""The state of all that some code can reach, to compare with later and to put back."""
+"""The state of all that some code can reach, to compare with later and to restore."""
 
 from __future__ import annotations
 
@@ -26,15 +26,16 @@ SMALL_BYTES = 32 * 2**20
 #: checksum, and is copied when something may write to it.
 MEDIUM_BYTES = 256 * 2**20
 #: What torch and Python raise for an object that will not be read or written.
-_REFUSALS = (RuntimeError, TypeError, AttributeError, ValueError, MemoryError)
+_ACCESS_ERRORS = (RuntimeError, TypeError, AttributeError, ValueError, MemoryError)
 #: Records with the states to write to them.
-Changes = list[tuple[Record, State]]
+Writes = list[tuple[Record, State]]
 
 
 class Snapshot:
-    """Every record is compared. Those that are *owned* by a holder of tensors are put back.
+    """A set of records. All are compared, but only the *owned* ones are restored.
 
-    `earlier` is the snapshot from before the set-up, if this one is from after it.
+    A record is owned if its object holds a tensor or other state, or is part of one that does (see
+    ownership.py). `earlier` is the snapshot from before the set-up, if this one is from after it.
     """
 
     def __init__(self, store: Store, earlier: Snapshot | None = None) -> None:
@@ -47,7 +48,7 @@ class Snapshot:
         self.memory: dict[int, dict[tuple[int, int], Memory]] = {}
         self.nbytes = 0
         self.unexamined: dict[str, Found] = {}
-        #: Owned records that could not be put back.
+        #: Owned records that could not be restored.
         self.lost: set[Record] = set()
         #: Lazy modules, which are recorded only once they have been initialised.
         self.waiting: dict[int, Found] = {}
@@ -81,7 +82,7 @@ class Snapshot:
             for found in new:
                 try:
                     made = list(self._record(found, reach))
-                except _REFUSALS:
+                except _ACCESS_ERRORS:
                     made, self.unexamined[found.root] = [], found
                 self._records_of[id(found.value)] = made
                 new_memory += [r for r in made if isinstance(r, Memory) and r not in self.records]
@@ -90,11 +91,11 @@ class Snapshot:
             holders = {id(value): value for value in ownership.holders(reach.found.values())}
         owned_before = self._earlier._owned_ids if self._earlier else set()
         self.own([*holders.values(), *(f.value for f in new if id(f.value) in owned_before)])
-        # A class or a Python module goes back without the plain containers that it names.
+        # A class or a Python module is restored without the plain containers that it names.
         for record in self.records_of(f for f in new if is_a(f.value, type | types.ModuleType)):
             if not holders.keys().isdisjoint(map(id, record.saved)):
                 self.owned.add(record)
-        self._secure(list(dict.fromkeys(new_memory)))
+        self._copy_or_checksum(list(dict.fromkeys(new_memory)))
 
     def _record(self, found: Found, reach: Reach) -> Iterator[Record]:
         value = found.value
@@ -146,10 +147,10 @@ class Snapshot:
             self.waiting[id(module)] = found
             return
         if ownership.lives_outside_python(module):
-            yield python_objects.Named(module, private_state.plain_attributes_of(module))
+            yield python_objects.NamedAttributes(module, private_state.plain_attributes_of(module))
         else:
             yield python_objects.Attributes(module)
-        yield python_objects.Empties(list(ownership.empty_registries(module).values()))
+        yield python_objects.EmptyContainers(list(ownership.empty_registries(module).values()))
 
     def _memory_at(self, key: int, extent: memory.Extent) -> Memory:
         span, known = extent[1:], self.memory.setdefault(key, {})
@@ -161,15 +162,15 @@ class Snapshot:
             self.nbytes += known[span].nbytes
         return known[span]
 
-    def _secure(self, new: list[Memory]) -> None:
+    def _copy_or_checksum(self, new: list[Memory]) -> None:
         rest = []
-        for one in sorted((one for one in new if not one.is_secured), key=lambda one: one.nbytes):
+        for one in sorted((one for one in new if not one.has_baseline), key=lambda m: m.nbytes):
             if one.nbytes <= self._room_in_ram:
                 self._room_in_ram -= one.nbytes
                 one.take_copy()
             else:
                 rest.append(one)
-        # NumPy writes without an operator, so nothing would announce a write to an array.
+        # NumPy writes without an operator, so nothing would reveal a write to an array.
         arrays = [one for one in rest if is_a(self.records[one].value, numpy.ndarray)]
         for one in arrays:
             one.is_touched = True
@@ -193,20 +194,20 @@ class Snapshot:
             one.copy_to(self._store)
 
     def clear(self) -> None:
-        """Let go of the user's objects at once, whoever still has the snapshot."""
+        """Drop all references to the user's objects now, whoever still holds the snapshot."""
         for held in (self.found, self.records, self.owned, self.memory, self._records_of):
             held.clear()
         self.reaches, self.unexamined, self.lost, self.waiting = [], {}, set(), {}
 
     def forget(self, value: object) -> None:
-        """So that it can be added again as it is by then."""
+        """Remove an object's records, so that it can be added again in its later state."""
         self.found.pop(id(value), None)
         self._owned_ids.discard(id(value))
         for record in self._records_of.pop(id(value), ()):
             self.records.pop(record, None)
             self.owned.discard(record)
 
-    def let_go_of_gradients(self, storages: Container[int]) -> None:
+    def release_gradients(self, storages: Container[int]) -> None:
         """Keep only the copies of the gradients on these storages, which nothing else holds."""
         for record in [r for r in self.owned if isinstance(r, tensors.Gradient)]:
             gradient = record.saved[2]
@@ -225,7 +226,7 @@ class Snapshot:
                         owner.parts = [part for part in owner.parts if part is not gradient]
 
     def own(self, holders: Iterable[object]) -> None:
-        """Have these put back, with all that they held when they were recorded."""
+        """Mark these to be restored, with all that they held when they were recorded."""
         todo = [self.found[id(holder)] for holder in holders if id(holder) in self.found]
         while todo:
             found = todo.pop()
@@ -233,7 +234,7 @@ class Snapshot:
                 self._owned_ids.add(id(found.value))
                 self.owned.update(r for r in self._records_of[id(found.value)] if r.is_writable)
                 parts = map(self.found.get, map(id, found.parts))
-                todo += [part for part in parts if part and ownership.goes_with_its_holder(part)]
+                todo += [part for part in parts if part and ownership.is_restored_with_holder(part)]
 
     def records_of(self, found: Iterable[Found]) -> list[Record]:
         return [record for one in found for record in self._records_of[id(one.value)]]
@@ -246,8 +247,8 @@ class Snapshot:
         with private_state.no_torch_functions():
             return list(filter(_has_changed, among))
 
-    def to_put_back(self, among: Iterable[Record]) -> list[Record]:
-        """Those that changed. Giving a tensor its old data may reset its flags, so these follow."""
+    def to_restore(self, among: Iterable[Record]) -> list[Record]:
+        """The changed records, plus the flags that giving a tensor its old data may reset."""
         changed = self.changed(r for r in among if not isinstance(r, Memory) or r.has_copy)
         moved = self.records_of(self.records[r] for r in changed if isinstance(r, tensors.Layout))
         flags = (
@@ -255,26 +256,26 @@ class Snapshot:
         )
         return list(dict.fromkeys([*changed, *flags]))
 
-    def read(self, wanted: Iterable[Record]) -> Changes:
+    def read(self, wanted: Iterable[Record]) -> Writes:
         with private_state.no_torch_functions():
             return [(record, record.read()) for record in wanted]
 
-    def put_back(self, wanted: Iterable[Record]) -> None:
+    def restore(self, wanted: Iterable[Record]) -> None:
         self.write([(record, record.saved) for record in wanted])
 
-    def restore(self, wanted: Iterable[Record]) -> None:
-        """Put these back for good, and find the memory that changed with no copy."""
-        changed = self.to_put_back(wanted)
-        self.put_back(record for record in changed if not isinstance(record, tensors.Version))
+    def restore_finally(self, wanted: Iterable[Record]) -> None:
+        """Restore these for the last time, and mark as lost the memory that changed uncopied."""
+        changed = self.to_restore(wanted)
+        self.restore(record for record in changed if not isinstance(record, tensors.Version))
         self.lost.update(self.changed(self.uncopied()))
         for one in self.lost:
             if isinstance(one, Memory) and one.is_freed and one in self.records:
                 _make_readable(one, self.records[one].value)
         # A tensor that keeps its writes keeps their count, so that autograd still knows of them.
-        spoilt = set(self.records_of(self.records[r] for r in self.lost if isinstance(r, Memory)))
-        self.put_back(r for r in changed if isinstance(r, tensors.Version) and r not in spoilt)
+        kept = set(self.records_of(self.records[r] for r in self.lost if isinstance(r, Memory)))
+        self.restore(r for r in changed if isinstance(r, tensors.Version) and r not in kept)
 
-    def write(self, changes: Changes) -> None:
+    def write(self, changes: Writes) -> None:
         with private_state.no_torch_functions():
             # All new gradients are freed first, which leaves one block of memory for the old ones.
             for record, state in changes:
@@ -286,14 +287,14 @@ class Snapshot:
             for record, state in sorted(changes, key=_order):
                 try:
                     record.write(state)
-                except _REFUSALS:
+                except _ACCESS_ERRORS:
                     self.lost.add(record)
         if changes:
             torch.clear_autocast_cache()  # It holds casts of the weights as they were.
 
 
 def _make_readable(freed: Memory, tensor: torch.Tensor) -> None:
-    """Zeros are wrong, and so is an empty tensor, but reading freed memory ends the process."""
+    """Give a freed tensor zeros or no elements. Both are wrong, but reading it would segfault."""
     try:
         freed.write((torch.zeros((), dtype=torch.uint8, device="cpu"),))
     except RuntimeError:
@@ -308,7 +309,7 @@ def _order(change: tuple[Record, State]) -> int:
 def _has_changed(record: Record) -> bool:
     try:
         return record.has_changed()
-    except _REFUSALS:
+    except _ACCESS_ERRORS:
         return True
 
 

@@ -50,7 +50,7 @@ class Stored:
 
 
 class Store:
-    """All data is given as flat tensors of bytes, on any device."""
+    """Saves and loads flat tensors of bytes, from any device."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -65,7 +65,7 @@ class Store:
                 self._file.close()
 
     def require(self, nbytes: int) -> None:
-        """Refuse unless the file or RAM has room for so much more."""
+        """Raise unless the file or RAM has room for `nbytes` more."""
         if nbytes > max(self._room(), scratch.free_on_host() // 2):
             raise self._no_room(nbytes)
 
@@ -112,7 +112,7 @@ class Store:
     def _chunks(
         self, data: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, memoryview]]:
-        """Each piece of the data, with as much of the buffer as a tensor and as bytes."""
+        """Each chunk of the data, with as much of the buffer as a tensor and as bytes."""
         with private_state.plain_torch():
             staged = torch.frombuffer(self._buffer, dtype=torch.uint8)
         for chunk in data.split(CHUNK_BYTES):

@@ -1,4 +1,4 @@
-"""The notes on what code changed and nbtime did not put back."""
+"""The notes on what code changed and nbtime did not restore."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from nbtime.capture.torch_private import private_state
 from nbtime.notes import Code, Note
 
 MAX_NAMES = 20
-#: A longer way to an object is named by the variable that it starts from.
+#: A longer path to an object is named by the variable that it starts from.
 MAX_NAME = 60
 _SENTENCES = {
     Code.LOST: "Could not be put back: {}.",
@@ -25,7 +25,7 @@ _SENTENCES = {
 
 
 def name_of(record: Record, found: Found) -> str | None:
-    """The object, or its one attribute that changed. None if nothing that matters did."""
+    """The name of the object, or of its one changed attribute. None if no change matters."""
     name = found.name
     if isinstance(record, python_objects.Attributes):
         changed = [n for n in record.changed_names() if n not in private_state.COMPILERS_MARKS]
@@ -41,7 +41,7 @@ def name_of(record: Record, found: Found) -> str | None:
 
 
 def summary_of(names_by_root: dict[str, dict[str, None]]) -> list[str]:
-    """A few names stand as they are, and more as the variable that they are all in."""
+    """Up to two names for each variable; for more, the variable itself."""
     return [
         name
         for root, names in names_by_root.items()
@@ -59,7 +59,7 @@ class Unrestored:
             self._names[code].setdefault(found.root, {})[name] = None
 
     def add(self, snapshot: Snapshot, generators: Iterable[Record]) -> None:
-        """Call it once the snapshot has been restored, with the generators that were left."""
+        """Add what a restored snapshot left changed, and the generators that were not restored."""
         for found in filter(None, map(snapshot.records.get, snapshot.lost)):
             self._add(Code.LOST, found, found.name)
         for found in map(snapshot.records.__getitem__, generators):
@@ -73,7 +73,7 @@ class Unrestored:
                 self._add(Code.UNEXAMINED, found, root)
 
     def add_files(self, backups: Backups) -> None:
-        """Call it once the files have been put back."""
+        """Add the files that stay changed after the backups have been restored."""
         kept = map(_short_path, [*backups.new_paths(), *backups.appended_paths()])
         self._names[Code.FILES_KEPT].update((name, {name: None}) for name in kept)
         for path, copy in backups.lost.items():
@@ -91,7 +91,7 @@ class Unrestored:
 
 
 def _short_path(path: str) -> str:
-    """From the working folder, or else with its own folder alone: notes travel with exports."""
+    """The path from the working folder, or else its last two parts, since notes get exported."""
     here = os.path.join(os.path.realpath(os.curdir), "")
     if path.startswith(here) and here != os.sep:
         return path.removeprefix(here)

@@ -1,4 +1,4 @@
-"""The private torch names that remembering and restoring state needs. See private.py."""
+"""The private torch names needed to snapshot and restore state. See private.py."""
 
 import contextlib
 import contextvars
@@ -40,7 +40,7 @@ COMPILERS_MARKS = (
 COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
 #: The method that counts a tensor's references in C++. Without it nothing is freed early.
 USE_COUNT = Name("torch:Tensor._use_count")
-#: Whether a storage is in use by other tensors is asked of this function.
+#: The function that counts the references to a storage.
 STORAGE_USE_COUNT = Name("torch._C:_storage_Use_Count")
 #: The methods of torch's C++ classes that write to a path, which is their first argument.
 FILE_WRITERS = (
@@ -52,13 +52,13 @@ FILE_WRITERS = (
 
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """For work on plain tensors that none of the user's modes and transforms should see."""
+    """Disable the user's modes and transforms, for nbtime's own work on plain tensors."""
     with no_torch_functions(), _no_dispatch_modes(), _no_transforms():
         yield
 
 
 def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
-    """Those on its gradient, and those that follow its accumulation. Each is a dict or None."""
+    """A tensor's backward hooks and post-accumulate-grad hooks. Each is a dict or None."""
     return getattr(tensor, _HOOKS[0], None), getattr(tensor, _HOOKS[1], None)
 
 
@@ -66,7 +66,7 @@ _script_attributes = Name("torch._C:_jit_debug_module_iterators").get(None)
 
 
 def plain_attributes_of(module: torch.nn.Module) -> list[str]:
-    """Those that can be put back on a module whose state is in C++."""
+    """The names of the attributes that can be restored on a module whose state is in C++."""
     handle = vars(module).get("_c")
     if handle is None or _script_attributes is None:
         return ["training"]
@@ -74,7 +74,7 @@ def plain_attributes_of(module: torch.nn.Module) -> list[str]:
     return [name for name, value in pairs if isinstance(value, int | float | str)]
 
 
-# Settings that have no public way to be read. One that torch no longer has needs no putting back.
+# Settings that have no public way to be read. One that torch no longer has needs no restoring.
 
 is_nnpack_enabled: Callable[[], bool] = Name("torch._C:_get_nnpack_enabled").get(lambda: False)
 _default_device = Name("torch:_GLOBAL_DEVICE_CONTEXT")
@@ -105,7 +105,7 @@ def distribution_checks() -> tuple[bool, bool]:
 
 
 def set_distribution_checks(state: tuple[bool, bool]) -> None:
-    """The first `torch.compile` switches them off, once, and counts on that from then on."""
+    """Restore them, unless a first `torch.compile` has since turned them off and relies on it."""
     if state[1] == distribution_checks()[1]:
         torch.distributions.Distribution.set_default_validate_args(state[0])
 
@@ -115,7 +115,7 @@ def print_options() -> object:
 
 
 def global_hook_namespaces() -> list[dict[str, Any]]:
-    """Hooks for all modules and all optimizers are here, under names that start `_global_`."""
+    """The namespaces of the global module and optimizer hooks, whose names start `_global_`."""
     return [
         vars(sys.modules[name]) for name in ("torch.nn.modules.module", "torch.optim.optimizer")
     ]
@@ -129,7 +129,7 @@ def _override_reader(entry: Any) -> Callable[[], Any]:
 
 @functools.lru_cache(maxsize=1)
 def _config_entries(loaded_modules: int) -> list[tuple[Callable[[], Any], Any, tuple[Any, str]]]:
-    """How to read each, its default, and where it is."""
+    """Each config entry's reader, default and location. The argument is only a cache key."""
     kind = () if _not_overridden.is_missing else _config_class.get(())
     modules = (module for module in list(sys.modules.values()) if issubclass(type(module), kind))
     entries = ((m, name, entry) for m in modules for name, entry in vars(m)["_config"].items())

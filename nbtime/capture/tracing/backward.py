@@ -1,8 +1,9 @@
 """Finding the autograd nodes at which backward time passes from one module to another.
 
-The engine runs nodes in falling order of their numbers, so the nodes made between two marks run
-together. Only a node that is reached from another stretch can be the first of its own to run, and
-only those need a hook. The graph itself is not changed, so gradients stay bit-identical.
+A mark is autograd's sequence number at a switch between modules in forward. The engine runs nodes
+in falling order of that number, so the segment of nodes between two marks runs together. Only a
+node that is reached from another segment can be the first of its own to run, and only those need a
+hook. The graph itself is not changed, so gradients stay bit-identical.
 """
 
 import operator
@@ -16,14 +17,14 @@ from nbtime.capture.torch_private import private
 from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
 from nbtime.capture.tracing.thread_clock import NodeOwners
 
-#: So many marks are never trimmed, and no more than so many outlast a trim.
+#: Fewer marks than the first are never trimmed, and at most the second outlast a trim.
 FEW_MARKS, MAX_MARKS = 20_000, 200_000
 number_of = operator.methodcaller(private.NODE_NUMBER)
 
 
 @dataclass
 class Borders:
-    #: Nodes that start a stretch, each with the backward account of its maker.
+    #: Nodes that start a segment, each with the backward counter of its maker.
     starts: list[tuple[Any, TimeCounter]] = field(default_factory=list)
     #: How many of them, at the front, are roots.
     roots: int = 0
@@ -34,13 +35,14 @@ class Borders:
 
 
 def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
+    """The nodes at which backward enters a segment. A hot path, so it walks the graph itself."""
     leaf, owners = private.LEAF_NUMBER, marks.owners
     numbers = marks.numbers
     found, lowest = Borders(), leaf
     # Calling the method by its name takes less than half the time of `number_of`.
     starts, count, method = found.starts, len(numbers), private.NODE_NUMBER
     seen: set[int] = set()
-    # Nodes reached from another stretch, by number. A root counts as one.
+    # Nodes reached from another segment, by number. A root counts as one.
     entered = {number_of(root): root for root in roots}
     entered.pop(leaf, None)
     todo = list(entered)
@@ -101,7 +103,7 @@ class Trimmer:
         numbers, owners = self._marks.numbers, self._marks.owners
         if len(numbers) < self._limit:
             return
-        # A stretch in which no node was made owns nothing.
+        # A segment in which no node was made owns nothing.
         kept = [i for i in range(len(numbers) - 1) if numbers[i] < numbers[i + 1]]
         kept.append(len(numbers) - 1)
         in_use = bisect_right(kept, self._oldest_in_use, key=numbers.__getitem__) - 1
@@ -118,7 +120,7 @@ def _roots(value: object) -> set[Any]:
 
 
 def tag(inputs: object, outputs: object, marks: NodeOwners) -> bool:
-    """Put their owners on the nodes that one call made. Says whether it made any."""
+    """Tag the nodes that one call made with their owners. Returns whether it made any."""
 
     def is_marked(node: Any) -> bool:
         return 0 < bisect_right(marks.numbers, number_of(node)) < len(marks.numbers)
@@ -133,7 +135,7 @@ def tag(inputs: object, outputs: object, marks: NodeOwners) -> bool:
 def owners(
     roots: list[Any], maker_of: Callable[[int], TimeCounter | None], rest: TimeCounter
 ) -> Iterator[tuple[Any, TimeCounter]]:
-    """Every node of a graph with its backward account, by its tag or else by its number."""
+    """Every node of a graph with its backward counter, by its tag or else by its number."""
     for node in autograd_graph.nodes(roots):
         if (number := number_of(node)) != private.LEAF_NUMBER:
             owner = node.metadata.get(_KEY) or maker_of(number)

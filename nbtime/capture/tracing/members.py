@@ -50,7 +50,7 @@ def registered(module: torch.nn.Module, registry: str) -> list[tuple[str, Any]]:
 def walk(
     model: torch.nn.Module, is_closed: Callable[[torch.nn.Module], object] = lambda _: False
 ) -> Iterator[torch.nn.Module]:
-    """The model and each module under it, once, without the insides of closed ones."""
+    """The model and each module under it, once, without descending into closed ones."""
     todo, seen = [model], {id(model)}
     while todo:
         module = todo.pop()

@@ -118,7 +118,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_file_goes_back(writer, folder):
+def test_a_file_is_restored(writer, folder):
     before, originals = files_in(folder), (builtins.open, os.remove, io.FileIO, remove)
     assert measure(lambda: WRITERS[writer]("a.npy")).notes == []
     assert files_in(folder) == before

@@ -86,7 +86,7 @@ def nested(layout):
         ),
     ],
 )
-def test_any_kind_of_tensor_goes_back(make, write, read, size):
+def test_any_kind_of_tensor_is_restored(make, write, read, size):
     model = holding(make())
     before = read(model.held).clone()
     assert measure(lambda: write(model.held), repeat=1).notes == []
@@ -119,7 +119,7 @@ def test_quantizing_in_place_and_editing_a_graph_are_undone():
         assert_identical(model(x), expected)
 
 
-def test_a_parameter_that_was_swapped_goes_back(size):
+def test_a_parameter_that_was_swapped_is_restored(size):
     model = nn.Linear(2, 2)
     weight, before = model.weight, model.weight.clone().detach()
 
@@ -131,7 +131,7 @@ def test_a_parameter_that_was_swapped_goes_back(size):
     assert_identical(weight.detach(), before)
 
 
-def test_a_patched_class_goes_back():
+def test_a_patched_class_is_restored():
     model, forward = nn.ReLU(), nn.ReLU.forward
     measure(lambda: setattr(type(model), "forward", lambda self, x: x))
     assert nn.ReLU.forward is forward
@@ -155,7 +155,7 @@ def test_an_alias_of_a_model_that_the_code_does_not_name(size):
     assert_identical(model.state_dict(), before)
 
 
-def test_an_average_and_the_object_that_holds_it_go_back_whole():
+def test_an_average_and_the_object_that_holds_it_are_restored_whole():
     class Average:
         def __init__(self):
             self.model, self.updates = nn.Linear(1, 1), 0
@@ -175,7 +175,7 @@ def test_an_average_and_the_object_that_holds_it_go_back_whole():
     assert (average.updates, things.calls, timing.notes) == (0, 0, [])
 
 
-def test_closure_variables_and_class_members_that_hold_tensors_go_back():
+def test_closure_variables_and_class_members_that_hold_tensors_are_restored():
     class Cache:
         keys = torch.ones(1)
 
@@ -189,13 +189,13 @@ def test_closure_variables_and_class_members_that_hold_tensors_go_back():
     assert (hidden is first, total, Cache.keys.item()) == (True, 0, 1)
 
 
-def test_a_dict_goes_back_once_a_tensor_replaces_one_of_its_values():
+def test_a_dict_is_restored_once_a_tensor_replaces_one_of_its_values():
     best, seen = {"loss": 9.0, "weights": None}, {"calls": "many"}
     timing = measure(lambda: [best.update(loss=1.0, weights=torch.ones(1)), seen.update(x=best)])
     assert best == {"loss": 9.0, "weights": None} and timing.notes[0].topic == "seen"
 
 
-def test_an_iterator_goes_on_and_the_batches_that_it_gives_go_back(size):
+def test_an_iterator_goes_on_and_the_batches_that_it_gives_are_restored(size):
     data = torch.zeros(50, 2)
     batches = iter(data.unbind())
     (note,) = measure(lambda: next(batches).add_(1)).notes
@@ -306,7 +306,7 @@ def test_the_users_own_mode_and_the_fused_path_are_undisturbed(large):
     assert measure(count).notes == []
 
 
-def test_compiled_writes_go_back_and_nothing_compiles_twice(compiler, large):
+def test_compiled_writes_are_restored_and_nothing_compiles_twice(compiler, large):
     model, graphs = nn.Linear(2, 2).requires_grad_(False), []
     weight, backend = model.weight.clone(), torch._dynamo.lookup_backend("aot_eager")
     update = torch.compile(
@@ -405,7 +405,7 @@ def test_closures_files_generators_and_caches_are_named():
     assert set(note.topic.split(", ")) == {"count", "file", "lazy", "cached", "recent"}
 
 
-def test_a_data_frame_goes_back():
+def test_a_data_frame_is_restored():
     frame = pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]})
     assert measure(lambda: [frame.a.sum(), frame.index.is_unique, frame.T]).notes == []
     assert measure(lambda: [frame.at.__setitem__((0, "a"), 5), frame.pop("b")]).notes == []
@@ -490,7 +490,7 @@ def switches():
         lambda: nn.modules.module.register_module_forward_hook(print),
     ],
 )
-def test_a_process_wide_setting_goes_back(change):
+def test_a_process_wide_setting_is_restored(change):
     before, during = switches(), []
 
     def work():
@@ -502,14 +502,14 @@ def test_a_process_wide_setting_goes_back(change):
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
-def test_the_newer_precision_switches_go_back():
+def test_the_newer_precision_switches_are_restored():
     before = switches()
     measure(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"))
     measure(lambda: setattr(torch.backends, "fp32_precision", "ieee"))
     assert switches() == before and torch.backends.cuda.matmul.fp32_precision == "none"
 
 
-def test_rarer_holders_of_state_go_back():
+def test_rarer_holders_of_state_are_restored():
     model, norm, generator = nn.Module(), nn.BatchNorm1d(1), numpy.random.default_rng(0)
     model.local, model.weak = threading.local(), weakref.WeakKeyDictionary()
     model.numbers, model.things = array.array("i", [0]), numpy.array([0, None])

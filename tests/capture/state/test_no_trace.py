@@ -57,7 +57,7 @@ def test_a_model_that_reading_cannot_find_is_caught_as_it_runs(tool, size):
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_state_is_back_after_an_error_or_interrupt(error, size):
+def test_state_is_restored_after_an_error_or_interrupt(error, size):
     training, calls = Training(), []
 
     def step():
@@ -132,7 +132,7 @@ def set_row(model):
         lambda model: model.reset_parameters(),
     ],
 )
-def test_weights_written_with_no_backward_are_put_back(write, size):
+def test_weights_written_with_no_backward_are_restored(write, size):
     model = nn.Linear(2, 2).requires_grad_(False)
     weight = model.weight.clone()
     nbtime.measure(lambda: [cost(10), write(model)])
@@ -150,7 +150,7 @@ def test_training_on_another_thread_is_not_undone():
     assert ours.scheduler.last_epoch == 1
 
 
-def test_a_write_inside_a_library_is_put_back(size):
+def test_a_write_inside_a_library_is_restored(size):
     model = nn.Embedding(4, 4, max_norm=0.1)
     weight = model.weight.clone()
     assert nbtime.measure(lambda: [cost(10), model(torch.tensor([1]))]).notes == []
@@ -210,7 +210,7 @@ def test_what_the_set_up_changes_is_undone_too():
     assert_identical(model.weight, weight)
 
 
-def test_a_cache_and_its_length_go_back_together():
+def test_a_cache_and_its_length_are_restored_together():
     class Cached(nn.Module):
         def __init__(self):
             super().__init__()
@@ -227,7 +227,7 @@ def test_a_cache_and_its_length_go_back_together():
     assert (model.length, len(model.table)) == (1, 1)
 
 
-def test_an_operand_written_in_place_goes_back_unless_once_is_given(size):
+def test_an_operand_written_in_place_is_restored_unless_once_is_given(size):
     x, out, array = torch.zeros(2), torch.zeros(2), numpy.zeros(4)
 
     def write():
@@ -286,8 +286,8 @@ def test_another_threads_draws_go_on(kind, draws_too):
     assert len(set(theirs)) == len(theirs) and "another thread" in " ".join(sweep.notes)
 
 
-def test_random_state_goes_back_beside_a_thread_that_draws_nothing(monkeypatch):
-    monkeypatch.setattr(randomness, "LISTEN_S", 2.0)  # for a busy machine
+def test_random_state_is_restored_beside_a_thread_that_draws_nothing(monkeypatch):
+    monkeypatch.setattr(randomness, "WATCH_S", 2.0)  # for a busy machine
     before = torch.get_rng_state()
     with in_the_background(int):
         timing = nbtime.measure(lambda: [cost(5), time.sleep(0.005), torch.rand(1)], repeat=2)

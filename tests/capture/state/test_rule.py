@@ -337,7 +337,7 @@ def test_each_alias_past_the_copy_limit(alias):
 
 
 @pytest.mark.parametrize("name", OF_MODELS)
-def test_each_change_is_a_change_and_goes_back(name):
+def test_each_change_is_a_change_and_is_restored(name):
     job, _ = make_job()
     before = describe(job.owned)
     OF_MODELS[name](job.owned)
@@ -345,13 +345,13 @@ def test_each_change_is_a_change_and_goes_back(name):
     check(of_models=[name], place="variant")
 
 
-def test_the_check_fails_when_nothing_is_put_back(monkeypatch):
+def test_the_check_fails_when_nothing_is_restored(monkeypatch):
     monkeypatch.setattr(snapshot.Snapshot, "write", lambda self, changes: None)
     with pytest.raises(AssertionError):
         check(writes=[("buffer", "data")])
 
 
-def test_the_check_fails_when_files_are_not_put_back(monkeypatch):
+def test_the_check_fails_when_files_are_not_restored(monkeypatch):
     monkeypatch.setattr(backups.Backups, "restore", lambda self: None)
     with pytest.raises(AssertionError):
         check(of_files=["save"])

@@ -195,7 +195,7 @@ def test_lora_with_its_step_and_a_merge(tool, size):
     assert_no_trace(make, tool)
 
 
-def test_a_resized_vocabulary_goes_back_with_its_configuration(size):
+def test_a_resized_vocabulary_is_restored_with_its_configuration(size):
     model, ids = tiny_gpt2().eval(), torch.arange(8)[None]
     before = model(ids).logits, model.config.to_dict(), model.config._attn_implementation
 

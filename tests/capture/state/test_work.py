@@ -233,9 +233,9 @@ def test_late_writes_and_random_draws_stay_with_their_variant():
 
 
 def test_every_sample_of_several_variants_follows_a_switch(monkeypatch):
-    order, take_back = [], StateGuard._take_back
+    order, switch_out = [], StateGuard._switch_out
     monkeypatch.setattr(
-        StateGuard, "_take_back", lambda *a, **k: order.append("switch") or take_back(*a, **k)
+        StateGuard, "_switch_out", lambda *a, **k: order.append("switch") or switch_out(*a, **k)
     )
     variants = {name: lambda: order.append("call") or cost(5) for name in "ab"}
     nbtime.sweep(variants, number=1, repeat=9)
@@ -243,9 +243,9 @@ def test_every_sample_of_several_variants_follows_a_switch(monkeypatch):
 
 
 def test_the_call_after_a_switch_is_no_sample(monkeypatch):
-    take_back = StateGuard._take_back
+    switch_out = StateGuard._switch_out
     monkeypatch.setattr(
-        StateGuard, "_take_back", lambda *a, **k: globals().update(COLD=1) or take_back(*a, **k)
+        StateGuard, "_switch_out", lambda *a, **k: globals().update(COLD=1) or switch_out(*a, **k)
     )
     sweep = nbtime.sweep(dict.fromkeys("ab", lambda: cost(2 + globals().pop("COLD", 0))), repeat=6)
     assert medians(sweep) == [2, 2]

@@ -1,4 +1,4 @@
-"""Reading two tensors of one shape side by side, in pieces far smaller than either."""
+"""Reading two tensors of one shape side by side, in chunks far smaller than either."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbtime.capture.core.storages import sparse_parts
 
-#: A piece is this fraction of its tensor, within these bounds on its elements.
+#: A chunk is this fraction of its tensor, within these bounds on its elements.
 PIECES, MIN_PIECE, MAX_PIECE = 256, 2**12, 2**16
 #: Entries in no common order are read in several passes. A prime spreads rows and diagonals evenly.
 PASS_COUNTS = (1, 3, 7, 11, 19, 37, 67, 131)
@@ -31,7 +31,7 @@ def stored(tensor: Tensor) -> Tensor:
     return sparse_parts(tensor)[-1] if is_sparse(tensor) else tensor
 
 
-def _piece_size(tensor: Tensor) -> int:
+def _chunk_size(tensor: Tensor) -> int:
     return min(max(tensor.numel() // PIECES, MIN_PIECE), MAX_PIECE)
 
 
@@ -46,9 +46,9 @@ def _views(tensor: Tensor, size: int) -> Iterator[Tensor]:
             yield tensor[start : start + size // row]
 
 
-def pieces(tensor: Tensor) -> Iterator[Tensor]:
+def split(tensor: Tensor) -> Iterator[Tensor]:
     """A strided tensor's elements in order, as flat tensors on the host."""
-    for view in _views(tensor, _piece_size(tensor)):
+    for view in _views(tensor, _chunk_size(tensor)):
         yield (view.dequantize() if view.is_quantized else view).cpu().reshape(-1)
 
 
@@ -58,19 +58,19 @@ def _count(start: int, stop: int) -> Tensor:
 
 def _strided_entries(tensor: Tensor) -> Iterator[_Entries]:
     start = 0
-    for piece in pieces(tensor):
-        yield _count(start, start + len(piece)), piece
-        start += len(piece)
+    for chunk in split(tensor):
+        yield _count(start, start + len(chunk)), chunk
+        start += len(chunk)
 
 
 def _coordinate_entries(tensor: Tensor) -> Iterator[_Entries]:
     indices, values = sparse_parts(tensor)
     width = math.prod(values.shape[1:])
-    for places, piece in _strided_entries(values):
+    for places, chunk in _strided_entries(values):
         entry, positions = (places // width).to(indices.device), torch.zeros_like(places)
         for size, coordinates in zip(tensor.shape, indices, strict=False):
             positions = positions * size + coordinates[entry].cpu()
-        yield positions * width + places % width, piece
+        yield positions * width + places % width, chunk
 
 
 def _compressed_entries(tensor: Tensor) -> Iterator[_Entries]:
@@ -81,16 +81,16 @@ def _compressed_entries(tensor: Tensor) -> Iterator[_Entries]:
     depth = math.prod(dense)
     block_row, block = wide * depth, tall * wide * depth
     for number, batch in enumerate(numpy.ndindex(*plain.shape[:-1])):
-        for places, piece in _strided_entries(values[batch]):
+        for places, chunk in _strided_entries(values[batch]):
             entry, inside = (places // block).to(plain.device, plain.dtype), places % block
             major = torch.searchsorted(starts[batch], entry, right=True).cpu() - 1
             minor = plain[batch][entry].cpu().long()
             row, column = (major, minor) if tensor.layout in _BY_ROW else (minor, major)
             row = number * rows + row * tall + inside // block_row
-            yield row * columns * depth + column * block_row + inside % block_row, piece
+            yield row * columns * depth + column * block_row + inside % block_row, chunk
 
 
-def _entries_of_pass(tensor: Tensor, turn: int, passes: int) -> _Entries:
+def _entries_of_pass(tensor: Tensor, index: int, passes: int) -> _Entries:
     if not is_sparse(tensor):
         entries = _strided_entries(tensor)
     elif tensor.layout == torch.sparse_coo:
@@ -99,7 +99,7 @@ def _entries_of_pass(tensor: Tensor, turn: int, passes: int) -> _Entries:
         entries = _compressed_entries(tensor)
     kept_positions, kept_values = [], []
     for positions, values in entries:
-        (keep,) = torch.where(positions % passes == turn)
+        (keep,) = torch.where(positions % passes == index)
         kept_positions.append(positions[keep])
         kept_values.append(values[keep])
     return torch.cat(kept_positions), torch.cat(kept_values)
@@ -118,9 +118,9 @@ def _pass_count(first: Tensor, second: Tensor) -> int:
 
 def _pairs_by_position(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     passes = _pass_count(first, second)
-    for turn in range(passes):
-        ours, our_values = _entries_of_pass(first, turn, passes)
-        theirs, their_values = _entries_of_pass(second, turn, passes)
+    for index in range(passes):
+        ours, our_values = _entries_of_pass(first, index, passes)
+        theirs, their_values = _entries_of_pass(second, index, passes)
         positions, slots = torch.cat([ours, theirs]).unique(return_inverse=True)
         yield (
             our_values.new_zeros(len(positions)).index_add_(0, slots[: len(ours)], our_values),
@@ -144,5 +144,5 @@ def _are_stored_alike(first: Tensor, second: Tensor) -> bool:
 def pairs(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Flat host tensors of corresponding elements, leaving out those that neither stores."""
     if _are_stored_alike(first, second):
-        return zip(pieces(stored(first)), pieces(stored(second)), strict=True)
+        return zip(split(stored(first)), split(stored(second)), strict=True)
     return _pairs_by_position(first, second)

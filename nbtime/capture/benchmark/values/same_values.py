@@ -105,7 +105,7 @@ def arithmetic_epsilon(words: Set[str], is_on_gpu: bool) -> float:
 def contents(
     value: object, epsilon: float = 0.0, dtypes: Iterable[torch.dtype] = ()
 ) -> Contents | None:
-    """None for a value that holds nothing to compare. `dtypes` are of the code's own tensors."""
+    """What there is to compare in a value, or None. `dtypes` are of the code's own tensors."""
     if isinstance(value, str | bytes):
         return Contents([], value)
     if isinstance(value, torch.nn.Module):
@@ -158,7 +158,7 @@ def difference(expected: Contents, actual: Contents) -> str | None:
 
 
 def _plain_difference(expected: Contents, actual: Contents, epsilon: float) -> str | None:
-    """A float is taken to come from `.item()` of a tensor like those beside it."""
+    """Compare plain items. A float is taken to be `.item()` of a tensor like those beside it."""
     dtypes = {p.dtype for p in (*expected.parts, *actual.parts) if isinstance(p, Tensor)}
     floats = [torch.float32, *(dtype for dtype in dtypes if dtype.is_floating_point)]
     tolerance = max(epsilon, *(torch.finfo(dtype).eps for dtype in floats)) ** 0.5
@@ -183,16 +183,16 @@ def _part_difference(epsilon: float, expected: _Part, actual: _Part) -> str | No
 
 
 def _mean_magnitude(tensor: Tensor, wide: torch.dtype) -> float:
-    """Without a lowest value that is repeated, such as that which fills a mask."""
+    """The mean absolute value, ignoring a repeated negative minimum such as a mask's fill value."""
     total, count, lowest, repeats = 0.0, 0, 0.0, 0
-    for piece in chunks.pieces(chunks.stored(tensor)):
-        piece = piece.to(wide).nan_to_num(0, 0, 0) if not wide.is_complex else piece.to(wide).abs()
-        if piece.numel() and (least := float(piece.min())) < lowest:
+    for chunk in chunks.split(chunks.stored(tensor)):
+        chunk = chunk.to(wide).nan_to_num(0, 0, 0) if not wide.is_complex else chunk.to(wide).abs()
+        if chunk.numel() and (least := float(chunk.min())) < lowest:
             total, count, lowest, repeats = total - lowest * repeats, count + repeats, least, 0
-        is_lowest = (piece == lowest) & (lowest < 0)
+        is_lowest = (chunk == lowest) & (lowest < 0)
         repeats += (here := int(is_lowest.sum()))
-        total += float(piece.abs().nan_to_num_(0, 0, 0).masked_fill_(is_lowest, 0).sum())
-        count += piece.numel() - here
+        total += float(chunk.abs().nan_to_num_(0, 0, 0).masked_fill_(is_lowest, 0).sum())
+        count += chunk.numel() - here
     if repeats == 1 or not count:
         total, count = total - lowest * repeats, count + repeats
     return total / max(count, 1)

@@ -20,7 +20,7 @@ from nbtime.capture.torch_private import private, private_state
 MAX_OBJECTS = 500_000
 MAX_DEPTH = 16
 #: No expression leads into these, so what they hold goes by their own name.
-_SEALED: tuple[type, ...] = (
+_OPAQUE: tuple[type, ...] = (
     *(types.GeneratorType, types.MethodType, types.FrameType, types.TracebackType, memoryview),
     *(functools.partial, type(functools.cache(len)), BaseException, types.BuiltinMethodType),
 )
@@ -39,7 +39,7 @@ def _inside(value: Any, name: str, is_exact: bool) -> Iterator[_Step]:
         yield from ((key, name, False) for key in list(dict.keys(value)) if type(key) is not str)
     elif objects.is_a(value, torch.Tensor):
         yield from ((hooks, name, False) for hooks in private_state.tensor_hooks(value))
-    elif objects.is_a(value, _SEALED) or python_objects.is_built_in_iterator(value):
+    elif objects.is_a(value, _OPAQUE) or python_objects.is_built_in_iterator(value):
         yield from ((part, name, False) for part in gc.get_referents(value))
     parts = objects.children(value, None)
     if objects.is_a(value, type) and not objects.is_library_class(value):
@@ -91,7 +91,7 @@ def _with_graphs(
 def find(
     wanted: Set[int], variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
 ) -> dict[int, str]:
-    """For each wanted storage, the shortest way to it. `on_graph` hears of each graph searched."""
+    """The shortest path to each wanted storage. `on_graph` is called with each graph's root."""
     found: dict[int, str] = {}
     for name, tensor in _with_graphs(variables, on_graph) if wanted else ():
         for _, storage in storages_of(tensor):

@@ -61,7 +61,7 @@ def _tensors(items: Iterable[Any]) -> list[torch.Tensor]:
 
 
 class AllocationWatch(private.DispatchMode):
-    """Logs until the session's undo scope ends. The tracer says which module is running."""
+    """Logs allocations until the session's undo scope ends, by the tracer's current module."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class AllocationWatch(private.DispatchMode):
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: RawStack = ()
-        #: Each account's place, and the number of its site for each stack.
+        #: Each counter's place, and the number of its site for each stack.
         self._sites: dict[TimeCounter, tuple[Place, dict[RawStack, int]]] = {}
         self._live, self._dropped = self._totals.live, dropped
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
@@ -110,7 +110,7 @@ class AllocationWatch(private.DispatchMode):
         self._start += self._clock()
 
     def _run_uncompiled(self, undo: Undo) -> None:
-        """A compiled function first called under a dispatch mode would otherwise stay eager."""
+        """Force eager mode. A compiled function first called under a dispatch mode stays eager."""
         place, stance = private.stance_place()
         undo.keep_item(place, stance)
         torch.compiler.set_stance("force_eager")
@@ -156,7 +156,7 @@ class AllocationWatch(private.DispatchMode):
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
         if kind == _MAYBE_NEW and not types and type(result) is torch.Tensor and is_dense(result):
-            # Most operators give one new dense tensor, and can do without the general way.
+            # Most operators give one new dense tensor, and can do without the general path.
             storage = result.untyped_storage()
             key, references = private.storage_id_and_references(storage)
             if references == 1 and key not in self._live and id(result) not in map(id, args):

@@ -10,7 +10,7 @@ import torch
 from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.storages import storages_of
 from nbtime.capture.profilers.memory import saved_tensors
-from nbtime.capture.profilers.memory.peaks import Live, Totals
+from nbtime.capture.profilers.memory.peaks import LiveStorage, Totals
 from nbtime.capture.profilers.places import place_of
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private, private_state
@@ -20,13 +20,13 @@ from nbtime.results.allocations import ROLES, Pass, Role
 from nbtime.results.operators import Phase
 
 MAX_PASSES = 10_000
-#: So many autograd nodes are remembered as looked at.
+#: The most autograd nodes that are remembered as visited.
 MAX_NODES = 200_000
-_RANKS = {role: rank for rank, role in enumerate(ROLES)}
+_PRIORITIES = {role: position for position, role in enumerate(ROLES)}
 
 
-def _give(live: Live, role: Role) -> None:
-    if _RANKS[role] < _RANKS[live.role]:
+def _assign_role(live: LiveStorage, role: Role) -> None:
+    if _PRIORITIES[role] < _PRIORITIES[live.role]:
         live.role = role
         if live.entry:
             live.entry.role = role
@@ -56,14 +56,14 @@ def _packed_bytes(module: torch.nn.Module) -> int:
 
 
 class MemoryRoles:
-    """A tracer's `Watcher`. It keeps no tensor alive."""
+    """A tracer's `Watcher` that gives each storage its role. It keeps no tensor alive."""
 
     def __init__(self, totals: Totals, tracer: StatementTracer, clock: Callable[[], float]) -> None:
         self._totals, self._tracer, self._clock = totals, tracer, clock
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         #: The gradients from before the code ran.
-        self._old_gradients: list[Live] = []
+        self._old_gradients: list[LiveStorage] = []
         self._packed: dict[int, torch.UntypedStorage] = {}
         self._seen_nodes: set[int] = set()
         self._first_node = private.next_node_number()
@@ -71,7 +71,9 @@ class MemoryRoles:
         self.passes: list[Pass] = []
         self.on_backward: Callable[[], None] | None = None
 
-    def _count(self, found: Iterable[Any], role: Role, arrives_now: bool = False) -> list[Live]:
+    def _count(
+        self, found: Iterable[Any], role: Role, arrives_now: bool = False
+    ) -> list[LiveStorage]:
         """Give the tensors' storages a role. Those that the log has not seen made are residents."""
         counted, totals = [], self._totals
         for tensor in found:
@@ -82,11 +84,11 @@ class MemoryRoles:
                     live = totals.add_resident(storage, key, role, is_new)
                 if live:
                     counted.append(live)
-                    _give(live, role)
+                    _assign_role(live, role)
         return counted
 
     def _was_there_before(self, storage: torch.UntypedStorage) -> bool:
-        """For an input. Borrowed memory, or a later batch, may have come unseen during the run."""
+        """Whether an input predates the run. Borrowed memory or a later batch may not."""
         return storage.resizable() and len(self.passes) <= 1
 
     def _count_leaves(self, found: list[torch.Tensor], role: Role, now: bool = False) -> None:
@@ -95,12 +97,12 @@ class MemoryRoles:
         self._leaves.update((id(leaf), leaf) for leaf in new)
         self._old_gradients += [live for live in self._count_gradients(new) if not live.site]
 
-    def _count_gradients(self, leaves: Iterable[torch.Tensor]) -> list[Live]:
+    def _count_gradients(self, leaves: Iterable[torch.Tensor]) -> list[LiveStorage]:
         gradients = (autograd_graph.gradient_of(leaf) for leaf in leaves)
         return self._count((one for one in gradients if one is not None), "gradients")
 
-    def _look_at_gradients(self) -> None:
-        """An old gradient that was dropped counts as freed, though nbtime may hold it."""
+    def _update_gradients(self) -> None:
+        """Count new gradients, and count dropped old ones as freed, though nbtime may hold them."""
         current = {live.key for live in self._count_gradients(list(self._leaves.values()))}
         for live in self._old_gradients:
             if live.key not in current and live.role == "gradients":
@@ -123,7 +125,7 @@ class MemoryRoles:
         self._count([*buffers, *(t for t in others if not self._is_logged(t))], "buffers")
 
     def _count_packed(self, module: torch.nn.Module) -> None:
-        """Quantized weights are inside C++ objects. A storage with no memory stands for each."""
+        """Count quantized weights, which are inside C++ objects. A meta storage stands for each."""
         for packed in vars(module).values():
             if objects.is_a(packed, private.SCRIPT_OBJECT) and id(packed) not in self._packed:
                 with private_state.plain_torch():
@@ -133,9 +135,9 @@ class MemoryRoles:
                     )
                 key = private.storage_id(stand_in)
                 if live := self._totals.add_resident(stand_in, key, "parameters", False, "cpu"):
-                    _give(live, "parameters")
+                    _assign_role(live, "parameters")
 
-    def _known(self, tensor: torch.Tensor) -> list[Live]:
+    def _known(self, tensor: torch.Tensor) -> list[LiveStorage]:
         keys = (private.storage_id(storage) for _, storage in storages_of(tensor))
         return list(filter(None, map(self._totals.live.get, keys)))
 
@@ -168,14 +170,17 @@ class MemoryRoles:
                 self._count_leaves([tensor], "inputs", arrive_now)
 
     def count_operands(self, operands: list[torch.Tensor]) -> None:
-        """Those from outside the log are inputs. A scalar is most often a Python number."""
+        """Count unlogged operands as inputs, except scalars, which are mostly Python numbers."""
         if operands:
             with private_state.no_torch_functions():
                 outside = (t for t in operands if t.dim() and not self._is_logged(t))
                 self._count_given(outside, arrive_now=True)
 
     def count_saved(self, roots: Iterable[Any]) -> None:
-        """A storage that several nodes keep belongs to the first. An older graph is resident."""
+        """Count what a graph saved for backward as activations.
+
+        A storage that several nodes saved belongs to the first. An older graph is resident.
+        """
         nodes, leaves, seen = [], [], self._seen_nodes
         for node in autograd_graph.nodes(roots, where=lambda n: backward.number_of(n) not in seen):
             if (number := backward.number_of(node)) == private.LEAF_NUMBER:
@@ -198,9 +203,9 @@ class MemoryRoles:
     def _count_kept(self, kept: list[torch.Tensor], node_number: int) -> None:
         for tensor in kept:
             for live in self._known(tensor):
-                if live.saver or _RANKS[live.role] < _RANKS["inputs"]:
+                if live.saver or _PRIORITIES[live.role] < _PRIORITIES["inputs"]:
                     continue
-                _give(live, "activations")
+                _assign_role(live, "activations")
                 if maker := self._tracer.maker_of(node_number):
                     self._totals.saved(live, place_of(maker))
 
@@ -224,13 +229,13 @@ class MemoryRoles:
         if model is not None and id(model) not in self._owners:
             self._count_model(model)
         if self._old_gradients:
-            self._look_at_gradients()
+            self._update_gradients()
         given = (tensor for _, tensor in objects.tensors_in(arguments))
         self._count_given((t for t in given if self._is_input(t)), arrive_now=True)
         self._starts("forward")
 
     def _is_input(self, tensor: torch.Tensor) -> bool:
-        """What one model hands to the next is none, and nor is what a loss is given."""
+        """Whether it is an input, as opposed to what a model passes to the next one or a loss."""
         is_first_call = not self.passes or self.passes[-1].phase != "forward"
         return not self._is_logged(tensor) or (is_first_call and tensor.is_leaf)
 
@@ -242,13 +247,13 @@ class MemoryRoles:
         if self.on_backward:
             self.on_backward()
         if self._old_gradients:
-            self._look_at_gradients()
+            self._update_gradients()
         self.count_saved(roots)
         self._starts("backward")
 
     def backward_ended(self) -> None:
         self._ends("backward")
-        self._look_at_gradients()
+        self._update_gradients()
 
     def step_starts(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) not in self._owners:

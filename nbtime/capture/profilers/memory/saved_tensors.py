@@ -29,7 +29,7 @@ def _expand(value: Any, depth: int) -> list[objects.Visit]:
 
 
 def kept_by(node: Any, seen: dict[int, object]) -> list[torch.Tensor]:
-    """`seen` spares looking again at a hook that many nodes share."""
+    """The tensors that a node keeps alive. `seen` avoids searching a shared hook again."""
     cls: Any = type(node)
     found, indirect = [], []
     for name in _saved_attributes(cls):

@@ -1,4 +1,4 @@
-"""Copies of the files that timed code is about to overwrite or delete, and putting them back."""
+"""Copies of the files that timed code is about to overwrite or delete, and restoring them."""
 
 import contextlib
 import os
@@ -60,20 +60,20 @@ def _starts_with(path: str, other: str) -> bool:
 
 
 class Backups:
-    """All paths are absolute. The copies have names, so that they outlive a killed process."""
+    """Backups by absolute path. The copies are named files, so they outlive a killed process."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._folder: str | None = None
         self._room = MAX_BYTES
-        #: The files that could not be put back, each with the path of its copy.
+        #: The files that could not be restored, each with the path of its copy.
         self.lost: dict[str, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
     def note(self, path: str) -> None:
-        """Before a path is created or appended to."""
+        """Record a path's status before it is created or appended to."""
         if path not in self._entries:
             self._entries[path] = _Entry(_status(path))
 
@@ -82,11 +82,11 @@ class Backups:
         return entry is not None and (entry.status is None or entry.kept is not None)
 
     def keep_tree(self, path: str) -> None:
-        """Before a file or a whole folder is deleted, moved or replaced."""
+        """Back up a file or a whole folder before it is deleted, moved or replaced."""
         self._keep(list(_tree(path)))
 
     def keep(self, path: str, was_open: bool = False) -> None:
-        """Before a file is overwritten."""
+        """Back up a file before it is overwritten."""
         self._keep([path])
         self._entries[path].was_open = was_open
 
@@ -141,12 +141,12 @@ class Backups:
         return any(one.status and not _status(path) for path, one in self._entries.items())
 
     def new_paths(self) -> list[str]:
-        """Without those inside a new folder."""
+        """The paths that the code created, without those inside a new folder."""
         new = (path for path, entry in self._entries.items() if entry.status is None)
         return [path for path in new if _status(path) and not self._is_in_new_folder(path)]
 
     def appended_paths(self) -> list[str]:
-        """Call it once the rest is put back."""
+        """The files that have grown. Call it after `restore`."""
         pairs = ((path, entry.status, _status(path)) for path, entry in self._entries.items())
         return [
             path
@@ -159,7 +159,7 @@ class Backups:
             entry.is_of_a_first_call = True
 
     def hide_new_paths(self) -> None:
-        """`close` brings back those of a first call. The others are the work of the repeats."""
+        """Remove new paths. A first call's are only moved away, and `close` brings them back."""
         for path in self.new_paths():
             if (entry := self._entries[path]).is_of_a_first_call:
                 entry.moved_to = self._place_for(f"{os.sep}new{path}")

@@ -28,11 +28,11 @@ _IN_USER_CACHE = ("huggingface", "torch", "torch_extensions", "matplotlib", "pip
 #: These modules manage files of their own, on whichever thread.
 _MANAGERS = ("logging.handlers", "filelock", "importlib", "torch._inductor", "triton")
 #: Seconds to wait at the end for the code's threads, and if one of them was seen to write a file.
-PATIENCE_S, PATIENCE_FOR_WRITERS_S = 1.0, 10.0
+TIMEOUT_S, WRITER_TIMEOUT_S = 1.0, 10.0
 _OPEN_FILES = (io.TextIOWrapper, io.BufferedRandom, io.BufferedWriter, io.FileIO)
 
 
-def _is_left_alone(path: str) -> bool:
+def _is_ignored(path: str) -> bool:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folders = [
         *filter(None, map(os.environ.get, _CACHE_VARIABLES)),
@@ -57,7 +57,7 @@ def _frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def _is_a_managers_write() -> bool:
+def _is_library_managed() -> bool:
     for frame in _frames():
         if not objects.is_library_file(frame.f_code.co_filename):
             return False
@@ -83,7 +83,7 @@ def _absolute(access: Access) -> str | None:
 
 
 class FileGuard:
-    """`paused` keeps a copy out of every time, and the guard to one thread at once."""
+    """Backs files up before the code writes them. `paused` stops the clock and takes a lock."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class FileGuard:
         writers.patch_in(self._patches, holders)
 
     def start_layer(self, reaches: list[Reach], namespace: object) -> None:
-        """This must come before the reaches' snapshot, which would take a patch for a change."""
+        """Start new backups. Call it before the snapshot, which would see a patch as a change."""
         self._patch(reaches, namespace)
         self._layers.append(Backups())
         self._channels += [channel for reach in reaches for channel in reach.channels]
@@ -129,7 +129,7 @@ class FileGuard:
                         self._watch_open_file(file)
 
     def _watch_open_file(self, file: Any) -> None:
-        """No patch sees the writes to it."""
+        """Back up a file that is already open, since no patch sees the writes to it."""
         path = _absolute(("write", file.name, None))
         if path is None or not os.path.isfile(path):
             return
@@ -141,7 +141,7 @@ class FileGuard:
         else:
             self.backups.keep(path, was_open=True)
 
-    def _serves_the_code(self) -> bool:
+    def _is_queue_worker(self) -> bool:
         """Whether the current thread, which was already running, uses a queue of the code's."""
         wanted = {id(channel) for channel in self._channels if hasattr(channel, "put")}
         for frame in _frames() if wanted else ():
@@ -156,13 +156,13 @@ class FileGuard:
     def _before(self, accesses: Iterable[Access]) -> None:
         if not self._layers:
             return
-        if not (self._threads.is_followed or self._serves_the_code()) or _is_a_managers_write():
+        if not (self._threads.is_followed or self._is_queue_worker()) or _is_library_managed():
             return
         self._has_seen_another_thread |= threading.get_ident() != self._thread
         with self._paused(), writers.unwatched():
             for access in accesses if self._layers else ():
                 path, backups = _absolute(access), self.backups
-                if path is None or backups.is_kept(path) or _is_left_alone(path):
+                if path is None or backups.is_kept(path) or _is_ignored(path):
                     continue
                 if access[0] == "remove":
                     backups.keep_tree(path)
@@ -177,7 +177,7 @@ class FileGuard:
                 file.flush()
 
     def reset(self, hides_new_files: bool) -> None:
-        """Put the files back as they were after the set-up."""
+        """Restore the files to their state after the set-up."""
         with writers.unwatched():
             self._flush()
             if hides_new_files:
@@ -185,9 +185,9 @@ class FileGuard:
             self.backups.restore()
 
     def wait_for_writers(self) -> None:
-        """A checkpoint that is still being saved would land on top of the one put back."""
+        """Wait for the code's threads, or a late checkpoint would overwrite the restored one."""
         seen = self._has_seen_another_thread
-        self._threads.wait(PATIENCE_FOR_WRITERS_S if seen else PATIENCE_S, for_daemons=seen)
+        self._threads.wait(WRITER_TIMEOUT_S if seen else TIMEOUT_S, for_daemons=seen)
 
     def close(self, report: Callable[[Backups], None]) -> None:
         with writers.unwatched():

@@ -35,7 +35,7 @@ def is_usual(tensor: torch.Tensor) -> bool:
 
 
 def extents(tensor: torch.Tensor) -> list[Extent]:
-    """Where a tensor's own data lies; nowhere for meta tensors and for opaque ones."""
+    """Where a tensor's own data lies; nowhere for meta tensors, wrappers and opaque tensors."""
     found = []
     try:
         if not (is_plain := is_usual(tensor)) and storages.is_wrapper(tensor):
@@ -76,7 +76,7 @@ def array_extents(array: numpy.ndarray[Any, Any]) -> list[Extent]:
 
 
 class Memory(Record):
-    """A stretch of one storage. It starts with no copy, and its owner takes one or a checksum.
+    """A byte range of one storage. It starts with no copy, and its owner takes one or a checksum.
 
     A storage can be freed by shrinking it to nothing, as FSDP and release.py do. So the size is
     checked at each access, and the state of freed memory is the empty tuple.
@@ -90,7 +90,7 @@ class Memory(Record):
         #: Whether it was seen to change.
         self.is_touched = False
         self._checksum: list[torch.Tensor] | None = None
-        self._has_copy = not self._is_there()
+        self._has_copy = not self._is_allocated()
         self._is_direct = self.nbytes <= DIRECT_BYTES and self.value.device.type == "cpu"
         self._store: Store | None = None
         self.saved = ()
@@ -104,7 +104,7 @@ class Memory(Record):
         return self._has_copy
 
     @property
-    def is_secured(self) -> bool:
+    def has_baseline(self) -> bool:
         return self._has_copy or self._checksum is not None
 
     @property
@@ -113,7 +113,7 @@ class Memory(Record):
 
     @property
     def is_freed(self) -> bool:
-        return not self._is_there()
+        return not self._is_allocated()
 
     def fingerprint(self) -> int:
         """A number that changes with the bytes."""
@@ -135,7 +135,7 @@ class Memory(Record):
 
         return load
 
-    def _is_there(self) -> bool:
+    def _is_allocated(self) -> bool:
         return bool(self.value.nbytes() >= self.end)
 
     def _bytes(self) -> torch.Tensor:
@@ -156,11 +156,11 @@ class Memory(Record):
             self._checksum = self._sums()
 
     def take_copy(self) -> None:
-        """Into RAM, unless it is too late and the bytes have changed already."""
+        """Copy into RAM, unless the bytes have changed already."""
         self._copy(None)
 
     def copy_to(self, store: Store) -> None:
-        """Likewise into the store, where later readings then go too."""
+        """Like `take_copy`, but into the store, where later reads then go too."""
         self._copy(store)
 
     def _copy(self, store: Store | None) -> None:
@@ -170,7 +170,7 @@ class Memory(Record):
             self._has_copy, self._checksum = True, None
 
     def read(self) -> State:
-        if not self._is_there():
+        if not self._is_allocated():
             return ()
         if self._is_direct:
             return (ctypes.string_at(self.value.data_ptr() + self.start, self.nbytes),)
@@ -182,7 +182,7 @@ class Memory(Record):
         if not state:
             self.value.resize_(0)
             return
-        if not self._is_there():
+        if not self._is_allocated():
             self.value.resize_(self.end)
         if isinstance(state[0], bytes):
             ctypes.memmove(self.value.data_ptr() + self.start, state[0], self.nbytes)
@@ -194,11 +194,11 @@ class Memory(Record):
                 self._bytes().copy_(state[0])
 
     def has_changed(self) -> bool:
-        if not self._is_there():
+        if not self._is_allocated():
             return not self._has_copy or bool(self.saved)
         if self._has_copy and self._is_direct:
             return self.read() != self.saved
-        if not self.is_secured:
+        if not self.has_baseline:
             return False
         with private_state.plain_torch():
             if self._checksum is not None:

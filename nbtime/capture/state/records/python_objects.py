@@ -1,4 +1,4 @@
-"""Records of Python objects: each reads one changeable side of an object, and can write it back.
+"""Records of Python objects: each reads one mutable aspect of an object, and can write it back.
 
 None of them runs the object's own code, so a subclass's checks and side effects stay out of it.
 """
@@ -53,6 +53,8 @@ def _pairs(state: State) -> Iterable[tuple[Any, Any]]:
 
 
 class Record:
+    """One aspect of `value`. `saved` is what `read` returned when the record was made."""
+
     __slots__ = ("value", "saved")
     #: Records are written in rising order: tensors, their gradients, other objects, and memory.
     #: What the code made is then freed before what it replaced is loaded again.
@@ -159,7 +161,7 @@ def of_container(value: object) -> Record | None:
     return None
 
 
-class Empties(Record):
+class EmptyContainers(Record):
     """Several empty dicts and sets as one. A module has a dozen, and most of them stay empty."""
 
     __slots__ = ()
@@ -232,7 +234,7 @@ def _slot_value(slot: Any, value: object) -> object:
         return _ABSENT
 
 
-class Named(Record):
+class NamedAttributes(Record):
     """Some of an object's attributes, through `getattr` and `setattr`."""
 
     __slots__ = ("_names",)
@@ -279,7 +281,7 @@ class Variables(Record):
 
 
 class ClassMembers(Record):
-    """What a class defines, leaving out what Python and torch add to classes as they go."""
+    """What a class defines, leaving out what Python and torch add to classes on their own."""
 
     __slots__ = ()
 
@@ -352,7 +354,7 @@ def has_progress(value: object) -> bool:
 
 
 class IteratorPosition(Record):
-    """How far an iterator, a file or a cached function has come. None of them can go back."""
+    """The progress of an iterator, a file or a cached function, which cannot be restored."""
 
     __slots__ = ()
     is_writable = False

@@ -24,8 +24,8 @@ GENERATORS = (
     numpy.random.RandomState,
     numpy.random.BitGenerator,
 )
-#: nbtime waits at most this long to see whether another thread draws, and for so many of its turns.
-LISTEN_S, TURNS = 0.25, 3
+#: To see whether another thread draws, wait at most this long, or for this many of its runs.
+WATCH_S, TIME_SLICES = 0.25, 3
 
 
 def _comparable(state: Any) -> Any:
@@ -116,7 +116,7 @@ def _threads_in_users_code() -> Iterator[threading.Thread]:
             yield thread
 
 
-def _turns(thread: threading.Thread) -> object:
+def _activity(thread: threading.Thread) -> object:
     """A value that changes whenever the thread runs. Outside Linux it always does."""
     try:
         return Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
@@ -125,36 +125,36 @@ def _turns(thread: threading.Thread) -> object:
 
 
 class OtherThreads:
-    """The user's threads that were already running. One that draws must not draw the same again."""
+    """The user's threads that were already running. A generator they use must not be rewound."""
 
     def __init__(self) -> None:
-        self._threads = {thread: _turns(thread) for thread in _threads_in_users_code()}
+        self._threads = {thread: _activity(thread) for thread in _threads_in_users_code()}
         self._shared: set[int] = set()
         self._unshared: set[int] = set()
 
-    def look_again(self) -> None:
+    def reset(self) -> None:
         self._unshared.clear()
 
     def shared(self, generators: list[RandomState]) -> list[RandomState]:
-        """Those that the threads may draw from. Call it while none of the timed code runs."""
-        active = [t for t, turns in self._threads.items() if t.is_alive() and _turns(t) != turns]
+        """The generators that the threads may draw from. No timed code may be running."""
+        active = [t for t, then in self._threads.items() if t.is_alive() and _activity(t) != then]
         known = self._shared | self._unshared
         if active and (unknown := {g: g.read() for g in generators if id(g.value) not in known}):
             # A thread that does not run again cannot show that it draws nothing.
-            have_run = _wait_for_turns(active)
+            have_run = _wait_until_scheduled(active)
             for generator, state in unknown.items():
                 is_shared = not have_run or generator.differs_from(state)
                 (self._shared if is_shared else self._unshared).add(id(generator.value))
         return [generator for generator in generators if id(generator.value) in self._shared]
 
 
-def _wait_for_turns(threads: list[threading.Thread]) -> bool:
-    seen = {thread: {_turns(thread)} for thread in threads}
+def _wait_until_scheduled(threads: list[threading.Thread]) -> bool:
+    seen = {thread: {_activity(thread)} for thread in threads}
     start = time.monotonic()
-    while time.monotonic() - start < LISTEN_S:
-        time.sleep(LISTEN_S / 25)
-        for thread, turns in seen.items():
-            turns.add(_turns(thread))
-        if all(len(turns) > TURNS or not thread.is_alive() for thread, turns in seen.items()):
+    while time.monotonic() - start < WATCH_S:
+        time.sleep(WATCH_S / 25)
+        for thread, runs in seen.items():
+            runs.add(_activity(thread))
+        if all(len(runs) > TIME_SLICES or not thread.is_alive() for thread, runs in seen.items()):
             return True
     return False

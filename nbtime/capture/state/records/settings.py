@@ -42,7 +42,7 @@ _FLAG_HOLDERS = """
 backends.cudnn backends.mkldnn backends.miopen backends.opt_einsum backends.quantized
 utils.deterministic
 """.split()
-#: Further attributes. The older switches for TF32 also set `fp32_precision`, so that comes last,
+#: More attributes. The older switches for TF32 also set `fp32_precision`, so that comes last,
 #: from the general to the particular.
 _ATTRIBUTES = """
 backends.cuda.matmul.allow_tf32 backends.cuda.matmul.allow_fp16_accumulation
@@ -125,7 +125,7 @@ def _settings() -> list[_Setting]:
 
 
 def _device_settings() -> list[_Setting]:
-    """Only of backends that have started: reading these would start one."""
+    """The settings of the backends that have started. Reading another's would start it."""
     found = []
     for backend in devices.started_backends():
         found.append(_Setting(backend.current_device, backend.set_device))
@@ -155,7 +155,7 @@ class Settings(Record):
 
 
 class CompilerSettings(Record):
-    """Those that differ from their defaults, which is none until the compiler is loaded."""
+    """The compiler's settings that differ from their defaults; none until it is loaded."""
 
     __slots__ = ()
 

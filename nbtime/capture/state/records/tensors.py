@@ -12,7 +12,7 @@ from nbtime.capture.torch_private import private, private_state
 
 
 def description(tensor: torch.Tensor) -> State:
-    """What differs once a tensor has been reshaped, cast, moved or given other data."""
+    """A tensor's layout, which differs once it is reshaped, cast, moved or given other data."""
     if memory.is_usual(tensor):
         place = private.storage_id(tensor.untyped_storage()), tensor.storage_offset()
         return tensor.dtype, place, tensor.shape, tensor.stride()
@@ -24,7 +24,7 @@ def description(tensor: torch.Tensor) -> State:
 
 
 class Layout(Record):
-    """Which storage a tensor shows, and how."""
+    """Which storage a tensor views, and how."""
 
     __slots__ = ()
     order = 1
@@ -51,7 +51,7 @@ class Layout(Record):
 
 
 class Version(Record):
-    """The count of writes. With it put back, a graph made before the writes stays usable."""
+    """The version counter. Restoring it keeps a graph from before the writes usable."""
 
     __slots__ = ()
     order = 2
@@ -68,7 +68,7 @@ class Version(Record):
 
 
 class StoredGradient:
-    """Stands in for a gradient that nothing else held, and makes its like again.
+    """Replaces a gradient that nothing else held, and rebuilds it from its copy.
 
     Shrinking its storage would not do. Its small C++ objects would stay between the freed blocks,
     and glibc's allocator could not use those for the next step's gradients.
@@ -131,7 +131,7 @@ class Gradient(Record):
 
 
 class History(Record):
-    """How a tensor that is no leaf was computed. A write in place adds to that for good."""
+    """A non-leaf's `grad_fn`. An in-place write changes it irreversibly."""
 
     __slots__ = ()
     is_writable = False
