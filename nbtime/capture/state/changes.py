@@ -13,7 +13,7 @@ import torch
 from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state import adoption, ownership, unrestored
-from nbtime.capture.state.records import python_objects, tensors
+from nbtime.capture.state.records import python_objects, randomness, settings, tensors
 from nbtime.capture.state.records.memory import Memory
 from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.state.snapshot import Snapshot
@@ -22,17 +22,7 @@ from nbtime.capture.torch_private import private_state
 _MAX_OBJECTS = 10_000
 _CONTAINERS = (python_objects.Items, python_objects.Members, python_objects.Entries)
 _OF_TENSORS = (tensors.Layout, tensors.Gradient, tensors.History)
-_OTHERS = (
-    python_objects.Attributes,
-    python_objects.EmptyContainers,
-    python_objects.IteratorPosition,
-    python_objects.ClosureCell,
-    python_objects.Variables,
-    python_objects.ClassMembers,
-    python_objects.NamedAttributes,
-    python_objects.Elements,
-    python_objects.DataTable,
-)
+_IGNORED = (tensors.Version, randomness.RandomState, settings.Settings, settings.CompilerSettings)
 _NOT_ENTERED = (torch.Tensor, numpy.ndarray, *ownership.OWNERS)
 
 
@@ -73,7 +63,7 @@ def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool =
     def is_wanted(record: Record) -> bool:
         if isinstance(record, Memory):
             return values and record.has_copy and (record.is_touched or not record.is_stored)
-        return isinstance(record, (*_CONTAINERS, *_OF_TENSORS, *_OTHERS))
+        return not isinstance(record, _IGNORED)
 
     changed = snapshot.changed(filter(is_wanted, snapshot.records if among is None else among))
     with private_state.no_torch_functions():

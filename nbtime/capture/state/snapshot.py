@@ -101,12 +101,7 @@ class Snapshot:
         value = found.value
         if is_a(value, torch.Tensor):
             if not torch.nn.parameter.is_lazy(value):
-                kinds = (
-                    python_objects.Attributes,
-                    tensors.Layout,
-                    tensors.Version,
-                    tensors.Gradient,
-                )
+                kinds = python_objects.Attributes, tensors.Layout, tensors.Version, tensors.Gradient
                 yield from (kind(value) for kind in kinds)
                 if not value.is_leaf and private.view_base(value) is None:
                     yield tensors.History(value)

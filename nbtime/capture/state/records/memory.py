@@ -82,7 +82,7 @@ class Memory(Record):
     checked at each access, and the state of freed memory is the empty tuple.
     """
 
-    __slots__ = ("start", "end", "is_touched", "_checksum", "_has_copy", "_is_direct", "_store")
+    __slots__ = ("start", "end", "is_touched", "_checksum", "has_copy", "_is_direct", "_store")
     order = 4
 
     def __init__(self, extent: Extent) -> None:
@@ -90,7 +90,7 @@ class Memory(Record):
         #: Whether it was seen to change.
         self.is_touched = False
         self._checksum: list[torch.Tensor] | None = None
-        self._has_copy = not self._is_allocated()
+        self.has_copy = self.is_freed
         self._is_direct = self.nbytes <= DIRECT_BYTES and self.value.device.type == "cpu"
         self._store: Store | None = None
         self.saved = ()
@@ -100,12 +100,8 @@ class Memory(Record):
         return self.end - self.start
 
     @property
-    def has_copy(self) -> bool:
-        return self._has_copy
-
-    @property
     def has_baseline(self) -> bool:
-        return self._has_copy or self._checksum is not None
+        return self.has_copy or self._checksum is not None
 
     @property
     def is_stored(self) -> bool:
@@ -113,7 +109,7 @@ class Memory(Record):
 
     @property
     def is_freed(self) -> bool:
-        return not self._is_allocated()
+        return bool(self.value.nbytes() < self.end)
 
     def fingerprint(self) -> int:
         """A number that changes with the bytes."""
@@ -135,9 +131,6 @@ class Memory(Record):
 
         return load
 
-    def _is_allocated(self) -> bool:
-        return bool(self.value.nbytes() >= self.end)
-
     def _bytes(self) -> torch.Tensor:
         alias = torch.empty(0, dtype=torch.uint8, device=self.value.device)
         return alias.set_(self.value, self.start, (self.nbytes,), (1,))
@@ -157,20 +150,17 @@ class Memory(Record):
 
     def take_copy(self) -> None:
         """Copy into RAM, unless the bytes have changed already."""
-        self._copy(None)
+        self.copy_to(None)
 
-    def copy_to(self, store: Store) -> None:
-        """Like `take_copy`, but into the store, where later reads then go too."""
-        self._copy(store)
-
-    def _copy(self, store: Store | None) -> None:
-        if not (self._has_copy or self.has_changed()):
+    def copy_to(self, store: Store | None) -> None:
+        """Like `take_copy`, but into the store if given, where later reads then go too."""
+        if not (self.has_copy or self.has_changed()):
             self._store, self._is_direct = store, self._is_direct and store is None
             self.saved = self.read()
-            self._has_copy, self._checksum = True, None
+            self.has_copy, self._checksum = True, None
 
     def read(self) -> State:
-        if not self._is_allocated():
+        if self.is_freed:
             return ()
         if self._is_direct:
             return (ctypes.string_at(self.value.data_ptr() + self.start, self.nbytes),)
@@ -182,7 +172,7 @@ class Memory(Record):
         if not state:
             self.value.resize_(0)
             return
-        if not self._is_allocated():
+        if self.is_freed:
             self.value.resize_(self.end)
         if isinstance(state[0], bytes):
             ctypes.memmove(self.value.data_ptr() + self.start, state[0], self.nbytes)
@@ -194,9 +184,9 @@ class Memory(Record):
                 self._bytes().copy_(state[0])
 
     def has_changed(self) -> bool:
-        if not self._is_allocated():
-            return not self._has_copy or bool(self.saved)
-        if self._has_copy and self._is_direct:
+        if self.is_freed:
+            return not self.has_copy or bool(self.saved)
+        if self.has_copy and self._is_direct:
             return self.read() != self.saved
         if not self.has_baseline:
             return False
