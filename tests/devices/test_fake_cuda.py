@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import nbtime
 from nbtime.capture.core import devices, machine, scratch
@@ -20,6 +20,7 @@ from nbtime.capture.state.records import memory
 from nbtime.capture.torch_private import private
 from tests.devices import fake_cuda
 from tests.devices.fake_cuda import capture, launch, place
+from tests.devices.images import Images
 from tests.zoo import MS
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
@@ -99,28 +100,14 @@ def test_the_fake_has_limited_memory(cuda):
 # Forked workers.
 
 
-class Images(Dataset):
-    """Reads its items in one of the ways that nbtime watches."""
-
-    def __init__(self, way):
-        self.way, self.transform = way, nn.Identity()
-        self.data = torch.zeros(60_000, 4)
-
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        if self.way == "numpy":
-            return torch.from_numpy(self.data[index].numpy())
-        return (self.transform if self.way == "held module" else nn.Identity())(torch.zeros(4))
-
-
 @needs_fork
 @both
 @pytest.mark.parametrize("way", ["numpy", "held module", "new module"])
 def test_a_forked_worker_does_not_touch_cuda(cuda, run, way):
     net = Net()
-    loader = DataLoader(Images(way), num_workers=1, multiprocessing_context="fork", timeout=30)
+    loader = DataLoader(
+        Images(way, width=4), num_workers=1, multiprocessing_context="fork", timeout=30
+    )
 
     def epoch():
         for batch in loader:

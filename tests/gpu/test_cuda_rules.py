@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import nbtime
 from nbtime.capture.core import scratch
 from nbtime.capture.state.records import memory
 from nbtime.capture.torch_private import private
+from tests.devices.images import Images
 
 MS = 1e-3
 both = pytest.mark.parametrize("run", [nbtime.measure, nbtime.profile], ids=["timing", "tree"])
@@ -71,28 +72,14 @@ def nccl(cuda):
         pytest.skip("no NCCL")
 
 
-class Images(Dataset):
-    """Reads its items in one of the ways that nbtime watches."""
-
-    def __init__(self, way):
-        self.way, self.transform = way, nn.Identity()
-        self.data = torch.zeros(60_000, 28)
-
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        if self.way == "numpy":
-            return torch.from_numpy(self.data[index].numpy())
-        return (self.transform if self.way == "held module" else nn.Identity())(torch.zeros(28))
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
 @both
 @pytest.mark.parametrize("way", ["numpy", "held module", "new module"])
 def test_a_forked_worker_does_not_touch_cuda(cuda, run, way):
     model = nn.Linear(28, 2).to(cuda)
-    loader = DataLoader(Images(way), num_workers=1, multiprocessing_context="fork", timeout=60)
+    loader = DataLoader(
+        Images(way, width=28), num_workers=1, multiprocessing_context="fork", timeout=60
+    )
 
     def epoch():
         for batch in loader:
