@@ -11,7 +11,7 @@ import torch
 
 import nbtime
 import nbtime.capture.torch_private.private
-from nbtime.capture.torch_private import features
+from nbtime.capture.torch_private import features, private_profiler
 from nbtime.capture.torch_private.features import DECLARED, Feature, Name
 
 ROOT = Path(__file__).parents[3]
@@ -146,6 +146,26 @@ def test_no_private_name_is_used_without_being_declared():
             "private_state.py",
             "private_compiler.py",
             "private_distributed.py",
+            "private_profiler.py",
         )
     }
     assert used and used <= declared
+
+
+def test_the_profilers_events_are_read_only_through_declared_attributes():
+    path = ROOT / "nbtime" / "capture" / "profilers" / "kineto" / "events.py"
+    torchs_objects = ("profile", "event", "event.extra_fields", "listed", "value")
+    read = {
+        node.attr
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in torchs_objects
+    }
+    assert read == {name.attribute for name in private_profiler.EVENT_ATTRIBUTES}
+
+
+@pytest.mark.parametrize("name", private_profiler.EVENT_ATTRIBUTES, ids=lambda name: name.dotted)
+def test_an_event_attribute_that_torch_really_lacks_refuses_the_operator_table(monkeypatch, name):
+    monkeypatch.delattr(name.owner(), name.attribute)
+    monkeypatch.setattr(name, "_was_found", False)
+    with pytest.raises(nbtime.UsageError, match=f"The operator table needs {name.dotted},"):
+        nbtime.operators(lambda: pytest.fail("the code ran"))

@@ -24,6 +24,7 @@ from torch import nn
 from tests.shell import Notebook
 
 PRIVATE = [f"nbtime.capture.torch_private.private{part}" for part in ("", "_state", "_distributed")]
+PROFILER = "nbtime.capture.torch_private.private_profiler"
 SAVED_TREE = Path(__file__).parents[2] / "data" / "format-1" / "ModuleTree.json"
 QUICK = {"number": 1, "repeat": 1}
 #: torch 2.6 can deadlock when a group is freed just after a collective, so the last one is held.
@@ -163,15 +164,17 @@ USES = [
 ]
 
 
-def import_without(attribute):
+def import_without(attribute, is_profilers):
+    """The profiler's attributes are common words, so they are misspelt only where declared."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "nbtime"]:
         del sys.modules[name]
     misspelt = 0
-    for name in PRIVATE:
+    for name in (*PRIVATE, PROFILER):
         spec = importlib.util.find_spec(name)
         source = Path(spec.origin).read_text("utf-8")
-        if attribute:
-            source, count = re.subn(rf"\b{attribute}\b", f"{attribute}_gone", source)
+        if attribute and is_profilers == (name == PROFILER):
+            word = f'(?<="){attribute}(?=")' if is_profilers else rf"\b{attribute}\b"
+            source, count = re.subn(word, f"{attribute}_gone", source)
             misspelt += count
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         exec(compile(source, spec.origin, "exec"), vars(module))
@@ -190,8 +193,8 @@ def outcome(use, nbtime):
     return {}
 
 
-def outcomes(attribute):
-    nbtime = import_without(attribute)
+def outcomes(attribute, is_profilers=False):
+    nbtime = import_without(attribute, is_profilers)
     found = {}
     with Notebook("%load_ext nbtime") as notebook:
         run = notebook.attempt("%optime -q --once 1")
@@ -207,11 +210,12 @@ def main():
         found = {"": outcomes(None)}
         sys.dont_write_bytecode, sys.pycache_prefix = False, cache  # Compile nbtime only once more.
         features = sys.modules["nbtime.capture.torch_private.features"]
+        profilers = Path(sys.modules[PROFILER].__file__).read_text("utf-8")
         for name in features.DECLARED:
             if features.Feature.INSIDE_COMPILED in name.features:
                 continue
             try:
-                found[name.dotted] = outcomes(name.attribute)
+                found[name.dotted] = outcomes(name.attribute, f'"{name.attribute}"' in profilers)
             except Exception:
                 found[name.dotted] = {"import": {"crash": traceback.format_exc()}}
     print(json.dumps(found))

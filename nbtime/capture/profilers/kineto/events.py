@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import gc
 import os
 import re
 import tempfile
@@ -18,7 +17,7 @@ import torch
 from nbtime.capture.core import devices, tensor_info
 from nbtime.capture.core.session import Undo
 from nbtime.capture.profilers.operators import flops
-from nbtime.capture.torch_private import private
+from nbtime.capture.torch_private import private, private_profiler
 from nbtime.errors import UsageError
 
 _STDERR = 2
@@ -86,9 +85,7 @@ def refuse_inside_profiler(what: str) -> None:
 
 def refuse_during_warm_up(what: str) -> None:
     """A scheduled profiler that is warming up does not count as running, but would crash later."""
-    kind = torch.autograd.profiler.profile
-    profiles = (value for value in gc.get_referrers(kind) if type(value) is kind)
-    if any(vars(one).get("entered") and one.kineto_results is None for one in profiles):
+    if private_profiler.has_unfinished_profile():
         raise UsageError(f"{what} cannot run while another profiler warms up; stop that one first.")
 
 
@@ -131,9 +128,9 @@ class Profile:
         """The outermost spans since the start."""
         profile = self._running
         self._stop()
-        if (results := profile.kineto_results) is None:
+        if (recorded := private_profiler.recorded_events(profile)) is None:
             raise UsageError("The code stopped torch's profiler, which nbtime was using.")
-        return read(results.experimental_event_tree(), results.events())
+        return read(*recorded)
 
 
 @contextlib.contextmanager
