@@ -64,8 +64,8 @@ __all__ = [
 ]
 
 
-#: Where the public names live, apart from those in `api`.
-_HOMES = {
+#: The module of each public name, apart from those in `api`.
+_MODULES = {
     "AllocationLog": "results.allocations",
     "Comparison": "results.comparison",
     "LineTable": "results.lines",
@@ -88,7 +88,7 @@ if not _typing.TYPE_CHECKING:
         """Load a public name on first use, which keeps `%load_ext nbtime` quick."""
         if name not in __all__:
             raise AttributeError(f"module 'nbtime' has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"nbtime.{_HOMES.get(name, 'api')}"), name)
+        return getattr(_importlib.import_module(f"nbtime.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -44,10 +44,11 @@ class Option:
     help: str
     syntax: Syntax = Syntax.NOTHING
     check: _Check | None = None
-    #: The one magic, with its functions, that has it. None stands for both.
+    #: The only magic that has it, with the matching functions. None if both do.
     only: Magic | None = None
+    #: Whether the functions take it as a keyword too.
     is_keyword: bool = True
-    #: Whether it has a use where a decorated model is read, and no code runs.
+    #: Whether it applies to reading a decorated model, where no code runs.
     suits_decorated: bool = False
 
     @property
@@ -115,7 +116,7 @@ def _variable_name(name: str, value: str) -> str:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The settings of one measurement, checked as far as needs neither torch nor a disk."""
+    """The settings of one measurement. Checks that need torch or the disk are made elsewhere."""
 
     store: str | None = _declare(
         None, "-v NAME", "store the result in a variable", Syntax.TEXT, _variable_name,
@@ -243,7 +244,7 @@ def help_for(name: str) -> str:
 
 
 def with_flag_help(method: _Documented) -> _Documented:
-    """End the docstring of a magic with its flags."""
+    """Append a magic's flags to its docstring."""
     magic = next(magic for magic in MAGICS if magic == method.__name__)
     lines = [f"    {o.usage:<16} {help_for(name)}" for name, o in of_magic(magic).items()]
     method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options::", "", *lines])
@@ -251,7 +252,7 @@ def with_flag_help(method: _Documented) -> _Documented:
 
 
 def with_keyword_help(function: _Documented) -> _Documented:
-    """Go on with a docstring that ends in `Args:`, with the options among the arguments."""
+    """Append the options among a function's parameters to its docstring, which ends in `Args:`."""
     names = [name for name in inspect.signature(function).parameters if name in TABLE]
     lines = [f"    {name}: {help_for(name)}" for name in names]
     function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])

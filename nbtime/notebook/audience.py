@@ -1,4 +1,4 @@
-"""A magic's cell as the audience of a measurement: progress, then the result and its sliders."""
+"""Shows a measurement in a magic's cell: its progress, and then the result with its sliders."""
 
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,7 @@ from nbtime.measurement import Audience
 from nbtime.notebook import display, host
 from nbtime.notebook.output import Output
 from nbtime.notebook.widgets import live
-from nbtime.notebook.widgets.progress import Board, Progress
-from nbtime.notebook.widgets.status_line import StatusLine
+from nbtime.notebook.widgets.progress import Progress, ProgressDisplay, StatusLine
 from nbtime.options import Options
 from nbtime.results import grid, latest
 from nbtime.results.base import Point, Result
@@ -26,32 +25,32 @@ class CellAudience(Audience):
         self._is_lazy = options.live and self._output is not None
         self._progress: Progress | None = None
         self._runner: Runner | None = None
-        self._board = Board(shell, self._output)
-        self._activity = StatusLine(self._show_status, session.clock)
-        self.listener = None if options.quiet else self._activity
+        self._display = ProgressDisplay(shell, self._output)
+        self._status_line = StatusLine(self._show_status, session.clock)
+        self.listener = None if options.quiet else self._status_line
 
     def _show_status(self, status: Status, delay_s: float) -> None:
-        (self._progress or self._board).show_status(status, delay_s)
+        (self._progress or self._display).show_status(status, delay_s)
 
     def sweep_starts(self, runner: Runner) -> list[Point]:
         sweep, points = runner.result, runner.missing()
         if self._is_lazy:
-            points = live.shown_points(runner, grid.slices(sweep)[0], points[0][sweep.x or ""])
+            points = live.missing_in_view(runner, grid.slices(sweep)[0], points[0][sweep.x or ""])
         if not self._options.quiet:
             self._runner = runner
-            self._progress = Progress(sweep, len(points), self._board) if runner.axes else None
+            self._progress = Progress(sweep, len(points), self._display) if runner.axes else None
         return points
 
     def point_is_done(self) -> None:
         if self._progress:
             self._progress()
-        self._activity.restart()
+        self._status_line.restart()
 
     def sweep_stops(self, so_far: Result | None) -> None:
         if so_far:
             self.receive(so_far)  # Its panel offers the points that are missing.
         else:
-            self._board.clear()
+            self._display.clear()
 
     def receive(self, result: Result) -> None:
         latest.remember(result)
@@ -61,15 +60,17 @@ class CellAudience(Audience):
         if runner and runner.axes and self._output and not self._options.static:
             sweep = live.LiveSweep(runner, self._is_lazy)
         if not self._options.quiet:
-            self._make_way()
+            self._clear_progress()
             display.show(result, self._output, sweep)
 
-    def _make_way(self) -> None:
-        """The result takes the place of the progress, if it can be shown there and comes last."""
+    def _clear_progress(self) -> None:
+        """Clear the progress, unless the result can replace it in place as the last output."""
         if self._output is None:
-            self._board.clear()
-        elif self._board.is_overtaken or (not self._progress and host.may_be_console(self._shell)):
-            self._board.clear()
+            self._display.clear()
+        elif self._display.has_output_below or (
+            not self._progress and host.may_be_console(self._shell)
+        ):
+            self._display.clear()
             self._output = Output()
 
     def exits(self, ending: SystemExit) -> None:

@@ -1,4 +1,4 @@
-"""A cell as a program: its sections compiled to run in the notebook's real namespace."""
+"""Compiles a cell's sections into a program that runs in the notebook's real namespace."""
 
 import ast
 import builtins
@@ -6,7 +6,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
 from nbtime.capture.tracing.steps import loop_code
 from nbtime.errors import UsageError
-from nbtime.notebook.parsing import last_value, marker_warnings, ranges
+from nbtime.notebook.parsing import marker_warnings, ranges
 from nbtime.notebook.parsing.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
@@ -27,7 +27,7 @@ _CODE_NAMES = ("co_name", "co_qualname")
 
 
 class _ForFunction(ast.NodeTransformer):
-    """Rewrites top-level statements that a function which declares its names global cannot hold."""
+    """Rewrites top-level statements so that they can go in a function with global names."""
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
@@ -56,7 +56,7 @@ def _module_code(statements: Statements, filename: str) -> types.CodeType:
 
 
 def _placed(text: str, like: ast.stmt) -> Statements:
-    """Statements of our own, which tracebacks put on the line of `like`."""
+    """Parse generated statements, and give them the line of `like` for tracebacks."""
     statements = ast.parse(text).body
     for node in (node for statement in statements for node in ast.walk(statement)):
         ast.copy_location(node, like)
@@ -78,6 +78,52 @@ def _counters(statements: Statements) -> list[str]:
     return sorted((names(counting) & names(tested)) - names(n for n in stores if n not in counting))
 
 
+def _last_blocks(block: Statements) -> Iterator[Statements]:
+    """The innermost blocks that can end `block`, inside any `with`, `if`, `try` and `match`."""
+    last = block[-1]
+    if isinstance(last, ast.With):
+        inner = [last.body]
+    elif isinstance(last, ast.If):
+        inner = [last.body, last.orelse]
+    elif isinstance(last, ast.Try):
+        inner = [last.orelse or last.body, *(handler.body for handler in last.handlers)]
+    elif isinstance(last, ast.Match):
+        inner = [case.body for case in last.cases]
+    else:
+        yield block
+        return
+    for branch in filter(None, inner):
+        yield from _last_blocks(branch)
+
+
+def _assigned_name(statement: ast.stmt) -> str | None:
+    if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+        return statement.targets[0].id
+    if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+        return statement.target.id
+    return None
+
+
+def _ends_in_expression(body: Statements) -> bool:
+    """Whether the value that `_returning` gives can only be an expression's."""
+    endings = [block[-1] for block in _last_blocks(body)]
+    has_expression = any(isinstance(ending, ast.Expr) for ending in endings)
+    return has_expression and not any(map(_assigned_name, endings))
+
+
+def _returning(body: Statements) -> Statements:
+    """A copy of `body` that returns its last expression, or the variable that it assigns last."""
+    body = list(map(loop_code.copied, body))
+    for block in list(_last_blocks(body)):
+        last = block[-1]
+        if isinstance(last, ast.Expr):
+            block[-1] = ast.copy_location(ast.Return(last.value), last)
+        elif name := _assigned_name(last):
+            variable = ast.copy_location(ast.Name(name, ast.Load()), last)
+            block.append(ast.copy_location(ast.Return(variable), last))
+    return body
+
+
 class _Variant:
     """A timed section as two functions: one call, and a loop with the code written inside it."""
 
@@ -87,11 +133,11 @@ class _Variant:
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
-        self.is_comparable = last_value.ends_in_expression(body)
+        self.is_comparable = _ends_in_expression(body)
         self.counters = _counters(body)
         self._filename = filename
-        self.call = self._function([], last_value.returning(body))
-        # After each turn the names it assigned go back to their first values.
+        self.call = self._function([], _returning(body))
+        # After each iteration, the names that it assigned are restored to their first values.
         firsts = [f"{_PREFIX}{i}" for i in range(len(self.writes))]
         resets = "\n".join(
             f"{name} = {first}" for name, first in zip(self.writes, firsts, strict=True)
@@ -125,7 +171,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _reference(namespace: dict[str, Any], name: str) -> Callable[[], Any]:
-    """Gives a variable's present value, and raises KeyError once nothing else keeps that alive."""
+    """A getter for a variable's value, which raises KeyError once nothing else keeps that alive."""
     value = namespace[name]
     is_bare_function = isinstance(value, types.FunctionType) and not objects.enclosed(value)
     if is_bare_function or _is_plain(value):

@@ -1,4 +1,4 @@
-"""One use of a magic: from its line and cell to a measurement."""
+"""Runs one use of a magic: parses its line and cell, and starts the measurement."""
 
 import ast
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from nbtime.results.base import Result
 
 
 def _join_continued(line: str, cell: str) -> tuple[list[str], str, str]:
-    """The lines of a cell magic as typed, those joined, and the rest of the cell."""
+    """Join a cell magic's continued lines. Returns them as typed and joined, and the body."""
     typed = [line]
     while line.rstrip().endswith("\\"):
         more, _, cell = cell.partition("\n")
@@ -57,15 +57,15 @@ class Command:
         self._is_cell = cell is not None
         self._header: list[str] = []
         if cell is None:
-            self._place = source_position.of_line_magic(shell, magic, line)
+            self._position = source_position.of_line_magic(shell, magic, line)
         else:
-            self._place = source_position.of_cell_magic(shell, magic, line)
+            self._position = source_position.of_cell_magic(shell, magic, line)
             self._header, line, cell = _join_continued(line, cell)
             self._header[0] = f"%%{magic} {self._header[0]}".rstrip()
         has_body = bool(cell and cell.strip())
         self._line = magic_line.parse(line, magic, self._is_cell, self._variables, has_body)
         # Blank lines keep the editor's line numbers.
-        blanks = "\n" * (len(self._place.above) + len(self._header))
+        blanks = "\n" * (len(self._position.above) + len(self._header))
         self._code = blanks + (self._line.code if cell is None else cell)
 
     @property
@@ -85,10 +85,10 @@ class Command:
             self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
 
     def _split(self) -> sections.Sections:
-        code, magic, is_cell, place = self._code, self._magic, self._is_cell, self._place
+        code, magic, is_cell, position = self._code, self._magic, self._is_cell, self._position
         variables = {**self._variables, **{name: 0 for name, _ in self._line.axes}}
-        if not is_cell and place.heads_the_cell and "--once" not in self._line.flags:
-            typo_hints.check_line_above_a_body(self._line.code, place.below, magic, variables)
+        if not is_cell and position.heads_the_cell and "--once" not in self._line.flags:
+            typo_hints.check_line_above_a_body(self._line.code, position.below, magic, variables)
         if self._line.last_value:
             raise UsageError(f"There is no code to time: {self._line.last_value}.")
         try:
@@ -136,8 +136,8 @@ class Command:
 
     def _measure(self) -> Result:
         shell, options = self._shell, self._options
-        listing = self._place.listing(self._sections.text, self._header)
-        filename = shell.compile.cache(listing, self._place.cell)
+        listing = self._position.listing(self._sections.text, self._header)
+        filename = shell.compile.cache(listing, self._position.cell)
         found = self._sections.transformed(shell.transform_ast)
         program = CellProgram(
             found, filename, self._globals, self._locals, options.amounts,
@@ -150,10 +150,10 @@ class Command:
         if options.live and (options.static or options.once or options.quiet):
             raise UsageError("--live needs its sliders; it cannot go with --static, --once or -q.")
         is_like_time = options.number == options.repeat == 1 and not options.once
-        remarks = [_RAN_TWICE] if is_like_time else []
+        notes = [_RAN_TWICE] if is_like_time else []
         try:
-            return self._measurement.run(program, _COLLECTORS[self._magic], axes, remarks=remarks)
+            return self._measurement.run(program, _COLLECTORS[self._magic], axes, remarks=notes)
         except Exception as error:
-            for doubt in filter(None, (axis.doubt for axis in axes)):
-                add_hint(error, doubt)
+            for warning in filter(None, (axis.doubt for axis in axes)):
+                add_hint(error, warning)
             raise

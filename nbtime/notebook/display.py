@@ -1,4 +1,4 @@
-"""Showing a result: as text in a terminal, and with controls where a sweep has an axis."""
+"""Shows a result: as text in a terminal, as HTML in a notebook, and a sweep with its controls."""
 
 import collections
 from collections.abc import Callable

@@ -13,8 +13,9 @@ from nbtime.capture.core.session import Undo
 from nbtime.capture.profilers import stacks
 
 #: Held while a cell runs. A widget's callback may come on another thread, and must not bind a
-#: sweep's names under the feet of that cell.
-_turn = threading.RLock()
+#: sweep's variables while that cell uses the namespace.
+_cell_lock = threading.RLock()
+#: Undoes the patches of `skip_echo`.
 _echo = Undo()
 
 
@@ -23,13 +24,13 @@ def _cell_starts(*_: object) -> None:
     if registry := sys.modules.get("nbtime.capture.decorate.registry"):  # Slow to load.
         registry.skip_gaps()
     if threading.current_thread() is threading.main_thread():  # A subshell's cell need not wait.
-        _turn.acquire()
+        _cell_lock.acquire()
 
 
 def _cell_ends(*_: object) -> None:
     _echo.unwind()
     with contextlib.suppress(RuntimeError):  # The cell that loads the extension never took it.
-        _turn.release()
+        _cell_lock.release()
 
 
 _EVENTS = {"pre_run_cell": _cell_starts, "post_run_cell": _cell_ends}
@@ -52,7 +53,8 @@ def detach(shell: Any) -> None:
 
 @contextlib.contextmanager
 def between_cells() -> Iterator[None]:
-    with _turn:
+    """Wait until no cell is running, and keep the next from starting."""
+    with _cell_lock:
         yield
 
 
@@ -71,10 +73,14 @@ def cell_number(shell: Any) -> int:
     return len(shell.history_manager.input_hist_raw) - 1 if shell.history_manager else 0
 
 
+def current_message(shell: Any) -> dict[str, Any]:
+    """The Jupyter message that the kernel is handling; empty without a kernel."""
+    return getattr(shell, "parent_header", None) or {}
+
+
 def cell_id(shell: Any) -> str | None:
-    """What the front end calls the running cell; it stays the same when the cell is run again."""
-    message = getattr(shell, "parent_header", None) or {}
-    metadata = message.get("metadata", {})
+    """The front end's id for the running cell. It stays the same when the cell is run again."""
+    metadata = current_message(shell).get("metadata", {})
     cell: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     return cell
 
@@ -89,9 +95,12 @@ def is_notebook(shell: Any) -> bool:
 
 
 def may_be_console(shell: Any) -> bool:
-    """A console such as Qt's asks for input and names no cell. It cannot rewrite an output."""
-    message = getattr(shell, "parent_header", None) or {}
-    return bool(message.get("content", {}).get("allow_stdin")) and cell_id(shell) is None
+    """Whether the front end may be a console such as Qt's, which cannot rewrite an output.
+
+    A console allows input and sends no cell id.
+    """
+    content = current_message(shell).get("content", {})
+    return bool(content.get("allow_stdin")) and cell_id(shell) is None
 
 
 def messages_sent(shell: Any) -> int:
@@ -100,7 +109,7 @@ def messages_sent(shell: Any) -> int:
 
 
 class _Muted:
-    """Stands in for `publish`."""
+    """Replaces the display publisher's `publish`, and keeps the original."""
 
     def __init__(self, publish: Any) -> None:
         self.publish = publish

@@ -114,7 +114,7 @@ class TimingMagics(Magics):
 
 
 def _help_needs_no_body(lines: list[str]) -> list[str]:
-    """IPython refuses a cell magic with no body before the magic hears of it."""
+    """Rewrite `%%optime --help` as a line magic, as IPython refuses a cell magic with no body."""
     asks = re.fullmatch(rf"%%({'|'.join(MAGICS)}) +(-h|--help)\s*", "".join(lines))
     return [f"%{asks[1]} --help\n"] if asks else lines
 

@@ -8,6 +8,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display, update_display
 from markupsafe import Markup
 
+from nbtime.notebook import host
 from nbtime.render import html, text
 from nbtime.render.views import kinds
 from nbtime.render.views.blocks import Picture, Selection, Sentences
@@ -16,10 +17,9 @@ from nbtime.results.base import Grid, Result
 PICTURE_WIDTH = 680
 
 
-def _current_page() -> str | None:
-    """The front end whose message is being handled. It takes a new name when it is loaded."""
-    message = getattr(get_ipython(), "parent_header", None) or {}
-    name: str | None = message.get("header", {}).get("session")
+def _front_end_session() -> str | None:
+    """The session id of the front end whose message is being handled. A reload changes it."""
+    name: str | None = host.current_message(get_ipython()).get("header", {}).get("session")
     return name
 
 
@@ -30,12 +30,12 @@ class Output:
         #: A widget hides this class while it is alive, so that just one of the two plots shows.
         self.css_class = f"nbtime-{uuid.uuid4().hex[:12]}"
         self._is_shown = False
-        self._page = _current_page()
+        self._session = _front_end_session()
 
     @property
-    def is_in_reach(self) -> bool:
-        """A page that was reloaded, or another one, does not know this output by its name."""
-        return _current_page() == self._page
+    def is_updatable(self) -> bool:
+        """False for a reloaded or another page, which does not know this output's display id."""
+        return _front_end_session() == self._session
 
     def put(self, bundle: dict[str, Any]) -> None:
         send = update_display if self._is_shown else display
@@ -46,7 +46,7 @@ class Output:
     def show(
         self, result: Result, selection: Selection, draw_plot: html.Draw | None = None
     ) -> Markup:
-        """Returns the HTML without the class that hides it.
+        """Show the result, and return its HTML without the class that hides it.
 
         A panel, whose widget follows this output, draws the leading plot with `draw_plot`.
         """

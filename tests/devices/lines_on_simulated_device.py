@@ -33,7 +33,7 @@ def lines(function):
     return nbtime.measure(function, lines=True, repeat=1).lines
 
 
-def test_a_kernel_is_charged_to_the_line_that_launches_it_and_not_the_one_that_waits(x):
+def test_a_kernel_goes_to_the_line_that_launches_it_and_not_the_one_that_waits(x):
     def run():
         y = x @ x
         cost(1)

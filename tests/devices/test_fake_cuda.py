@@ -182,9 +182,9 @@ def test_no_wait_in_a_set_up_that_captures(cuda, device):
 
 
 @both
-@pytest.mark.parametrize("probe", [None, "ops", "memory", "lines", "timeline"])
-def test_no_wait_in_timed_code_that_captures(cuda, run, probe):
-    options = {probe: True} if probe else {}
+@pytest.mark.parametrize("profiler", [None, "ops", "memory", "lines", "timeline"])
+def test_no_wait_in_timed_code_that_captures(cuda, run, profiler):
+    options = {profiler: True} if profiler else {}
     result = run(capturing(Net()), device="cuda", repeat=2, budget=0.01, **options)
     assert time_of(result) == about(2)
 

@@ -86,8 +86,8 @@ def trace(name):
     markers = [Span(f"{MARKER}{n}", Kind.LABEL, at, 0) for n, at in enumerate((-1, 0, middle, end))]
     spans = read(*as_profiler_gives(operators, calls, kernels))
     chunk = Chunk([*spans, *markers], [OWN_WORK, (EARLY, False), (LATE, False), OWN_WORK], 1)
-    found, ledger = waits.waits_in(chunk, waits.LineSamples()), IdleBreakdown()
-    ledger.add(chunk, found)
+    found, breakdown = waits.waits_in(chunk, waits.LineSamples()), IdleBreakdown()
+    breakdown.add(chunk, found)
     return SimpleNamespace(
         calls=calls,
         kernels=kernels,
@@ -97,7 +97,7 @@ def trace(name):
         end=end,
         chunk=chunk,
         waits=found,
-        activity=ledger.activity(runs=1),
+        activity=breakdown.activity(runs=1),
     )
 
 

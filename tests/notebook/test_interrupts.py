@@ -97,8 +97,8 @@ def test_once_keeps_the_profile_of_the_run_so_far_and_its_effects():
             model(X).sum().backward()
             optimizer.step()
 
-    probes = dict.fromkeys(["ops", "memory", "lines", "timeline"], True)
-    tree, _ = interrupted(nbtime.profile, train, once=True, **probes)
+    profilers = dict.fromkeys(["ops", "memory", "lines", "timeline"], True)
+    tree, _ = interrupted(nbtime.profile, train, once=True, **profilers)
     assert [rows(tree)[""][name] for name in ("calls", "forward_s", "backward_s")] == [4, 12, 8]
     assert tree.notes[0].startswith("Interrupted after 55.0 ms: all figures are of the run up to")
     assert tree.operators.rows and tree.lines.rows and tree.timeline.rows and tree.allocations
@@ -134,7 +134,7 @@ def test_part_of_an_only_run_is_a_time_only_beside_a_profile():
     assert [r["median_s"] for r in kept.to_records()] == [approx(10 * MS, rel=1e-3), None]
 
 
-def test_an_interrupted_probe_leaves_the_timing_and_the_probes_before_it():
+def test_an_interrupted_profiler_leaves_the_timing_and_the_profilers_before_it():
     call = stopping(at=1 + 3 + 1 + 1, ms=300)
     kept, _ = interrupted(nbtime.measure, call, number=1, repeat=3, lines=True, memory=True)
     assert len(kept.samples) == 3 and kept.lines.rows and kept.allocations is None

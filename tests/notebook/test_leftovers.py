@@ -24,7 +24,7 @@ optimizer, batches = torch.optim.Adam(model.parameters()), (i for i in range(10*
 def step():
     next(batches); optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()
 """
-PROBES = "--ops --memory --lines --timeline"
+PROFILERS = "--ops --memory --lines --timeline"
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ PROBES = "--ops --memory --lines --timeline"
     [
         "%optime -r2 step()",
         "%optime -r2 model(x.add_(next(batches))), optimizer",
-        f"%modeltree -r2 {PROBES} step()",
-        f"%optime --once {PROBES} step()",
+        f"%modeltree -r2 {PROFILERS} step()",
+        f"%optime --once {PROFILERS} step()",
         "%%optime n=1..2 -r2\nz = n\n# optime: a\nstep()\n# optime: b\nstep()",
         "%%modeltree n=0..1:1 -r2\nstep(); 1 / n",
         "%optime step(); 1 / 0",

@@ -39,7 +39,7 @@ def test_a_line_magic_has_the_number_of_its_line(notebook, magic):
     assert places(table)["cost(3)"] == ("In[2]", 7, "forward")
 
 
-def test_the_backward_flag_charges_the_cells_line(notebook):
+def test_the_backward_flag_adds_to_the_cells_line(notebook):
     notebook.run(MODEL)
     table = notebook.result("%modeltree --lines --backward -r 1 model(x)").lines
     assert by_code(table, "forward_s", "backward_s")["model(x)"] == (4, 2)

@@ -6,7 +6,7 @@ import sys
 from pytest import approx
 
 from nbtime.capture.benchmark.status import Status
-from nbtime.notebook.widgets.status_line import StatusLine
+from nbtime.notebook.widgets.progress import StatusLine
 from tests.shell import Publisher
 from tests.zoo import MS
 
@@ -32,7 +32,7 @@ def test_a_long_one_counts_its_samples_each_second(notebook):
     ]
 
 
-def test_trees_and_probes_say_what_they_do(notebook):
+def test_trees_and_profilers_say_what_they_do(notebook):
     notebook.run("model, x = Layer(900), torch.ones(1)")
     shown = progress(notebook, "%modeltree --budget 5 --memory model(x)")
     assert "1 sample so far, up to 2 s left" in shown
@@ -88,5 +88,5 @@ def test_a_call_is_announced_with_what_remains_of_the_quiet_time(clock):
     clock.advance(0.1)
     activity(Status("sampling", 0))
     clock.advance(0.1)
-    activity(Status("probe"))
-    assert drawn == [("first call", 1.5), ("probe", 1.3)]
+    activity(Status("profiler"))
+    assert drawn == [("first call", 1.5), ("profiler", 1.3)]

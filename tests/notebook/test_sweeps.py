@@ -84,7 +84,7 @@ def test_time_left(clock):
     assert progress.sentence() == "2 of 10 points, about 16 s left"
 
 
-def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
+def test_controls_change_the_view_and_its_plain_output(notebook, tmp_path):
     run = notebook.run(
         "%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
     )
@@ -101,10 +101,10 @@ def test_controls_change_the_view_and_its_plain_twin(notebook, tmp_path):
         pictures.add(controls.picture)
     assert len(pictures) == 6
     assert "8.00 ms" in controls.html.split("All points")[0]
-    twin = next(iter(notebook.shell.outputs.values()))
-    assert twin["image/png"] == controls.picture
+    plain = next(iter(notebook.shell.outputs.values()))
+    assert plain["image/png"] == controls.picture
     hidden = controls.html.split("<style>\n.")[1].split()[0]
-    assert f'class="{hidden}"' in twin["text/html"] and f'class="{hidden}"' not in controls.html
+    assert f'class="{hidden}"' in plain["text/html"] and f'class="{hidden}"' not in controls.html
     controls.all[-3].value = str(tmp_path / "view.svg")
     controls["Save"].click()
     assert "calls per second" in (tmp_path / "view.svg").read_text()

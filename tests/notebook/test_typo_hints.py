@@ -1,4 +1,4 @@
-"""Help, hints for slips of the hand, and the habits of %timeit and %time."""
+"""Help, hints for typos, and the habits of %timeit and %time."""
 
 import ast
 import copy
@@ -84,7 +84,7 @@ HINTS = {
 }
 
 
-def test_each_slip_gets_its_hint_before_any_code_runs(notebook):
+def test_each_typo_gets_its_hint_before_any_code_runs(notebook):
     notebook.run(START)
     said = {cell: notebook.refusal(cell) for cell in HINTS}
     assert {cell: text for cell, text in said.items() if HINTS[cell] not in text} == {}

@@ -1,1 +1,1 @@
-"""Looking inside compiled code: twins of its graphs, their kernels' owners, and its breaks."""
+"""`--compiled`: module times inside `torch.compile`d code, and its graph breaks."""

@@ -1,4 +1,4 @@
-"""The modules behind Dynamo's expressions, in the frame that calls a graph.
+"""Resolves Dynamo's source expressions to modules, in the frame that calls a graph.
 
 One graph serves every block of a kind, so `L['self'].attn` is another module at each call.
 """
@@ -22,9 +22,9 @@ _Step = tuple[bool, Any]
 
 @functools.lru_cache(maxsize=8192)
 def _steps(source: str) -> list[_Step] | None:
-    """Each step after the L or G: whether it is an attribute, and its name or key.
+    """Parse the steps after the L or G: whether each is an attribute, and its name or key.
 
-    This is not Python, since a submodule may be called `0` or `a-b`.
+    The source is not valid Python, since a submodule may be called `0` or `a-b`.
     """
     while _GETATTR.search(source):
         source = _GETATTR.sub(r"\1.\2", source)
@@ -40,6 +40,7 @@ def _steps(source: str) -> list[_Step] | None:
 def module_at(
     source: str, local_names: dict[str, Any], global_names: dict[str, Any]
 ) -> torch.nn.Module | None:
+    """The module that a source such as `L['self'].attn` refers to, if it is one."""
     if (steps := _steps(source)) is None:
         return None
     value: Any = global_names if "G[" in source.partition("]")[0] else local_names
@@ -56,6 +57,7 @@ def module_at(
 
 
 def _is_entry(frame: types.FrameType) -> bool:
+    """Whether this is the frame of the wrapper that `torch.compile` returns."""
     is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
     return is_torchs and private.COMPILER_VARIABLE in frame.f_code.co_freevars
 
@@ -67,7 +69,7 @@ def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
 
 
 def holder(frame: types.FrameType) -> torch.nn.Module | torch.optim.Optimizer | None:
-    """The module or optimizer whose method is running, as far out as the compiled code goes."""
+    """The innermost module or optimizer with a running method, within the compiled region."""
     for outer in _outwards(frame):
         if _is_entry(outer):
             break

@@ -1,4 +1,4 @@
-"""`--compiled`: during each traced run, twins stand in for the user's compiled graphs."""
+"""During each traced run, replaces the user's compiled graphs with instrumented copies."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 from nbtime import units
 from nbtime.capture.compiled import callers, graph_breaks, instrumented_graph, labels
 from nbtime.capture.compiled.eager_calls import EagerCalls
-from nbtime.capture.compiled.graph_breaks import Survey, graph_names
+from nbtime.capture.compiled.graph_breaks import ExecutedCode, graph_names
 from nbtime.capture.compiled.graph_tracer import GraphTracer
 from nbtime.capture.compiled.instrumented_graph import CannotInstrument, InstrumentedGraph
 from nbtime.capture.compiled.placement import SharedRows
@@ -24,68 +24,69 @@ from nbtime.results.graph_breaks import GraphBreak
 from nbtime.results.tree import ModuleTree
 
 Call = Callable[..., Any]
-#: Where a compiled graph is looked up when it is called.
-_Place = tuple[dict[str, Any], str]
+#: The dict and the key under which a compiled graph is looked up when it is called.
+_Slot = tuple[dict[str, Any], str]
 _NOT_RUN_AGAIN = "Seeing into compiled code takes further runs. Raise max-call to allow them."
 
 
 class CompiledTracer:
-    """Has a tracer see into the compiled code of one variant."""
+    """Extends a variant's tracer into its compiled code."""
 
     def __init__(self, session: Session, tracer: StatementTracer) -> None:
         self._session, self._tracer = session, tracer
         self._shared = SharedRows(tracer.roots)
         self._eager = EagerCalls(tracer)
         self._namespaces: list[dict[str, Any]] = []
-        #: For each of the user's compiled graphs that has been called; None if it has no twin.
+        #: For each of the user's compiled graphs that has been called; None if not instrumented.
         self._graphs: dict[Call, GraphTracer | None] = {}
         self._breaks: list[GraphBreak] | None = None
-        #: Why some or all of the compiled code has no twin.
+        #: Why some or all of the compiled code is not instrumented.
         self._refusals: list[str] = [_NOT_RUN_AGAIN]
         self._compile_s = 0.0
         self._is_compiling = False
         tracer.roots.opens_compiled = True
 
     def prepare(self, run_untraced: Callable[[], None], run_traced: Callable[[], None]) -> None:
-        """One run finds the compiled code, and the next compiles its twins."""
-        survey = Survey()
-        with survey.listening():
+        """Run twice: to find the compiled graphs, and then to compile their instrumented copies."""
+        executed = ExecutedCode()
+        with executed.recording():
             run_untraced()
         self._refusals.remove(_NOT_RUN_AGAIN)
         try:
             if features.compiler_is_loaded():
                 private.require(Feature.INSIDE_COMPILED)
-                self._breaks, self._namespaces = graph_breaks.found_by(survey), survey.namespaces()
+                self._breaks, self._namespaces = (
+                    graph_breaks.found_by(executed),
+                    executed.namespaces(),
+                )
         except UsageError as missing:
             self._refusals.append(str(missing))
-        self._tracer.on_start = self._stand_in
+        self._tracer.on_start = self._patch_graphs
         run_traced()
 
-    def _places(self) -> Iterator[_Place]:
-        """All in these namespaces, since later runs may take other paths than the surveyed one."""
+    def _slots(self) -> Iterator[_Slot]:
+        """The slots of all graphs in the namespaces, as later runs may take other paths."""
         for names in self._namespaces:
             for name in list(names):
                 if isinstance(name, str) and name.startswith(private_compiler.GRAPH_PREFIX):
                     yield from private_compiler.pieces_of(names.get(name)) or [(names, name)]
 
-    def _stand_in(self) -> None:
+    def _patch_graphs(self) -> None:
         if self._refusals:  # Without its graphs' rows, a module is better left as one.
             self._eager.rows.clear()
         else:
             self._eager.watch(self._session.undo)
         for graph in filter(None, self._graphs.values()):
             graph.start_run()
-        for names, name in self._places():
+        for names, name in self._slots():
             if original := names.get(name):
-                stand_in = self._stand_in_for(original)
-                self._session.undo.push(
-                    functools.partial(_put_back, names, name, original, stand_in)
-                )
-                names[name] = stand_in
+                wrapper = self._wrapper_for(original)
+                self._session.undo.push(functools.partial(_restore, names, name, original, wrapper))
+                names[name] = wrapper
 
-    def _stand_in_for(self, original: Call) -> Call:
+    def _wrapper_for(self, original: Call) -> Call:
         @private.never_compiled
-        def stand_in(*args: Any) -> Any:
+        def wrapper(*args: Any) -> Any:
             compiler = private.swap_frame_compiler(None)
             try:
                 if not self._tracer.may_charge_compiled_code():
@@ -95,7 +96,7 @@ class CompiledTracer:
             finally:
                 private.swap_frame_compiler(compiler)
 
-        return stand_in
+        return wrapper
 
     def _call(
         self, original: Call, compiler: object, frame: types.FrameType, args: Sequence[Any]
@@ -116,14 +117,15 @@ class CompiledTracer:
             options = instrumented_graph.options_of(private_compiler.backend_of(compiler), args)
             if (graph := private_compiler.graph_behind(original)) is None:
                 raise CannotInstrument("torch has not kept the graph that it was compiled from")
-            make_twin = functools.partial(InstrumentedGraph, graph, options, args, self._compiling)
-            return GraphTracer(self._session, self._tracer, self._shared, make_twin)
+            instrument = functools.partial(InstrumentedGraph, graph, options, args, self._compiling)
+            return GraphTracer(self._session, self._tracer, self._shared, instrument)
         except CannotInstrument as why:
             self._refusals.append(f"Compiled code cannot be seen into, because {why}.")
             return None
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
+        """Pause the clocks during a compilation, and add up its time."""
         was_compiling, start = self._is_compiling, self._session.clock()
         try:
             self._is_compiling = True
@@ -146,15 +148,15 @@ class CompiledTracer:
         tree.graph_breaks = self._breaks
         tree.notes += self._notes(len(graphs), closed)
 
-    def _notes(self, twins: int, closed: list[str]) -> Iterator[Note]:
-        if twins:
+    def _notes(self, graphs: int, closed: list[str]) -> Iterator[Note]:
+        if graphs:
             yield Note(
                 Code.COMPILED_AGAIN,
-                f"To see inside, nbtime compiled {units.plural(twins, 'graph')} again with "
+                f"To see inside, nbtime compiled {units.plural(graphs, 'graph')} again with "
                 f"markers, in {units.seconds(self._compile_s)}. The untraced time is that of "
                 "your own compiled code, which is left as it was.",
             )
-        if twins and self._breaks and (self._eager.was_blocked or self._refusals):
+        if graphs and self._breaks and (self._eager.was_blocked or self._refusals):
             yield Note(
                 Code.BETWEEN_GRAPHS,
                 "What runs eagerly between graphs, modules included, is self time of the row that "
@@ -171,7 +173,7 @@ class CompiledTracer:
             )
 
 
-def _put_back(names: dict[str, Any], name: str, original: Call, stand_in: Call) -> None:
-    """Dynamo removes the name when it frees the code that used it."""
-    if names.get(name) is stand_in:
+def _restore(names: dict[str, Any], name: str, original: Call, wrapper: Call) -> None:
+    """Restore the original, unless Dynamo has removed the name on freeing the code that used it."""
+    if names.get(name) is wrapper:
         names[name] = original

@@ -1,4 +1,4 @@
-"""Timing the modules that compiled code runs eagerly, between its graphs.
+"""Times the modules that compiled code runs eagerly, between its graphs.
 
 A hook or a patch would fail Dynamo's guards. Python's profile function is invisible to them.
 """
@@ -25,17 +25,17 @@ class EagerCalls:
         self.rows: set[TreeNode] = set()
         #: Whether another profile function was in the way.
         self.was_blocked = False
-        #: The calls under way, each with the account that it interrupted.
+        #: The calls under way, each with the counter that it interrupted.
         self._calls: list[tuple[types.FrameType, TimeCounter]] = []
         module_call = getattr(torch.nn.Module, private.PLAIN_CALL).__code__
         switch = private.outside_compiler(self._switch)
 
         @private.never_compiled
-        def hear(frame: types.FrameType, event: str, argument: object) -> None:
+        def on_event(frame: types.FrameType, event: str, argument: object) -> None:
             if frame.f_code is module_call and event in ("call", "return"):
                 switch(frame, event == "call")
 
-        self._hear = hear
+        self._on_event = on_event
 
     def watch(self, undo: Undo) -> None:
         undo.push_hook(self._stop)
@@ -44,23 +44,23 @@ class EagerCalls:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Round a graph, which calls no module and must not be slowed."""
-        was_on = sys.getprofile() is self._hear
+        """Remove the profile function around a graph, which calls no module and must stay fast."""
+        was_on = sys.getprofile() is self._on_event
         self._stop()
         try:
             yield
         finally:
             if was_on:
-                sys.setprofile(self._hear)
+                sys.setprofile(self._on_event)
 
     def _start(self) -> None:
         if sys.getprofile() is not None:
             self.was_blocked = True
         elif self._tracer.may_charge_compiled_code():
-            sys.setprofile(self._hear)
+            sys.setprofile(self._on_event)
 
     def _stop(self) -> None:
-        if sys.getprofile() is self._hear:
+        if sys.getprofile() is self._on_event:
             sys.setprofile(None)
 
     def _switch(self, frame: types.FrameType, is_starting: bool) -> None:

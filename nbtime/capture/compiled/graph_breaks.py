@@ -1,7 +1,7 @@
-"""The graph breaks that a run went through.
+"""Finds the graph breaks that one run went through.
 
-Dynamo keeps those of the whole process, so each needs a sign that it is this run's: the function
-that resumes after it ran, the graph that it ended ran, or the function that it left uncompiled ran.
+Dynamo records the breaks of the whole process. One belongs to this run if the run executed the
+function that resumes after it, the graph that it ended, or the function that it left uncompiled.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from nbtime.capture.torch_private import private, private_compiler
 from nbtime.capture.torch_private.private_compiler import GRAPH_PREFIX
 from nbtime.results.graph_breaks import GraphBreak
 
-#: Dynamo's words for breaks that it does not explain.
+#: Plainer text for the breaks that Dynamo names but does not explain.
 _PLAINER = {
     "generic_jump": "Data-dependent branching: a condition depends on a tensor's value",
     "step_unsupported": "Dynamo cannot go on from here, so the rest of the function runs eagerly",
     "comprehension_graph_break": "A comprehension holds something that Dynamo cannot trace",
 }
 _UNRECORDED = "torch did not keep the reason"
-_Place = tuple[str, int]
+_Line = tuple[str, int]
 
 
 def summary(message: str) -> str:
@@ -37,12 +37,12 @@ def summary(message: str) -> str:
     return f"{title}: {explanation[1]}" if explanation else title
 
 
-def _innermost(reason: Any) -> tuple[_Place, str]:
+def _innermost(reason: Any) -> tuple[_Line, str]:
     frame = reason.user_stack[-1]
     return (frame.filename, frame.lineno), summary(reason.reason)
 
 
-def _ending_graphs(code: types.CodeType, names: dict[str, Any]) -> Iterator[tuple[_Place, str]]:
+def _ending_graphs(code: types.CodeType, names: dict[str, Any]) -> Iterator[tuple[_Line, str]]:
     for name in graph_names(code):
         graph = private_compiler.graph_behind(names.get(name))
         reason = getattr(graph, "compile_subgraph_reason", None)
@@ -50,7 +50,7 @@ def _ending_graphs(code: types.CodeType, names: dict[str, Any]) -> Iterator[tupl
             yield _innermost(reason)
 
 
-def _met(survey: Survey) -> Iterator[tuple[_Place, str]]:
+def _breaks_in(executed: ExecutedCode) -> Iterator[tuple[_Line, str]]:
     reasons = {
         (reason.user_stack[0].filename, reason.user_stack[0].lineno): reason
         for reason in private_compiler.break_reasons()
@@ -60,29 +60,29 @@ def _met(survey: Survey) -> Iterator[tuple[_Place, str]]:
         (record.co_filename, record.co_firstlineno, record.co_name): record
         for record in private_compiler.recent_compilations()
     }
-    explained: set[_Place] = set()
-    for code, names in survey.functions():
+    explained: set[_Line] = set()
+    for code, names in executed.functions():
         if resumed := private_compiler.RESUMED.fullmatch(code.co_name):
-            place = code.co_filename, int(resumed[1])
-            if place not in explained:
-                yield _innermost(reasons[place]) if place in reasons else (place, _UNRECORDED)
-        for place, reason in _ending_graphs(code, names):
-            explained.add(place)
-            yield place, reason
+            line = code.co_filename, int(resumed[1])
+            if line not in explained:
+                yield _innermost(reasons[line]) if line in reasons else (line, _UNRECORDED)
+        for line, reason in _ending_graphs(code, names):
+            explained.add(line)
+            yield line, reason
         record = latest.get((code.co_filename, code.co_firstlineno, code.co_name))
         if record and record.fail_reason and not graph_names(code):
-            place = (
+            line = (
                 record.fail_user_frame_filename or code.co_filename,
                 record.fail_user_frame_lineno or code.co_firstlineno,
             )
-            yield place, f"{code.co_name} runs eagerly. {summary(record.fail_reason)}"
+            yield line, f"{code.co_name} runs eagerly. {summary(record.fail_reason)}"
 
 
-def found_by(survey: Survey) -> list[GraphBreak]:
-    """One for each line. A break inside a call also breaks its callers, which goes unsaid."""
-    reasons: dict[_Place, str] = {}
-    for place, reason in _met(survey):
-        reasons.setdefault(place, reason)
+def found_by(executed: ExecutedCode) -> list[GraphBreak]:
+    """One graph break per line. The breaks that one causes in its callers are omitted."""
+    reasons: dict[_Line, str] = {}
+    for line, reason in _breaks_in(executed):
+        reasons.setdefault(line, reason)
     return [
         GraphBreak(
             file=line_sources.file_name(path),
@@ -99,30 +99,32 @@ def graph_names(code: types.CodeType) -> list[str]:
     return [name for name in code.co_names if name.startswith(GRAPH_PREFIX)]
 
 
-class Survey:
+class ExecutedCode:
+    """Records which Python functions a run calls."""
+
     def __init__(self) -> None:
         #: By id, since code objects from different files can be equal.
-        self._met: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
+        self._seen: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        met, before = self._met, sys.gettrace()
+    def recording(self) -> Iterator[None]:
+        seen, before = self._seen, sys.gettrace()
 
         @private.never_compiled
-        def hear(frame: types.FrameType, event: str, argument: object) -> None:
-            met[id(frame.f_code)] = frame.f_code, frame.f_globals
+        def on_call(frame: types.FrameType, event: str, argument: object) -> None:
+            seen[id(frame.f_code)] = frame.f_code, frame.f_globals
 
         try:
-            sys.settrace(hear)
+            sys.settrace(on_call)
             yield
         finally:
             sys.settrace(before)
 
     def functions(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
         """The code of each with its globals, in the order of their first calls."""
-        return list(self._met.values())
+        return list(self._seen.values())
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The globals that hold the compiled graphs that ran."""
-        found = {id(names): names for code, names in self._met.values() if graph_names(code)}
+        found = {id(names): names for code, names in self._seen.values() if graph_names(code)}
         return list(found.values())

@@ -1,4 +1,4 @@
-"""Charging the calls of one compiled graph, and their backward passes, to modules."""
+"""Attributes the calls of one compiled graph, and their backward passes, to modules."""
 
 import contextlib
 import types
@@ -19,18 +19,18 @@ from nbtime.capture.tracing.statement import StatementTracer
 
 
 class GraphTracer:
-    """Makes the graph's twin, or raises `NoTwin`."""
+    """Runs the instrumented copy of one graph. Making it may raise `CannotInstrument`."""
 
     def __init__(
         self,
         session: Session,
         tracer: StatementTracer,
         shared: SharedRows,
-        make_twin: Callable[[Callable[[bool], Any]], InstrumentedGraph],
+        instrument: Callable[[Callable[[bool], Any]], InstrumentedGraph],
     ) -> None:
         self._session, self._tracer, self._shared = session, tracer, shared
-        self._twin = make_twin(self._running)
-        calls = self._twin.module_calls
+        self._graph = instrument(self._running)
+        calls = self._graph.module_calls
         #: The rest of the graph's modules are found from these.
         self._outermost = list(dict.fromkeys(stack[0] for stack in calls))
         self._placements: dict[tuple[object, ...], Placement] = {}
@@ -43,11 +43,11 @@ class GraphTracer:
         self._makers.clear()
 
     def rows(self) -> set[TreeNode]:
-        """Those of the modules that have run in this graph."""
+        """The rows of the modules that have run in this graph."""
         return {row for one in self._placements.values() for row in (one.base, *one.calls)}
 
     def call(self, frame: types.FrameType, args: Sequence[Any]) -> Any:
-        """`frame` is the compiled function's."""
+        """Run the graph. `frame` is that of the compiled function."""
         thread_clock = self._tracer.thread_clock
         outer, placed = thread_clock.counter, self._placement(frame)
         phase = self._count_calls(placed, frame.f_code.co_name == "forward")
@@ -56,7 +56,7 @@ class GraphTracer:
             self._current = placed, phase
             if placed.base is not outer.node:
                 thread_clock.switch(placement.counter_of(placed.base, phase))
-            return self._twin.call(*args)
+            return self._graph.call(*args)
         finally:
             self._current = None
             self._makers.update(
@@ -66,7 +66,7 @@ class GraphTracer:
                 thread_clock.switch(outer)
 
     def _count_calls(self, placed: Placement, starts_a_call: bool) -> int:
-        """Returns the phase that they are made in."""
+        """Count the module calls in one run of the graph, and return their counter index."""
         thread_clock = self._tracer.thread_clock
         phase = thread_clock.counter.phase
         if phase == OUTSIDE:
@@ -81,6 +81,7 @@ class GraphTracer:
 
     @contextlib.contextmanager
     def _running(self, is_backward: bool) -> Iterator[None]:
+        """Have the graph's markers switch the thread clock during one forward or backward pass."""
         thread_clock, current = self._tracer.thread_clock, self._current
         if is_backward:
             maker = self._makers.get(private_compiler.running_node_number())
@@ -90,11 +91,11 @@ class GraphTracer:
                 yield
             return
         outer, (placed, phase) = thread_clock.counter, current
-        if len(placed.kernel_rows) < len(self._twin.owners):
+        if len(placed.kernel_rows) < len(self._graph.owners):
             with self._session.pause():
-                placed.learn(self._twin.owners)
+                placed.resolve_markers(self._graph.owners)
         try:
-            with markers.heard_by(placement.switcher(thread_clock, placed, phase)):
+            with markers.heard_by(placement.marker_callback(thread_clock, placed, phase)):
                 yield
         finally:
             if thread_clock.counter is not outer:
@@ -107,7 +108,7 @@ class GraphTracer:
         key = (base, *(placement.row_of(self._tracer, module, base) for module in outermost))
         if key not in self._placements:
             with self._session.pause():
-                calls = self._twin.module_calls
+                calls = self._graph.module_calls
                 rows: dict[Stack, TreeNode] = {(): base}
                 for stack in calls:
                     module = callers.module_at(stack[-1], variables, names)

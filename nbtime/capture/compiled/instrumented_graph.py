@@ -1,4 +1,4 @@
-"""A twin of one compiled graph: Dynamo's own graph, compiled again with markers.
+"""An instrumented copy of a compiled graph: Dynamo's own graph, compiled again with markers.
 
 Dynamo does not run again, so its caches, guards and recompile counts are never touched.
 """
@@ -25,11 +25,11 @@ Scope = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class CannotInstrument(Exception):
-    """Its text says why, and goes on from "because"."""
+    """A graph cannot hold markers. The message completes a sentence after "because"."""
 
 
 def options_of(backend: Any, args: Sequence[Any]) -> dict[str, Any]:
-    """Inductor's options, if code that is compiled with them can hold markers."""
+    """The backend's Inductor options. Raises if code compiled with them cannot hold markers."""
     options = private_compiler.inductor_options(backend)
     if options is None:
         name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "another")
@@ -54,18 +54,18 @@ def options_of(backend: Any, args: Sequence[Any]) -> dict[str, Any]:
 
 
 def _marked_copy(original: GraphModule) -> GraphModule:
-    """Inductor changes the graph that it is given. The copy shares the original's tensors."""
+    """Copy a graph, since Inductor changes the one it is given. The tensors are shared."""
     graph = copy.deepcopy(original.graph)
     owners.mark_own_code(graph)
-    twin = GraphModule(original, graph)
-    twin.meta.update(original.meta)
-    for old, new in [(original, twin), *zip(original.graph.nodes, graph.nodes, strict=True)]:
-        # Dynamo hangs the inputs' sources on these.
+    marked = GraphModule(original, graph)
+    marked.meta.update(original.meta)
+    for old, new in [(original, marked), *zip(original.graph.nodes, graph.nodes, strict=True)]:
+        # Dynamo stores the inputs' sources in these attributes.
         vars(new).update({name: v for name, v in vars(old).items() if name not in vars(new)})
-    for name, child in list(twin.named_children()):
+    for name, child in list(marked.named_children()):
         if isinstance(child, GraphModule):
-            setattr(twin, name, _marked_copy(child))
-    return twin
+            setattr(marked, name, _marked_copy(child))
+    return marked
 
 
 def _inlined_nodes(module: GraphModule) -> Iterator[Node]:
@@ -112,7 +112,10 @@ def _examples(module: GraphModule, args: Sequence[Any]) -> tuple[list[Any], Any]
 
 
 class InstrumentedGraph:
-    """`compiling()` is entered round all compilation, and `running(is_backward)` round a pass."""
+    """A graph compiled again, with a marker wherever its kernels' owners change.
+
+    `compiling()` is entered around all compilation, and `running(is_backward)` around each pass.
+    """
 
     def __init__(
         self,

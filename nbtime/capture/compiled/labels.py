@@ -1,4 +1,4 @@
-"""Saying in a tree's rows what compiling has made of each module."""
+"""Labels a tree's rows with what compilation made of each module: fused, no kernel, or opaque."""
 
 from collections.abc import Iterable, Mapping
 
@@ -21,35 +21,29 @@ def _under(rows: Iterable[Row], tops: set[RowKey]) -> set[RowKey]:
 
 
 def _close_unseen(tree: ModuleTree, seen: set[RowKey]) -> list[str]:
-    """A compiled module in which nothing was seen goes back to being one row."""
-    has_news = set(seen)
+    """Collapse each compiled module in which nothing was seen to one row. Returns their names."""
+    has_data = set(seen)
     for row in reversed(tree.rows):
-        if row.parent_key and (row.key in has_news or row.total_s is not None):
-            has_news.add(row.parent_key)
-    closed = {row.key for row in tree.rows if row.status == "compiled"} - has_news
+        if row.parent_key and (row.key in has_data or row.total_s is not None):
+            has_data.add(row.parent_key)
+    closed = {row.key for row in tree.rows if row.status == "compiled"} - has_data
     hidden = _under(tree.rows, closed)
     tree.rows = [row for row in tree.rows if row.key not in hidden]
     return [row.name for row in tree.rows if row.key in closed]
 
 
 def _without_times(row: Row) -> Row:
-    kept = (
-        "kind",
-        "model",
-        "path",
-        "parent",
-        "type",
-        "parameters",
-        "trainable_parameters",
-        "shared_as",
-    )
+    kept = "kind model path parent type parameters trainable_parameters shared_as".split()
     return Row(**{name: getattr(row, name) for name in kept}, calls=row.calls or None)
 
 
 def finish(
     tree: ModuleTree, seen: set[TreeNode], owners: Mapping[TreeNode, list[TreeNode]]
 ) -> list[str]:
-    """Returns the names of the compiled modules that stay one row. `seen` ran in a twin."""
+    """Label the rows, and return the names of the compiled modules that stay one row.
+
+    `seen` holds the nodes that ran in an instrumented graph, or eagerly between graphs.
+    """
     in_graphs = {_key(node) for node in seen if node.kind != "outside"}
     closed = _close_unseen(tree, in_graphs)
     names = {_key(node): list(map(full_name, nodes)) for node, nodes in owners.items()}
@@ -67,7 +61,7 @@ def finish(
             row.allocated_bytes = row.kept_bytes = row.saved_bytes = None
         # A graph does not say how often a kernel, or a function that breaks, was called.
         row.calls = row.calls or None
-        if not row.forward_s:  # Its forward work is all in shared kernels, which is not no time.
+        if not row.forward_s:  # Its forward work is all in shared kernels: unknown, not zero.
             row.forward_s = row.forward_self_s = row.first_call_s = row.later_call_s = None
         if not row.total_s:
             row = tree.rows[position] = _without_times(row)

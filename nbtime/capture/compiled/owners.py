@@ -1,4 +1,4 @@
-"""Which modules' work a kernel does, read from the graph nodes that it was made of."""
+"""Finds a kernel's owners, the modules whose work it does, from the FX nodes it was made of."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ Stack = tuple[str, ...]
 Owners = frozenset[Stack]
 #: Marks a node of the function's own code, which would look like one that the compiler made.
 _OWN_CODE = {"": ("", object)}
-#: These only rename memory, although their schemas do not say so.
+#: These are views, although their schemas do not say so.
 _UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.reshape.default")
 #: The compiler merges equal constants, so the module that made one says nothing of who uses it.
 _CONSTANTS = ("aten.full.default", "aten.scalar_tensor.default")
@@ -28,7 +28,7 @@ def mark_own_code(graph: torch.fx.Graph) -> None:
 
 
 def stack_of(node: Node) -> Stack | None:
-    """None for a node that the compiler made itself."""
+    """The module stack that a node was traced in; None for a node that the compiler made."""
     entries = node.meta.get(FORWARD_MODULE_STACK) or node.meta.get(MODULE_STACK)
     return tuple(source for source, _ in entries.values() if source) if entries else None
 
@@ -50,7 +50,7 @@ def _does_work(node: Node) -> bool:
 
 
 def _computed_here(origins: set[Node], made_elsewhere: set[Node]) -> set[Node]:
-    """Origins also hold the history of inputs that another kernel has computed and stored."""
+    """The origins that this kernel computes, less the history of inputs that another stored."""
     todo = [node for node in origins if not origins.intersection(node.users)]
     found = set(todo)
     while todo:
@@ -73,7 +73,11 @@ def _nearest_stacks(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -
 
 
 def _inherited_stacks(node: Node) -> set[Stack]:
-    """A sum of gradients belongs to what it adds up, and a rewritten pattern to its result."""
+    """Stacks for a node that the compiler made, taken from its neighbours.
+
+    A sum of gradients belongs to what it adds up, and a rewritten pattern to the users of its
+    result.
+    """
     inputs = _nearest_stacks(node, lambda other: other.all_input_nodes)
     if node.meta.get("is_gradient_acc") and inputs:
         return inputs
@@ -89,7 +93,7 @@ def of_nodes(origins: Iterable[Node], made_elsewhere: Iterable[Node] = ()) -> Ow
 
 
 def _parts(kernel: Any) -> Iterator[Any]:
-    """A foreach kernel's parts may be fused ones themselves."""
+    """The leaves of a fused kernel. The parts of a foreach kernel may be fused themselves."""
     for part in kernel.get_nodes():
         yield from [part] if part is kernel else _parts(part)
 

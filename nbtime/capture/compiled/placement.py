@@ -1,4 +1,4 @@
-"""The rows of one graph's kernels, for the modules that one call of it runs on."""
+"""Maps a graph's kernels to rows of the tree, for the modules that one call of it runs on."""
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +12,12 @@ from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.capture.tracing.thread_clock import ThreadClock
 
-#: A shared row's name lists so many owners.
+#: A shared row's name lists at most this many owners.
 NAMED_OWNERS = 3
 
 
 def full_name(node: TreeNode) -> str:
-    """As its row has it."""
+    """A node's name as its row shows it."""
     return ".".join(filter(None, (node.root.name, node.path))) or "outside modules"
 
 
@@ -33,7 +33,7 @@ def _name_under(parent: TreeNode | None, node: TreeNode) -> str:
 
 
 class SharedRows:
-    """A row for each set of owners, under their nearest common parent."""
+    """The rows of fused kernels: one for each set of owners, under their nearest common parent."""
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -60,7 +60,10 @@ class SharedRows:
 
 
 class Placement:
-    """`base` is the row of the compiled function's own code. `rows` has that of each stack."""
+    """The rows for one graph, as called on one set of modules.
+
+    `base` is the row of the compiled function's own code. `rows` has that of each module stack.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Placement:
         self.calls = collections.Counter(
             rows[stack] for stack in calls if rows[stack] is not rows[stack[:-1]]
         )
-        #: By marker, as far as they are known.
+        #: The row of each marker, as far as resolved.
         self.kernel_rows: list[TreeNode] = []
 
     def _row_at(self, stack: Stack) -> TreeNode:
@@ -82,12 +85,13 @@ class Placement:
             stack = stack[:-1]
         return self._rows[stack]
 
-    def learn(self, table: Sequence[Owners]) -> None:
+    def resolve_markers(self, table: Sequence[Owners]) -> None:
+        """Extend `kernel_rows` to the markers that were added to `table` since the last call."""
         for owners in table[len(self.kernel_rows) :]:
             rows = frozenset(map(self._row_at, owners or [()]))
             self.kernel_rows.append(self._shared.row_of(rows))
 
-    def way_to(self, row: TreeNode) -> list[TreeNode]:
+    def path_to(self, row: TreeNode) -> list[TreeNode]:
         """The calls that lead from the base to a row."""
         above = set(self.base.lineage())
         between = [n for n in row.lineage() if n is not row and n in self.calls and n not in above]
@@ -95,13 +99,13 @@ class Placement:
 
 
 def row_of(tracer: StatementTracer, module: torch.nn.Module | None, caller: TreeNode) -> TreeNode:
-    """A module that has no row, such as one made on the fly, is part of its caller."""
+    """A module's row. One that has none, such as one made on the fly, uses its caller's."""
     if module is None:
         return caller
-    routes = tracer.roots.wrapped.get(module) or tracer.places_of(module, caller)
-    if routes is None or caller in routes.nodes:
+    candidates = tracer.roots.wrapped.get(module) or tracer.places_of(module, caller)
+    if candidates is None or caller in candidates.nodes:
         return caller
-    return routes.pick(caller.counters[LATER])
+    return candidates.pick(caller.counters[LATER])
 
 
 def counter_of(node: TreeNode, phase: int) -> TimeCounter:
@@ -109,25 +113,27 @@ def counter_of(node: TreeNode, phase: int) -> TimeCounter:
     return node.counters[phase if is_in_model or phase == BACKWARD else OUTSIDE]
 
 
-def switcher(thread_clock: ThreadClock, placement: Placement, phase: int) -> Callable[[int], None]:
-    """What a marker does during one pass."""
+def marker_callback(
+    thread_clock: ThreadClock, placement: Placement, phase: int
+) -> Callable[[int], None]:
+    """The function that switches the thread clock at each marker of one pass."""
     start, rows = thread_clock.counter, placement.kernel_rows
-    way: list[TreeNode] = []
+    path: list[TreeNode] = []
 
-    def straight(marker: int) -> None:
+    def directly(marker: int) -> None:
         counter = counter_of(rows[marker], phase)
         if counter is not thread_clock.counter:
             thread_clock.switch(counter)
 
-    def by_way_of_callers(marker: int) -> None:
-        """A timeline nests forward spans by the order of the switches."""
-        wanted = placement.way_to(rows[marker])
-        if wanted[: len(way)] != way:
-            while wanted[: len(way)] != way:
-                way.pop()
-            thread_clock.switch(counter_of(way[-1], phase) if way else start)
-        for node in wanted[len(way) :]:
-            way.append(node)
+    def through_callers(marker: int) -> None:
+        """Switch through the calling modules, as a timeline nests spans by the switches' order."""
+        wanted = placement.path_to(rows[marker])
+        if wanted[: len(path)] != path:
+            while wanted[: len(path)] != path:
+                path.pop()
+            thread_clock.switch(counter_of(path[-1], phase) if path else start)
+        for node in wanted[len(path) :]:
+            path.append(node)
             thread_clock.switch(counter_of(node, phase))
 
-    return by_way_of_callers if thread_clock.observers and phase != BACKWARD else straight
+    return through_callers if thread_clock.observers and phase != BACKWARD else directly

@@ -1,1 +1,1 @@
-"""Profilers, which look inside extra runs after the timing."""
+"""Profilers, which observe extra runs after the timing. `base.py` says how to add one."""

@@ -1,4 +1,4 @@
-"""What a probe is: a way to look inside runs of the code, with a result of its own."""
+"""The interface that every profiler implements."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,51 +14,72 @@ from nbtime.results.base import Result
 
 @dataclass(frozen=True)
 class ProfiledCode:
-    """What a probe is attached to."""
+    """What a profiler knows about the code that it profiles."""
 
+    #: Gives the clock, `pause()` for work that must not be counted, and `undo` for patches.
     session: Session
-    #: Says which module is running.
+    #: `tracer.thread_clock.counter` says which module is running.
     tracer: StatementTracer
+    #: The devices that the code uses.
     used: Devices
-    #: Where a search for what the code can get at starts.
+    #: Where a search for the objects that the code can reach starts.
     scope: Scope
-    #: The user's variables as they are at the time, by name.
+    #: Returns the user's current variables, by name.
     variables: Callable[[], Iterable[tuple[str, Any]]]
-    #: The profiler, which the probes of one run share.
+    #: Returns the recording by torch's profiler, which all profilers of one run share.
     recording: Callable[[], Recording]
-    #: The storages that the code has just dropped, which nbtime holds so as to put them back.
+    #: Returns the storages that the code has just dropped, and nbtime holds to restore them.
     dropped: Callable[[], list[int]]
-    #: What a call takes with nothing watching it, where that was measured.
+    #: The time of one call without any profiler, if that was measured.
     unobserved_s: float | None = None
-    #: With `once`, the run is also the one that is timed.
+    #: True with `once`, where the profiled run is also the timed one.
     shares_the_only_run: bool = False
 
 
 class Profiler:
-    """Made inside an undo scope, and watches until that ends."""
+    """Base class of profilers, which observe extra runs of the code and each return a result.
 
-    #: The option that asks for it, the field of a timing or tree that it fills, and its name.
+    To add one:
+
+    1. Subclass this. Set `option`, `field` and `title`, and implement `run` and `result`.
+    2. Declare the option in `Options`, and add the field to `Timing` and `ModuleTree`.
+    3. List the class in `PROFILERS`, in `capture/benchmark/profiling.py`.
+
+    For each variant at each point, nbtime makes an instance, calls `run` up to `max_runs` times,
+    and then calls `result` once. `operators/profiler.py` is a short example.
+    """
+
+    #: The attribute of `Options` that turns it on, such as "ops".
     option: ClassVar[str]
+    #: The field of the timing or tree that receives its result, such as "operators".
     field: ClassVar[str]
+    #: Its name at the start of a message, such as "The operator table".
     title: ClassVar[str]
-    #: More runs than this add nothing.
+    #: The most runs that it has a use for. Slow code gets fewer, but at least one.
     max_runs: ClassVar[int] = 1
-    #: Whether it asks the tracer which module is running. If not, it is given the plain call.
+    #: Whether it asks the tracer which module is running. If not, `run` gets the untraced call.
     needs_modules: ClassVar[bool] = True
-    #: Whether it runs the profiler on a device, which stays attached and slows later launches.
+    #: Whether it uses `target.recording()`. On a device, torch's profiler stays attached and slows
+    #: later launches, so a sweep postpones such profilers until all points are timed.
     profiles: ClassVar[bool] = False
 
     def __init__(self, target: ProfiledCode) -> None:
+        """Install hooks and patches through `target.session.undo`, which removes them later."""
         self.target = target
 
     def run(self, call: Callable[[], Any]) -> Any:
-        """Watch one run, and return its value."""
+        """Call `call` exactly once while observing it, and return its value."""
         raise NotImplementedError
 
     def result(self) -> Result:
-        """Called once the scope has ended."""
+        """Build the result from all runs. The hooks and patches have been removed by now."""
         raise NotImplementedError
 
     def further_fields(self) -> dict[str, Any]:
-        """What else it fills in a timing or tree."""
+        """Values for any other fields of the timing or tree, by name. Called after `result`."""
         return {}
+
+
+def per_run(total: int, runs: int) -> int | float:
+    """The mean count in one run; an int where the runs divide the total."""
+    return total // runs if total % runs == 0 else total / runs

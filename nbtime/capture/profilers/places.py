@@ -1,4 +1,4 @@
-"""Where in a tree something happened."""
+"""The model, module and phase that a profiler attributes an event to."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The user's call stack, taken cheaply and spelled out once for each distinct stack."""
+"""Captures the user's call stack cheaply, and resolves each distinct stack to source lines once."""
 
 import linecache
 import os
@@ -15,7 +15,7 @@ RawStack = tuple[int, ...]
 _POSITIONS_PER_CODE, _HIDDEN_CODE = 2**32, 0
 _HIDDEN = (objects.PACKAGE_FOLDER, objects.TORCH_FOLDER)
 
-#: Gives a notebook cell's label for its file name. The extension sets it.
+#: Returns a notebook cell's label for its file name. The extension sets it.
 cell_label: Callable[[str], str | None] | None = None
 
 
@@ -35,15 +35,15 @@ def innermost_shown(frame: types.FrameType | None) -> types.FrameType | None:
 
 
 class Stacks:
-    """Stacks from `outermost` inward, without nbtime's and torch's own frames."""
+    """Captures stacks from `outermost` inward, without nbtime's and torch's own frames."""
 
     def __init__(self, outermost: types.FrameType | None) -> None:
         self._stop = outermost.f_back if outermost else None
-        #: By id, because hashing a code object is slow. Keeping them keeps their ids theirs.
+        #: By id, because hashing a code object is slow. `_codes` keeps the ids from being reused.
         self._first_positions: dict[int, int] = {}
         self._codes: list[types.CodeType] = []
         self._frames: dict[int, Frame] = {}
-        self._spelled: dict[RawStack, tuple[Frame, ...]] = {}
+        self._resolved: dict[RawStack, tuple[Frame, ...]] = {}
 
     def take(self) -> RawStack:
         frame: types.FrameType | None = sys._getframe(1)
@@ -51,25 +51,26 @@ class Stacks:
         first_position, stop = self._first_positions.get, self._stop
         while frame is not stop and frame is not None:
             if (first := first_position(id(frame.f_code))) is None:
-                first = self._meet(frame.f_code)
+                first = self._register(frame.f_code)
             if first != _HIDDEN_CODE:
                 stack.append(first + frame.f_lasti)
             frame = frame.f_back
         return tuple(stack)
 
-    def _meet(self, code: types.CodeType) -> int:
+    def _register(self, code: types.CodeType) -> int:
         self._codes.append(code)
         is_hidden = code.co_filename.startswith(_HIDDEN)
         first = _HIDDEN_CODE if is_hidden else len(self._codes) * _POSITIONS_PER_CODE
         return self._first_positions.setdefault(id(code), first)
 
     def spell(self, stack: RawStack) -> tuple[Frame, ...]:
-        if (spelled := self._spelled.get(stack)) is None:
+        """Resolve a raw stack to frames with source text, outermost first."""
+        if (frames := self._resolved.get(stack)) is None:
             for position in set(stack).difference(self._frames):
                 number, offset = divmod(position, _POSITIONS_PER_CODE)
                 self._frames[position] = frame_at(self._codes[number - 1], offset)
-            spelled = self._spelled[stack] = tuple(map(self._frames.__getitem__, reversed(stack)))
-        return spelled
+            frames = self._resolved[stack] = tuple(map(self._frames.__getitem__, reversed(stack)))
+        return frames
 
     def close(self) -> None:
         self._stop = None

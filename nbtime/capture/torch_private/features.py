@@ -16,7 +16,7 @@ _ABSENT = object()
 
 
 class Feature(enum.Enum):
-    """What can be refused on its own. Each value starts the sentence that refuses it."""
+    """A part of nbtime that can be refused on its own. Its value starts the error message."""
 
     TIMING = "Timing"
     REPEATS = "Repeating code without a trace (as all but once does)"
@@ -98,7 +98,7 @@ def compiler_is_loaded() -> bool:
 
 
 def require(*features: Feature) -> None:
-    """Refuse the first of these features that lacks a name."""
+    """Raise `UsageError` for the first of these features that needs a missing name."""
     for feature in features:
         for name in DECLARED:
             if feature in name.features and name.is_missing:

@@ -21,9 +21,9 @@ def _name(path: str) -> Name:
 
 # What Dynamo has made
 
-#: The bytecode of a compiled frame calls each graph through a global whose name starts so.
+#: The bytecode of a compiled frame calls each graph through a global with this prefix.
 GRAPH_PREFIX = "__compiled_fn_"
-#: The function that goes on after a graph break is named after the line of the break.
+#: The function that resumes after a graph break is named after the line of the break.
 RESUMED = re.compile(r"torch_dynamo_resume_in_.*_at_(\d+)")
 #: The keys of a node's `meta` that say in which modules it, or its forward node, was made.
 MODULE_STACK, FORWARD_MODULE_STACK = "nn_module_stack", "fwd_nn_module_stack"
@@ -54,18 +54,18 @@ def backend_of(compiler: Any) -> Any:
 
 
 def inductor_options(backend: Any) -> dict[str, Any] | None:
-    """What `mode` and `options` came to; None for any other backend."""
+    """The Inductor settings that `mode` and `options` resolved to; None for another backend."""
     return dict(backend.config) if type(backend) is _inductor_backend.get() else None
 
 
 def graph_behind(compiled: object) -> torch.fx.GraphModule | None:
-    """Dynamo's graph. What AOTAutograd returns keeps some of its methods, for convenience."""
+    """Dynamo's graph of a compiled callable, found by a bound method that AOTAutograd forwards."""
     graph = getattr(getattr(compiled, "zero_grad", None), "__self__", None)
     return graph if isinstance(graph, torch.fx.GraphModule) else None
 
 
 def pieces_of(compiled: object) -> list[tuple[dict[str, Any], str]]:
-    """Under DDP a graph is split at each bucket. These are the places of the compiled pieces."""
+    """The dict and key of each compiled subgraph, where DDP has split a graph at its buckets."""
     whole = private.wrapped_module(compiled) if isinstance(compiled, torch.nn.Module) else None
     pieces = [] if whole is None else map(vars, whole.children())
     return [(attributes, "submod") for attributes in pieces if "submod" in attributes]
@@ -94,7 +94,7 @@ _tracing = _name("torch._guards:tracing")
 _copied_fields = _name("torch.fx.proxy:_COPY_META_FIELDS")
 _before_node = _name("torch._inductor.scheduler:Scheduler.enter_context")
 _lowering = _name("torch._inductor.virtualized:V")
-#: A hit would bring back code without markers, and a store would hand the markers to the user.
+#: A cache hit would return code without markers, and a store would give the user markers.
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 _NO_AUTOGRAD_CACHES = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 Compile = Callable[..., Any]
@@ -133,7 +133,7 @@ def compile_with_inductor(
 ) -> Compile:
     """Compile without the graph caches. The backward pass is compiled when it first runs.
 
-    `around_pass(compile, is_backward)` stands in for the compilation of each pass.
+    `around_pass(compile, is_backward)` is called in place of compiling each pass.
     """
 
     def compile_pass(*args: Any, **kwargs: Any) -> Any:

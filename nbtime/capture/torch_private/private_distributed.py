@@ -16,7 +16,7 @@ _SOURCE = Name("torch.distributed:Work._source_rank", Feature.DISTRIBUTED).attri
 
 
 def sender(work: Any) -> int | None:
-    """The rank in its group that a finished receive from any rank came from."""
+    """The group rank that sent a completed receive from any source; None if unknown."""
     try:
         rank: int = getattr(work, _SOURCE)()
     except RuntimeError:
@@ -24,13 +24,13 @@ def sender(work: Any) -> int | None:
     return rank if rank >= 0 else None
 
 
-#: Its place from torch 2.6 on.
+#: The module of FSDP2's parameter groups, from torch 2.6 on.
 _SHARDING = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _FUNCTIONAL = "torch.distributed._functional_collectives"
 
 
 def _of_loaded(module: str, cls: str, *methods: str) -> list[Name]:
-    """Loading these modules takes long, and code that uses them has done so."""
+    """Declare methods without importing their slow module; code that uses it has done so."""
 
     def owner() -> object:
         return getattr(sys.modules.get(module), cls, None)

@@ -1,4 +1,4 @@
-"""The line of a magic: options, and then axes or code."""
+"""Parses the line of a magic: options, and then axes or code."""
 
 import re
 from collections.abc import Mapping
@@ -69,12 +69,15 @@ def _value(option: str, text: str, variables: Mapping[str, Any]) -> str:
 
 
 def _starts_code(rest: str, magic: Magic, variables: Mapping[str, Any]) -> bool:
-    """In the line form. A variable may have an option's name, as in `-h` and `-q @ k`."""
+    """Whether the code of a line magic starts here.
+
+    A variable may have an option's name, as in `-h` and `-q @ k`.
+    """
     word, after = [*rest.split(None, 1), ""][:2]
     is_variable = words.can_be_negated(variables.get(word.lstrip("-")))
     if word in HELP:
         return is_variable
-    if not words.spelled_out(word, OPTIONS[magic]):
+    if not words.options_in(word, OPTIONS[magic]):
         return True
     needs_value = SYNTAX.get(word, Syntax.NOTHING) is not Syntax.NOTHING
     is_added_to = needs_value and after.startswith(("+ ", "- "))
@@ -95,7 +98,7 @@ def parse(
         if word.startswith("#"):
             break
         token, rest = words.take(rest)
-        options = words.spelled_out(token, OPTIONS[magic])
+        options = words.options_in(token, OPTIONS[magic])
         if not options:
             line.axes.append(_axis(token, magic, has_body))
         for option, value in options:
@@ -108,7 +111,7 @@ def parse(
                 value, rest = words.take(rest)
             if value in HELP and SYNTAX[option] is not Syntax.EXPRESSION:
                 return MagicLine(asks_for_help=True)
-            if not value or words.spelled_out(value, OPTIONS[magic]):
+            if not value or words.options_in(value, OPTIONS[magic]):
                 raise UsageError(f"{option} needs a value.")
             if not (is_cell or rest):
                 line.last_value = f"{option} took {value!r} as its value"

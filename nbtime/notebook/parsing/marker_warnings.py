@@ -1,4 +1,4 @@
-"""Signs that a cell's markers do not say what was meant. It runs as written, and gets a note."""
+"""Warns of markers that probably do not say what was meant. The cell still runs as written."""
 
 import ast
 import difflib
@@ -15,9 +15,9 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _is_meant_as_optime(word: str) -> bool:
-    """The other magic's name, or a slip that is no word in its own right, as "optim" is."""
-    is_slip = word[0] == "o" and difflib.get_close_matches(word, ["optime"], cutoff=0.83)
-    return word == "modeltree" or bool(is_slip and not word.startswith("optim"))
+    """Whether it is the other magic's name, or a typo. A real word such as "optim" is neither."""
+    is_typo = word[0] == "o" and difflib.get_close_matches(word, ["optime"], cutoff=0.83)
+    return word == "modeltree" or bool(is_typo and not word.startswith("optim"))
 
 
 def _plain_comments(sections: Sections) -> Iterator[Note]:
@@ -32,7 +32,7 @@ def _plain_comments(sections: Sections) -> Iterator[Note]:
 
 
 def _names(node: ast.AST) -> Iterator[ast.Name]:
-    """Those outside inner scopes."""
+    """The names in a node, without those in inner scopes."""
     if isinstance(node, ast.Name):
         yield node
     elif not isinstance(node, _OWN_SCOPES + _DEFINITIONS):
@@ -40,7 +40,7 @@ def _names(node: ast.AST) -> Iterator[ast.Name]:
             yield from _names(child)
 
 
-def _made_and_taken(statements: Statements) -> tuple[set[str], set[str]]:
+def _defined_and_free(statements: Statements) -> tuple[set[str], set[str]]:
     """The names that the code assigns before any use, and those that it uses and never assigns."""
     made, used, assigned = set[str](), set[str](), set[str]()
     for statement in statements:
@@ -53,7 +53,7 @@ def _made_and_taken(statements: Statements) -> tuple[set[str], set[str]]:
 
 def _unshared_names(sections: Sections) -> Iterator[Note]:
     shared = {name.id for s in sections.setup + sections.each for name in _names(s)}
-    variants = {name: _made_and_taken(code) for name, code in sections.variants.items()}
+    variants = {name: _defined_and_free(code) for name, code in sections.variants.items()}
     for maker, (made, _) in variants.items():
         for taker, (_, taken) in variants.items():
             if names := sorted((made & taken) - shared):
@@ -66,6 +66,6 @@ def _unshared_names(sections: Sections) -> Iterator[Note]:
 
 
 def of(sections: Sections) -> list[Note]:
-    """The first of each kind."""
+    """The first warning of each kind."""
     firsts = (next(kind(sections), None) for kind in (_plain_comments, _unshared_names))
     return [note for note in firsts if note]

@@ -1,4 +1,4 @@
-"""Splitting a cell at its markers into set-up, an each-section and variants."""
+"""Splits a cell at its markers into set-up, an each-section and variants."""
 
 import ast
 import inspect
@@ -69,7 +69,10 @@ def _parse(text: str) -> ast.Module:
 
 
 def _translated(text: str, translate: Callable[[str], str]) -> str:
-    """IPython drops blank lines at the top and joins a magic's lines. This keeps their numbers."""
+    """Translate IPython's syntax to Python, keeping the line numbers.
+
+    IPython itself drops blank lines at the top, and joins the continued lines of a magic.
+    """
     typed = text.split("\n")
     lines = [""] * len(list(itertools.takewhile(lambda line: not line.strip(), typed)))
     for line in translate("\n".join(typed[len(lines) :])).split("\n"):

@@ -41,7 +41,7 @@ def _cell_as_typed(shell: Any, number: int) -> list[str]:
     return _lines(shell.history_manager.input_hist_raw[number]) if shell.history_manager else []
 
 
-def _holding(lines: list[str], start: str, line: str) -> list[int]:
+def _lines_with_magic(lines: list[str], start: str, line: str) -> list[int]:
     """The positions of the lines with this magic, as far as their text tells."""
     found = ((i, re.match(rf"{start}(?![\w?])(.*?)\\?$", text)) for i, text in enumerate(lines))
     return [i for i, match in found if match and line.strip().startswith(match[1].strip())]
@@ -50,16 +50,18 @@ def _holding(lines: list[str], start: str, line: str) -> list[int]:
 def of_cell_magic(shell: Any, magic: str, line: str) -> SourcePosition:
     number = host.cell_number(shell)
     lines = _cell_as_typed(shell, number)
-    return SourcePosition(number, lines[: next(iter(_holding(lines, rf"\s*%%{magic}", line)), 0)])
+    return SourcePosition(
+        number, lines[: next(iter(_lines_with_magic(lines, rf"\s*%%{magic}", line)), 0)]
+    )
 
 
 def of_line_magic(shell: Any, magic: str, line: str) -> SourcePosition:
-    """It may stand in a function, and so in another cell than the running one."""
+    """Locate a line magic. Inside a function, it may be in another cell than the running one."""
     caller = _caller()
     origin = _cell_of(shell, caller) if caller else None
     number = host.cell_number(shell) if origin is None else origin
     lines = _cell_as_typed(shell, number)
-    positions = _holding(lines, rf"(?:[^#%]*=)?\s*%{magic}", line)
+    positions = _lines_with_magic(lines, rf"(?:[^#%]*=)?\s*%{magic}", line)
     if len(positions) > 1 and caller and origin is not None:
         exact = [i for i in positions if _line_in_python(shell, lines[:i]) == caller.f_lineno]
         positions = exact or positions
@@ -80,7 +82,7 @@ def _caller() -> types.FrameType | None:
 
 
 def _cell_of(shell: Any, frame: types.FrameType) -> int | None:
-    """By its text, since IPython 7 under a kernel keeps no other record."""
+    """The number of a frame's cell, found by text: IPython 7 under a kernel has no other record."""
     text = "".join(linecache.getlines(frame.f_code.co_filename)).strip()
     cells = shell.history_manager.input_hist_parsed if shell.history_manager and text else []
     return next((i for i in reversed(range(len(cells))) if cells[i].strip() == text), None)

@@ -1,4 +1,4 @@
-"""Slips of the hand on a magic's line or in its cell, and what to type instead."""
+"""Detects typos on a magic's line or in its cell, and says what to type instead."""
 
 import ast
 import builtins
@@ -17,7 +17,7 @@ _FLAG = re.compile(rf"([{DASHES}]{{1,3}})([A-Za-z][{DASHES}\w]*)(=\S*)?")
 _AXIS = re.compile(r"(\w+)=(?=[^=\s])")
 _SET_UP = "set-up goes in a %%{magic} cell, above a line '# optime:'"
 #: Options of %timeit, %time and the timeit module, and of nbtime's functions alone.
-_HABITS = {
+_FOREIGN_OPTIONS = {
     "p": "it is %timeit's. Times show three digits: for more, use -o and read the result",
     "t": "it is %timeit's. nbtime always reads the wall clock, so leave it out",
     "c": "it is %timeit's. nbtime reads the wall clock, as CPU time would miss a device's work. "
@@ -37,12 +37,9 @@ def _spellings(magic: Magic) -> dict[str, str]:
     return by_keyword | {option.flag.lstrip("-"): option.flag for option in options.values()}
 
 
-def _meant(name: str) -> str | None:
+def _closest_flag(name: str) -> str | None:
     """The flag, of either magic, that a name stands for."""
-    known = {
-        **_spellings("modeltree"),
-        **_spellings("optime"),
-    }
+    known = _spellings("modeltree") | _spellings("optime")
     known |= {flag.lstrip("-"): flag for flag in words.HELP}
     if name in known:
         return known[name]
@@ -61,14 +58,14 @@ def _advice(word: str, magic: Magic) -> str | None:
     name = re.sub(f"[{DASHES}_]", "-", name.lower())
     letters = re.fullmatch(r"[oqtc]*(?:p\d*)?", name)
     foreign = re.search("[ptc]", name) if letters else None
-    if habit := _HABITS.get(foreign[0] if foreign else name):
-        return habit.format(magic=magic) + "."
+    if advice := _FOREIGN_OPTIONS.get(foreign[0] if foreign else name):
+        return advice.format(magic=magic) + "."
     if name.isidentifier() and ".." in value:
         return f"an axis has no dashes: write {word.lstrip(DASHES)}."
     if not value and (joined := re.fullmatch(r"([a-z-]+?)-?(\d[\w.,]*)", name)):
         name, value = joined.groups()
-    if not (flag := _meant(name)):
-        if words.spelled_out(f"-{name}", words.OPTIONS[magic]):
+    if not (flag := _closest_flag(name)):
+        if words.options_in(f"-{name}", words.OPTIONS[magic]):
             return f"did you mean {f'-{name} {value}'.strip()}?"
         return f"did you mean -v {word[2:]}?" if re.fullmatch(r"-v\w+", word) else None
     if flag in words.HELP:
@@ -92,7 +89,7 @@ def unknown_option(word: str, magic: Magic) -> UsageError:
 
 
 def neither_option_nor_axis(token: str, magic: Magic, has_body: bool) -> UsageError:
-    """For a word on the line of a cell magic."""
+    """The error for a word on a cell magic's line that cannot be parsed."""
     if token.startswith(tuple(DASHES)) and token != "--":
         return unknown_option(token, magic)
     problem = f"{token!r} is neither an option nor an axis"
@@ -107,7 +104,7 @@ def neither_option_nor_axis(token: str, magic: Magic, has_body: bool) -> UsageEr
 
 
 class _Names:
-    """Tells a flag from the minus of a variable, by whether the code could run as it stands."""
+    """Distinguishes a flag from a negated variable, by whether the code could run as written."""
 
     def __init__(self, tree: ast.Module, variables: Mapping[str, Any]) -> None:
         nodes = list(ast.walk(tree))
@@ -141,7 +138,7 @@ def _flag_like(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _is_option(word: str, magic: Magic) -> bool:
-    return bool(words.spelled_out(word, words.OPTIONS[magic])) or word in words.HELP
+    return bool(words.options_in(word, words.OPTIONS[magic])) or word in words.HELP
 
 
 def check_flags(

@@ -1,4 +1,4 @@
-"""The words of a magic's line: where each ends, and which are options."""
+"""Splits a magic's line into words, and recognizes the options among them."""
 
 import contextlib
 import re
@@ -38,7 +38,7 @@ def take(text: str) -> tuple[str, str]:
     return text[:end], text[end:].lstrip()
 
 
-def spelled_out(word: str, known: frozenset[str]) -> list[tuple[str, str | None]]:
+def options_in(word: str, known: frozenset[str]) -> list[tuple[str, str | None]]:
     """The options in one word, each with a value attached to it. Empty if it is not options."""
     name, equals, value = word.partition("=")
     if name in known and name.startswith("--"):

@@ -9,29 +9,29 @@ from nbtime.capture.core import session
 from nbtime.capture.core.environment import Modes
 from nbtime.capture.state import outline
 from nbtime.notebook import host
-from nbtime.notebook.widgets import status_line
+from nbtime.notebook.widgets.progress import StatusLine, describe
 from nbtime.results import grid
 from nbtime.results.base import Point, Value
 
 
-def shown_points(runner: Runner, where: Point, at: Value | None) -> list[Point]:
-    """What `--live` lacks for a view: the line along x, or with x alone just the slider's point."""
+def missing_in_view(runner: Runner, where: Point, at: Value | None) -> list[Point]:
+    """The unmeasured points of a `--live` view: the line along x, or with x alone one point."""
     x = runner.result.x
     return runner.missing(where if where or x is None or at is None else {x: at})
 
 
-def _counting(words: str, announce: Callable[[str], None]) -> status_line.StatusLine:
-    """Adds the samples so far, once a point has taken a while."""
+def _status_listener(words: str, announce: Callable[[str], None]) -> StatusLine:
+    """A listener that announces the samples so far, once a point has taken a while."""
 
     def draw(status: Status, delay_s: float) -> None:
         if not delay_s:
-            announce(f"{words}: {status_line.sentence(status)}")
+            announce(f"{words}: {describe(status)}")
 
-    return status_line.StatusLine(draw, session.clock)
+    return StatusLine(draw, session.clock)
 
 
 class LiveSweep:
-    """Owns the code and the torch modes of its cell. It keeps none of the variables alive."""
+    """Measures more points with its cell's code and torch modes. It keeps no variable alive."""
 
     def __init__(self, runner: Runner, is_lazy: bool) -> None:
         self._runner, self.is_lazy = runner, is_lazy
@@ -44,7 +44,7 @@ class LiveSweep:
         return self._runner.next_size()
 
     def lacking(self, where: Point, at: Value | None) -> list[Point]:
-        return shown_points(self._runner, where, at) if self.is_lazy else []
+        return missing_in_view(self._runner, where, at) if self.is_lazy else []
 
     def unfinished(self, where: Point) -> list[Point]:
         """The points that an interrupt has left, and not those that wait for a slider."""
@@ -54,7 +54,7 @@ class LiveSweep:
         return missing
 
     def offer(self, where: Point) -> str | None:
-        """What `extend` would do, in the words of a button."""
+        """The label of the button that calls `extend`; None if there is nothing to measure."""
         x, left = self._runner.result.x or "", self.unfinished(where)
         sizes = {point[x] for point in left} if left else {self.next_size()}
         if len(sizes) > 1 or (left and sizes != {self._runner.result.axes[x][-1]}):
@@ -83,7 +83,7 @@ class LiveSweep:
                 for number, point in enumerate(points, 1):
                     words = f"Measuring {grid.describe(point)} ({number} of {len(points)})"
                     announce(f"{words} …")
-                    self._runner.measure([point], listener=_counting(words, announce))
+                    self._runner.measure([point], listener=_status_listener(words, announce))
             finally:
                 self._outline = outline.of(variables)
                 self._runner.forget_errors()

@@ -1,9 +1,10 @@
-"""The controls of a sweep, and the view that follows them."""
+"""The widget of a sweep: sliders, switches and buttons, and the view that follows them."""
 
 import contextlib
 import datetime
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from markupsafe import escape
 from nbtime import units
 from nbtime.capture.core import session
 from nbtime.errors import UsageError, one_line
+from nbtime.notebook import host
 from nbtime.notebook.output import Output
 from nbtime.notebook.widgets.live import LiveSweep
-from nbtime.notebook.widgets.save_controls import SaveControls
 from nbtime.render import html
-from nbtime.render.export import save
+from nbtime.render.export import save, targets
 from nbtime.render.plots import screen
 from nbtime.render.plots import sweep as sweep_plots
 from nbtime.render.views.blocks import Picture, Selection
@@ -27,7 +28,7 @@ from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
-_OUT_OF_REACH = (
+_NOT_UPDATABLE = (
     "This page was reloaded or reopened, so a saved notebook keeps the view from before. To keep "
     "this one, use Save view, or show the result in a new cell."
 )
@@ -50,13 +51,13 @@ def _options(values: list[Value]) -> list[tuple[str, Value]]:
 
 
 def first_selection(result: Sweep | TreeSweep) -> Selection:
-    """The first combination of the further axes, at the largest size that was measured there.
+    """The first combination of the other axes, at the largest size that was measured there.
 
     A gathered result opens at its worst straggler.
     """
     if slow := stragglers.worst_first(result):
-        (_, at), *further = slow[0].where.items()
-        return Selection(dict(further), at)
+        (_, at), *others = slow[0].where.items()
+        return Selection(dict(others), at)
     where = grid.slices(result)[0]
     if result.x is None:
         return Selection()
@@ -70,24 +71,24 @@ class SweepPanel:
     def __init__(self, result: Sweep | TreeSweep, output: Output, live: LiveSweep | None) -> None:
         self._result, self._output, self._live = result, output, live
         self._lock = threading.RLock()
-        self._is_quiet = False
+        self._ignores_changes = False
         start = first_selection(result)
-        self._x, *further = result.axes
+        self._x, *others = result.axes
         self._size = self._axis_control(self._x, start.at, as_slider=True)
-        self._further = {name: self._axis_control(name, start.where[name]) for name in further}
+        self._others = {name: self._axis_control(name, start.where[name]) for name in others}
         kinds = sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
         is_fit = isinstance(result, Sweep) and result.fit_bytes and "memory" in kinds
         self._kind = self._switch(kinds, "memory" if is_fit else kinds[0])
         self._scale = self._switch(["auto", "log", "linear"], "auto")
         self._extend = ipywidgets.Button(layout={"width": "auto"})
-        self._clicks = Clicks()
+        self._debouncer = _Debouncer()
         self._extend.on_click(self._on_extend)
-        self._saver = SaveControls(self._write)
+        self._saver = _SaveControls(self._write)
         self._saver.button.on_click(self._on_save)
         self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
         # Unlike an HTML widget, this one runs the scripts that sort and filter a tree.
         self._view = ipywidgets.Output(layout={"width": "100%", "margin": "8px 0 0 0"})
-        sliders = [self._size, *self._further.values()]
+        sliders = [self._size, *self._others.values()]
         if live and (live.next_size() or live.unfinished(start.where)):
             sliders.append(self._extend)
         switches = [self._kind] if isinstance(result, Sweep) else []
@@ -129,58 +130,58 @@ class SweepPanel:
 
     def _selection(self) -> Selection:
         return Selection(
-            where={name: control.value for name, control in self._further.items()},
+            where={name: control.value for name, control in self._others.items()},
             at=self._size.value,
             kind=self._kind.value if isinstance(self._result, Sweep) else None,
             log={"log": True, "linear": False}.get(self._scale.value),
         )
 
-    def _say(self, words: str) -> None:
+    def _set_status(self, words: str) -> None:
         self._status.value = f'<span class="mathjax_ignore tex2jax_ignore">{escape(words)}</span>'
 
     @contextlib.contextmanager
     def _callback(self) -> Iterator[None]:
-        """An exception in a widget's callback shows nowhere, so put it in the panel."""
+        """Wrap a widget's callback to show its errors in the panel, as they would show nowhere."""
         with self._lock:
             try:
-                self._say("")
+                self._set_status("")
                 yield
             except KeyboardInterrupt:
-                self._say("Interrupted. The finished points are kept.")
+                self._set_status("Interrupted. The finished points are kept.")
             except Exception as error:
-                self._say(str(error) if isinstance(error, UsageError) else one_line(error))
+                self._set_status(str(error) if isinstance(error, UsageError) else one_line(error))
 
     def _measure(self, points: list[Point]) -> None:
         try:
             if points and self._live:
-                self._live.measure(points, self._say)
-                self._say("")
+                self._live.measure(points, self._set_status)
+                self._set_status("")
         finally:
             self._redraw()
 
     def _on_change(self, change: object) -> None:
-        if not self._is_quiet:
+        if not self._ignores_changes:
             with self._callback():
-                self._saver.disarm()
+                self._saver.reset()
                 shown = self._selection()
                 self._measure(self._live.lacking(shown.where, shown.at) if self._live else [])
 
     def _on_extend(self, button: object) -> None:
-        if self._clicks.is_early():
+        if self._debouncer.is_stale():
             return
-        with self._clicks.answering(), self._callback():
+        with self._debouncer.handling(), self._callback():
             points = self._live.extend(self._selection().where) if self._live else []
-            self._is_quiet = True
+            self._ignores_changes = True
             try:
                 self._size.options = _options(self._result.axes[self._x])
                 self._size.value = points[-1][self._x] if points else self._size.options[-1][1]
             finally:
-                self._is_quiet = False
+                self._ignores_changes = False
             self._measure(points)
 
     def _on_save(self, button: object) -> None:
         with self._callback():
-            self._say(self._saver.save())
+            self._set_status(self._saver.save())
 
     def _write(self, target: Path) -> None:
         save.save(self._result, target, self._selection())
@@ -191,7 +192,7 @@ class SweepPanel:
     def _redraw(self) -> None:
         shown = self._selection()
         page = self._output.show(self._result, shown, self._png)
-        warning = None if self._output.is_in_reach else _OUT_OF_REACH
+        warning = None if self._output.is_updatable else _NOT_UPDATABLE
         view = html.fill("panel.html", page=page, plain=self._output.css_class, warning=warning)
         data = {"text/html": view}
         self._view.outputs = ({"output_type": "display_data", "data": data, "metadata": {}},)
@@ -213,26 +214,59 @@ class SweepPanel:
 
 def _sent_s() -> float | None:
     """When the widget's message that is being handled was sent, by the front end's clock."""
-    header = (getattr(get_ipython(), "parent_header", None) or {}).get("header", {})
+    header = host.current_message(get_ipython()).get("header", {})
     date = header.get("date") if header.get("msg_type") == "comm_msg" else None
     return date.timestamp() if isinstance(date, datetime.datetime) else None
 
 
-class Clicks:
-    """Those on one button. Disabling it comes too late for the second of a double click."""
+class _Debouncer:
+    """Detects the second click of a double click. Disabling the button comes too late for that."""
 
     def __init__(self) -> None:
-        self._answered_s: float | None = None
+        self._handled_s: float | None = None
 
-    def is_early(self) -> bool:
-        """Whether this one was made before the last was answered."""
+    def is_stale(self) -> bool:
+        """Whether this click was made before the previous one had been handled."""
         sent_s = _sent_s()
-        return sent_s is not None and self._answered_s is not None and sent_s < self._answered_s
+        return sent_s is not None and self._handled_s is not None and sent_s < self._handled_s
 
     @contextlib.contextmanager
-    def answering(self) -> Iterator[None]:
+    def handling(self) -> Iterator[None]:
         sent_s, start = _sent_s(), session.clock()
         try:
             yield
         finally:
-            self._answered_s = None if sent_s is None else sent_s + session.clock() - start
+            self._handled_s = None if sent_s is None else sent_s + session.clock() - start
+
+
+#: Each panel proposes a name of its own.
+_numbers: Iterator[int] = itertools.count(1)
+
+
+def _free_name() -> str:
+    names = (f"sweep-{number}.png" for number in _numbers)
+    return next(name for name in names if not Path(name).exists())
+
+
+class _SaveControls:
+    """The file name and the button that save a view. Replacing a file takes a second click."""
+
+    def __init__(self, write: Callable[[Path], None]) -> None:
+        self._write = write
+        self._confirming: Path | None = None
+        self.path = ipywidgets.Text(_free_name(), layout={"width": "150px"})
+        self.button = ipywidgets.Button(description="Save view", layout={"width": "auto"})
+        self.path.observe(lambda _: self.reset(), "value")
+
+    def reset(self) -> None:
+        self._confirming, self.button.description = None, "Save view"
+
+    def save(self) -> str:
+        """Save the view or ask for confirmation, and return the message to show."""
+        target = targets.check(self.path.value)
+        if target.exists() and target != self._confirming:
+            self._confirming, self.button.description = target, "Save over it"
+            return f"{self.path.value} exists. Change the name, or save over it."
+        self.reset()
+        self._write(target)
+        return f"Saved {self.path.value}"

@@ -1,14 +1,14 @@
-"""Progress: what a point is doing and, for a sweep, a bar above a plot that fills in."""
+"""Shows progress: what a point is doing and, for a sweep, a bar above a plot that fills in."""
 
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from nbtime import units
 from nbtime.capture.benchmark.status import Status
 from nbtime.notebook import host
 from nbtime.notebook.output import Output
-from nbtime.notebook.widgets import status_line
 from nbtime.render import html
 from nbtime.render.views import kinds
 from nbtime.render.views.blocks import Picture, Selection
@@ -16,36 +16,83 @@ from nbtime.results.base import Grid
 
 #: The plot is redrawn no more often than this, so that drawing stays a small part of the wait.
 REDRAW_S = 0.5
+#: A point that is done in this time shows nothing. It is more than the default budget.
+QUIET_S = 1.5
+#: The count of samples is updated no more often than this.
+RECOUNT_S = 1.0
 
 
-class Board:
-    """Where progress goes: the output that the result will take, or else the terminal."""
+def _duration(seconds: float) -> str:
+    return f"{max(seconds, 1):.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+
+
+def describe(status: Status) -> str:
+    if not status.samples:
+        return f"{status.doing} …"
+    if status.wanted:
+        words, bound = f"{status.samples:,} of {units.plural(status.wanted, 'sample')}", "about"
+    else:
+        words, bound = f"{units.plural(status.samples, 'sample')} so far", "up to"
+    return f"{words}, {bound} {_duration(status.left_s)} left" if status.left_s else words
+
+
+class StatusLine:
+    """Receives a point's status, and decides when `draw` shows it, at once or after a delay.
+
+    Nothing may run during a timed call, so a long one can only be announced before it starts.
+    """
+
+    def __init__(self, draw: Callable[[Status, float], None], clock: Callable[[], float]) -> None:
+        self._draw, self._clock = draw, clock
+        self.restart()
+
+    def restart(self) -> None:
+        self._start = self._clock()
+        self._doing, self._shown = "", self._start - RECOUNT_S
+
+    def __call__(self, status: Status) -> None:
+        now = self._clock()
+        delay_s = max(self._start + QUIET_S - now, 0.0)
+        if status.doing != self._doing:
+            # After a quick first call, the samples themselves will soon give a chance to draw.
+            is_due = status.samples is None or delay_s < 0.75 * QUIET_S
+        else:
+            is_due = not delay_s and now - self._shown >= RECOUNT_S
+        if is_due:
+            self._draw(status, delay_s)
+            self._doing = status.doing
+            if not delay_s and status.samples != 0:
+                self._shown = self._clock()
+
+
+class ProgressDisplay:
+    """Draws progress in the output that the result will replace, or else in the terminal."""
 
     def __init__(self, shell: Any, output: Output | None) -> None:
         self._shell, self._output = shell, output
-        #: As they are before the repeats mute them.
+        #: The streams as they are before repeated calls mute them.
         self._streams = (sys.stdout, sys.stderr)
         self.shows_plots = output is not None
         self._can_delay = output is not None and host.is_notebook(shell)
         self.is_used = False
         self._messages = 0
-        self._is_overtaken = False
+        self._has_output_below = False
 
     def put(self, words: str, share: float | None, delay_s: float = 0.0, plot: str = "") -> None:
         if self._output is None:
             self._write(words)
         else:
             bar = html.fill("progress.html", share=share, sentence=words, delay_s=delay_s)
-            self._is_overtaken = self.is_overtaken
+            self._has_output_below = self.has_output_below
             with host.displays_unmuted(self._shell):
                 self._output.put({"text/html": bar + plot, "text/plain": "" if delay_s else words})
             self._messages = self._sent()
         self.is_used = True
 
     @property
-    def is_overtaken(self) -> bool:
-        """Whether the code has printed or displayed something under it."""
-        return self._is_overtaken or (self.is_used and self._sent() != self._messages)
+    def has_output_below(self) -> bool:
+        """Whether the user's code has printed or displayed something below the progress."""
+        return self._has_output_below or (self.is_used and self._sent() != self._messages)
 
     def _sent(self) -> int:
         # A kernel's flush also waits for its sending thread, which must not run during a sample.
@@ -58,9 +105,9 @@ class Board:
             print(f"\r\x1b[K{words}", end="", file=terminal, flush=True)
 
     def show_status(self, status: Status, delay_s: float) -> None:
-        """For a measurement of one point."""
+        """Show the status of a measurement that has a single point."""
         if self._can_delay or not delay_s:
-            words = status_line.sentence(status)
+            words = describe(status)
             share = status.samples / status.wanted if status.samples and status.wanted else None
             self.put(words[0].upper() + words[1:], share, delay_s)
 
@@ -75,16 +122,16 @@ class Board:
 
 
 class Progress:
-    """A sweep's. Call it after each point."""
+    """The progress of a sweep. Call it after each point."""
 
     def __init__(
         self,
         result: Grid,
         total: int,
-        board: Board | None,
+        display: ProgressDisplay | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._result, self._total, self._board, self._clock = result, total, board, clock
+        self._result, self._total, self._display, self._clock = result, total, display, clock
         self._done, self._start, self._drawn = 0, clock(), -REDRAW_S
         self._per_point_s, self._plot = 0.0, ""
         self._is_stale = False
@@ -108,20 +155,20 @@ class Progress:
         # The point under way may show that the earlier ones are no guide.
         is_outdated = status and (points_left == 1 or left_s < (status.left_s or 0.0))
         if self._done and points_left and not is_outdated:
-            words += f", about {status_line.duration(left_s)} left"
-        return f"{words} · this point: {status_line.sentence(status)}" if status else words
+            words += f", about {_duration(left_s)} left"
+        return f"{words} · this point: {describe(status)}" if status else words
 
     def show_status(self, status: Status, delay_s: float) -> None:
         if not delay_s:
             self._report(status)
 
     def _draw_plot(self) -> None:
-        if self._board and self._board.shows_plots:
+        if self._display and self._display.shows_plots:
             view = kinds.view(self._result, Selection())
             view.blocks, view.notes = [b for b in view.blocks if isinstance(b, Picture)], []
             self._plot = html.render_view(view)
 
     def _report(self, status: Status | None = None) -> None:
         self._is_stale = status is not None
-        if self._board:
-            self._board.put(self.sentence(status), self._done / self._total, plot=self._plot)
+        if self._display:
+            self._display.put(self.sentence(status), self._done / self._total, plot=self._plot)

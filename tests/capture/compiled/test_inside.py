@@ -276,7 +276,9 @@ def break_inductor(patch):
         ("inductor", break_inductor, "failed with ZeroDivisionError"),
     ],
 )
-def test_code_with_no_twin_stays_one_row_and_says_why(backend, spoil, why, monkeypatch):
+def test_code_that_cannot_be_instrumented_stays_one_row_and_says_why(
+    backend, spoil, why, monkeypatch
+):
     model, x = torch.compile(Block(), backend=backend), leaf()
     if spoil:
         spoil(monkeypatch)
@@ -287,7 +289,7 @@ def test_code_with_no_twin_stays_one_row_and_says_why(backend, spoil, why, monke
     assert said(tree, Code.COMPILED_ROW) == "A compiled module is timed as one row: model."
 
 
-def test_a_compiled_function_with_no_twin_is_refused_with_the_reason():
+def test_a_function_that_cannot_be_instrumented_is_refused_with_the_reason():
     model = Block()
     step = torch.compile(lambda x: model(x), backend="eager")
     with pytest.raises(nbtime.UsageError, match="its backend is eager"):
@@ -357,7 +359,7 @@ def test_a_compiled_model_under_a_trainer():
     assert plain.weight.tolist() == [1, 1]
 
 
-def test_the_twin_of_static_code_has_static_shapes(monkeypatch):
+def test_the_instrumented_graph_of_static_code_has_static_shapes(monkeypatch):
     model, x, seen = nn.Linear(4, 4), torch.ones(3, 4), []
     compile_pass = private_compiler.compile_with_inductor
 

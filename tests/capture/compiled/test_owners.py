@@ -124,8 +124,8 @@ def test_a_shared_row_is_under_the_nearest_common_parent():
         "1 0.5",
         *(f"0.0 0.1 0.2 0.{n}" for n in "45"),
     ]
-    placement.learn([frozenset((path,) for path in text.split()) for text in sets])
-    placement.learn([frozenset()] * len(sets) + [frozenset({(), ("1",)}), frozenset()])
+    placement.resolve_markers([frozenset((path,) for path in text.split()) for text in sets])
+    placement.resolve_markers([frozenset()] * len(sets) + [frozenset({(), ("1",)}), frozenset()])
     assert [(row.name, row.parent and row.parent.path) for row in placement.kernel_rows] == [
         ("0.1", "0"),
         ("0.(0 + 1)", "0"),

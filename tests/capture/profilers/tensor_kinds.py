@@ -1,4 +1,4 @@
-"""Runs each kind of tensor under the probes, and prints a line of JSON for each.
+"""Runs each kind of tensor under the profilers, and prints a line of JSON for each.
 
 It is a process of its own, since what goes wrong here is an abort.
 """
@@ -105,7 +105,7 @@ class Holder(nn.Module):
         return self.use(x)
 
 
-def probe(x, model):
+def run_profiled(x, model):
     with nbtime.allocations() as log:
         kept = model(x)
     tree = nbtime.profile(lambda: model(x), repeat=1, ops=True, memory=True)
@@ -126,7 +126,7 @@ if __name__ == "__main__":
             outcome = None  # This torch cannot run it plainly.
         else:
             try:
-                outcome = probe(x, Holder(use))
+                outcome = run_profiled(x, Holder(use))
             except Exception as error:
                 outcome = repr(error)
         print(json.dumps([kind, outcome]), flush=True)

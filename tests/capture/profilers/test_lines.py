@@ -169,7 +169,7 @@ def test_code_may_recurse_as_deeply_as_it_does_plainly():
     assert table.total_s == approx(20 * MS, rel=1e-3)
 
 
-def test_a_generator_is_charged_only_while_it_runs():
+def test_a_generator_is_timed_only_while_it_runs():
     def batches():
         for _ in range(3):
             cost(1)
@@ -368,7 +368,7 @@ def test_a_forked_worker_is_not_traced():
     assert statuses == [0]
 
 
-def test_an_earlier_trace_function_is_put_back_also_after_an_error():
+def test_an_earlier_trace_function_is_restored_also_after_an_error():
     def debugger(frame, event, argument):
         return None
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import nbtime
-from nbtime.capture.profilers.timeline import profiler as probe
+from nbtime.capture.profilers.timeline import profiler
 from nbtime.capture.profilers.timeline.switches import SwitchLog
 from nbtime.capture.tracing.nodes import OUTSIDE, TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
@@ -213,16 +213,16 @@ def test_a_pause_is_a_span_of_its_own_and_no_time_is_cut_out(clock):
 
     def forward():
         cost(3)
-        account = thread_clock.counter
+        counter = thread_clock.counter
         thread_clock.switch(thread_clock.idle)
         cost(5)
-        thread_clock.switch(account)
+        thread_clock.switch(counter)
         cost(1)
 
     thread_clock.switch(outside.counters[OUTSIDE])
     thread_clock.run(thread_clock.counter_for(model), forward, (), {})
     thread_clock.switch(thread_clock.idle)
-    spans = outline(probe.timeline_of(log, 100), with_overhead=True)
+    spans = outline(profiler.timeline_of(log, 100), with_overhead=True)
     assert spans == ["run 0+9", "  model 0+9", "    nbtime 3+5"]
 
 
@@ -234,7 +234,7 @@ def test_phases_are_seen_only_in_the_timelines_runs(monkeypatch):
 
 
 def test_past_the_limit_the_shortest_spans_go_and_a_note_says_so(monkeypatch):
-    monkeypatch.setattr(probe, "MAX_SPANS", 8)
+    monkeypatch.setattr(profiler, "MAX_SPANS", 8)
     model = Branches()
     timeline = timeline_of(lambda: model.generate(X))
     assert outline(timeline) == [

@@ -1,4 +1,4 @@
-"""A piece of a profile, with the place that the host was in at each moment."""
+"""One chunk of a profile: its spans, and which module the host was in at each moment."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from nbtime.capture.profilers.kineto import events
 from nbtime.capture.profilers.kineto.events import Kind, Span
 from nbtime.capture.profilers.places import Place
 
-#: A span of this name and a number is put in the profile whenever time passes to another row.
+#: A span with this name and a number is added to the profile at each switch of the thread clock.
 MARKER = "nbtime marker "
-#: The end of the last stretch.
+#: The end of the last segment.
 _NEVER = 2**63
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class HostSegment:
     """The host's time from one marker to the next."""
 
     start_ns: int
@@ -27,20 +27,25 @@ class Stretch:
     is_loading_data: bool = False
 
 
-#: What a marker stands for: the place that time passes to, and whether that is loading data.
+#: What a marker stands for: the place that the host enters, and whether it loads data there.
 Mark = tuple[Place | None, bool]
 OWN_WORK: Mark = None, False
 
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
+    """A kernel, with the time and the place of its launch."""
+
     span: Span
     launched_ns: int
     place: Place
 
 
 class Chunk:
-    """`marks` has an entry for each marker's number. The first and the last are OWN_WORK."""
+    """The spans from one start of torch's profiler to its stop, indexed by the markers among them.
+
+    `marks` has an entry for each marker's number. The first and the last are OWN_WORK.
+    """
 
     def __init__(self, spans: Sequence[Span], marks: Sequence[Mark], run: int) -> None:
         self.spans, self.run = spans, run
@@ -49,14 +54,14 @@ class Chunk:
         markers = [span for span in everything if span.name.startswith(MARKER)]
         markers.sort(key=lambda marker: marker.start_ns)
         self._starts = [marker.start_ns for marker in markers]
-        self.stretches: list[Stretch] = []
+        self.segments: list[HostSegment] = []
         for marker, end_ns in zip(markers, [*self._starts[1:], _NEVER], strict=False):
             place, is_loading = marks[int(marker.name.removeprefix(MARKER))]
-            stretch = Stretch(marker.start_ns, end_ns, place, marker.duration_ns, is_loading)
-            self.stretches.append(stretch)
-        #: Those that the user's code launched, in order of their start.
+            segment = HostSegment(marker.start_ns, end_ns, place, marker.duration_ns, is_loading)
+            self.segments.append(segment)
+        #: The kernels that the user's code launched, in order of their start.
         self.kernels: list[Kernel] = []
-        #: When nbtime launched each of its own.
+        #: The launch times of nbtime's own kernels.
         self.own_launches: list[int] = []
         for span in sorted((s for s in everything if s.kind is Kind.KERNEL), key=_start):
             launched_ns = span.start_ns if span.launched_ns is None else span.launched_ns
@@ -72,17 +77,17 @@ class Chunk:
 
     def place_at(self, time_ns: int) -> Place | None:
         position = bisect.bisect(self._starts, time_ns) - 1
-        return self.stretches[position].place if position >= 0 else None
+        return self.segments[position].place if position >= 0 else None
 
-    def pieces(self, start_ns: int, end_ns: int) -> Iterator[Stretch]:
-        """The stretches between two moments, cut to fit."""
+    def segments_between(self, start_ns: int, end_ns: int) -> Iterator[HostSegment]:
+        """The segments that overlap an interval, clipped to it."""
         for position in range(max(bisect.bisect(self._starts, start_ns) - 1, 0), len(self._starts)):
-            whole = self.stretches[position]
+            whole = self.segments[position]
             if whole.start_ns >= end_ns:
                 return
             marker_ns = whole.marker_ns if whole.start_ns >= start_ns else 0
             start, end = max(whole.start_ns, start_ns), min(whole.end_ns, end_ns)
-            yield Stretch(start, end, whole.place, marker_ns, whole.is_loading_data)
+            yield HostSegment(start, end, whole.place, marker_ns, whole.is_loading_data)
 
     def has_lost_records(self) -> bool:
         """Whether a launch has no kernel, or the records end before nbtime's closing kernel."""

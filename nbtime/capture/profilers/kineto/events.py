@@ -1,4 +1,8 @@
-"""Torch's profiler, read once into plain spans. Nothing else knows the shape of its events."""
+"""Starts and stops torch's profiler, and converts its events to plain spans.
+
+No other module reads torch's event objects. Their attributes are private, and are declared in
+`torch_private/private_profiler.py`.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ class Operand:
 
 @dataclass(slots=True)
 class Span:
-    """A stretch of time on one thread of the host, or one stream of a device."""
+    """An interval on one thread of the host, or on one stream of a device."""
 
     name: str
     kind: Kind
@@ -59,11 +63,11 @@ class Span:
     duration_ns: int
     #: The thread or the stream.
     track: int = 0
-    #: An operator's: operands, plain values, tuples of either, and None where unknown.
+    #: For an operator: operands, plain values, tuples of either, and None where unknown.
     arguments: tuple[Any, ...] = ()
     #: The spans inside it. A kernel is inside the call that launched it.
     children: list[Span] = field(default_factory=list)
-    #: A kernel's: when the host launched it, where that is known, and the index of its device.
+    #: For a kernel: when the host launched it, where that is known, and the index of its device.
     launched_ns: int | None = None
     device: int = 0
 
@@ -90,7 +94,7 @@ def refuse_during_warm_up(what: str) -> None:
 
 
 def recorded_devices(used: devices.Devices) -> list[torch.device]:
-    """Those of the devices whose kernels the profiler can record. They are of one type."""
+    """The used devices whose kernels the profiler can record. They are all of one type."""
     activities = torch.profiler.supported_activities() if used.used else ()
     supported = {activity.name.lower() for activity in activities}
     kind = next((device.type for device in used.used if device.type in supported), None)
@@ -98,12 +102,12 @@ def recorded_devices(used: devices.Devices) -> list[torch.device]:
 
 
 class Profile:
-    """Records from `start` to `stop`, any number of times."""
+    """Wraps torch's profiler. It can be started and stopped any number of times."""
 
     def __init__(self, undo: Undo, recorded: Sequence[torch.device]) -> None:
         self._device_type = recorded[0].type if recorded else None
         self._running: Any = None
-        # The profiler waits for the current device, and would start that if the code uses another.
+        # The profiler waits for the current device, and would initialize it even if it is unused.
         choose = getattr(devices.backend(recorded[0]), "device", None) if recorded else None
         self._on_device = (
             functools.partial(choose, recorded[0]) if choose else contextlib.nullcontext
@@ -125,7 +129,7 @@ class Profile:
         self._running = None
 
     def stop(self) -> list[Span]:
-        """The outermost spans since the start."""
+        """Stop, and return the outermost spans since the start."""
         profile = self._running
         self._stop()
         if (recorded := private_profiler.recorded_events(profile)) is None:
@@ -135,7 +139,10 @@ class Profile:
 
 @contextlib.contextmanager
 def _without_log_lines() -> Iterator[None]:
-    """Kineto reports each start and stop on stderr. Its own switch would silence it for good."""
+    """Filter out the lines that Kineto writes to stderr at each start and stop.
+
+    Kineto's own log level is not used, as it would silence it for the rest of the process.
+    """
     with tempfile.TemporaryFile() as caught:
         stderr = os.dup(_STDERR)
         try:
@@ -149,7 +156,7 @@ def _without_log_lines() -> Iterator[None]:
 
 
 def _torch_events(tree: Iterable[Any]) -> Iterator[Any]:
-    """The outermost events that torch recorded itself. The tree places the driver's by guess."""
+    """The outermost events that torch recorded itself. The tree guesses where driver calls go."""
     for event in tree:
         if hasattr(event.extra_fields, "inputs"):
             yield event
@@ -207,30 +214,31 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
 def _join_device_records(
     by_id: Mapping[int, Span], driver_events: Iterable[Any], device_events: Iterable[Any]
 ) -> list[Span]:
-    """Put kernels in their launches, and those in their operators. Returns what is in none."""
+    """Nest kernels in their launches, and launches in their operators. Returns the rest."""
 
     def span_of(event: Any, kind: Kind) -> Span:
         times = event.start_ns(), event.duration_ns()
         return Span(event.name(), kind, *times, event.device_resource_id())
 
-    strays: list[Span] = []
+    unparented: list[Span] = []
     launches: dict[int, Span] = {}
     for event in driver_events:
-        # The profiler's remarks on itself, such as "Activity Buffer Request", have capitals.
+        # The profiler's own events, such as "Activity Buffer Request", start with a capital.
         if event.name()[:1].islower():
             launches[event.correlation_id()] = call = span_of(event, Kind.DRIVER)
             caller = by_id.get(event.linked_correlation_id())
-            (caller.children if caller else strays).append(call)
+            (caller.children if caller else unparented).append(call)
     for event in device_events:
         kernel = span_of(event, Kind.KERNEL)
         launch = launches.get(event.correlation_id()) or by_id.get(event.linked_correlation_id())
         kernel.device = event.device_index()
         kernel.launched_ns = launch.start_ns if launch else None
-        (launch.children if launch else strays).append(kernel)
-    return strays
+        (launch.children if launch else unparented).append(kernel)
+    return unparented
 
 
 def _arguments(event: Any, listed: Any) -> list[Any]:
+    """An operator's arguments from the event tree, with gaps filled in from the flat list."""
     inputs = list(event.extra_fields.inputs)
     concrete = listed.concrete_inputs() if listed and listed.name() == event.name else []
     if len(concrete) != len(inputs):

@@ -1,4 +1,4 @@
-"""Profiling runs in chunks, so that memory does not grow with their length."""
+"""Runs torch's profiler in chunks, so that memory does not grow with the length of a run."""
 
 import os
 import sys
@@ -19,13 +19,16 @@ from nbtime.capture.tracing.nodes import StepPart, TimeCounter
 from nbtime.capture.tracing.thread_clock import ThreadClock
 from nbtime.notes import Code, Note
 
-#: A chunk should hold about so many spans, at up to 5 kB each. The last one's rate sets its length.
+#: The target size of a chunk, at up to 5 kB a span. The previous chunk's rate sets its length.
 CHUNK_SPANS = 15_000
 FIRST_CHUNK_S, LONGEST_CHUNK_S = 0.05, 1.0
 
 
 class Recording:
-    """The profiler, with a marker at each switch of the lane. Probes share it as its readers."""
+    """Profiles runs with a marker at each switch of the thread clock.
+
+    Profilers share one recording. Each adds a callback to `readers`, which receives every chunk.
+    """
 
     def __init__(self, session: Session, thread_clock: ThreadClock, used: devices.Devices) -> None:
         private.require(private.Feature.OPERATORS)
@@ -39,7 +42,7 @@ class Recording:
         self._profile = events.Profile(session.undo, self.devices)
         self._marks: list[Mark] = []
         self._length_s = FIRST_CHUNK_S
-        #: On the real clock, as memory fills by it. None while the profiler is stopped.
+        #: The chunk's start on the real clock, as memory fills in real time. None while stopped.
         self._since: float | None = None
         self._run_frame: types.FrameType | None = None
         self._has_lost_records = False
@@ -54,12 +57,12 @@ class Recording:
         with undo.scope():
             with self._session.pause():
                 undo.set_attribute(self, "_run_frame", sys._getframe())
-                # First, so that the others hear of a break before the switch that it comes at.
+                # First, so that other observers see a restart before the switch that triggers it.
                 undo.set_attribute(
                     thread_clock, "observers", [self._switch, *thread_clock.observers]
                 )
                 restarts.keep_blocks_unrecorded(undo)
-                restarts.Interrupter(undo, self._is_overdue, self._break_if_safe)
+                restarts.Interrupter(undo, self._is_overdue, self._restart_if_safe)
                 self.runs += 1
                 self._start()
             value = call()
@@ -82,16 +85,17 @@ class Recording:
     def _switch(self, counter: TimeCounter) -> None:
         if self._since is None:
             return
-        # A break drains the device's queue. Among modules it soon fills again.
+        # A restart drains the device's queue. Among modules it soon fills again.
         if counter.part is StepPart.FORWARD and time.monotonic() - self._since > self._length_s:
-            self._break_if_safe(sys._getframe())
+            self._restart_if_safe(sys._getframe())
         self._mark((place_of(counter), counter.part is StepPart.DATA) if counter.node else OWN_WORK)
 
     def _is_overdue(self) -> bool:
         since = self._since
         return since is not None and time.monotonic() - since > 1.5 * self._length_s
 
-    def _break_if_safe(self, frame: types.FrameType) -> None:
+    def _restart_if_safe(self, frame: types.FrameType) -> None:
+        """End the current chunk and start the next, unless a span may be open."""
         node = self._thread_clock.counter.node
         if self._since is None or node is None or node.opaque or os.getpid() != self._process:
             return
@@ -105,7 +109,10 @@ class Recording:
                 self._start()
 
     def _launch_own_kernels(self) -> None:
-        """The first takes the profiler's start-up cost. The last shows that records still come."""
+        """Launch a tiny kernel on each device, at the start and at the end of a chunk.
+
+        The first absorbs the profiler's start-up cost. The last shows that records still arrive.
+        """
         for tensor in self._own_tensors:
             tensor.fill_(1)
         self._wait()

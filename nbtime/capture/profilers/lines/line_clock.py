@@ -1,4 +1,4 @@
-"""The passing of time from one line to the next, with the observer's own time left out."""
+"""Attributes time to the running line, leaving out the time of the trace function itself."""
 
 import threading
 from collections.abc import Callable
@@ -9,20 +9,23 @@ from nbtime.capture.torch_private.private import next_node_number
 from nbtime.capture.tracing.nodes import TimeCounter
 from nbtime.capture.tracing.thread_clock import DeviceTimer, NodeOwners
 
-#: After so many events the device is waited for, and they are used again.
+#: After this many device events, nbtime waits for the device and reuses them.
 MAX_EVENTS = 4096
-#: With this many stretches of autograd nodes, the makers of the older half are forgotten.
+#: At this many ranges of autograd nodes, the owners of the older half are dropped.
 MAX_MARKS = 200_000
 
 
-class _ThreadOwners(threading.local):
+class _ThreadMarks(threading.local):
     def __init__(self) -> None:
         #: Autograd counts its nodes per thread.
         self.marks = NodeOwners()
 
 
 class LineClock:
-    """Time runs on `account` from `start` to the reading that is given to `charge`."""
+    """Adds the time from `start(counter)` to the next `charge(now)` to that counter.
+
+    It also notes which counter was current as each autograd node was made, for the backward pass.
+    """
 
     def __init__(
         self, clock: Callable[[], float], used: devices.Devices, first: TimeCounter
@@ -32,7 +35,7 @@ class LineClock:
         self.has_forgotten = False
         self._clock, self._used = clock, used
         self._since = 0.0
-        self._local = _ThreadOwners()
+        self._local = _ThreadMarks()
         self._device_timer = DeviceTimer(used.with_events) if used.with_events else None
         self._event: Any = None
         self._laps = 0
@@ -52,7 +55,7 @@ class LineClock:
         return self._clock()
 
     def seconds(self, counter: TimeCounter) -> float:
-        """Known once the run has finished."""
+        """A counter's time: on the device if events are used. Valid after `finish`."""
         return max(counter.lag_s, 0.0) if self.has_events else counter.host_s
 
     def charge(self, now: float) -> None:
@@ -70,7 +73,7 @@ class LineClock:
         self._since = self._clock()
 
     def stop(self) -> None:
-        """For longer than a moment, so that the device's clock stops too."""
+        """Stop the host's clock and also the device's, for a longer pause."""
         self.is_running = False
         self.charge(self.read())
         if self._device_timer and self._event is not None:
@@ -90,7 +93,7 @@ class LineClock:
         self._used.wait()
         if self._device_timer:
             self._device_timer.read(wait=True)
-        self._local, self._laps = _ThreadOwners(), 0
+        self._local, self._laps = _ThreadMarks(), 0
 
     def _mark(self, marks: NodeOwners, counter: TimeCounter) -> None:
         if len(marks.numbers) >= MAX_MARKS:
@@ -105,7 +108,7 @@ class LineClock:
         is_full = self._laps >= MAX_EVENTS
         event, self._event = self._event, None
         if event is not None:
-            # With no host time to set against it, an account's lag is its time on the device.
+            # With no host time to subtract, a counter's lag is its time on the device.
             self._event = device_timer.lap(self.counter, 0.0, event, is_last or is_full)
         if is_full:
             device_timer.read(wait=True)

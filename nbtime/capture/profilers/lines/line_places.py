@@ -1,7 +1,7 @@
-"""Accounts for the user's lines: one pair for each line and set of lines that called it.
+"""Time counters for the user's lines: forward and backward, for each line and set of callers.
 
 A line's total is the sum over the places that have it in their set. A set holds a line only once,
-so recursion is counted once and makes no further places.
+so recursion is counted once and makes no more places.
 """
 
 from __future__ import annotations
@@ -19,14 +19,16 @@ _LOOPS = ("for ", "while ", "async for ")
 
 @dataclass(frozen=True, eq=False)
 class CodePosition:
-    #: The first code that ran it.
+    """One line of source."""
+
+    #: The first code object that ran it.
     code: types.CodeType
     number: int
     text: str
 
 
 class LinePlace(TreeNode):
-    """A line as reached by way of certain others. The outermost place has no line."""
+    """A line, with the set of lines that led to it. The outermost place has no line."""
 
     def __init__(
         self, line: CodePosition | None, lines: frozenset[CodePosition], caller: LinePlace | None
@@ -42,7 +44,7 @@ class Callee:
 
     def __init__(self, code: types.CodeType, caller: LinePlace, phase: int) -> None:
         self.caller, self.phase = caller, phase
-        #: By an instruction's offset: its line's account, and whether the line starts anew there.
+        #: By an instruction's offset: its line's counter, and whether the line starts anew there.
         self.steps: dict[int, tuple[TimeCounter, bool]] = {}
 
 
@@ -52,7 +54,7 @@ class LinePlaces:
     def __init__(self) -> None:
         self.outside = LinePlace(None, frozenset(), None)
         self.lines: dict[tuple[str, int], CodePosition] = {}
-        #: By id, because hashing a code object is slow. Keeping them keeps their ids theirs.
+        #: By id, because hashing a code object is slow. Holding them prevents reuse of the ids.
         self.functions: dict[int, types.CodeType] = {}
         self._places: dict[tuple[CodePosition, frozenset[CodePosition]], LinePlace] = {}
         self._openings: dict[tuple[int, int], bytes] = {}
@@ -61,7 +63,7 @@ class LinePlaces:
         return [self.outside, *self._places.values()]
 
     def callee(self, code: types.CodeType, caller: LinePlace, phase: int) -> Callee | None:
-        """None for code whose time stays with the line that calls it."""
+        """The record of `code` as called from `caller`; None if its time stays with that line."""
         key = phase, id(code)
         if key not in caller.callees:
             self.functions[id(code)] = code
@@ -75,7 +77,7 @@ class LinePlaces:
         return caller.callees[key]
 
     def step(self, callee: Callee, frame: types.FrameType) -> tuple[TimeCounter, bool]:
-        """Learn what it means for a line to be entered at the frame's present instruction."""
+        """Compute and cache the entry of `callee.steps` for the frame's current instruction."""
         code, number, offset = frame.f_code, frame.f_lineno, frame.f_lasti
         counter = self.counter(callee, frame)
         # Python comes back to a line to end a `with` or a statement of several lines. It also
@@ -87,7 +89,7 @@ class LinePlaces:
         return step
 
     def counter(self, callee: Callee, frame: types.FrameType) -> TimeCounter:
-        """That of the line which the frame is on."""
+        """The counter of the frame's current line."""
         where = frame.f_code.co_filename, frame.f_lineno
         if where not in self.lines:
             self.lines[where] = CodePosition(
@@ -110,10 +112,10 @@ def backward_of(counter: TimeCounter) -> TimeCounter:
 
 
 def first_caller(code: types.CodeType, maker: LinePlace) -> LinePlace:
-    """The place to which code belongs that runs within the backward pass of `maker`.
+    """The place to attribute `code` to when it runs within the backward pass of `maker`.
 
-    Checkpointing runs a whole function again for whichever of its nodes comes first. That goes to
-    the line which called the function the first time.
+    Checkpointing reruns a whole function for whichever of its nodes comes first. That time goes to
+    the line that called the function in the forward pass.
     """
     place = maker
     while place.caller:

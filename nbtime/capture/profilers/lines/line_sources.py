@@ -1,4 +1,4 @@
-"""Which code is the user's own, and its text."""
+"""Tells the user's own code from libraries, and finds its source text."""
 
 import dis
 import linecache
@@ -41,18 +41,19 @@ def text(path: str, number: int) -> str:
 
 
 def is_anonymous(code: types.CodeType) -> bool:
-    """Whether it is an expression within other code, as a lambda or a comprehension is."""
+    """Whether the code is an expression within other code, such as a lambda or a comprehension."""
     return code.co_name.startswith("<") and code.co_name != TOP_LEVEL
 
 
 def span(code: types.CodeType) -> range:
+    """The line numbers that the code covers."""
     last = max((number for _, _, number in code.co_lines() if number), default=0)
     first = _first_statement(code) if code.co_name == TOP_LEVEL else code.co_firstlineno
     return range(first, max(last, first) + 1)
 
 
 def _first_statement(code: types.CodeType) -> int:
-    """A section of a cell claims to start on the cell's first line, wherever it stands."""
+    """The real first line of a cell's section, whose code object claims the cell's first line."""
     entries = {step.offset for step in dis.get_instructions(code) if step.opname == "RESUME"}
     lines = (
         n for start, end, n in code.co_lines() if n and not (start in entries and end == start + 2)
@@ -61,7 +62,7 @@ def _first_statement(code: types.CodeType) -> int:
 
 
 def home(code: types.CodeType, others: Sequence[types.CodeType]) -> types.CodeType:
-    """The function under which the code's lines are listed: for an expression, that around it."""
+    """The function that the code's lines are listed in: for an expression, the enclosing one."""
     if not is_anonymous(code):
         return code
     around = (

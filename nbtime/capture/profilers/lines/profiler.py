@@ -1,4 +1,4 @@
-"""The line table: the medians of a few runs that were followed line by line."""
+"""Builds the line table from the medians of a few runs that were traced line by line."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from nbtime import units
-from nbtime.capture.profilers.base import ProfiledCode, Profiler
+from nbtime.capture.profilers.base import ProfiledCode, Profiler, per_run
 from nbtime.capture.profilers.lines import line_sources
 from nbtime.capture.profilers.lines.line_places import FORWARD, CodePosition, place_of
 from nbtime.capture.profilers.lines.line_tracer import LineTracer, Unseen
@@ -14,7 +14,7 @@ from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
 from nbtime.notes import Code, Note
 from nbtime.results.lines import LineTable, SourceLine
 
-#: Lines that are this factor from the unobserved time, in their sum, get a note.
+#: The table gets a note if its sum differs from the unobserved time by more than this factor.
 HEAVY_OBSERVING = 1.15
 _UNSEEN = {
     Unseen.COMPILED: (
@@ -51,7 +51,7 @@ class LineProfiler(Profiler):
         self._known_device = target.used.name
         self._observed: list[float] = []
         self._calls: collections.Counter[CodePosition | None] = collections.Counter()
-        #: An account's seconds in each run that used it.
+        #: A counter's seconds in each run that used it.
         self._spent: dict[TimeCounter, list[float]] = collections.defaultdict(list)
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -73,7 +73,7 @@ class LineProfiler(Profiler):
                 counter.clear()
 
     def _sums(self) -> tuple[_Sums, _Sums]:
-        """Without the deeper lines, and with them."""
+        """Each line's self time, and its total with the lines that it calls."""
         own: _Sums = collections.defaultdict(float)
         whole: _Sums = collections.defaultdict(float)
         for counter, times in self._spent.items():
@@ -86,17 +86,13 @@ class LineProfiler(Profiler):
     def _row(
         self, line: CodePosition, function: str, listing: int, own: _Sums, whole: _Sums
     ) -> SourceLine:
-        calls, runs, has_backward = (
-            self._calls[line],
-            len(self._observed),
-            self._tracer.saw_backward,
-        )
+        has_backward = self._tracer.saw_backward
         return SourceLine(
             file=line_sources.file_name(line.code.co_filename),
             line=line.number,
             code=line.text.strip(),
             function=function,
-            calls=calls // runs if calls % runs == 0 else calls / runs,
+            calls=per_run(self._calls[line], len(self._observed)),
             self_s=own[line, FORWARD] + own[line, BACKWARD],
             total_s=whole[line, FORWARD] + whole[line, BACKWARD],
             forward_s=whole[line, FORWARD],

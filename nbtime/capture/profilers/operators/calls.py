@@ -1,4 +1,4 @@
-"""What the profiler's span of one operator call says about that call."""
+"""The signature of an operator call, which decides its row in the operator table."""
 
 import functools
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from nbtime.capture.profilers.kineto.events import Span
 from nbtime.capture.profilers.operators import flop_count, schemas
 
 _AXIS_ARGUMENTS = frozenset("dim dims dim0 dim1 dim2 start_dim end_dim axis axis0 axis1".split())
-#: Their axis counts among the result's dimensions.
+#: The axis argument of these operators indexes the result, which has one more dimension.
 _ADDS_A_DIMENSION = ("aten::unsqueeze", "aten::unsqueeze_", "aten::stack")
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Calls that agree in all this share a row. A kernel of no operator has only a name."""
+    """Calls with equal signatures share a row. A kernel without an operator has only a name."""
 
     op: str
     shapes: tuple[tuple[int, ...], ...] = ()
@@ -29,7 +29,7 @@ def signature(span: Span) -> Signature:
 
 
 def _working_dtype(span: Span) -> str | None:
-    """What the work ran in, where that can differ from what was given, as under autocast."""
+    """The dtype that the call computed in, if it can differ from the inputs', as under autocast."""
     if flop_count.has_products(span.name) and (dtype := flop_count.count(span).dtype):
         return dtype
     if not (calls := schemas.passed_on(span)):

@@ -1,4 +1,7 @@
-"""Measuring how fast this machine can multiply and copy, once for each set of conditions."""
+"""Measures the roofline's ceilings: this machine's peak FLOP/s and memory bandwidth.
+
+Each is measured once for a device, dtype, precision and thread count, and then cached.
+"""
 
 import contextlib
 import dataclasses
@@ -26,16 +29,16 @@ LARGEST_SIDE_ON_CPU, LARGEST_SIDE = 4096, 8192
 MIN_COPY_BYTES, MAX_COPY_BYTES = 2**25, 2**28
 #: The best of several readings counts: as many as fit in this time, within these limits.
 READINGS_S, MIN_READINGS, MAX_READINGS = 0.06, 3, 12
-#: A reading holds enough calls to last this long, so that waiting for the device is lost in it.
+#: A reading holds enough calls to last this long, so that the wait for the device is negligible.
 READING_S, MAX_CALLS = 0.002, 64
 #: No call is this quick. A clock that says so is not running.
 IMPOSSIBLE_CALL_S = 1e-9
-#: These have a setting of their own for the precision of float32.
-_FILTERS = re.compile(r"conv|rnn|lstm|gru")
+#: Convolutions and recurrent layers have their own setting for the precision of float32.
+_CONV_OR_RNN = re.compile(r"conv|rnn|lstm|gru")
 
 
 def add_to(table: OpTable, clock: Clock) -> None:
-    """Give each row the ceiling that it ran under, where its time can be held against one."""
+    """Give each row the ceiling that it ran under, if its time was measured on its own device."""
     if private.profiler_is_running():
         return
     ceiling_of = functools.cache(functools.partial(_ceiling, clock))
@@ -45,56 +48,54 @@ def add_to(table: OpTable, clock: Clock) -> None:
         if row.device in (None, "meta") or row.flops_partial or not is_timed_there:
             return row
         dtype = row.dtype if row.flops else None
-        ceiling = ceiling_of(row.device, dtype, bool(_FILTERS.search(row.op)))
+        ceiling = ceiling_of(row.device, dtype, bool(_CONV_OR_RNN.search(row.op)))
         return dataclasses.replace(row, ceiling=ceiling)
 
     table.rows = list(map(with_ceiling, table.rows))
 
 
-def _ceiling(clock: Clock, name: str, dtype: str | None, is_filter: bool) -> Ceiling | None:
+def _ceiling(clock: Clock, name: str, dtype: str | None, is_conv: bool) -> Ceiling | None:
     device = torch.device(name)
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    gauge = _Gauge(clock, device, threads)
-    if devices.is_capturing(device) or (call_s := _attempt(_call_s, gauge)) is None:
+    timer = _WorkTimer(clock, device, threads)
+    if devices.is_capturing(device) or (call_s := _attempt(_call_s, timer)) is None:
         return None
     if call_s < IMPOSSIBLE_CALL_S:
         return None
-    precision = _precision(device, dtype, is_filter)
-    as_filter = precision != _precision(device, dtype, is_filter=False)
+    precision = _precision(device, dtype, is_conv)
+    as_conv = precision != _precision(device, dtype, is_conv=False)
     return Ceiling(
         device=name,
         dtype=dtype,
         threads=threads,
         precision=precision,
-        flops_per_s=_attempt(_flops_per_s, gauge, dtype, precision, as_filter) if dtype else None,
-        bytes_per_s=_attempt(_bytes_per_s, gauge),
+        flops_per_s=_attempt(_flops_per_s, timer, dtype, precision, as_conv) if dtype else None,
+        bytes_per_s=_attempt(_bytes_per_s, timer),
         call_s=call_s,
     )
 
 
-def _precision(device: torch.device, dtype: str | None, is_filter: bool) -> str | None:
+def _precision(device: torch.device, dtype: str | None, is_conv: bool) -> str | None:
     """The lower precision that torch's settings allow for this work, if any."""
     backends: Any = torch.backends
     is_cuda = device.type == "cuda"
-    if dtype == "float16" and is_cuda and not is_filter:
+    if dtype == "float16" and is_cuda and not is_conv:
         is_allowed = getattr(backends.cuda.matmul, "allow_fp16_accumulation", False)
         return "fp16 accumulation" if is_allowed else None
     if dtype not in ("float32", "complex64"):
         return None
     if hasattr(backends, "fp32_precision"):
-        filters = backends.cudnn.conv if is_cuda else backends.mkldnn.conv
+        convolutions = backends.cudnn.conv if is_cuda else backends.mkldnn.conv
         products = backends.cuda.matmul if is_cuda else backends.mkldnn.matmul
-        setting: str = (filters if is_filter else products).fp32_precision
+        setting: str = (convolutions if is_conv else products).fp32_precision
         return None if setting in ("none", "ieee") else setting
     if is_cuda:  # Before torch 2.9.
-        return (
-            "tf32" if (backends.cudnn if is_filter else backends.cuda.matmul).allow_tf32 else None
-        )
-    return "bf16" if torch.get_float32_matmul_precision() == "medium" and not is_filter else None
+        return "tf32" if (backends.cudnn if is_conv else backends.cuda.matmul).allow_tf32 else None
+    return "bf16" if torch.get_float32_matmul_precision() == "medium" and not is_conv else None
 
 
 def _attempt(measure: Callable[..., float], *conditions: Any) -> float | None:
-    """A failure is not remembered, since there may be memory to spare next time."""
+    """Measure, or return None. A failure is not cached, as more memory may be free next time."""
     try:
         return measure(*conditions)
     except (MemoryError, RuntimeError, TypeError):  # Also a dtype with no plain product.
@@ -102,15 +103,15 @@ def _attempt(measure: Callable[..., float], *conditions: Any) -> float | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gauge:
-    """Times work on one device. It is also the key under which the measurements are kept."""
+class _WorkTimer:
+    """Times work on one device. It is also the key under which measurements are cached."""
 
     clock: Clock
     device: torch.device
     threads: int | None
 
     def once(self, work: Callable[[], object], calls: int = 1) -> float:
-        """Seconds for each call."""
+        """Take one reading, in seconds per call."""
         self._wait()
         start = self.clock()
         for _ in range(calls):
@@ -129,39 +130,41 @@ class _Gauge:
 
 
 @functools.lru_cache(maxsize=64)
-def _call_s(gauge: _Gauge) -> float:
-    """What a call costs with next to no work in it."""
-    with scratch.workspace(gauge.device):
-        work = functools.partial(torch.neg, torch.ones(1, dtype=torch.float32, device=gauge.device))
-        return gauge.best(work, about_s=READING_S / MAX_CALLS)
+def _call_s(timer: _WorkTimer) -> float:
+    """The overhead of one operator call, measured on a single element."""
+    with scratch.workspace(timer.device):
+        work = functools.partial(torch.neg, torch.ones(1, dtype=torch.float32, device=timer.device))
+        return timer.best(work, about_s=READING_S / MAX_CALLS)
 
 
 @functools.lru_cache(maxsize=64)
-def _bytes_per_s(gauge: _Gauge) -> float:
-    nbytes = min(max(2 * devices.cache_bytes(gauge.device), MIN_COPY_BYTES), MAX_COPY_BYTES)
-    scratch.require(gauge.device, 2 * nbytes)  # Smaller buffers would measure the cache.
-    with scratch.workspace(gauge.device):
-        return 2 * nbytes / _copy_s(gauge, nbytes)
+def _bytes_per_s(timer: _WorkTimer) -> float:
+    nbytes = min(max(2 * devices.cache_bytes(timer.device), MIN_COPY_BYTES), MAX_COPY_BYTES)
+    scratch.require(timer.device, 2 * nbytes)  # Smaller buffers would measure the cache.
+    with scratch.workspace(timer.device):
+        return 2 * nbytes / _copy_s(timer, nbytes)
 
 
-def _copy_s(gauge: _Gauge, nbytes: int) -> float:
-    source, target = torch.ones(2, nbytes // 4, dtype=torch.float32, device=gauge.device)
+def _copy_s(timer: _WorkTimer, nbytes: int) -> float:
+    source, target = torch.ones(2, nbytes // 4, dtype=torch.float32, device=timer.device)
     work = functools.partial(target.copy_, source)
-    return gauge.best(work, gauge.once(work))
+    return timer.best(work, timer.once(work))
 
 
 @functools.lru_cache(maxsize=256)
-def _flops_per_s(gauge: _Gauge, dtype_name: str, _precision: str | None, as_filter: bool) -> float:
+def _flops_per_s(
+    timer: _WorkTimer, dtype_name: str, _precision: str | None, as_conv: bool
+) -> float:
     dtype: torch.dtype = getattr(torch, dtype_name)
-    largest = LARGEST_SIDE_ON_CPU if gauge.device.type == "cpu" else LARGEST_SIDE
+    largest = LARGEST_SIDE_ON_CPU if timer.device.type == "cpu" else LARGEST_SIDE
     each = 2 * (flops.COMPLEX_FACTOR if dtype.is_complex else 1)
     side, best = FIRST_SIDE, 0.0
-    with scratch.workspace(gauge.device), contextlib.ExitStack() as stack:
-        if torch.amp.is_autocast_available(gauge.device.type):
-            stack.enter_context(torch.autocast(gauge.device.type, enabled=False))
+    with scratch.workspace(timer.device), contextlib.ExitStack() as stack:
+        if torch.amp.is_autocast_available(timer.device.type):
+            stack.enter_context(torch.autocast(timer.device.type, enabled=False))
         while True:
-            scratch.require(gauge.device, 3 * side**2 * dtype.itemsize)
-            product_s = _product_s(gauge, side, dtype, as_filter, is_last=side >= largest)
+            scratch.require(timer.device, 3 * side**2 * dtype.itemsize)
+            product_s = _product_s(timer, side, dtype, as_conv, is_last=side >= largest)
             best = max(best, each * side**3 / product_s)
             if side >= largest or product_s >= LONG_PRODUCT_S:
                 return best
@@ -169,24 +172,24 @@ def _flops_per_s(gauge: _Gauge, dtype_name: str, _precision: str | None, as_filt
 
 
 def _product_s(
-    gauge: _Gauge, side: int, dtype: torch.dtype, as_filter: bool, is_last: bool
+    timer: _WorkTimer, side: int, dtype: torch.dtype, as_conv: bool, is_last: bool
 ) -> float:
-    """On random data, since zeros draw less power and let a device run faster."""
-    generator = torch.Generator(gauge.device).manual_seed(0)
+    """Time one square matmul. The data is random, as zeros draw less power and run faster."""
+    generator = torch.Generator(timer.device).manual_seed(0)
     left, right = (
-        torch.empty(side, side, dtype=dtype, device=gauge.device).uniform_(
+        torch.empty(side, side, dtype=dtype, device=timer.device).uniform_(
             -1, 1, generator=generator
         )
         for _ in range(2)
     )
     work: Callable[[], object]
-    if as_filter:  # The same product, as a 1×1 convolution of channels-last images.
+    if as_conv:  # The same product, as a 1×1 convolution of channels-last images.
         images = left.view(-1, 8, 8, side).permute(0, 3, 1, 2)
         work = functools.partial(torch.conv2d, images, right.view(side, side, 1, 1))
     else:
         work = functools.partial(torch.mm, left, right.T, out=torch.empty_like(left))
     # The first call also chooses a kernel, and touches new pages.
-    about_s = min(gauge.once(work), gauge.once(work))
+    about_s = min(timer.once(work), timer.once(work))
     if not is_last and about_s < LONG_PRODUCT_S:
         return about_s
-    return min(about_s, gauge.best(work, about_s))
+    return min(about_s, timer.best(work, about_s))

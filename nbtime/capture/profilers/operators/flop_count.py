@@ -1,4 +1,4 @@
-"""The FLOPs of one call with all that it called, and whether any are missing from the count."""
+"""Counts the FLOPs of one call with its nested calls, and says whether the count is partial."""
 
 import enum
 import functools
@@ -16,7 +16,7 @@ class Count(NamedTuple):
     flops: int | None = None
     #: Whether there is arithmetic that could not be counted.
     is_partial: bool = False
-    #: What the largest product ran in.
+    #: The dtype of the largest product.
     dtype: str | None = None
     #: Whether a product was larger than its recorded shapes, which under `vmap` are one example's.
     is_batched: bool = False
@@ -25,7 +25,7 @@ class Count(NamedTuple):
 _NOTHING, _UNKNOWN = Count(), Count(is_partial=True)
 
 
-class _Role(enum.Enum):
+class _Arithmetic(enum.Enum):
     """What an operator's name says of its arithmetic."""
 
     #: Elementwise work and the like, which is not counted by convention.
@@ -51,7 +51,7 @@ _OPAQUE_WORD = re.compile(
 )
 #: These are named after a product, but only prepare for one or finish it.
 _NO_PRODUCT = re.compile(r"upsample|_(pre|un)pack(_|$)|reorder|flatten_weight|_thnn_\w+_cell")
-#: Others that come down to products, whose dtype autocast may change on the way.
+#: Other operators that call products, whose dtype autocast may change on the way.
 _HOLD_PRODUCTS = frozenset(
     {"aten::einsum", "aten::tensordot", "aten::inner", "aten::_transformer_encoder_layer_fwd"}
 )
@@ -59,26 +59,26 @@ _REAL = re.compile(r"b?float(8_\w+|16|32|64)")
 
 
 @functools.lru_cache(maxsize=4096)
-def _role(name: str) -> _Role:
+def _arithmetic(name: str) -> _Arithmetic:
     namespace, _, short = name.partition("::")
     if namespace not in _TORCHS_OWN:
-        return _Role.OPAQUE
+        return _Arithmetic.OPAQUE
     if name in flops.FORMULAS:
-        return _Role.PRODUCT
+        return _Arithmetic.PRODUCT
     if _NO_PRODUCT.search(short):
-        return _Role.PLAIN
+        return _Arithmetic.PLAIN
     words = short.split("_")
     if any(map(_OPAQUE_WORD.fullmatch, words)):
-        return _Role.OPAQUE
-    return _Role.PRODUCT if any(map(_PRODUCT_WORD.fullmatch, words)) else _Role.PLAIN
+        return _Arithmetic.OPAQUE
+    return _Arithmetic.PRODUCT if any(map(_PRODUCT_WORD.fullmatch, words)) else _Arithmetic.PLAIN
 
 
 def has_products(name: str) -> bool:
-    return _role(name) is _Role.PRODUCT or name in _HOLD_PRODUCTS
+    return _arithmetic(name) is _Arithmetic.PRODUCT or name in _HOLD_PRODUCTS
 
 
 def count(span: Span) -> Count:
-    """`span` is an operator, or a kernel that none launched."""
+    """Count the FLOPs of an operator's span, or of a kernel that no operator launched."""
     if span.kind is Kind.OPERATOR:
         return _count(span, user_formulas.registered())
     if span.name.startswith(("Memcpy", "Memset")):
@@ -90,21 +90,21 @@ def _as_partial(found: Count) -> Count:
     return Count(found.flops, True, found.dtype, found.is_batched)
 
 
-def _count(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
-    if formula := given.get(span.name):
+def _count(span: Span, formulas: Mapping[str, user_formulas.Formula]) -> Count:
+    if formula := formulas.get(span.name):
         if inner := schemas.passed_on(span):
-            return _total(inner, given)
+            return _total(inner, formulas)
         found = user_formulas.count(formula, span.name, span.arguments)
         return Count(found, is_partial=found is None)
-    role = _role(span.name)
-    if role is _Role.PRODUCT:
-        return _product(span, given)
-    inside = _total(schemas.called(span), given) if span.children else _NOTHING
-    return _as_partial(inside) if role is _Role.OPAQUE else inside
+    arithmetic = _arithmetic(span.name)
+    if arithmetic is _Arithmetic.PRODUCT:
+        return _product(span, formulas)
+    inside = _total(schemas.called(span), formulas) if span.children else _NOTHING
+    return _as_partial(inside) if arithmetic is _Arithmetic.OPAQUE else inside
 
 
-def _total(spans: Iterable[Span], given: Mapping[str, user_formulas.Formula]) -> Count:
-    counts = [found for span in spans if (found := _count(span, given)) is not _NOTHING]
+def _total(spans: Iterable[Span], formulas: Mapping[str, user_formulas.Formula]) -> Count:
+    counts = [found for span in spans if (found := _count(span, formulas)) is not _NOTHING]
     if len(counts) <= 1:
         return counts[0] if counts else _NOTHING
     known = [found.flops for found in counts if found.flops is not None]
@@ -114,29 +114,30 @@ def _total(spans: Iterable[Span], given: Mapping[str, user_formulas.Formula]) ->
     return Count(sum(known) if known else None, is_partial, largest.dtype, is_batched)
 
 
-def _product(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
+def _product(span: Span, formulas: Mapping[str, user_formulas.Formula]) -> Count:
     if _is_padded(span):
         return _UNKNOWN
     if span.name in flops.FORMULAS:
         if inner := schemas.passed_on(span):
-            return _total(inner, given)
+            return _total(inner, formulas)
         # A semi-structured sparse tensor looks dense until its own kernel is called.
         if any("sparse" in inner.name for inner in schemas.called(span)):
             return _UNKNOWN
         if not _has_nested_input(span):
-            return _own_or_batched(span, given)
-    inside = _total(schemas.called(span), given)
+            return _own_or_batched(span, formulas)
+    inside = _total(schemas.called(span), formulas)
     return _UNKNOWN if inside.flops is None else inside
 
 
-def _own_or_batched(span: Span, given: Mapping[str, user_formulas.Formula]) -> Count:
-    own, inside = _by_formula(span.name, span.arguments), _total(schemas.called(span), given)
+def _own_or_batched(span: Span, formulas: Mapping[str, user_formulas.Formula]) -> Count:
+    """The count by formula, unless the nested products are larger, as they are under `vmap`."""
+    own, inside = _by_formula(span.name, span.arguments), _total(schemas.called(span), formulas)
     is_batched = own.flops is not None and (inside.flops or 0) > own.flops
     return Count(inside.flops, inside.is_partial, inside.dtype, True) if is_batched else own
 
 
 def _has_nested_input(span: Span) -> bool:
-    """The profiler records nothing of a nested tensor."""
+    """Whether the first input is a nested tensor, which the profiler records as None."""
     return bool(span.arguments) and span.arguments[0] is None
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbtime.capture.profilers.kineto.events import Operand
 
 Formula = Callable[..., int]
-#: For a multiply-add of complex numbers, over one of real numbers.
+#: A complex multiply-add costs this many real ones.
 COMPLEX_FACTOR = 4
 
 
@@ -58,12 +58,12 @@ def _four_bit_linear(rows: Operand, _packed: Operand, _group: int, scales: Opera
 
 
 def _after_first(formula: Formula) -> Formula:
-    """For an operator that takes something else first, such as what the product is added to."""
+    """Adapt a formula to an operator with an extra first argument, such as the bias of `addmm`."""
     return lambda _first, *arguments: formula(*arguments)
 
 
 def each_dimension(values: Sequence[int], count: int) -> Sequence[int]:
-    """One value stands for all dimensions."""
+    """Expand a single value to all `count` dimensions, as for a stride or a padding."""
     return [values[0]] * count if len(values) == 1 else values
 
 
@@ -91,7 +91,7 @@ def convolved(
 
 
 def _filtering(positions: Sequence[int], weight: Operand) -> int:
-    """Each weight is used once at each position. Its shape allows for the groups already."""
+    """A convolution uses each weight once at each position. Its shape already reflects groups."""
     return 2 * positions[0] * math.prod(positions[2:]) * _size(weight)
 
 
@@ -107,7 +107,7 @@ def _convolution_backward(gradient: Operand, image: Operand, weight: Operand, *r
 
 
 def _scores(query: Operand, key: Operand) -> int:
-    """Every head of the query meets every key, however many heads share those."""
+    """The number of attention scores: each query head against every key, shared or not."""
     return math.prod(query.shape[:-1]) * key.shape[-2]
 
 
@@ -121,7 +121,7 @@ def _attention_backward(query: Operand, key: Operand, value: Operand, *_: Any) -
 
 
 def _recurrent(steps: Operand, weights: Sequence[Operand], *_: Any) -> int:
-    """Each matrix of each layer and direction meets every element of the sequences once."""
+    """Each matrix of each layer and direction multiplies every element of the sequences once."""
     matrices = sum(_size(weight) for weight in weights if len(weight.shape) == 2)
     return 2 * math.prod(steps.shape[:-1]) * matrices
 

@@ -1,4 +1,4 @@
-"""Dividing a device's time into busy and idle, by place and by cause."""
+"""Divides a device's time into busy and idle, by place and by cause."""
 
 import collections
 import dataclasses
@@ -25,37 +25,40 @@ def busy_ns(kernels: Sequence[Kernel]) -> list[float]:
 
 
 def _gaps(chunk: Chunk) -> Iterator[tuple[int, int, Kernel | None]]:
-    """When no kernel ran, and the kernel that ended the gap."""
-    free_since = chunk.stretches[0].start_ns
+    """The intervals in which no kernel ran, each with the kernel that ended it."""
+    free_since = chunk.segments[0].start_ns
     for kernel in chunk.kernels:
         if kernel.span.start_ns > free_since:
             yield free_since, kernel.span.start_ns, kernel
         free_since = max(free_since, kernel.span.end_ns)
-    yield free_since, max(free_since, chunk.stretches[-1].start_ns), None
+    yield free_since, max(free_since, chunk.segments[-1].start_ns), None
 
 
 @dataclasses.dataclass
-class _Stalled:
+class _StallTotals:
     calls: int = 0
     waited_ns: int = 0
     idle_ns: int = 0
 
-    def add(self, other: "_Stalled") -> None:
+    def add(self, other: "_StallTotals") -> None:
         self.calls += other.calls
         self.waited_ns += other.waited_ns
         self.idle_ns += other.idle_ns
 
 
-class _Leads:
-    """Without a wait the host would be that far ahead, so that much later idle time is its."""
+class _WaitAttribution:
+    """Attributes a device's idle time to the host's earlier waits for it.
+
+    Without a wait the host would be ahead by its length, so it explains up to that much idle time.
+    """
 
     def __init__(self, waits: Sequence[DeviceWait]) -> None:
         self._coming = collections.deque(waits)
         #: The latest last: each wait's caller, and what is left of its length.
         self._left: list[tuple[Caller, int]] = []
 
-    def blame(self, start_ns: int, end_ns: int) -> Iterator[tuple[Caller, int]]:
-        """The waits that this idle time is due to, each with its part."""
+    def attribute(self, start_ns: int, end_ns: int) -> Iterator[tuple[Caller, int]]:
+        """The waits that caused this idle interval, each with its part of it."""
         while self._coming and self._coming[0].start_ns < end_ns:
             wait = self._coming.popleft()
             if wait.start_ns > start_ns:
@@ -75,49 +78,52 @@ class _Leads:
 
 
 class IdleBreakdown:
-    """Sums over the chunks of all runs. All streams and devices count as one."""
+    """Sums busy and idle time over the chunks of all runs. All streams and devices count as one."""
 
     def __init__(self) -> None:
         self._kernel_ns: dict[Place, float] = collections.defaultdict(float)
         self._idle_ns: collections.Counter[Place] = collections.Counter()
         self._causes: collections.Counter[IdleCause] = collections.Counter()
-        self._stalls: dict[Caller, _Stalled] = collections.defaultdict(_Stalled)
+        self._stalls: dict[Caller, _StallTotals] = collections.defaultdict(_StallTotals)
 
     def add(self, chunk: Chunk, waits: Sequence[DeviceWait]) -> None:
         for kernel, share_ns in zip(chunk.kernels, busy_ns(chunk.kernels), strict=True):
             self._kernel_ns[kernel.place] += share_ns
         for wait in waits:
-            self._stalls[wait.caller].add(_Stalled(1, wait.end_ns - wait.start_ns))
-        leads = _Leads(waits)
+            self._stalls[wait.caller].add(_StallTotals(1, wait.end_ns - wait.start_ns))
+        attribution = _WaitAttribution(waits)
         for start_ns, end_ns, following in _gaps(chunk):
             queued = following if following and following.launched_ns < start_ns else None
-            for piece in chunk.pieces(start_ns, end_ns):
-                length_ns = piece.end_ns - piece.start_ns
+            for segment in chunk.segments_between(start_ns, end_ns):
+                length_ns = segment.end_ns - segment.start_ns
                 if queued:  # The host may be anywhere by now, or have finished.
-                    self._idle(piece.place or queued.place, "queued", length_ns)
-                elif piece.place and piece.is_loading_data:
-                    self._idle(piece.place, "data", length_ns)
-                elif piece.place:
-                    for caller, part_ns in leads.blame(piece.start_ns, piece.end_ns):
+                    self._idle(segment.place or queued.place, "queued", length_ns)
+                elif segment.place and segment.is_loading_data:
+                    self._idle(segment.place, "data", length_ns)
+                elif segment.place:
+                    for caller, part_ns in attribution.attribute(segment.start_ns, segment.end_ns):
                         self._stalls[caller].idle_ns += part_ns
-                        self._idle(piece.place, "sync", part_ns)
+                        self._idle(segment.place, "sync", part_ns)
                         length_ns -= part_ns
-                    self._idle(piece.place, "launch", length_ns)
+                    self._idle(segment.place, "launch", length_ns)
 
     def _idle(self, place: Place, cause: IdleCause, length_ns: int) -> None:
         self._idle_ns[place] += length_ns
         self._causes[cause] += length_ns
 
-    def _with_lines_filled_in(self) -> dict[Caller, _Stalled]:
-        """A short wait is seldom sampled. It joins its like, if those all have the same line."""
+    def _with_lines_filled_in(self) -> dict[Caller, _StallTotals]:
+        """Merge each stall that has no source line into the like one that has, if that is unique.
+
+        A short wait is seldom sampled, so its line is often unknown.
+        """
         lined: dict[Caller, list[Caller]] = collections.defaultdict(list)
         for caller in self._stalls:
             if caller.line:
                 lined[dataclasses.replace(caller, line=None)].append(caller)
-        merged: dict[Caller, _Stalled] = collections.defaultdict(_Stalled)
-        for caller, stalled in self._stalls.items():
+        merged: dict[Caller, _StallTotals] = collections.defaultdict(_StallTotals)
+        for caller, totals in self._stalls.items():
             alike = lined.get(caller, [])
-            merged[alike[0] if len(alike) == 1 else caller].add(stalled)
+            merged[alike[0] if len(alike) == 1 else caller].add(totals)
         return merged
 
     def activity(self, runs: int) -> Activity:
@@ -137,11 +143,11 @@ class IdleBreakdown:
                 **vars(caller.place),
                 call=caller.call,
                 line=caller.line,
-                calls=stalled.calls / runs,
-                waited_s=mean_s(stalled.waited_ns),
-                idle_s=mean_s(stalled.idle_ns),
+                calls=totals.calls / runs,
+                waited_s=mean_s(totals.waited_ns),
+                idle_s=mean_s(totals.idle_ns),
             )
-            for caller, stalled in self._with_lines_filled_in().items()
+            for caller, totals in self._with_lines_filled_in().items()
         ]
         return Activity(
             uses=uses,

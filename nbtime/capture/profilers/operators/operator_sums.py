@@ -1,10 +1,11 @@
-"""The rows of an operator table, summed from the chunks of a profile."""
+"""Sums the chunks of a profile into the rows of an operator table."""
 
 import collections
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
+from nbtime.capture.profilers.base import per_run
 from nbtime.capture.profilers.kineto import events
 from nbtime.capture.profilers.kineto.chunk import Chunk
 from nbtime.capture.profilers.kineto.events import Kind, Span
@@ -14,7 +15,7 @@ from nbtime.capture.profilers.places import Place
 from nbtime.notes import Code, Note
 from nbtime.results.operators import NO_OPERATOR, Operator, OpTable
 
-#: The `op` of host time in compiled code that passed in no operator.
+#: The `op` of host time in compiled code outside any operator.
 GENERATED = "(generated code)"
 _COMPILED_SPANS = ("Torch-Compiled Region", "CompiledFunctionBackward")
 
@@ -29,6 +30,7 @@ def _outermost(spans: Iterable[Span]) -> Iterator[Span]:
 
 
 def _compiled(spans: Iterable[Span]) -> Iterator[Span]:
+    """The outermost spans of compiled code."""
     for span in spans:
         if span.name.startswith(_COMPILED_SPANS):
             yield span
@@ -44,7 +46,7 @@ class OperatorSums:
     def __init__(self) -> None:
         #: Whether times are those of kernels. The first chunk shows, by nbtime's own kernels.
         self.kernel_times: bool | None = None
-        self._tallies: dict[tuple[Signature, Place], OperatorSum] = collections.defaultdict(
+        self._sums: dict[tuple[Signature, Place], OperatorSum] = collections.defaultdict(
             OperatorSum
         )
         self._gaps: dict[Place, OperatorSum] = collections.defaultdict(OperatorSum)
@@ -57,30 +59,30 @@ class OperatorSums:
                 is_kernel = span.kind is Kind.KERNEL
                 signature = Signature(span.name) if is_kernel else calls.signature(span)
                 spent_ns = _kernel_ns(span) if self.kernel_times else span.duration_ns
-                self._tallies[signature, place].add(span, chunk.run, spent_ns)
+                self._sums[signature, place].add(span, chunk.run, spent_ns)
                 self._gaps[place].spent[chunk.run] -= spent_ns
         if not self.kernel_times:
             self._add_time_in_no_operator(chunk)
 
     def _add_time_in_no_operator(self, chunk: Chunk) -> None:
-        for stretch in chunk.stretches:
-            if stretch.place:
-                length_ns = stretch.end_ns - stretch.start_ns - stretch.marker_ns
-                self._gaps[stretch.place].spent[chunk.run] += length_ns
+        for segment in chunk.segments:
+            if segment.place:
+                length_ns = segment.end_ns - segment.start_ns - segment.marker_ns
+                self._gaps[segment.place].spent[chunk.run] += length_ns
         for region in _compiled(chunk.spans):
             own_ns: collections.Counter[Place | None] = collections.Counter()
-            for piece in chunk.pieces(region.start_ns, region.end_ns):
-                own_ns[piece.place] += piece.end_ns - piece.start_ns - piece.marker_ns
+            for segment in chunk.segments_between(region.start_ns, region.end_ns):
+                own_ns[segment.place] += segment.end_ns - segment.start_ns - segment.marker_ns
             for operator in _outermost(region.children):
                 own_ns[chunk.place_at(operator.start_ns)] -= operator.duration_ns
             for place, spent_ns in own_ns.items():
                 if place and spent_ns > 0:
                     code = Span(GENERATED, Kind.LABEL, region.start_ns, spent_ns)
-                    self._tallies[Signature(GENERATED), place].add(code, chunk.run, spent_ns)
+                    self._sums[Signature(GENERATED), place].add(code, chunk.run, spent_ns)
                     self._gaps[place].spent[chunk.run] -= spent_ns
 
     def table(self, runs: int) -> OpTable:
-        rows = [tally.row(*key, runs) for key, tally in self._tallies.items()]
+        rows = [total.row(*key, runs) for key, total in self._sums.items()]
         found = OpTable(rows=_slowest_first(rows), kernel_times=bool(self.kernel_times))
         if not self.kernel_times:
             gaps = (t.row(Signature(NO_OPERATOR), place, runs) for place, t in self._gaps.items())
@@ -107,7 +109,7 @@ class OperatorSum:
     flops_partial: bool = False
     #: None once the bytes of any call are unknown.
     nbytes: int | None = 0
-    #: Whose memory the bytes are in; None if they are in that of several devices.
+    #: The device that holds the bytes; None if several do.
     device: str | None = None
     #: Nanoseconds in each run.
     spent: collections.Counter[int] = field(default_factory=collections.Counter)
@@ -131,14 +133,10 @@ class OperatorSum:
         return Operator(
             **vars(signature),
             **vars(place),
-            calls=_per_run(self.calls, runs),
+            calls=per_run(self.calls, runs),
             time_s=median(self.spent.values()) * len(self.spent) / runs / 1e9,
-            flops=None if self.flops is None else _per_run(self.flops, runs),
+            flops=None if self.flops is None else per_run(self.flops, runs),
             flops_partial=self.flops_partial,
-            bytes=_per_run(self.nbytes, runs) if self.calls and self.nbytes is not None else None,
+            bytes=per_run(self.nbytes, runs) if self.calls and self.nbytes is not None else None,
             device=self.device,
         )
-
-
-def _per_run(total: int, runs: int) -> int | float:
-    return total // runs if total % runs == 0 else total / runs

@@ -1,4 +1,4 @@
-"""The operator table and, on a device with kernel records, its busy and idle time."""
+"""Builds the operator table and, for a device with kernel records, its busy and idle time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,11 +21,8 @@ class OperatorProfiler(Profiler):
 
     def __init__(self, target: ProfiledCode) -> None:
         super().__init__(target)
-        self._sums, self._idle_breakdown, self._lines = (
-            OperatorSums(),
-            IdleBreakdown(),
-            waits.LineSamples(),
-        )
+        self._sums, self._idle = OperatorSums(), IdleBreakdown()
+        self._lines = waits.LineSamples()
         self._recording = target.recording()
         self._recording.with_arguments = True
         self._recording.readers.append(self._read)
@@ -39,7 +36,7 @@ class OperatorProfiler(Profiler):
     def _read(self, chunk: Chunk) -> None:
         self._sums.add(chunk)
         if self._sums.kernel_times:
-            self._idle_breakdown.add(chunk, waits.waits_in(chunk, self._lines))
+            self._idle.add(chunk, waits.waits_in(chunk, self._lines))
         self._lines.forget()
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -61,7 +58,6 @@ class OperatorProfiler(Profiler):
         return found
 
     def further_fields(self) -> dict[str, Any]:
-        has_kernels = self._sums.kernel_times
-        return (
-            {"activity": self._idle_breakdown.activity(self._recording.runs)} if has_kernels else {}
-        )
+        if not self._sums.kernel_times:
+            return {}
+        return {"activity": self._idle.activity(self._recording.runs)}

@@ -1,4 +1,4 @@
-"""Matching the arguments that the profiler recorded with an operator's parameters."""
+"""Matches the arguments that the profiler recorded with the parameters of an operator's schema."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ def is_written(parameter: Any) -> bool:
 
 
 def overloads(name: str) -> list[Any]:
-    """Empty for a kernel, whose name is no operator's."""
+    """The overloads of the named operator. Empty for any other name, such as a kernel's."""
     operator = flops.find_operator(name)
     return [getattr(operator, overload) for overload in operator.overloads()] if operator else []
 
@@ -40,7 +40,7 @@ def best_overload(name: str, arguments: Sequence[Any]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _best_overload(_operator: object, name: str, types: tuple[type, ...]) -> Any:
-    """An operator that is defined again under its name is another `_operator`."""
+    """`_operator` is only a cache key, since an operator can be redefined under its name."""
 
     def misfits(overload: Any) -> tuple[int, bool]:
         wrong, schema = 0, private.schema(overload)
@@ -63,7 +63,7 @@ def parameters(name: str, arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 
 def called(span: Span) -> Iterator[Span]:
-    """The operators that a span called itself, also from inside a labelled block."""
+    """The operators that a span called directly, looking through `record_function` blocks."""
     for child in span.children:
         if child.kind is Kind.OPERATOR:
             yield child
@@ -72,6 +72,6 @@ def called(span: Span) -> Iterator[Span]:
 
 
 def passed_on(span: Span) -> list[Span]:
-    """The same call again, as autocast makes it after casting, or a wrapper on what it wraps."""
+    """Nested calls of the same operator, as autocast or a wrapper subclass redispatches them."""
     name, count = span.name, len(span.arguments)
     return [inner for inner in called(span) if inner.name == name and len(inner.arguments) == count]

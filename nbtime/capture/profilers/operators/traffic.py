@@ -14,14 +14,14 @@ from nbtime.capture.torch_private import private
 
 class Traffic(NamedTuple):
     nbytes: int
-    #: Whose memory they are in; None for a transfer between devices.
+    #: The device that holds them; None for a transfer between devices.
     device: str | None = None
 
 
 _NONE = Traffic(0)
 
 
-class _Way(enum.Enum):
+class _Method(enum.Enum):
     """How an operator's bytes are found."""
 
     #: It only describes or allocates memory.
@@ -62,41 +62,41 @@ def _is_view(overload: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _way(name: str) -> _Way:
-    # `diff` gives its worker two views of one tensor, which would count twice.
+def _method(name: str) -> _Method:
+    # `diff` passes on two views of one tensor, which would count twice.
     if not name.startswith("aten::") or name == "aten::diff":
-        return _Way.UNKNOWN
+        return _Method.UNKNOWN
     if name in _FREE:
-        return _Way.FREE
+        return _Method.FREE
     if traffic_rules.rule_for(name):
-        return _Way.RULE
+        return _Method.RULE
     overloads = schemas.overloads(name)
     if name in _WRAPPERS:
-        return _Way.WRAPPER
+        return _Method.WRAPPER
     is_view = any(map(_is_view, overloads))
     if any(map(private.is_composite, overloads)):  # Even a view, such as `reshape`, may copy.
-        return _Way.WRAPPER
-    return _Way.FREE if is_view else _Way.UNKNOWN
+        return _Method.WRAPPER
+    return _Method.FREE if is_view else _Method.UNKNOWN
 
 
 def of(span: Span) -> Traffic | None:
-    """None where it is not known."""
-    way = _way(span.name) if span.kind is Kind.OPERATOR else _Way.UNKNOWN
-    if way is _Way.FREE:
+    """The memory traffic of one call; None if it is unknown."""
+    method = _method(span.name) if span.kind is Kind.OPERATOR else _Method.UNKNOWN
+    if method is _Method.FREE:
         return _NONE
-    if way is _Way.UNKNOWN:
+    if method is _Method.UNKNOWN:
         return None
     if span.children and (inner := schemas.passed_on(span)):
         return _of_inner_call(span, inner[0]) if len(inner) == 1 else None
-    if way is _Way.WRAPPER:
-        return _of_only_worker(span)
+    if method is _Method.WRAPPER:
+        return _of_wrapper(span)
     if span.name in _DROPOUTS and not span.children:
         return _NONE
     return _by_rule(span.name, span.arguments)
 
 
 def _of_inner_call(span: Span, call: Span) -> Traffic | None:
-    """An operand that was cast for the inner call had to be read as it came."""
+    """The traffic of a redispatched call, with cast operands read in their original dtype."""
     if (moved := of(call)) is None:
         return None
     casts = [inner for inner in schemas.called(span) if inner.name == "aten::to" != span.name]
@@ -106,8 +106,12 @@ def _of_inner_call(span: Span, call: Span) -> Traffic | None:
     return Traffic(moved.nbytes + wider, moved.device)
 
 
-def _of_only_worker(span: Span) -> Traffic | None:
-    """With several workers, what passes between them need not have, so their sum is no floor."""
+def _of_wrapper(span: Span) -> Traffic | None:
+    """The traffic of the one nested call that moves data.
+
+    With several it is unknown. Their intermediates need not reach memory, so their sum is no lower
+    bound.
+    """
     found, allocates = _NONE, False
     for inner in schemas.called(span):
         moved = of(inner)
@@ -127,6 +131,6 @@ def _by_rule(name: str, arguments: tuple[Any, ...]) -> Traffic | None:
         return None
     nbytes = traffic_rules.apply(name, pairs)
     # A number that is given to an operator on a device stays on the host.
-    places = {o.device for o in operands if o.shape or o.device != "cpu" or name == "aten::copy_"}
-    device = None if len(places) > 1 else next(iter(places), "cpu")
+    devices = {o.device for o in operands if o.shape or o.device != "cpu" or name == "aten::copy_"}
+    device = None if len(devices) > 1 else next(iter(devices), "cpu")
     return None if nbytes is None else Traffic(nbytes, device)

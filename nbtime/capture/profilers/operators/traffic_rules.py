@@ -32,7 +32,7 @@ _KEEP_INTEGERS = frozenset(
 
 
 class _NotKnown(Exception):
-    """The recorded arguments do not settle it."""
+    """The recorded arguments do not determine the traffic."""
 
 
 def _dtype(operand: Operand) -> torch.dtype:
@@ -45,12 +45,12 @@ def _is_integral(dtype: torch.dtype) -> bool:
 
 
 def _full_bytes(operand: Operand) -> int:
-    """What a new tensor like it takes."""
+    """The bytes of a dense tensor of this shape and dtype."""
     return math.prod(operand.shape) * _dtype(operand).itemsize
 
 
 def stored_bytes(operand: Operand) -> int:
-    """What its distinct elements take: an expanded or overlapping view repeats some."""
+    """The bytes of the distinct elements. An expanded or overlapping view repeats some."""
     if 0 in operand.shape:
         return 0
     steps = list(zip(operand.shape, operand.strides, strict=False))
@@ -60,7 +60,7 @@ def stored_bytes(operand: Operand) -> int:
 
 
 def _read(operands: Iterable[Operand | None]) -> int:
-    """A scalar beside a tensor is most often a Python number, and is left out."""
+    """The bytes of the distinct operands, less scalars beside a tensor: most are Python numbers."""
     distinct = [operand for operand in operands if operand and not operand.is_repeat]
     return sum(map(stored_bytes, [operand for operand in distinct if operand.shape] or distinct))
 
@@ -83,7 +83,7 @@ class _Call:
 
     @property
     def result_dtype(self) -> torch.dtype:
-        """The one that was asked for, or else the first operand's."""
+        """The requested dtype, or else the first operand's."""
         asked = self.values.get("dtype", self.values.get("out_dtype"))
         return _dtype(self.first) if asked is None else getattr(torch, schemas.DTYPES[asked])
 
@@ -106,9 +106,9 @@ def _elementwise_dtype(call: _Call) -> torch.dtype:
     scalars = [_dtype(operand) for operand in call.operands if not operand.shape]
     numbers = [value for value in call.values.values() if isinstance(value, float | complex)]
     if _is_integral(dtype):
-        meets_floats = bool(numbers) or not all(map(_is_integral, scalars))
+        has_floats = bool(numbers) or not all(map(_is_integral, scalars))
         is_widened = dtype == torch.bool and any(scalar != torch.bool for scalar in scalars)
-        if meets_floats or is_widened or call.name not in _KEEP_INTEGERS:
+        if has_floats or is_widened or call.name not in _KEEP_INTEGERS:
             raise _NotKnown
     elif not dtype.is_complex and any(scalar.is_complex for scalar in scalars):
         raise _NotKnown
@@ -163,8 +163,8 @@ def _total_dtype(call: _Call) -> torch.dtype:
     return torch.int64 if is_widened else call.result_dtype
 
 
-def _kept(call: _Call) -> int:
-    """The elements that a reduction leaves."""
+def _reduced_size(call: _Call) -> int:
+    """The number of elements in a reduction's result."""
     shape, axes = call.first.shape, call.values.get("dim")
     if axes in (None, ()) or not shape:
         return 1
@@ -173,14 +173,14 @@ def _kept(call: _Call) -> int:
 
 
 def _reduction(dtype_of: Callable[[_Call], torch.dtype]) -> Rule:
-    return lambda call: call.reads_all_and_writes(_kept(call), dtype_of(call))
+    return lambda call: call.reads_all_and_writes(_reduced_size(call), dtype_of(call))
 
 
 def _extreme(call: _Call) -> int:
     if len(call.operands) > 1:
         return _elementwise(call)
-    indices = _kept(call) * _INDEX_BYTES if "dim" in call.values else 0
-    return call.reads_all_and_writes(_kept(call)) + indices
+    indices = _reduced_size(call) * _INDEX_BYTES if "dim" in call.values else 0
+    return call.reads_all_and_writes(_reduced_size(call)) + indices
 
 
 def _product_elements(left: Operand, right: Operand) -> int:
@@ -202,7 +202,7 @@ def _linear(call: _Call) -> int:
 
 
 def _windows_read(image: Operand, outputs: Sequence[int], window: Sequence[int]) -> int:
-    """A stride longer than the window skips part of the image."""
+    """The bytes that sliding windows read. A stride longer than the window skips some."""
     lengths = image.shape[-len(window) :]
     covered = (min(n, o * k) for n, o, k in zip(lengths, outputs, window, strict=True))
     elements = math.prod(image.shape[: -len(window)]) * math.prod(covered)
@@ -290,8 +290,8 @@ def _recurrent(call: _Call) -> int:
     return call.reads_all_and_writes(outputs) + sum(map(_full_bytes, states))
 
 
-def _picking(table: Operand, indices: Operand, each: int) -> int:
-    """Each index picks `each` elements. Indices count as distinct while the table lasts."""
+def _gather(table: Operand, indices: Operand, each: int) -> int:
+    """Each index picks `each` elements. Indices count as distinct, up to the table's size."""
     picked = math.prod(indices.shape) * each * _dtype(table).itemsize
     return stored_bytes(indices) + min(picked, stored_bytes(table)) + picked
 
@@ -299,7 +299,7 @@ def _picking(table: Operand, indices: Operand, each: int) -> int:
 def _slices(call: _Call) -> int:
     table, indices = call.operands
     axis = call.values.get("dim", 0) % max(len(table.shape), 1)
-    return _picking(table, indices, math.prod(table.shape[:axis] + table.shape[axis + 1 :]))
+    return _gather(table, indices, math.prod(table.shape[:axis] + table.shape[axis + 1 :]))
 
 
 def _embedding_backward(call: _Call) -> int:
@@ -308,7 +308,7 @@ def _embedding_backward(call: _Call) -> int:
     return call.reads_all_and_writes(call["num_weights"] * call.first.shape[-1])
 
 
-def _joining(call: _Call) -> int:
+def _concatenation(call: _Call) -> int:
     elements = sum(math.prod(operand.shape) for operand in call.operands)
     return call.reads_all_and_writes(elements, _promoted(call.operands))
 
@@ -334,7 +334,7 @@ def _loss(call: _Call) -> int:
     return call.reads_all_and_writes(elements if call["reduction"] == _UNREDUCED else 1)
 
 
-def _sizes(name: str) -> str:
+def _for_each_rank(name: str) -> str:
     return " ".join(name.format(rank) for rank in (1, 2, 3))
 
 
@@ -362,9 +362,9 @@ _BY_NAMES: dict[str, Rule] = {
     "linear": _linear,
     "convolution _convolution": _convolution,
     "convolution_backward": _convolution_backward,
-    _sizes("max_pool{0}d avg_pool{0}d"): _pooling,
-    _sizes("adaptive_avg_pool{0}d"): _adaptive_pooling,
-    _sizes("max_pool{0}d_with_indices_backward avg_pool{0}d_backward"): _scatter_back,
+    _for_each_rank("max_pool{0}d avg_pool{0}d"): _pooling,
+    _for_each_rank("adaptive_avg_pool{0}d"): _adaptive_pooling,
+    _for_each_rank("max_pool{0}d_with_indices_backward avg_pool{0}d_backward"): _scatter_back,
     "_adaptive_avg_pool2d_backward nll_loss_backward nll_loss2d_backward": _scatter_back,
     "slice_backward select_backward": _view_backward,
     "native_layer_norm_backward native_batch_norm_backward": _normalization_backward,
@@ -373,9 +373,9 @@ _BY_NAMES: dict[str, Rule] = {
     " ".join(f"{name}_backward" for name in flops.FUSED_ATTENTION): _attention_backward,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "embedding index_select": _slices,
-    "gather take": lambda call: _picking(call.first, call.operands[1], 1),
+    "gather take": lambda call: _gather(call.first, call.operands[1], 1),
     "embedding_backward embedding_dense_backward": _embedding_backward,
-    "cat stack": _joining,
+    "cat stack": _concatenation,
     "repeat": _repeating,
     "pad constant_pad_nd": _padding,
     "cross_entropy_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
@@ -392,7 +392,7 @@ def _base_name(name: str) -> str:
 
 @functools.cache
 def rule_for(name: str) -> Rule | None:
-    """`name` is that of one of torch's operators, such as `aten::add_`."""
+    """The rule for one of torch's operators, such as `aten::add_`, if there is one."""
     base = _base_name(name)
     if base in _RULES:
         return _RULES[base]

@@ -15,7 +15,7 @@ Formula = Callable[..., Any]
 
 
 class _Unrecorded:
-    """Stands for what is not known, such as a string argument. A formula that reads it fails."""
+    """Placeholder for an unrecorded value, such as a string. A formula that reads it fails."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TypeError("this value was not recorded")
@@ -24,7 +24,7 @@ class _Unrecorded:
 
 
 def registered() -> dict[str, Formula]:
-    """By the operator's name, without torch's own."""
+    """The registered formulas by operator name, without torch's own."""
     return _by_name(tuple(flop_counter.flop_registry.values()))
 
 
@@ -39,7 +39,7 @@ def _by_name(_formulas: tuple[Formula, ...]) -> dict[str, Formula]:
 
 @functools.lru_cache(maxsize=4096)
 def count(formula: Formula, name: str, arguments: tuple[Any, ...]) -> int | None:
-    """The formula is called as torch's counter would call it, with meta tensors."""
+    """Call a formula as `FlopCounterMode` would, with meta tensors. None if it fails."""
     try:
         with private.without_modes():
             args, kwargs = _as_called(name, arguments)
@@ -50,9 +50,9 @@ def count(formula: Formula, name: str, arguments: tuple[Any, ...]) -> int | None
     return flops if flops >= 0 else None
 
 
-def _stand_in(value: Any) -> Any:
+def _as_meta(value: Any) -> Any:
     if isinstance(value, tuple):
-        return list(map(_stand_in, value))
+        return list(map(_as_meta, value))
     if not isinstance(value, Operand):
         return value
     if value.layout != "strided":
@@ -66,7 +66,7 @@ def _argument(parameter: Any, value: Any) -> Any:
     if value is None:
         is_really_none = kind.startswith("Optional") and kind != "Optional[str]"
         return None if is_really_none else _Unrecorded()
-    return getattr(torch, schemas.DTYPES[value]) if "ScalarType" in kind else _stand_in(value)
+    return getattr(torch, schemas.DTYPES[value]) if "ScalarType" in kind else _as_meta(value)
 
 
 def _is_default(parameter: Any, value: Any) -> bool:
@@ -76,7 +76,7 @@ def _is_default(parameter: Any, value: Any) -> bool:
 
 
 def _as_called(name: str, arguments: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
-    """The dispatcher leaves out keywords and last arguments that have their defaults."""
+    """Rebuild `args` and `kwargs` as the dispatcher would, which drops trailing defaults."""
     pairs = schemas.parameters(name, arguments)
     ordered = [pair for pair in pairs if not pair[0].kwarg_only]
     while ordered and _is_default(*ordered[-1]):

@@ -1,4 +1,4 @@
-"""The calls in which the host waited for a device, and the lines that made them."""
+"""Finds the calls in which the host waited for a device, and the source lines that made them."""
 
 import bisect
 import re
@@ -24,7 +24,7 @@ _WITHIN_DEVICES = re.compile("DtoD|PtoP|DeviceToDevice")
 
 @dataclass(frozen=True)
 class Caller:
-    """Waits that agree in all this are one stall."""
+    """Identifies a stall: waits with equal callers are summed."""
 
     call: str
     place: Place
@@ -39,7 +39,7 @@ class DeviceWait:
 
 
 class LineSamples:
-    """Where the calling thread is, looked up from another. A wait lets go of Python's lock."""
+    """Samples the calling thread's source line from another thread. A wait releases the GIL."""
 
     def __init__(self) -> None:
         self._times: list[int] = []
@@ -65,7 +65,10 @@ class LineSamples:
 
 
 def _blocks(call: Span) -> bool:
-    """A copy blocks if it was over when its call returned. Freeing memory waits for the device."""
+    """Whether a driver call blocked the host.
+
+    A copy did if it was over when its call returned. Freeing memory waits for the device.
+    """
     if "Memcpy" in call.name:
         copies = (copy for copy in call.children if not _WITHIN_DEVICES.search(copy.name))
         return any(copy.end_ns <= call.end_ns for copy in copies)
@@ -73,7 +76,7 @@ def _blocks(call: Span) -> bool:
 
 
 def _driver_calls(spans: Sequence[Span], operator: Span | None) -> Iterator[tuple[Span, Span]]:
-    """Each with the outermost operator that made it, or else with itself."""
+    """Each driver call, with the outermost operator that made it, or else with itself."""
     for span in spans:
         if span.kind is Kind.DRIVER:
             yield span, operator or span
@@ -83,7 +86,7 @@ def _driver_calls(spans: Sequence[Span], operator: Span | None) -> Iterator[tupl
 
 
 def waits_in(chunk: Chunk, samples: LineSamples) -> list[DeviceWait]:
-    """In order. All that one operator waits for is one wait."""
+    """The chunk's waits in order. All blocking calls within one operator count as one wait."""
     calls = list(_driver_calls(chunk.spans, None))
     # Other threads wait too, as a loader's does for its pinned memory. They launch no kernel here.
     threads = {call.track for call, outer in calls if outer is not call or call.children}

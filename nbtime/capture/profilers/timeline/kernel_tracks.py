@@ -16,12 +16,12 @@ class KernelTracks:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        #: A heap: duration, number, start on the session's clock, track, name, and the launcher.
+        #: A heap: duration, number, start on the session's clock, track, name, and place.
         self._kept: list[tuple[float, int, float, str, str, Place]] = []
         self._count = 0
 
     def add(self, chunk: Chunk, recording: Recording) -> None:
-        kind, origin_ns = recording.devices[0].type, chunk.stretches[1].start_ns
+        kind, origin_ns = recording.devices[0].type, chunk.segments[1].start_ns
         for kernel in chunk.kernels:
             span = kernel.span
             start_s = recording.chunk_started_s + (span.start_ns - origin_ns) / 1e9

@@ -1,7 +1,7 @@
-"""From a lane's switches to nested spans.
+"""Turns the switches of a thread clock into nested spans.
 
-A call's span lasts until time returns to an account that was open before it. Backward has no
-calls, only stretches of autograd nodes, so those are nested as their modules are.
+A call's span lasts until the clock returns to a counter that was open before it. A backward pass
+has no calls, only segments of autograd nodes, so those are nested as their modules are.
 """
 
 import enum
@@ -13,10 +13,12 @@ from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter, TreeNode
 
 
 class Role(enum.Enum):
+    """What a span is: the run, a call, a backward pass, a module's segment of one, or a pause."""
+
     RUN = enum.auto()
     CALL = enum.auto()
     PASS = enum.auto()
-    STRETCH = enum.auto()
+    SEGMENT = enum.auto()
     PAUSE = enum.auto()
 
 
@@ -27,7 +29,7 @@ class _OpenSpan(NamedTuple):
 
 
 class Nesting:
-    """The spans of one run in the order they start. Their ends are positions among the switches."""
+    """The spans of one run, in order of their start. Starts and ends are indices of switches."""
 
     def __init__(self, switches: Iterable[tuple[TimeCounter, bool]]) -> None:
         self.starts, self.ends, self.depths = array("I"), array("I"), array("I")
@@ -64,8 +66,8 @@ class Nesting:
         if counter.node is None:
             self._open(Role.PAUSE, counter)
         elif is_call:
-            # The wait for gradients follows the last stretch, and is no part of its module.
-            while counter.node.kind == "phase" and stack[-1].role is Role.STRETCH:
+            # The wait for gradients follows the last segment, and is no part of its module.
+            while counter.node.kind == "phase" and stack[-1].role is Role.SEGMENT:
                 self._close_to(len(stack) - 1)
             self._called.add(counter.node)
             self._open(Role.CALL, counter)
@@ -76,7 +78,10 @@ class Nesting:
         return None
 
     def _return_to(self, counter: TimeCounter) -> bool:
-        """The innermost span does not count, since a module may call itself."""
+        """Close the spans inside that of `counter`, and return whether it has an open one.
+
+        The innermost span does not count, since a module may call itself.
+        """
         for height in reversed(range(1, len(self._stack))):
             if self._stack[height - 1].counter is counter:
                 self._close_to(height)
@@ -86,19 +91,19 @@ class Nesting:
     def _switch_in_backward(self, counter: TimeCounter, node: TreeNode) -> None:
         stack = self._stack
         innermost = stack[-1]
-        if innermost.role in (Role.PASS, Role.STRETCH):
-            self._stretch(node)
+        if innermost.role in (Role.PASS, Role.SEGMENT):
+            self._open_segments(node)
         elif len(stack) > 1 and stack[-2].counter is counter:
             self._close_to(len(stack) - 1)
         elif innermost.counter.phase != BACKWARD:  # A pass in a recomputed call is part of that.
             self._open(Role.PASS, counter)
-            self._stretch(node)
+            self._open_segments(node)
 
-    def _stretch(self, node: TreeNode) -> None:
-        """Make the stretches of the current pass those of `node` and the called modules above."""
+    def _open_segments(self, node: TreeNode) -> None:
+        """Make the open segments of this pass those of `node` and its called ancestors."""
         stack = self._stack
         height = len(stack)
-        while stack[height - 1].role is Role.STRETCH:
+        while stack[height - 1].role is Role.SEGMENT:
             height -= 1
         lineage = [] if node.kind == "outside" else list(node.lineage())
         for member in reversed(lineage):
@@ -106,6 +111,6 @@ class Nesting:
                 counter = member.counters[BACKWARD]
                 if height == len(stack) or stack[height].counter is not counter:
                     self._close_to(height)
-                    self._open(Role.STRETCH, counter)
+                    self._open(Role.SEGMENT, counter)
                 height += 1
         self._close_to(height)

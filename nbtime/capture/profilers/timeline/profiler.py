@@ -1,4 +1,4 @@
-"""The timeline: one run's switches between accounts, as spans on the host and on each device."""
+"""Builds the timeline: one run's switches between counters, as spans on the host and devices."""
 
 import functools
 import time
@@ -26,7 +26,7 @@ MAX_SPANS = 100_000
 
 class TimelineProfiler(Profiler):
     option, field, title = "timeline", "timeline", "The timeline"
-    #: The last is kept. In the first, the tracer may still be meeting the modules.
+    #: The last is kept. In the first, the tracer may still be registering modules.
     max_runs = 2
     profiles = True
 
@@ -45,18 +45,14 @@ class TimelineProfiler(Profiler):
         return self._recording.run(logged) if self._recording else logged()
 
     def _run_logged(self, call: Callable[[], Any]) -> Any:
-        session, thread_clock, used = (
-            self.target.session,
-            self.target.tracer.thread_clock,
-            self.target.used,
-        )
+        session, used = self.target.session, self.target.used
+        thread_clock = self.target.tracer.thread_clock
         self._log = SwitchLog(session.clock, list(filter(devices.has_events, used.used)))
         # An idle device reaches the first switch when the host does, which aligns their clocks.
         used.wait()
         with session.undo.scope():
-            session.undo.set_attribute(
-                thread_clock, "observers", [*thread_clock.observers, self._log.add]
-            )
+            observers = [*thread_clock.observers, self._log.add]
+            session.undo.set_attribute(thread_clock, "observers", observers)
             return call()
 
     def result(self) -> Timeline:
@@ -84,10 +80,11 @@ class TimelineProfiler(Profiler):
 
 
 def timeline_of(log: SwitchLog, limit: int) -> Timeline:
+    """Nest the log's switches into spans on each track, and keep the `limit` longest."""
     nesting = Nesting(log.switches())
     clocks: dict[str, Sequence[float]] = {HOST: log.host_times}
     clocks.update({str(clock.device): clock.times() for clock in log.device_clocks})
-    identity = functools.cache(_identity)
+    span_fields = functools.cache(_span_fields)
     depths = numpy.asarray(nesting.depths)
     is_pause = numpy.fromiter((role is Role.PAUSE for role in nesting.roles), bool)
     is_last_switch = numpy.asarray(nesting.starts) == len(log.host_times) - 1
@@ -99,14 +96,14 @@ def timeline_of(log: SwitchLog, limit: int) -> Timeline:
         durations = times[numpy.asarray(nesting.ends)] - starts
         is_absent = numpy.isnan(durations) | (is_pause & (is_last_switch | (track != HOST)))
         spans = numpy.flatnonzero(~is_absent)
-        # Longest first, and outermost among equals, so that none is kept without those round it.
+        # Longest first, and outermost among equals, so that none is kept without those around it.
         ranked = spans[numpy.lexsort((depths[spans], -durations[spans]))]
         kept, rest = numpy.split(ranked, [limit // len(clocks)])
         dropped += len(rest)
         longest_dropped_s = float(durations[rest].max(initial=longest_dropped_s))
         rows += (
             Interval(
-                **identity(nesting.roles[span], nesting.counters[span]),
+                **span_fields(nesting.roles[span], nesting.counters[span]),
                 track=track,
                 start_s=float(starts[span]),
                 duration_s=float(durations[span]),
@@ -125,14 +122,17 @@ def timeline_of(log: SwitchLog, limit: int) -> Timeline:
 
 
 def _from_start(readings: Sequence[float]) -> NDArray[numpy.float64]:
-    """Times that never fall, as the readings may when the code changes streams. NaN stays."""
+    """Times from the first reading, made monotonic: a change of stream can reorder them.
+
+    NaN stays NaN.
+    """
     times = numpy.asarray(readings)
     rising = numpy.fmax.accumulate(times)
     return numpy.where(numpy.isnan(times), numpy.nan, rising - times[:1])
 
 
-def _identity(role: Role, counter: TimeCounter) -> dict[str, Any]:
-    """The fields that all spans of one account in one role share."""
+def _span_fields(role: Role, counter: TimeCounter) -> dict[str, Any]:
+    """The fields that all spans of one counter in one role share."""
     node = counter.node
     if node is None:
         return {"name": "nbtime", "kind": "overhead"}

@@ -1,4 +1,4 @@
-"""A compact log of a lane's switches, with the time of each on the host and on the devices."""
+"""A compact log of a thread clock's switches, with their times on the host and on each device."""
 
 import collections
 import math
@@ -17,7 +17,7 @@ UNREAD_EVENTS = 2048
 
 
 class DeviceClock:
-    """When a device's current stream reached each switch, in seconds from the first."""
+    """Records when a device's current stream reached each switch, in seconds from the first."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -49,7 +49,7 @@ class DeviceClock:
         self._times[position], self._last_read = self._elapsed_s, event
 
     def times(self) -> Sequence[float]:
-        """Waits for the events that have not passed."""
+        """The time of each switch. Waits for any event that has not completed."""
         while self._unread:
             self._unread[0][1].synchronize()
             self._read_oldest()
@@ -63,10 +63,10 @@ class SwitchLog:
         self._clock = clock
         self.host_times = array("d")
         self.device_clocks = [DeviceClock(device) for device in timed]
-        #: Twice the account's place in `_accounts`, plus one where the switch starts a call.
+        #: Twice the counter's index in `_counters`, plus one where the switch starts a call.
         self._codes = array("I")
         self._counters: list[TimeCounter] = []
-        #: For each account, its even code and its calls at the last switch to it.
+        #: For each counter, its even code and its calls at the last switch to it.
         self._known: dict[TimeCounter, list[int]] = {}
 
     def add(self, counter: TimeCounter) -> None:
@@ -81,5 +81,5 @@ class SwitchLog:
         self.host_times.append(self._clock())
 
     def switches(self) -> Iterator[tuple[TimeCounter, bool]]:
-        """Each account that time passed to, and whether a call of it started then."""
+        """Each counter that the clock switched to, and whether that started a call."""
         return ((self._counters[code // 2], code % 2 == 1) for code in self._codes)
