@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nbtime
-import nbtime.capture.torch_private.private
+import nbtime.api  # It loads every module that declares names.
 from nbtime.capture.torch_private import features, private_profiler
 from nbtime.capture.torch_private.features import DECLARED, Feature, Name
 
