@@ -77,11 +77,11 @@ class Measurement:
         collector: type[Collector],
         axes: Sequence[Axis] = (),
         as_sweep: bool = False,
-        remarks: Sequence[Note] = (),
+        notes: Sequence[Note] = (),
     ) -> Result:
         """Returns a sweep where there are axes or several variants, or where `as_sweep` asks.
 
-        Any other result gets the `remarks` among its notes.
+        Any other result gets the `notes` among its notes.
         """
         with named_group.refusing_together(self._options.group):
             runner = Runner(program, axes, self._options, collector)
@@ -93,7 +93,7 @@ class Measurement:
         if not is_sweep:
             self._measure(runner, runner.missing(), is_sweep=False)
             result = runner.only_result()
-            result.notes += [] if runner.exit else remarks
+            result.notes += [] if runner.exit else notes
         else:
             self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
             result = runner.result

@@ -218,7 +218,7 @@ class CellProgram(Program):
         }
         self._pinned: dict[str, Callable[[], Any]] = {}
         self.variants = list(self._variants)
-        self.doubts = marker_warnings.of(sections)
+        self.warnings = marker_warnings.of(sections)
         self.source = sections.text.strip("\n")
         self.namespace = {**namespace, **self._locals} if self._locals else namespace
 

@@ -152,8 +152,8 @@ class Command:
         is_like_time = options.number == options.repeat == 1 and not options.once
         notes = [_RAN_TWICE] if is_like_time else []
         try:
-            return self._measurement.run(program, _COLLECTORS[self._magic], axes, remarks=notes)
+            return self._measurement.run(program, _COLLECTORS[self._magic], axes, notes=notes)
         except Exception as error:
-            for warning in filter(None, (axis.doubt for axis in axes)):
+            for warning in filter(None, (axis.warning for axis in axes)):
                 add_hint(error, warning)
             raise

@@ -30,7 +30,7 @@ def slow_backward_switches(ms):
     switch = ThreadClock.switch
 
     def slow_switch(thread_clock, account):
-        if account.phase == BACKWARD:
+        if account.stage == BACKWARD:
             cost(ms)
         switch(thread_clock, account)
 
@@ -39,9 +39,9 @@ def slow_backward_switches(ms):
 
 @contextlib.contextmanager
 def slow_wrappers_left_in(ms):
-    turn, call = WrapperSet.turn, CallSampler.call
+    turn, call = WrapperSet.set_enabled, CallSampler.call
     with (
-        mock.patch.object(WrapperSet, "turn", lambda board, on: turn(board, True)),
+        mock.patch.object(WrapperSet, "set_enabled", lambda board, on: turn(board, True)),
         mock.patch.object(CallSampler, "call", lambda *args: cost(ms) or call(*args)),
     ):
         yield
@@ -89,7 +89,7 @@ def dropped_tensors_kept():
 
 
 def comparing_all_at_once():
-    return mock.patch.multiple(chunks, PIECES=1, MAX_PIECE=2**62)
+    return mock.patch.multiple(chunks, CHUNKS=1, MAX_CHUNK=2**62)
 
 
 def closures_unseen():

@@ -27,7 +27,7 @@ class Axis:
     #: The values by label, in order.
     values: dict[Value, Any]
     #: A warning, if the way it was written suggests that they meant other values.
-    doubt: Note | None = None
+    warning: Note | None = None
 
     def size(self, label: Value) -> float | None:
         """How large a value is, where that has a meaning."""

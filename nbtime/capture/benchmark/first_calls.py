@@ -57,7 +57,7 @@ class FirstCalls:
             self._called[id(module)] = module
             point.coordinator.on_module(module)
             if point.guard:
-                point.guard.meet(module)
+                point.guard.register_module(module)
 
     def time(
         self,

@@ -82,7 +82,7 @@ class PointRun:
         with session.without_collection():
             self.variants = [self._variant(code) for code in bound if code.name in wanted]
             if self.guard:
-                self.guard.remember([variant.reach for variant in self.variants])
+                self.guard.take_snapshot([variant.reach for variant in self.variants])
         self._others_follow = bool(point) or len(bound) > 1
         self.budget = options.budget
         #: Set while other points are still to be timed.
@@ -168,9 +168,9 @@ class PointRun:
         if not (scope and guard):
             return program.prepare(point)
         with self.session.without_collection():
-            guard.remember([reach])
+            guard.take_snapshot([reach])
         with guard.observing():
-            torch_events.module_calls(undo, guard.meet, {})
+            torch_events.module_calls(undo, guard.register_module, {})
             return program.prepare(point)
 
     def _variant(self, code: BoundVariant) -> VariantRun:

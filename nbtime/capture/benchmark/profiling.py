@@ -25,7 +25,7 @@ from nbtime.capture.profilers.kineto import events
 from nbtime.capture.profilers.kineto.recording import Recording
 from nbtime.capture.profilers.lines.profiler import LineProfiler
 from nbtime.capture.profilers.memory import roles
-from nbtime.capture.profilers.memory.profiler import AllocationProfiler, AllocationWatch
+from nbtime.capture.profilers.memory.profiler import AllocationProfiler, AllocationWatcher
 from nbtime.capture.profilers.operators.profiler import OperatorProfiler
 from nbtime.capture.profilers.timeline.profiler import TimelineProfiler
 from nbtime.capture.state.reach import Reach
@@ -53,7 +53,7 @@ def wanted_profilers(options: Options) -> list[type[Profiler]]:
 def refuse_inside_profiler(options: Options) -> None:
     for profiler in wanted_profilers(options):
         events.refuse_inside_profiler(profiler.title)
-        if profiler.profiles and private.has_torch_profiler():
+        if profiler.uses_torch_profiler and private.has_torch_profiler():
             events.refuse_during_warm_up(profiler.title)
 
 
@@ -120,7 +120,7 @@ class ProfilerRuns:
         point.switch_to(variant)
         with point.attempt(variant):
             for profiler in self._profilers:
-                if profiler.profiles and is_too_early:
+                if profiler.uses_torch_profiler and is_too_early:
                     variant.awaits_profile = True
                     continue
                 point.report(Status(f"recording {profiler.title.lower()}{point.label(variant)}"))
@@ -187,7 +187,7 @@ class ProfilerRuns:
             scope=self._variant.code.scope,
             variables=self._holders,
             recording=functools.cache(lambda: Recording(session, tracer.thread_clock, used)),
-            dropped=self._point.guard.dropped if self._point.guard else list,
+            dropped=self._point.guard.release_dropped if self._point.guard else list,
             unobserved_s=call_s or None,
             shares_the_only_run=self.shares_first_call,
         )
@@ -199,7 +199,7 @@ class ProfilerRuns:
             result = self.results[profiler.field] = profiler.result()
             result.environment = self._point.environment(self._variant)
             result.source = self._point.program.source
-            self.results.update(profiler.further_fields())
+            self.results.update(profiler.other_fields())
             del (
                 profiler.target
             )  # A profiler and its recording are a cycle, which would hold the code.
@@ -220,7 +220,7 @@ class LogAllocations:
             own = objects.local_variables(frame)
             models = WeakValueDictionary({n: v for n, v in own.items() if objects.is_a(v, named)})
             tracer = StatementTracer(session, ChainMap(models, frame.f_globals), Reach([]))
-            self._watch = AllocationWatch(session, tracer, frame, Reach([]))
+            self._watch = AllocationWatcher(session, tracer, frame, Reach([]))
             tracer.thread_clock.describes_outputs = tracer.roots.counts_parameters = False
             tracer.start()
             self._watch.restart_clock()

@@ -58,7 +58,7 @@ class Program:
     #: What to suggest when code works once and then fails.
     repeat_hint: str
     #: Warnings, if the way it was written suggests that they meant other code.
-    doubts: Sequence[Note] = ()
+    warnings: Sequence[Note] = ()
 
     def bind(self, point: Mapping[str, Any], undo: Undo) -> Scope | None:
         """Make the point's values visible. Returns the scope of the set-up, if there is one."""

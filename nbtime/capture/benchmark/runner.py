@@ -22,7 +22,7 @@ from nbtime.capture.benchmark.program import Program
 from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.core import devices, environment, session
-from nbtime.capture.distributed import coordinator
+from nbtime.capture.distributed import coordinator, peers
 from nbtime.capture.torch_private import private
 from nbtime.capture.torch_private.features import Feature
 from nbtime.errors import UsageError, add_hint, one_line
@@ -184,7 +184,7 @@ class Runner:
         self.raise_if_hopeless()
         result = self.result.cells[0].result
         assert result is not None
-        result.notes[:0] = self.program.doubts
+        result.notes[:0] = self.program.warnings
         return result
 
     def _slow_key(self, variant: str, point: Point) -> tuple[str, object]:
@@ -374,7 +374,10 @@ class Runner:
     def _write_notes(self) -> None:
         names = [axis.name for axis in self._user_axes]
         has_run = any(not cell.error for cell in self.result.cells)
-        warnings = [*self.program.doubts, *(axis.doubt for axis in self._user_axes if axis.doubt)]
+        warnings = [
+            *self.program.warnings,
+            *(axis.warning for axis in self._user_axes if axis.warning),
+        ]
         self.result.notes = [*warnings, *self._notes.notes()] + [
             Note(
                 Code.UNREAD_AXIS,
@@ -393,7 +396,7 @@ def _require_features(options: Options, asked_for: Feature) -> None:
         Feature.BACKWARD: options.backward or options.lines,
         Feature.TIMING: True,
         Feature.REPEATS: not options.once,
-        Feature.DISTRIBUTED: coordinator.is_distributed(),
+        Feature.DISTRIBUTED: peers.is_distributed(),
     }
     private.require(*(feature for feature, is_wanted in wanted.items() if is_wanted))
 

@@ -134,7 +134,7 @@ class _TreeBuilder:
 
     def _require_a_module(self) -> None:
         tracer = self._tracer
-        has_module_in_phase = tracer.has_met_module and not tracer.missed_other_threads
+        has_module_in_phase = tracer.saw_module and not tracer.missed_other_threads
         is_update = tracer.saw_backward or any(n.kind == "optimizer" for n in tracer.roots.nodes())
         is_update &= not (self._variant.has_compiled_code or tracer.missed_other_threads)
         if not (tracer.roots.has_model or has_module_in_phase or is_update):

@@ -89,7 +89,7 @@ class CompiledTracer:
         def wrapper(*args: Any) -> Any:
             compiler = private.swap_frame_compiler(None)
             try:
-                if not self._tracer.may_charge_compiled_code():
+                if not self._tracer.may_time_compiled_code():
                     return original(*args)
                 with self._eager.paused():
                     return self._call(original, compiler, sys._getframe(1), args)

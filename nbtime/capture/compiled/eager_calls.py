@@ -56,7 +56,7 @@ class EagerCalls:
     def _start(self) -> None:
         if sys.getprofile() is not None:
             self.was_blocked = True
-        elif self._tracer.may_charge_compiled_code():
+        elif self._tracer.may_time_compiled_code():
             sys.setprofile(self._on_event)
 
     def _stop(self) -> None:
@@ -69,11 +69,11 @@ class EagerCalls:
         if not is_starting:
             if self._calls and self._calls[-1][0] is frame:
                 thread_clock.switch(self._calls.pop()[1])
-        elif outer.node and self._tracer.may_charge_compiled_code():
+        elif outer.node and self._tracer.may_time_compiled_code():
             module = frame.f_locals["self"]
             if (row := placement.row_of(self._tracer, module, outer.node)) is not outer.node:
                 counter = thread_clock.counter_for(row)
-                counter.calls += counter.phase != BACKWARD
+                counter.calls += counter.stage != BACKWARD
                 self.rows.add(row)
                 self._calls.append((frame, outer))
                 thread_clock.switch(counter)

@@ -34,7 +34,7 @@ class GraphTracer:
         #: The rest of the graph's modules are found from these.
         self._outermost = list(dict.fromkeys(stack[0] for stack in calls))
         self._placements: dict[tuple[object, ...], Placement] = {}
-        #: The call under way, with its phase.
+        #: The call under way, with its stage.
         self._current: tuple[Placement, int] | None = None
         #: The call that made each autograd node of this run, by the node's number.
         self._makers: dict[int, Placement] = {}
@@ -50,12 +50,12 @@ class GraphTracer:
         """Run the graph. `frame` is that of the compiled function."""
         thread_clock = self._tracer.thread_clock
         outer, placed = thread_clock.counter, self._placement(frame)
-        phase = self._count_calls(placed, frame.f_code.co_name == "forward")
+        stage = self._count_calls(placed, frame.f_code.co_name == "forward")
         first_number = private.next_node_number()
         try:
-            self._current = placed, phase
+            self._current = placed, stage
             if placed.base is not outer.node:
-                thread_clock.switch(placement.counter_of(placed.base, phase))
+                thread_clock.switch(placement.counter_of(placed.base, stage))
             return self._graph.call(*args)
         finally:
             self._current = None
@@ -68,16 +68,16 @@ class GraphTracer:
     def _count_calls(self, placed: Placement, starts_a_call: bool) -> int:
         """Count the module calls in one run of the graph, and return their counter index."""
         thread_clock = self._tracer.thread_clock
-        phase = thread_clock.counter.phase
-        if phase == OUTSIDE:
+        stage = thread_clock.counter.stage
+        if stage == OUTSIDE:
             first = placed.base if placed.base.kind == "module" else next(iter(placed.calls), None)
-            phase = thread_clock.counter_for(first).phase if first else LATER
-        if phase != BACKWARD:
+            stage = thread_clock.counter_for(first).stage if first else LATER
+        if stage != BACKWARD:
             for row, count in placed.calls.items():
-                row.counters[phase].calls += count
+                row.counters[stage].calls += count
             if starts_a_call and placed.base is not thread_clock.counter.node:
-                placement.counter_of(placed.base, phase).calls += 1
-        return phase
+                placement.counter_of(placed.base, stage).calls += 1
+        return stage
 
     @contextlib.contextmanager
     def _running(self, is_backward: bool) -> Iterator[None]:
@@ -87,15 +87,15 @@ class GraphTracer:
             maker = self._makers.get(private_compiler.running_node_number())
             current = (maker, BACKWARD) if maker else None
         if current is None or thread_clock.counter is thread_clock.idle:
-            with markers.heard_by(None):
+            with markers.listening(None):
                 yield
             return
-        outer, (placed, phase) = thread_clock.counter, current
+        outer, (placed, stage) = thread_clock.counter, current
         if len(placed.kernel_rows) < len(self._graph.owners):
             with self._session.pause():
                 placed.resolve_markers(self._graph.owners)
         try:
-            with markers.heard_by(placement.marker_callback(thread_clock, placed, phase)):
+            with markers.listening(placement.marker_callback(thread_clock, placed, stage)):
                 yield
         finally:
             if thread_clock.counter is not outer:

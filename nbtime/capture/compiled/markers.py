@@ -28,7 +28,7 @@ def mark(number: int) -> None:
 
 
 @contextlib.contextmanager
-def heard_by(listener: Listener | None) -> Iterator[None]:
+def listening(listener: Listener | None) -> Iterator[None]:
     """Send the markers that this thread passes to `listener`."""
     outer = _thread.listener
     try:

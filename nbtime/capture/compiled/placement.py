@@ -108,20 +108,20 @@ def row_of(tracer: StatementTracer, module: torch.nn.Module | None, caller: Tree
     return candidates.pick(caller.counters[LATER])
 
 
-def counter_of(node: TreeNode, phase: int) -> TimeCounter:
+def counter_of(node: TreeNode, stage: int) -> TimeCounter:
     is_in_model = node.root.kind in ("module", "shared")
-    return node.counters[phase if is_in_model or phase == BACKWARD else OUTSIDE]
+    return node.counters[stage if is_in_model or stage == BACKWARD else OUTSIDE]
 
 
 def marker_callback(
-    thread_clock: ThreadClock, placement: Placement, phase: int
+    thread_clock: ThreadClock, placement: Placement, stage: int
 ) -> Callable[[int], None]:
     """The function that switches the thread clock at each marker of one pass."""
     start, rows = thread_clock.counter, placement.kernel_rows
     path: list[TreeNode] = []
 
     def directly(marker: int) -> None:
-        counter = counter_of(rows[marker], phase)
+        counter = counter_of(rows[marker], stage)
         if counter is not thread_clock.counter:
             thread_clock.switch(counter)
 
@@ -131,9 +131,9 @@ def marker_callback(
         if wanted[: len(path)] != path:
             while wanted[: len(path)] != path:
                 path.pop()
-            thread_clock.switch(counter_of(path[-1], phase) if path else start)
+            thread_clock.switch(counter_of(path[-1], stage) if path else start)
         for node in wanted[len(path) :]:
             path.append(node)
-            thread_clock.switch(counter_of(node, phase))
+            thread_clock.switch(counter_of(node, stage))
 
-    return through_callers if thread_clock.observers and phase != BACKWARD else directly
+    return through_callers if thread_clock.observers and stage != BACKWARD else directly

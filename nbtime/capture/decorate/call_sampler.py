@@ -177,7 +177,7 @@ class CallSampler:
             self._end_failed_pass(thread_clock)
         counter = thread_clock.counter
         is_current = (
-            thread_clock.is_inside or counter.phase != BACKWARD or pass_id == thread_clock.pass_id
+            thread_clock.is_inside or counter.stage != BACKWARD or pass_id == thread_clock.pass_id
         )
         return counter.node.root if counter.node and is_current else None
 
@@ -249,7 +249,7 @@ class CallSampler:
         self._leave((thread_clock, is_nested))
 
     def _end_failed_pass(self, thread_clock: ThreadClock) -> None:
-        if thread_clock.counter.phase == BACKWARD:
+        if thread_clock.counter.stage == BACKWARD:
             thread_clock.abandon()
         thread_clock.pass_id = -1
         for is_nested in (False, True):
@@ -262,7 +262,9 @@ class CallSampler:
 
     def update_wrappers(self) -> None:
         with self._lock:
-            self.wrapper_set.turn(bool(self._users) or (self._is_watching and not measurements))
+            self.wrapper_set.set_enabled(
+                bool(self._users) or (self._is_watching and not measurements)
+            )
 
     def clones(self) -> list[tuple[TreeNode, TreeNode]]:
         """Each node that has sampled counters, with each of its clones."""
@@ -352,7 +354,7 @@ class SampledCounters:
         clone.parent = self.clones[node.parent] if node.parent else None
         clone.root = clone.parent.root if clone.parent else clone
         clone.children = []
-        clone.counters = tuple(TimeCounter(clone, counter.phase) for counter in node.counters)
+        clone.counters = tuple(TimeCounter(clone, counter.stage) for counter in node.counters)
         clone.inclusive, clone.waiting = TimeCounter(clone, OUTSIDE), TimeCounter(clone, OUTSIDE)
         if self.clones.setdefault(node, clone) is clone and clone.parent:
             clone.parent.children.append(clone)

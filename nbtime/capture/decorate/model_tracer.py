@@ -128,7 +128,7 @@ class ModelTracer:
         if not _can_time(device):
             return call(*args, **kwargs)
         recomputing = private.backward_pass_id() != -1
-        if not recomputing and thread_clock.counter.phase == BACKWARD:
+        if not recomputing and thread_clock.counter.stage == BACKWARD:
             thread_clock.abandon()
         if thread_clock.counter is thread_clock.idle:
             self._on_entry()
@@ -145,7 +145,7 @@ class ModelTracer:
         try:
             recursion_limit.widen(entry)
             # Each model call inside a method is an entry of its own, hooked before the method ends.
-            thread_clock.is_inside = counter.phase != OUTSIDE
+            thread_clock.is_inside = counter.stage != OUTSIDE
             thread_clock.marks = marks
             thread_clock.is_quick = thread_clock.is_inside and thread_clock.is_plain
             value = self._run(thread_clock, counter, call, args, kwargs)
@@ -155,7 +155,7 @@ class ModelTracer:
             recursion_limit.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
-            if counter.phase in (FIRST, LATER):
+            if counter.stage in (FIRST, LATER):
                 self.steps.model_call_ended(node, marks is not None)
         if marks:
             self._backward(thread_clock.device_timer, recomputing).hook(value, marks)
@@ -177,7 +177,7 @@ class ModelTracer:
         self, thread_clock: ThreadClock, counter: TimeCounter, call: Call, args: Any, kwargs: Any
     ) -> Any:
         node: TreeNode | None = counter.node
-        if not node or node.kind != "method" or counter.phase == BACKWARD:
+        if not node or node.kind != "method" or counter.stage == BACKWARD:
             return thread_clock.run(counter, call, args, kwargs)
         device_timer = thread_clock.device_timer
         start, event = thread_clock.clock(), device_timer.event() if device_timer else None
@@ -249,7 +249,7 @@ class _BackwardHooks:
         thread_clock.switch(counter)
 
     def _begin(self, thread_clock: ThreadClock, pass_id: int) -> None:
-        if thread_clock.counter.phase == BACKWARD and not self._is_nested:
+        if thread_clock.counter.stage == BACKWARD and not self._is_nested:
             thread_clock.abandon()  # An error ended the last pass.
         resume = thread_clock.counter
         outer_pass, outer_resume = thread_clock.pass_id, thread_clock.resume
@@ -262,7 +262,7 @@ class _BackwardHooks:
         def end() -> None:
             thread_clock.switch(resume)
             thread_clock.pass_id, thread_clock.resume = outer_pass, outer_resume
-            if resume.phase != BACKWARD:
+            if resume.stage != BACKWARD:
                 self._tracer.step_detector.saw_backward()
                 self._tracer.steps.backward_ended()
                 collectives.until_pass_returns(thread_clock, self._tracer.steps)

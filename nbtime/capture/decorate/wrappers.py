@@ -232,7 +232,7 @@ class WrapperSet:
         """Set which slots stay in, and make the next `turn` check every slot."""
         self.kept, self._is_on = set(kept), None
 
-    def turn(self, on: bool) -> None:
+    def set_enabled(self, on: bool) -> None:
         if on is self._is_on or self.is_released:
             return
         self._is_on, name, kept = None, private.CALL_SLOT, self.kept
@@ -250,7 +250,7 @@ class WrapperSet:
     def release(self) -> None:
         """Restore every slot, and ignore later calls of `turn`."""
         self.reset(self.kept)
-        self.turn(True)
+        self.set_enabled(True)
         self.is_released = True
 
 

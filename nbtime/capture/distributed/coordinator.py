@@ -19,7 +19,7 @@ from nbtime.capture.core.session import Undo
 from nbtime.capture.distributed.catch_up import CollectiveCounter
 from nbtime.capture.distributed.consensus import Consensus
 from nbtime.capture.distributed.failures import FailureScope
-from nbtime.capture.distributed.peers import is_distributed as is_distributed
+from nbtime.capture.distributed.peers import is_distributed
 from nbtime.notes import Code, Note
 from nbtime.options import Options
 

@@ -124,11 +124,11 @@ class PeerDiscovery:
         with undo.scope():
             if is_distributed():
                 outer.push(undo.unwind)
-                handlers: dict[tuple[type, str], patches.Route] = {
+                handlers: dict[tuple[type, str], patches.Handler] = {
                     (distributed.ProcessGroup, name): functools.partial(self._on_p2p, name)
                     for name in ("send", "recv", "recv_anysource")
                 }
-                patches.take_methods(undo, handlers)
+                patches.PatchSet(eager_only=True).add_methods(handlers).apply(undo)
                 undo.set_attribute(self, "_watches_p2p", True)
                 undo.push(self._finish_watching)
             yield

@@ -16,7 +16,7 @@ from nbtime.capture.torch_private import private
 
 Call = Callable[..., Any]
 #: A handler runs in place of a patched call. It gets the original, its args and its kwargs.
-Route = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
 #: The number of frames between a handler and the caller of the patched function.
 FRAMES = 2
 #: The code flags of generators and coroutines.
@@ -40,8 +40,8 @@ class PatchSet:
         self._keywords: list[tuple[Any, object, object]] = []
         #: A function's `__dict__` and its `__wrapped__`, where `inspect` looks meanwhile.
         self._wrapped: list[tuple[dict[str, Any], Call]] = []
-        self._methods: dict[tuple[type, str], Route] = {}
-        self._descriptors: list[tuple[_Method, Route]] = []
+        self._methods: dict[tuple[type, str], Handler] = {}
+        self._descriptors: list[tuple[_Method, Handler]] = []
 
     def add_attribute(self, owner: object, name: str, value: object) -> PatchSet:
         """Replace an attribute or a class member. An inherited member is inherited again after."""
@@ -66,7 +66,7 @@ class PatchSet:
             self._keywords.append((function, old, {**(old or {}), **keywords}))
         return self
 
-    def add_functions(self, handlers: Iterable[tuple[Any, Route]]) -> PatchSet:
+    def add_functions(self, handlers: Iterable[tuple[Any, Handler]]) -> PatchSet:
         """Send eager calls of Python functions to handlers. Skips those that fail `can_patch`."""
         for function, handler in {f: handler for f, handler in handlers if can_patch(f)}.items():
             original = _copy_function(function)
@@ -76,7 +76,7 @@ class PatchSet:
                 self._wrapped.append((vars(function), original))
         return self
 
-    def add_methods(self, handlers: Mapping[tuple[type, str], Route]) -> PatchSet:
+    def add_methods(self, handlers: Mapping[tuple[type, str], Handler]) -> PatchSet:
         """Send eager calls of methods that are written in C to handlers."""
         self._methods.update(handlers)
         return self
@@ -163,7 +163,7 @@ def _forwarding_code(cell_count: int) -> types.CodeType:
     return code
 
 
-def _dispatcher(handler: Route, original: Call) -> Call:
+def _dispatcher(handler: Handler, original: Call) -> Call:
     @private.never_compiled
     def dispatch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return handler(original, args, kwargs) if _is_eager() else original(*args, **kwargs)
@@ -190,7 +190,7 @@ class _Method:
 
     def __init__(self, cls: type, name: str) -> None:
         self._original, self._descriptor = getattr(cls, name), inspect.getattr_static(cls, name)
-        self.handler: Route | None = None
+        self.handler: Handler | None = None
 
     @private.never_compiled
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -215,7 +215,3 @@ def prepare_methods(undo: Undo, methods: Iterable[tuple[type, str]]) -> None:
     for cls, name in methods:
         if not isinstance(vars(cls).get(name), _Method):
             PatchSet().add_attribute(cls, name, _Method(cls, name)).apply(undo)
-
-
-def take_methods(undo: Undo, handlers: Mapping[tuple[type, str], Route]) -> None:
-    PatchSet(eager_only=True).add_methods(handlers).apply(undo)

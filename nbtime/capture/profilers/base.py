@@ -61,7 +61,7 @@ class Profiler:
     needs_modules: ClassVar[bool] = True
     #: Whether it uses `target.recording()`. On a device, torch's profiler stays attached and slows
     #: later launches, so a sweep postpones such profilers until all points are timed.
-    profiles: ClassVar[bool] = False
+    uses_torch_profiler: ClassVar[bool] = False
 
     def __init__(self, target: ProfiledCode) -> None:
         """Install hooks and patches through `target.session.undo`, which removes them later."""
@@ -75,7 +75,7 @@ class Profiler:
         """Build the result from all runs. The hooks and patches have been removed by now."""
         raise NotImplementedError
 
-    def further_fields(self) -> dict[str, Any]:
+    def other_fields(self) -> dict[str, Any]:
         """Values for any other fields of the timing or tree, by name. Called after `result`."""
         return {}
 

@@ -63,7 +63,7 @@ class Stacks:
         first = _HIDDEN_CODE if is_hidden else len(self._codes) * _POSITIONS_PER_CODE
         return self._first_positions.setdefault(id(code), first)
 
-    def spell(self, stack: RawStack) -> tuple[Frame, ...]:
+    def resolve(self, stack: RawStack) -> tuple[Frame, ...]:
         """Resolve a raw stack to frames with source text, outermost first."""
         if (frames := self._resolved.get(stack)) is None:
             for position in set(stack).difference(self._frames):

@@ -43,7 +43,7 @@ class StateChange:
     name: str
     is_owned: bool
     #: Whether it is owned, or part of an object that could be.
-    can_go_back: bool
+    is_restorable: bool
     #: Whether it is an attribute of one of the user's own objects, such as a count of steps.
     is_users_attribute: bool
     size: Size
@@ -78,11 +78,11 @@ def _change(snapshot: Snapshot, record: Record) -> StateChange | None:
         isinstance(record, python_objects.Attributes) and record.changed_names() == ["training"]
     ):
         return None
-    can_go_back = is_owned or adoption.object_behind(record, found) is not None
+    is_restorable = is_owned or adoption.object_behind(record, found) is not None
     is_users = isinstance(record, python_objects.Attributes) and not objects.is_library_class(
         record.saved[0]
     )
-    kinds = is_owned, can_go_back, is_users
+    kinds = is_owned, is_restorable, is_users
     if isinstance(record, Memory):
         return StateChange(found.root, *kinds, Size(), (record.fingerprint(),))
     before, now = record.saved, record.read()

@@ -85,7 +85,7 @@ class StateGuard:
     def snapshot(self) -> Snapshot:
         return self._snapshots[-1]
 
-    def remember(self, reaches: list[Reach]) -> None:
+    def take_snapshot(self, reaches: list[Reach]) -> None:
         """Take a new snapshot, which `switch` then starts from."""
         self.files.start_layer(reaches, self._namespace)
         snapshot = Snapshot(self._store, self._snapshots[-1] if self._snapshots else None)
@@ -262,7 +262,7 @@ class StateGuard:
             self._copier.watch_drops(only_released=True)
             self._expects_drops = True
 
-    def dropped(self) -> list[int]:
+    def release_dropped(self) -> list[int]:
         """Free the storages that the code just dropped and only nbtime holds. Returns their ids."""
         return self._copier.release_dropped() if self._expects_drops else []
 
@@ -316,7 +316,7 @@ class StateGuard:
                 scope = Scope({(name := type(value).__name__): value}, from_setup={name})
                 self.snapshot.add(Reach([scope], self.snapshot))
 
-    def meet(self, module: torch.nn.Module) -> None:
+    def register_module(self, module: torch.nn.Module) -> None:
         """Add a module that is about to be called to the snapshot, if it is new."""
         if id(module) in self.snapshot or not self._threads.is_followed:
             return
@@ -345,7 +345,7 @@ class StateGuard:
                 self._register(leaves)
                 self._start_training()
                 self._copier.release_dropped()
-        self.dropped()
+        self.release_dropped()
         return run()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:

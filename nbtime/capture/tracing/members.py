@@ -78,7 +78,7 @@ def bypassing_class(module: torch.nn.Module) -> type | None:
     return None
 
 
-def way_to_helper(
+def path_to_helper(
     holder: torch.nn.Module, helper: torch.nn.Module, has_row: Callable[[torch.nn.Module], bool]
 ) -> str | None:
     """How a module holds another outside its registries, such as `helpers['rotate']`."""

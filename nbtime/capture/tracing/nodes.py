@@ -46,10 +46,10 @@ class TimeCounter:
     Threads may share one: Python does not switch threads in the middle of a plain `+=`.
     """
 
-    __slots__ = ("node", "phase", "part", "calls", "uncounted", "host_s", "lag_s", "is_ready")
+    __slots__ = ("node", "stage", "part", "calls", "uncounted", "host_s", "lag_s", "is_ready")
 
     def __init__(self, node: TreeNode | None, stage: int) -> None:
-        self.node, self.phase = node, stage
+        self.node, self.stage = node, stage
         self.part = _part(node, stage)
         self.calls = 0
         #: Those among `calls` that its row leaves out.
@@ -211,6 +211,6 @@ class ModuleNodes:
             # Sequential(act, linear, act). Under several names a module has the first.
             in_order = [node for node in nearest if node.is_in_sequence]
             self._nearest[caller.node] = nearest if in_order == nearest else nearest[:1]
-        stages = (BACKWARD,) if caller.phase == BACKWARD else (FIRST, LATER)
+        stages = (BACKWARD,) if caller.stage == BACKWARD else (FIRST, LATER)
         nearest = self._nearest[caller.node]
         return min(nearest, key=lambda node: sum(node.counters[stage].calls for stage in stages))

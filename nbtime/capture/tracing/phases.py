@@ -12,7 +12,7 @@ import torch
 from nbtime import units
 from nbtime.capture.core import devices
 from nbtime.capture.hooks import patches
-from nbtime.capture.hooks.patches import Call, Route
+from nbtime.capture.hooks.patches import Call, Handler
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import collectives, phase_calls
 from nbtime.capture.tracing.nodes import OUTSIDE, TimeCounter, TreeNode
@@ -43,7 +43,7 @@ class Phases:
         self._waited_s = {True: 0.0, False: 0.0}
         self.method_handlers = {key: self._method_handler(key[1]) for key in phase_calls.methods()}
 
-    def handlers(self, models: Iterable[torch.nn.Module]) -> Iterator[tuple[Any, Route]]:
+    def handlers(self, models: Iterable[torch.nn.Module]) -> Iterator[tuple[Any, Handler]]:
         for phase, functions in phase_calls.functions(models).items():
             for function, label in functions:
                 yield function, functools.partial(self._run_as, phase, label)
@@ -61,7 +61,7 @@ class Phases:
 
     def may_start(self) -> bool:
         counter = self._thread_clock.counter
-        if counter.phase != OUTSIDE or self.is_inside or counter.node is None:
+        if counter.stage != OUTSIDE or self.is_inside or counter.node is None:
             return False
         return counter.node.kind != "optimizer" and self._clocks.is_tracing_thread()
 
@@ -157,7 +157,7 @@ class Phases:
             return call(*args, **kwargs)
         return self._run_as("sync", "synchronize", call, args, kwargs)
 
-    def _method_handler(self, name: str) -> Route:
+    def _method_handler(self, name: str) -> Handler:
         if name in phase_calls.MOVES:
             return functools.partial(self._move, name)
         if name in phase_calls.READS:

@@ -12,7 +12,7 @@ from torch.profiler import record_function
 from nbtime.capture.core import objects
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks import patches
-from nbtime.capture.hooks.patches import Call, Route
+from nbtime.capture.hooks.patches import Call, Handler
 from nbtime.capture.tracing.nodes import StepPart, TimeCounter
 from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.thread_clock import ThreadClocks
@@ -46,7 +46,7 @@ class Regions:
         self._thread_clock, self._is_ours = clocks.main, clocks.may_switch
         self._open: list[_OpenRegion] = []
 
-    def handlers(self) -> list[tuple[Any, Route]]:
+    def handlers(self) -> list[tuple[Any, Handler]]:
         return [(record_function.__enter__, self._enter), (record_function.__exit__, self._exit)]
 
     def start_run(self) -> None:
@@ -58,7 +58,7 @@ class Regions:
         if not (outer.node and _is_users(sys._getframe(patches.FRAMES + 1)) and self._is_ours()):
             return value
         if node := self._roots.region(args[0].name, outer.node):
-            counter = node.counters[outer.phase]
+            counter = node.counters[outer.stage]
             counter.calls += 1
             # A block in a dataset is still part of loading data.
             counter.part = StepPart.OTHER if outer.part is StepPart.IDLE else outer.part

@@ -155,7 +155,7 @@ class Roots:
         holder = self._modules[node]() if node.kind == "module" else None
         if holder is None or node.opaque:
             return None
-        return members.way_to_helper(holder, helper, lambda m: self._places.get(m) is not None)
+        return members.path_to_helper(holder, helper, lambda m: self._places.get(m) is not None)
 
     def _attach_helper(
         self, helper: torch.nn.Module, parent: TreeNode, way: str

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from nbtime.capture.core import devices
 from nbtime.capture.core.session import Session, Undo, without_collection
 from nbtime.capture.hooks import recursion_limit, torch_events
-from nbtime.capture.hooks.patches import PatchSet, Route
+from nbtime.capture.hooks.patches import Handler, PatchSet
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import backward, evidence, members, phase_calls
@@ -87,7 +87,7 @@ class StatementTracer:
         self.sees_phases = False
         #: Called with each module before its first call.
         self.on_module: Callable[[torch.nn.Module], None] | None = None
-        self.watcher: RunListener | None = None
+        self.listener: RunListener | None = None
         #: Called for each run before its clock starts.
         self.on_start: Callable[[], None] | None = None
         self._calls: dict[int, Call] = {}
@@ -101,7 +101,7 @@ class StatementTracer:
         self.steps = RunSteps()
         self.trimmer = backward.Trimmer(NodeOwners())
         #: Whether a module was called, if only as part of a phase.
-        self.has_met_module = self.saw_backward = False
+        self.saw_module = self.saw_backward = False
         self._waits_after_backward = False
         self._gradients = evidence.Gradients()
         # Changing a class would make compiled code that uses it compile again.
@@ -199,7 +199,7 @@ class StatementTracer:
         self.steps = RunSteps()
         self._session.undo.set_attribute(self.thread_clock, "steps", self.steps)
 
-    def _handlers(self) -> Iterator[tuple[Any, Route]]:
+    def _handlers(self) -> Iterator[tuple[Any, Handler]]:
         for function in (threading.Condition.wait, threading.Thread.join):
             yield function, self._wait_for_thread
         if self._reach.calls_forward:
@@ -258,7 +258,7 @@ class StatementTracer:
         counter = thread_clock.counter
         opaque = counter.node and counter.node.opaque
         is_open = opaque == "compiled" and self.roots.opens_compiled
-        if opaque and not is_open and counter.phase != BACKWARD:
+        if opaque and not is_open and counter.stage != BACKWARD:
             return None
         if thread_clock is self.thread_clock:
             return None if self._phases.is_inside else thread_clock
@@ -266,7 +266,7 @@ class StatementTracer:
 
     def _places(self, module: torch.nn.Module) -> ModuleNodes | None:
         """The places of a module that is about to be called; None if it is not to be timed."""
-        self.has_met_module = True
+        self.saw_module = True
         if self.on_module:
             self.on_module(module)
         if (thread_clock := self._timing_clock()) is None:
@@ -276,7 +276,7 @@ class StatementTracer:
             return None  # It shares its wrapper's row.
         return self.places_of(module, caller)
 
-    def may_charge_compiled_code(self) -> bool:
+    def may_time_compiled_code(self) -> bool:
         is_running = self.thread_clock.counter is not self.thread_clock.idle
         return is_running and self._clocks.may_switch() and not self._phases.is_inside
 
@@ -317,14 +317,14 @@ class StatementTracer:
         """The slow path of a module call, which every outermost call takes."""
         if (thread_clock := self._timing_clock()) is None:
             return call(*args, **kwargs)
-        node, is_entry = places.pick(thread_clock.counter), thread_clock.counter.phase == OUTSIDE
+        node, is_entry = places.pick(thread_clock.counter), thread_clock.counter.stage == OUTSIDE
         if thread_clock is not self.thread_clock:
             return self._call_on_worker(thread_clock, node, call, args, kwargs)
         if is_entry and self._loops:
             self._loops.model_starts()
-        if is_entry and self.watcher:
+        if is_entry and self.listener:
             with self._session.pause():
-                self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
+                self.listener.model_starts(self.roots.module_at(node.root), (args, kwargs))
         marks, thread_clock.marks = thread_clock.marks, self._local.marks
         try:
             value = thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
@@ -332,9 +332,9 @@ class StatementTracer:
             thread_clock.marks = marks
             if is_entry:
                 self._model_call_ended(node)
-        if is_entry and self.watcher:
+        if is_entry and self.listener:
             with self._session.pause():
-                self.watcher.model_ended(value)
+                self.listener.model_ended(value)
         if is_entry and self._gradients.wants_to_see(node):
             with self._session.pause():
                 self._gradients.see(node, self.roots.module_at(node), value)
@@ -343,12 +343,12 @@ class StatementTracer:
     def _call_on_worker(
         self, thread_clock: ThreadClock, node: TreeNode, call: Call, args: Any, kwargs: Any
     ) -> Any:
-        self.has_workers, is_entry = True, thread_clock.counter.phase == OUTSIDE
+        self.has_workers, is_entry = True, thread_clock.counter.stage == OUTSIDE
         if not is_entry:
             return thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
-        if self.watcher:
+        if self.listener:
             with self._clocks.paused(thread_clock):
-                self.watcher.model_starts(self.roots.module_at(node.root), (args, kwargs))
+                self.listener.model_starts(self.roots.module_at(node.root), (args, kwargs))
         thread_clock.marks = marks = NodeOwners()
         thread_clock.device_timer = self.thread_clock.device_timer
         try:
@@ -357,8 +357,8 @@ class StatementTracer:
             thread_clock.marks = thread_clock.device_timer = None
         with self._clocks.paused(thread_clock):
             self._has_tags |= backward.tag((args, kwargs), value, marks)
-            if self.watcher:
-                self.watcher.model_ended(value)
+            if self.listener:
+                self.listener.model_ended(value)
         return value
 
     def maker_of(self, node_number: int) -> TimeCounter | None:
@@ -388,7 +388,7 @@ class StatementTracer:
         self.saw_backward = True
         outer, marks, was_quick = thread_clock.counter, thread_clock.marks, thread_clock.is_quick
         # A pass inside a pass, as in reentrant checkpointing, belongs to the module that starts it.
-        rest = outer if outer.phase == BACKWARD else self.roots.outside.counters[BACKWARD]
+        rest = outer if outer.stage == BACKWARD else self.roots.outside.counters[BACKWARD]
         handles = []
         try:
             with self._clocks.paused(thread_clock):
@@ -400,14 +400,14 @@ class StatementTracer:
                 for node, counter in starts:
                     enter = functools.partial(self._enter, thread_clock, counter)
                     handles.append(node.register_prehook(enter))
-                if self.sees_phases and self._waits_after_backward and outer.phase == OUTSIDE:
+                if self.sees_phases and self._waits_after_backward and outer.stage == OUTSIDE:
                     handles += [
                         root.register_prehook(self._await_collectives) for root in roots[:1]
                     ]
-                if outer.phase == OUTSIDE and thread_clock is self.thread_clock:
+                if outer.stage == OUTSIDE and thread_clock is self.thread_clock:
                     self.trimmer.see(found)
-                if self.watcher and outer.phase != BACKWARD:
-                    self.watcher.backward_starts(roots)
+                if self.listener and outer.stage != BACKWARD:
+                    self.listener.backward_starts(roots)
                 self._gradients.are_used()
             thread_clock.is_quick = False
             thread_clock.switch(rest)
@@ -418,10 +418,10 @@ class StatementTracer:
             with self._clocks.paused(thread_clock):
                 for handle in handles:
                     handle.remove()
-                if thread_clock.steps and outer.phase == OUTSIDE:
+                if thread_clock.steps and outer.stage == OUTSIDE:
                     self.steps.backward_ended()
-                if self.watcher and outer.phase != BACKWARD:
-                    self.watcher.backward_ended()
+                if self.listener and outer.stage != BACKWARD:
+                    self.listener.backward_ended()
 
     def _await_collectives(self, grads: object) -> None:
         """Count the end of the pass, where DDP and FSDP wait for gradients, as communication.
@@ -452,9 +452,9 @@ class StatementTracer:
         if (thread_clock := self.thread_clock_here()) is None:
             self.missed_other_threads = True
             return
-        if self.watcher:
+        if self.listener:
             with self._clocks.paused(thread_clock):
-                self.watcher.step_starts(optimizer)
+                self.listener.step_starts(optimizer)
         counter = self.optimizer_row(optimizer).counters[OUTSIDE]
         # A subclass's step may call its parent's.
         counter.calls += thread_clock.counter is not counter
@@ -468,9 +468,9 @@ class StatementTracer:
             if thread_clock.steps and thread_clock.counter.part is not StepPart.OPTIMIZER:
                 with self._session.pause():
                     self.steps.optimizer_stepped(row, iterations.position(self._run_frame))
-            if self.watcher:
+            if self.listener:
                 with self._clocks.paused(thread_clock):
-                    self.watcher.step_ended(optimizer)
+                    self.listener.step_ended(optimizer)
 
     def _wrap_closure(self, closure: Call) -> Call:
         if (thread_clock := self.thread_clock_here()) and self._stepping[thread_clock]:

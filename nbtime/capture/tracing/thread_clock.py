@@ -127,7 +127,7 @@ class ThreadClock:
 
     def counter_for(self, node: TreeNode) -> TimeCounter:
         """The counter for a call of `node` that starts now."""
-        stage = self.counter.phase
+        stage = self.counter.stage
         if stage == OUTSIDE and node.kind == "module":
             stage = LATER if node.counters[FIRST].calls else FIRST
         return node.counters[stage]
@@ -141,7 +141,7 @@ class ThreadClock:
             value = call(*args, **kwargs)
         finally:
             self.switch(outer)
-        wants_output = self.describes_outputs and counter.phase != BACKWARD
+        wants_output = self.describes_outputs and counter.stage != BACKWARD
         # Under torch.jit.trace, reading a shape would add to the graph.
         if node and node.output is None and wants_output and not private.is_script_tracing():
             node.output = tensor_info.output_label(value)
@@ -258,7 +258,7 @@ class TimedCall:
             return borrowed(*args, **kwargs)
         thread_clock = self._local.thread_clock
         outer = thread_clock.counter
-        counter = self._counters_by_root[thread_clock.counter_root][outer.phase]
+        counter = self._counters_by_root[thread_clock.counter_root][outer.stage]
         if not (thread_clock.is_quick and counter.is_ready):
             return self._slow_call(args, kwargs)
         if (

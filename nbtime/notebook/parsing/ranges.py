@@ -77,7 +77,7 @@ def parse(name: str, text: str, variables: dict[str, Any]) -> axes.Axis:
         except Exception as error:  # from inside a generator
             raise UsageError(f"Cannot list the axis {name}: {one_line(error)}") from None
         if isinstance(value, tuple) and any(text[i] == "," for i in bare):
-            axis.doubt = _one_tuple(name, text)
+            axis.warning = _one_tuple(name, text)
         return axis
     colon = next((i for i in bare if i > dots and text[i] == ":"), len(text))
     parts = [text[:dots], text[dots + 2 : colon], *([text[colon + 1 :]] if text[colon:] else [])]

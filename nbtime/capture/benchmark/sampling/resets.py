@@ -81,7 +81,7 @@ def avoids_error(guard: StateGuard, variant: VariantRun, error: BaseException, c
     """
     work = variant.work
     assert work
-    can_restore = any(change.can_go_back for change in work.first.values())
+    can_restore = any(change.is_restorable for change in work.first.values())
     has_state = can_restore or work.first_events or guard.files.backups
     if variant.reset.mode is ResetMode.EVERYTHING or not has_state:
         return False

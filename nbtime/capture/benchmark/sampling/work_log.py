@@ -145,7 +145,7 @@ class WorkLog:
         if is_slow and once:
             names = units.listing(list({change.name: None for change in once}))
             why = f"it took {units.seconds(first_call)}, and was the only one to change {names}"
-            yield Difference(any(change.can_go_back for change in once), first_only(why))
+            yield Difference(any(change.is_restorable for change in once), first_only(why))
         slowing = drift(times) or 1
         grown = [
             change
@@ -159,8 +159,10 @@ class WorkLog:
                 f"The calls do not do the same work: {names} grew with each of them. To time one "
                 f"size, {advice}."
             )
-            yield Difference(any(change.can_go_back for change in grown), Note(Code.GROWING, text))
-        counts = any(c.can_go_back and not c.is_same_as(self.first[r]) for r, c in last.items())
+            yield Difference(
+                any(change.is_restorable for change in grown), Note(Code.GROWING, text)
+            )
+        counts = any(c.is_restorable and not c.is_same_as(self.first[r]) for r, c in last.items())
         if counts and slowing > SLOWING and not self.first_events:
             yield Difference(True, None)
         if self.has_slowed(first_call, later):
@@ -175,7 +177,7 @@ class WorkLog:
 
     @property
     def changes_users_objects(self) -> bool:
-        return any(c.is_users_attribute and c.can_go_back for c in self.first.values())
+        return any(c.is_users_attribute and c.is_restorable for c in self.first.values())
 
     def used_up(self) -> list[python_objects.Record]:
         """What only the first call changed, such as the history that a loop resumes from."""

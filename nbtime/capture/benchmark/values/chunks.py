@@ -10,7 +10,7 @@ from torch import Tensor
 from nbtime.capture.core.storages import sparse_parts
 
 #: A chunk is this fraction of its tensor, within these bounds on its elements.
-PIECES, MIN_PIECE, MAX_PIECE = 256, 2**12, 2**16
+CHUNKS, MIN_CHUNK, MAX_CHUNK = 256, 2**12, 2**16
 #: Entries in no common order are read in several passes. A prime spreads rows and diagonals evenly.
 PASS_COUNTS = (1, 3, 7, 11, 19, 37, 67, 131)
 #: What sorting the entries of a pass takes for each, in bytes.
@@ -32,7 +32,7 @@ def stored(tensor: Tensor) -> Tensor:
 
 
 def _chunk_size(tensor: Tensor) -> int:
-    return min(max(tensor.numel() // PIECES, MIN_PIECE), MAX_PIECE)
+    return min(max(tensor.numel() // CHUNKS, MIN_CHUNK), MAX_CHUNK)
 
 
 def _views(tensor: Tensor, size: int) -> Iterator[Tensor]:
@@ -112,7 +112,7 @@ def _nbytes(tensor: Tensor) -> int:
 def _pass_count(first: Tensor, second: Tensor) -> int:
     """The fewest passes of which none takes more memory than the larger tensor."""
     needed = (stored(first).numel() + stored(second).numel()) * BYTES_PER_ENTRY
-    allowed = max(_nbytes(first), _nbytes(second), MIN_PIECE * BYTES_PER_ENTRY)
+    allowed = max(_nbytes(first), _nbytes(second), MIN_CHUNK * BYTES_PER_ENTRY)
     return next((count for count in PASS_COUNTS if needed <= count * allowed), PASS_COUNTS[-1])
 
 

@@ -16,7 +16,7 @@ import torch
 
 from nbtime.capture.core import objects
 from nbtime.capture.core.session import Undo
-from nbtime.capture.distributed import coordinator
+from nbtime.capture.distributed import peers
 from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.torch_private import private
 
@@ -31,7 +31,7 @@ TICK_S = 0.01
 def is_safe(frame: types.FrameType | None, outermost: types.FrameType | None) -> bool:
     """Whether no span is open in these frames. `outermost` is older than the profile."""
     # A collective's span stays open until the work is done.
-    if private.backward_pass_id() != -1 or coordinator.is_distributed() or _has_packing_hooks():
+    if private.backward_pass_id() != -1 or peers.is_distributed() or _has_packing_hooks():
         return False
     if private.is_in_function_forward():
         return False

@@ -58,7 +58,7 @@ class LineClock:
         """A counter's time: on the device if events are used. Valid after `finish`."""
         return max(counter.lag_s, 0.0) if self.has_events else counter.host_s
 
-    def charge(self, now: float) -> None:
+    def add_time(self, now: float) -> None:
         self.counter.host_s += now - self._since
 
     def start(self, counter: TimeCounter) -> None:
@@ -75,7 +75,7 @@ class LineClock:
     def stop(self) -> None:
         """Stop the host's clock and also the device's, for a longer pause."""
         self.is_running = False
-        self.charge(self.read())
+        self.add_time(self.read())
         if self._device_timer and self._event is not None:
             self._lap(self._device_timer, is_last=True)
 
@@ -85,7 +85,7 @@ class LineClock:
 
     def switch(self, counter: TimeCounter) -> None:
         self.is_running = False
-        self.charge(self.read())
+        self.add_time(self.read())
         self.resume(counter)
 
     def finish(self) -> None:

@@ -35,15 +35,15 @@ class LinePlace(TreeNode):
     ) -> None:
         super().__init__("outside", None, None, None)
         self.line, self.lines, self.caller = line, lines, caller
-        #: By phase and the code's id, what it has called. None for code that is part of the line.
+        #: By stage and the code's id, what it has called. None for code that is part of the line.
         self.callees: dict[tuple[int, int], Callee | None] = {}
 
 
 class Callee:
-    """A function as called from one place, in one phase."""
+    """A function as called from one place, in one stage."""
 
-    def __init__(self, code: types.CodeType, caller: LinePlace, phase: int) -> None:
-        self.caller, self.phase = caller, phase
+    def __init__(self, code: types.CodeType, caller: LinePlace, stage: int) -> None:
+        self.caller, self.stage = caller, stage
         #: By an instruction's offset: its line's counter, and whether the line starts anew there.
         self.steps: dict[int, tuple[TimeCounter, bool]] = {}
 
@@ -62,9 +62,9 @@ class LinePlaces:
     def all(self) -> list[LinePlace]:
         return [self.outside, *self._places.values()]
 
-    def callee(self, code: types.CodeType, caller: LinePlace, phase: int) -> Callee | None:
+    def callee(self, code: types.CodeType, caller: LinePlace, stage: int) -> Callee | None:
         """The record of `code` as called from `caller`; None if its time stays with that line."""
-        key = phase, id(code)
+        key = stage, id(code)
         if key not in caller.callees:
             self.functions[id(code)] = code
             is_own_line = caller.line is not None and caller.line is self.lines.get(
@@ -73,7 +73,7 @@ class LinePlaces:
             is_part = code.co_name in _COMPREHENSIONS or (
                 is_own_line and line_sources.is_anonymous(code)
             )
-            caller.callees[key] = None if is_part else Callee(code, caller, phase)
+            caller.callees[key] = None if is_part else Callee(code, caller, stage)
         return caller.callees[key]
 
     def step(self, callee: Callee, frame: types.FrameType) -> tuple[TimeCounter, bool]:
@@ -99,7 +99,7 @@ class LinePlaces:
         lines = callee.caller.lines | {line}
         if (line, lines) not in self._places:
             self._places[line, lines] = LinePlace(line, lines, callee.caller)
-        return self._places[line, lines].counters[callee.phase]
+        return self._places[line, lines].counters[callee.stage]
 
 
 def place_of(counter: TimeCounter) -> LinePlace:

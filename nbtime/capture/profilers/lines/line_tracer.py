@@ -152,7 +152,7 @@ class LineTracer:
         clock = self.clock
         if not clock.is_running:
             return None
-        clock.charge(clock.read())
+        clock.add_time(clock.read())
         counter, trace = self._entry(frame, clock.counter)
         clock.start(counter)
         return trace
@@ -167,7 +167,7 @@ class LineTracer:
         caller = place_of(outer)
         if outer is self._node_counter:
             caller = first_caller(code, caller)
-        if (callee := self.places.callee(code, caller, outer.phase)) is None:
+        if (callee := self.places.callee(code, caller, outer.stage)) is None:
             return outer, None
         # A generator resumes in the middle of a line, of which Python says nothing.
         resumes = code.co_flags & RESUMABLE and frame.f_lineno not in (None, code.co_firstlineno)
@@ -175,7 +175,7 @@ class LineTracer:
 
     def _follow(self, callee: Callee, outer: TimeCounter) -> Trace:
         clock, steps, learn = self.clock, callee.steps, self.places.step
-        read, charge, start = clock.read, clock.charge, clock.start
+        read, charge, start = clock.read, clock.add_time, clock.start
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
             charge(read())

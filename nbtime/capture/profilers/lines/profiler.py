@@ -36,7 +36,7 @@ _UNSEEN = {
 _NO_LINES = (
     "No line of your own code ran. Installed packages and code with no source are not listed."
 )
-#: Seconds by line and phase.
+#: Seconds by line and stage.
 _Sums = dict[tuple[CodePosition | None, int], float]
 
 
@@ -78,9 +78,9 @@ class LineProfiler(Profiler):
         whole: _Sums = collections.defaultdict(float)
         for counter, times in self._spent.items():
             place, seconds = place_of(counter), median(times) * len(times) / len(self._observed)
-            own[place.line, counter.phase] += seconds
+            own[place.line, counter.stage] += seconds
             for line in place.lines:
-                whole[line, counter.phase] += seconds
+                whole[line, counter.stage] += seconds
         return own, whole
 
     def _row(

@@ -60,7 +60,7 @@ def _tensors(items: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-class AllocationWatch(private.DispatchMode):
+class AllocationWatcher(private.DispatchMode):
     """Logs allocations until the session's undo scope ends, by the tracer's current module."""
 
     def __init__(
@@ -84,7 +84,7 @@ class AllocationWatch(private.DispatchMode):
         self._roles = MemoryRoles(self._totals, tracer, self._clock)
         self._roles.on_backward = self._backward_starts
         self._roles.count_reached(reach)
-        session.undo.set_attribute(tracer, "watcher", self._roles)
+        session.undo.set_attribute(tracer, "listener", self._roles)
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: RawStack = ()
@@ -204,7 +204,7 @@ class AllocationWatch(private.DispatchMode):
         place, numbers = known
         if (number := numbers.get(stack)) is None:
             number = numbers[stack] = len(self.log.sites)
-            spelled = self._stacks.spell(stack)
+            spelled = self._stacks.resolve(stack)
             site = Site(spelled, place.model, place.module, place.phase, in_region=place.in_region)
             self.log.sites.append(site)
         return number
@@ -310,7 +310,7 @@ class AllocationProfiler(Profiler):
         with session.undo.scope():
             with session.pause():
                 # Searched anew, since earlier calls may have replaced what the code holds.
-                watch = AllocationWatch(
+                watch = AllocationWatcher(
                     session, target.tracer, sys._getframe(), Reach([target.scope]), target.dropped
                 )
             watch.restart_clock()

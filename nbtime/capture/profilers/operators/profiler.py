@@ -17,7 +17,7 @@ from nbtime.results.operators import OpTable
 class OperatorProfiler(Profiler):
     option, field, title = "ops", "operators", "The operator table"
     max_runs = 5
-    profiles = True
+    uses_torch_profiler = True
 
     def __init__(self, target: ProfiledCode) -> None:
         super().__init__(target)
@@ -57,7 +57,7 @@ class OperatorProfiler(Profiler):
         operator_notes.add_to(found)
         return found
 
-    def further_fields(self) -> dict[str, Any]:
+    def other_fields(self) -> dict[str, Any]:
         if not self._sums.kernel_times:
             return {}
         return {"activity": self._idle.activity(self._recording.runs)}

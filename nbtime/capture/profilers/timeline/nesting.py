@@ -71,7 +71,7 @@ class Nesting:
                 self._close_to(len(stack) - 1)
             self._called.add(counter.node)
             self._open(Role.CALL, counter)
-        elif counter.phase == BACKWARD:
+        elif counter.stage == BACKWARD:
             self._switch_in_backward(counter, counter.node)
         elif not self._return_to(counter) and counter is not stack[-1].counter:
             self._open(Role.CALL, counter)
@@ -95,7 +95,7 @@ class Nesting:
             self._open_segments(node)
         elif len(stack) > 1 and stack[-2].counter is counter:
             self._close_to(len(stack) - 1)
-        elif innermost.counter.phase != BACKWARD:  # A pass in a recomputed call is part of that.
+        elif innermost.counter.stage != BACKWARD:  # A pass in a recomputed call is part of that.
             self._open(Role.PASS, counter)
             self._open_segments(node)
 

@@ -28,7 +28,7 @@ class TimelineProfiler(Profiler):
     option, field, title = "timeline", "timeline", "The timeline"
     #: The last is kept. In the first, the tracer may still be registering modules.
     max_runs = 2
-    profiles = True
+    uses_torch_profiler = True
 
     def __init__(self, target: ProfiledCode) -> None:
         super().__init__(target)
@@ -141,13 +141,13 @@ def _span_fields(role: Role, counter: TimeCounter) -> dict[str, Any]:
     if role is Role.PASS:
         return {"name": "backward", "kind": "backward", "phase": "backward"}
     name = f"{node.root.name}.{node.name}" if node.parent else str(node.name)
-    is_recomputed = role is Role.CALL and counter.phase == BACKWARD and node.kind == "module"
+    is_recomputed = role is Role.CALL and counter.stage == BACKWARD and node.kind == "module"
     return {
         "name": f"{name} (recomputed)" if is_recomputed else name,
         "kind": node.kind,
         "model": node.root.name,
         "module": node.path,
-        "phase": "backward" if counter.phase == BACKWARD else _phase(node),
+        "phase": "backward" if counter.stage == BACKWARD else _phase(node),
         "type": node.type,
     }
 
