@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -135,23 +136,41 @@ OF_ALL_VARIANTS = frozenset(
 )
 
 
+@dataclass(frozen=True)
+class Origin:
+    """One point's note, as a part of the merged note of a sweep."""
+
+    #: Empty if the note is about all variants.
+    variant: str
+    point: dict[str, bool | int | float | str]
+    text: str
+
+
 class Note(str):
-    """A string with a code. A sweep gives one line to the notes that share a code and a topic."""
+    """A string with a code. A sweep merges the notes that share a variant, a code and a topic."""
 
     code: Code
     topic: str
+    #: For a merged note, the variant and the points that it applies to.
+    origins: tuple[Origin, ...]
 
-    def __new__(cls, code: Code, text: str, topic: str = "") -> Note:
+    def __new__(
+        cls, code: Code, text: str, topic: str = "", origins: Iterable[Origin] = ()
+    ) -> Note:
         note = super().__new__(cls, text)
-        note.code, note.topic = code, topic
+        note.code, note.topic, note.origins = code, topic, tuple(origins)
         return note
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Note, (self.code, str(self), self.topic)
+        return Note, (self.code, str(self), self.topic, self.origins)
 
 
 def code_of(note: str) -> Code:
     return note.code if isinstance(note, Note) else Code.OTHER
+
+
+def origins_of(note: str) -> tuple[Origin, ...]:
+    return note.origins if isinstance(note, Note) else ()
 
 
 def leads(note: str) -> bool:

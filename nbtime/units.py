@@ -135,6 +135,11 @@ def clip(text: str, width: int) -> str:
     return text[:head] + "…" + text[head + 1 - width :]
 
 
+def cut(text: str, width: int) -> str:
+    """At most `width` characters, shortened at the end, since code is known by its start."""
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
 def printable(text: str) -> str:
     """One line, with nothing in it that a terminal would obey."""
     return _CONTROLS.sub(" ", text)

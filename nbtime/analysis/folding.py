@@ -14,6 +14,8 @@ from statistics import median
 from typing import Any
 
 from nbtime import units
+from nbtime.results.columns import TREE
+from nbtime.results.comparison import Change
 from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats.summary import summarize
 
@@ -25,13 +27,12 @@ OUTLIER, MIN_OUTLIER_SHARE = 1.5, 0.001
 MIN_OPEN_SHARE = 0.02
 #: Rows below this level are listed at it, by their paths. Drawing recurses, and screens end.
 MAX_LEVELS = 24
-_SUMMED = (
-    *("calls", "forward_s", "forward_self_s", "backward_s", "backward_self_s", "total_s"),
-    *("self_s", "host_s", "first_call_s", "later_call_s", "parameters", "flops"),
-    *("allocated_bytes", "kept_bytes", "recomputed_calls", "enclosed_s"),
-    *("kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"),
-    *("saved_bytes", "trainable_parameters", "wait_s"),
-)
+#: The fields that add up over rows.
+_SUMMED = [
+    name
+    for name in (field.name for field in dataclasses.fields(Row))
+    if name in TREE and not TREE[name].is_words and name != "iqr_s"
+] + ["recomputed_calls", "enclosed_s"]
 
 
 @dataclass(eq=False)
@@ -124,6 +125,18 @@ def own_times(tree: ModuleTree, depth: int | None) -> list[tuple[Row, float, flo
             times.update({owner.key: row.self_s})
             backward.update({owner.key: row.backward_self_s or 0.0})
     return [(owners[key][0], seconds, backward[key]) for key, seconds in times.most_common()]
+
+
+def levels_of(tree: ModuleTree) -> dict[RowKey | None, int]:
+    levels: dict[RowKey | None, int] = {None: -1}
+    for row in tree.rows:
+        levels[row.key] = levels[row.parent_key] + 1
+    return levels
+
+
+def change_levels(before: ModuleTree, after: ModuleTree, changes: Iterable[Change]) -> list[int]:
+    levels: dict[Any, int] = levels_of(before) | levels_of(after)
+    return [levels.get((change.key["model"], change.key["path"]), 0) for change in changes]
 
 
 def by_self_time(tree: ModuleTree) -> list[Row]:

@@ -11,11 +11,10 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results import grid, ranks
 from nbtime.results.base import Point, Value
 from nbtime.results.operators import OpTable
-from nbtime.results.stragglers import worst_first
 from nbtime.results.sweep import Sweep, SweepCell
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, calls_in
-from nbtime.results.tree_sweep import TreeCell, TreeSweep
+from nbtime.results.tree_sweep import TreeCell, TreeSweep, worst_first
 from nbtime.stats.scaling import Finding
 
 Gatherable = Timing | Sweep | ModuleTree | TreeSweep

@@ -5,9 +5,11 @@ is plain `<details>`, and no text colour is set: the page's theme shows through.
 """
 
 import base64
+import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
 from importlib import resources
 from typing import Any
 
@@ -15,13 +17,156 @@ import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from nbtime.render.views import blocks, kinds, timeline_layout, tree_columns
-from nbtime.render.views.blocks import Picture, View
+from nbtime import units
+from nbtime.render.views import blocks, kinds, timeline_layout
+from nbtime.render.views.blocks import Outline, Picture, Table, Tree, TreeLine, View
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
+from nbtime.results.columns import Column
 
 #: Gives a picture as a PNG.
 Draw = Callable[[Picture], bytes]
+#: The width of an average character, of one level, and of a fold's marker, in em.
+CHARACTER_EM, INDENT_EM, MARKER_EM = 0.58, 0.9, 1.06
+#: A longer name ends in an ellipsis, and its row's title has the whole.
+NAME_CHARACTERS, MAX_NAME_EM = 52, 29.0
+BAR_PIXELS = 80
+#: The bar follows this column, so that it and those before it show in the narrowest window.
+_BAR_AFTER = "total_s"
+_BAR_COLOURS = (blocks.FORWARD, blocks.BACKWARD, blocks.OTHER)
+
+
+def _swatch(colour: str, pixels: float, gap: int = 0) -> str:
+    style = f"display:inline-block;height:9px;width:{pixels:.1f}px;background-color:{colour}"
+    style += f";margin-right:{gap}px" if gap else ""
+    return f'<span style="{style}"></span>'
+
+
+def _label(line: TreeLine, level: int) -> tuple[str, str]:
+    room = max(NAME_CHARACTERS - 2 * level, 32)
+    name = units.clip(line.name, max(room - len(line.detail), room * 2 // 3))
+    return name, units.clip(line.detail, max(room - len(name), 8))
+
+
+class _TreeLayout:
+    """The layout of a tree's rows: widths for hosts that keep styles, and spaces for the others.
+
+    A host that strips styles leaves the rows in their `<pre>`, where the spaces align them. With
+    styles the spaces collapse.
+    """
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        rows = list(blocks.walk(tree.lines, with_closed=True))
+        labels = [(sum(map(len, _label(line, level))) + 1, level) for line, level in rows]
+        labels.append((len(tree.heading), 0))
+        self._name_characters = max(length + 2 * level for length, level in labels)
+        widest = max(length * CHARACTER_EM + level * INDENT_EM for length, level in labels)
+        widest = min(widest, MAX_NAME_EM)
+        self.name_em = round(widest + MARKER_EM + 1, 1)
+        texts = [[column.heading for column in tree.columns]]
+        texts += [line.texts(tree.columns) for line, _ in rows]
+        self._characters = [max(map(len, column)) for column in zip(*texts, strict=True)]
+        names = [column.name for column in tree.columns]
+        self._has_bar = any(any(line.bar) for line, _ in rows) and _BAR_AFTER in names
+        #: The colours of the swatches in the headings, which are the bar's legend.
+        self._keys = {"forward_s": blocks.FORWARD, "backward_s": blocks.BACKWARD}
+        if not (self._has_bar and "backward_s" in names):
+            self._keys = {}
+        ems = list(map(self._em, tree.columns, self._characters))
+        self.figures_em = round(sum(ems) + (8 if self._has_bar else 0) + 0.5, 1)
+        self._layout = "".join(map(self._slot, tree.columns, ems))
+
+    def _em(self, column: Column, characters: int) -> float:
+        heading = 1.12 * len(column.heading) + (2 if column.name in self._keys else 0)
+        gap = 2.0 if column.is_words else 0.9  # Words have a margin, and wider letters.
+        return round(max(characters, heading) * CHARACTER_EM + gap, 1)
+
+    def _slot(self, column: Column, width: float) -> str:
+        if column.is_words:
+            style = f"width:{width - 1:.1f}em;margin-left:1em;text-align:left"
+        else:
+            style = f"width:{width}em"
+        slot = f'<span style="display:inline-block;{style}">{{}}</span>'
+        if column.name == _BAR_AFTER and self._has_bar:
+            style = "display:inline-block;width:7em;margin-left:1em;text-align:left"
+            slot += f'<i style="{style}">{{bar}}</i>'
+        return slot
+
+    def _row(self, texts: Sequence[str], bar: str, keys: Mapping[str, str]) -> Markup:
+        """One row's cells. A cell's padding ends the cell before it, where it takes no room."""
+        parts = [""]
+        for column, characters, text in zip(
+            self._tree.columns, self._characters, texts, strict=True
+        ):
+            spaces = " " * (characters - len(text))
+            before, after = ("", spaces) if column.is_words else (spaces, "")
+            parts[-1] += f"  {before}"
+            parts.append(keys.get(column.name, "") + escape(text) + after)
+        return Markup(parts[0] + self._layout.format(*parts[1:], bar=bar))
+
+    def headings(self) -> Markup:
+        keys = {name: _swatch(colour, 9, gap=4) for name, colour in self._keys.items()}
+        return self._row([column.heading for column in self._tree.columns], "", keys)
+
+    def cells(self, line: TreeLine) -> Markup:
+        """A line's cells and bar. Making them in the template takes twice as long."""
+        parts = zip(_BAR_COLOURS, line.bar, strict=True)
+        bar = "".join(_swatch(colour, part * BAR_PIXELS) for colour, part in parts if part >= 0.004)
+        return self._row(line.texts(self._tree.columns), bar, {})
+
+    def name(self, line: TreeLine | None, level: int) -> Markup:
+        """What stands in the names' column; for None, its heading."""
+        name, detail = _label(line, level) if line else (self._tree.heading, "")
+        # A fold's marker takes about two characters.
+        before = "  " * (level if line and line.children else level + 1)
+        after = " " * (self._name_characters - 2 * level - len(name) - len(detail))
+        lighter = f'<span style="opacity:0.7;margin-left:4px">{escape(detail)}</span>'
+        return Markup(f"{before}{escape(name)} {lighter if detail else ''}{after}")
+
+    def name_style(self, line: TreeLine | None, level: int) -> str:
+        """Names are placed against the box round the scroller, and so stay as it scrolls."""
+        folds = bool(line and line.children)
+        inset = level * INDENT_EM + (0 if folds else MARKER_EM)
+        return (
+            f"position:absolute;left:0;width:45%;max-width:{self.name_em}em;box-sizing:border-box;"
+            f"padding-left:{inset:.3g}em;overflow:hidden;text-overflow:ellipsis;text-align:left"
+            # The marker's shape is inherited from the summary, so it turns with no style sheet.
+            + (";display:list-item" if folds else "")
+            + (";opacity:0.65" if line and line.is_muted else "")
+        )
+
+    def sort_keys(self, line: TreeLine) -> str:
+        values = (line.cells.get(column.name, ("", None))[1] for column in self._tree.columns)
+        return ",".join("" if value is None else f"{value:.5g}" for value in values)
+
+
+def _pin_styles(table: Table) -> list[str]:
+    """For the columns that stay as a narrow table scrolls: the first, and variants beside it."""
+    count = 2 if [column.spec.name for column in table.columns[1:2]] == ["variant"] else 1
+    first, *rest = (
+        max(len(column.heading) + column.spec.is_axis, *map(len, column.cells))
+        for column in table.columns[:count]
+    )
+    beside = f"--nbtime-left:calc({first}ch + 16px);"
+    return [f"--nbtime-width:{first}ch;", *(f"{beside}--nbtime-width:{n}ch;" for n in rest)]
+
+
+def _shortened(line: TreeLine) -> TreeLine:
+    name, detail = line.label(NAME_CHARACTERS - 4)
+    children = list(map(_shortened, line.children))
+    if line.more:
+        children.append(TreeLine(f"and {line.more:,} more", is_muted=True))
+    return dataclasses.replace(line, name=name, detail=detail, children=children)
+
+
+def _outline_tree(outline: Outline) -> Tree:
+    left_out = ""
+    if outline.more:
+        left_out = blocks.more_text(outline.more, outline.full_listing)
+    elif outline.full_listing and any(line.more for line in outline.lines):
+        left_out = f"{outline.full_listing} has all the signatures"
+    return Tree(outline.columns, list(map(_shortened, outline.lines)), outline.heading, left_out)
 
 
 def asset(name: str) -> Markup:
@@ -51,15 +196,15 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         asset=asset,
         canvas_json=_canvas_json,
-        columns_of=tree_columns.Columns,
+        tree_layout=_TreeLayout,
         colours=blocks,
         data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         draw=draw_picture,
         kind=lambda block: type(block).__name__,
         max_rows=blocks.MAX_ROWS,
         more_text=blocks.more_text,
-        pin_styles=tree_columns.pin_styles,
-        outline_tree=tree_columns.outline_tree,
+        pin_styles=_pin_styles,
+        outline_tree=_outline_tree,
     )
     return environment
 

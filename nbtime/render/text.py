@@ -4,11 +4,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from nbtime import units
-from nbtime.render.views import kinds, passages
+from nbtime.render.views import kinds
 from nbtime.render.views.blocks import (
     MAX_ROWS,
     CodeLine,
-    Entry,
     Histogram,
     Outline,
     Selection,
@@ -19,6 +18,7 @@ from nbtime.render.views.blocks import (
     TreeLine,
     View,
     more_text,
+    walk,
 )
 from nbtime.results.base import Result
 from nbtime.units import printable
@@ -45,8 +45,8 @@ def lines_of(view: View) -> Iterator[str]:
                 yield f"{block.low} {''.join(bars)} {block.high}"
             case Table() if block.rows:
                 yield from _table(block)
-            case Outline() if block.entries:
-                yield from _outline(block)
+            case Outline():
+                yield from _outline(block) if block.lines else ()
             case Tree():
                 yield from _tree(block)
             case Source():
@@ -77,30 +77,30 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[bool], gap: str = "  "
 def _table(table: Table) -> Iterator[str]:
     if table.title and table.title != "All points":
         yield f"{table.title}:"
-    head = [column.strip() for column in table.columns]
-    rows = [list(map(table.shortened, table.columns, row)) for row in table.rows[:MAX_ROWS]]
-    yield from aligned([head, *rows], [c in table.words for c in table.columns])
-    if more := table.more + len(table.rows[MAX_ROWS:]):
+    columns, rows = table.columns, table.rows
+    cells = [
+        [c.shortened(cell) for c, cell in zip(columns, row, strict=True)] for row in rows[:MAX_ROWS]
+    ]
+    yield from aligned([[c.heading for c in columns], *cells], [c.is_words for c in columns])
+    if more := table.more + len(rows[MAX_ROWS:]):
         yield f"… {more_text(more, table.full_listing)}"
 
 
 def _outline(outline: Outline) -> Iterator[str]:
-    def row(indent: str, entry: Entry) -> list[str]:
-        label = "  ".join(filter(None, entry.label(LABEL_WIDTH - len(indent))))
-        return [indent + label, *(entry.cells.get(column, "") for column in outline.columns)]
+    def row(indent: str, line: TreeLine) -> list[str]:
+        label = "  ".join(filter(None, line.label(LABEL_WIDTH - len(indent))))
+        return [indent + label, *line.texts(outline.columns)]
 
-    rows, is_cut = [[f"  {outline.heading}", *outline.columns]], False
-    for entry in outline.entries:
-        shown = entry.parts[: entry.parts_in_text]
-        rows.append(row("▾ " if shown else "▸ " if entry.parts else "  ", entry))
+    rows, is_cut = [[f"  {outline.heading}", *(c.heading for c in outline.columns)]], False
+    for line, shown, hidden in outline.in_text():
+        rows.append(row("▾ " if shown else "▸ " if line.children else "  ", line))
         rows += [row("    ", part) for part in shown]
-        hidden = entry.more + len(entry.parts) - len(shown)
-        if shown and hidden:
+        if hidden:
             is_cut = True
             rows.append([f"    … and {hidden:,} more", *("" for _ in outline.columns)])
     if outline.title:
         yield f"{outline.title}:"
-    yield from aligned(rows, [True, *(column in outline.words for column in outline.columns)])
+    yield from aligned(rows, [True, *(column.is_words for column in outline.columns)])
     if outline.more:
         yield f"… {more_text(outline.more, outline.full_listing)}"
     elif is_cut and outline.full_listing:
@@ -115,18 +115,12 @@ def _bar(line: TreeLine) -> str:
 
 
 def _tree(tree: Tree) -> Iterator[str]:
-    def rows(lines: Sequence[TreeLine], level: int) -> Iterator[list[str]]:
-        for line in lines:
-            mark = "▾" if line.is_open else "▸" if line.children else " "
-            name = (
-                f"{'  ' * level}{mark} {units.clip(line.name, 40)}  {units.clip(line.detail, 40)}"
-            )
-            yield [name, _bar(line), *(line.cells.get(column, ("",))[0] for column in tree.columns)]
-            if line.is_open:
-                yield from rows(line.children, level + 1)
-
-    left = [True, True, *(column in tree.words for column in tree.columns)]
-    yield from aligned([["", "", *tree.columns], *rows(tree.lines, 0)], left)
+    rows = [["", "", *(column.heading for column in tree.columns)]]
+    for line, level in walk(tree.lines):
+        mark = "▾" if line.is_open else "▸" if line.children else " "
+        name = f"{'  ' * level}{mark} {units.clip(line.name, 40)}  {units.clip(line.detail, 40)}"
+        rows.append([name, _bar(line), *line.texts(tree.columns)])
+    yield from aligned(rows, [True, True, *(column.is_words for column in tree.columns)])
     if tree.left_out:
         yield tree.left_out
 
@@ -142,11 +136,11 @@ def _source(source: Source) -> Iterator[str]:
 
     def row(line: CodeLine) -> list[str]:
         cells = line.cells or [""] * len(source.columns)
-        return [*cells, _heat(line), str(line.number or ""), passages.cut(line.code, CODE_WIDTH)]
+        return [*cells, _heat(line), str(line.number or ""), units.cut(line.code, CODE_WIDTH)]
 
     lines = (line for passage in source.passages if passage.is_open for line in passage.lines)
     left = [*(False for _ in source.columns), True, False, True]
-    rows = aligned([[*source.columns, "", "line", ""], *map(row, lines)], left)
+    rows = aligned([[*source.headings, "", "line", ""], *map(row, lines)], left)
     yield next(rows)
     for passage in source.passages:
         yield printable(f"{'▾' if passage.is_open else '▸'} {passage.name}  {passage.detail}")

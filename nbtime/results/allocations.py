@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from nbtime import units
 from nbtime.results.base import Record, Result
+from nbtime.results.columns import ALLOCATION
 from nbtime.results.operators import Phase, RowKey, row_key
 
 #: What memory is used for. A storage with several uses has the first of them.
@@ -13,6 +14,7 @@ Role = Literal[
     "parameters", "buffers", "gradients", "optimizer", "inputs", "activations", "temporaries"
 ]
 ROLES: tuple[Role, ...] = get_args(Role)
+_COLUMNS = ALLOCATION.recorded()
 
 
 @dataclass(frozen=True)
@@ -184,26 +186,20 @@ class AllocationLog(Result):
     def _record(self, number: int, created: bool) -> Record:
         storage = self.storages[number]
         site = self.sites[storage.site]
-        return {
+        derived = {
             "id": number,
             "status": "created" if created else "destroyed",
             "shape": units.shape(storage.shape),
             "stride": str(storage.stride),
-            "dtype": storage.dtype,
-            "device": storage.device,
-            "type": storage.type,
             "numel": math.prod(storage.shape),
-            "nbytes": storage.nbytes,
             "references": storage.references if created else 0,
             "timestamp": storage.created_s if created else storage.destroyed_s,
-            "op": storage.op,
             "model": site.model,
             "module": site.module,
             "phase": site.phase,
             "stack": "\n".join(f"{f.place} in {f.function}: {f.code}" for f in site.stack) or None,
-            "holder": storage.holder,
-            "role": storage.role,
         }
+        return {n: derived[n] if n in derived else getattr(storage, n) for n in _COLUMNS}
 
 
 def events(log: AllocationLog) -> list[tuple[int, bool]]:

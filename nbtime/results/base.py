@@ -1,6 +1,7 @@
-"""What every result offers. This file holds all the calls from results to the drawing code.
+"""The base classes of all results.
 
-Those imports wait until they are used, so that loading nbtime does not load matplotlib.
+Their methods reach the layers above through `render.result_methods` and `notebook.display.show`
+alone. Those imports wait until they are used, since both modules import the results.
 """
 
 from __future__ import annotations
@@ -64,13 +65,11 @@ class Result:
             unit: s, ms, us or ns, for all times
             depth: show so many levels below each model
         """
-        from nbtime.render.plots import figures
-        from nbtime.render.views.choices import chosen
+        from nbtime.render import result_methods
 
-        part, selection = chosen(
-            self, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth
+        return result_methods.plot(
+            self, ax, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth
         )
-        return figures.plot(part, ax, selection)
 
     def save(
         self,
@@ -98,24 +97,22 @@ class Result:
             unit: s, ms, us or ns, for all the times of a figure or table
             depth: show so many levels below each model
         """
-        from nbtime.render.export import save
-        from nbtime.render.views.choices import chosen
+        from nbtime.render import result_methods
 
-        part, selection = chosen(
-            self, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth,
-            columns=columns,
+        result_methods.save(
+            self, path, caption, kind=kind, size=size, where=where, findings=findings, unit=unit,
+            depth=depth, columns=columns,
         )  # fmt: skip
-        save.save(part, path, selection, caption)
 
     def __repr__(self) -> str:
-        from nbtime.render import text
+        from nbtime.render import result_methods
 
-        return text.render(self)
+        return result_methods.as_text(self)
 
     def _repr_html_(self) -> str:
-        from nbtime.render import html
+        from nbtime.render import result_methods
 
-        return html.render(self)
+        return result_methods.as_html(self)
 
 
 @dataclass(kw_only=True, repr=False)
@@ -139,6 +136,6 @@ class Grid(Result):
         return self.rank_axis is not None and self.rank_axis == self.x
 
     def _ipython_display_(self) -> None:
-        from nbtime.notebook import display
+        from nbtime.notebook.display import show
 
-        display.show(self)
+        show(self)

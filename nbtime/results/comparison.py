@@ -10,6 +10,7 @@ from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results import comparability, grid
 from nbtime.results.base import Record, Result, Value
+from nbtime.results.columns import CHANGE
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, calls_in
@@ -100,9 +101,9 @@ class Comparison(Result):
         return []
 
     def to_records(self) -> list[Record]:
-        columns = ["before_s", "after_s", "ratio", "verdict"]
-        if isinstance(self.after, ModuleTree):
-            columns += ["self_change_s", "before_path", "before_type"]
+        columns = (
+            CHANGE.recorded("trees") if isinstance(self.after, ModuleTree) else CHANGE.recorded()
+        )
         return [
             grid.beside(row.key, {name: getattr(row, name) for name in columns})
             for row in self.rows

@@ -9,8 +9,10 @@ from nbtime.notes import Code, code_of
 from nbtime.results.base import Grid, Point, Record, Result, Value
 from nbtime.units import is_number
 
-#: The error of a cell whose turn never came.
-NOT_REACHED = "skipped: stopped early"
+#: Starts the error of a skipped cell. Records have no other sign of one.
+SKIPPED = "skipped: "
+#: The error of a cell that the sweep stopped short of.
+NOT_REACHED = SKIPPED + "stopped early"
 #: Notes which say that a point timed other work than the points without them.
 _REGIME_CODES = (Code.FELL_BACK, Code.CHANGED_SINCE)
 
@@ -23,6 +25,11 @@ class GridCell:
     variant: str
     error: str | None = None
     skipped: bool = False
+
+
+def reason(error: str) -> str:
+    """A cell's error, for a text that already says whether the cell was skipped."""
+    return error.removeprefix(SKIPPED)
 
 
 def regime(result: Result | None) -> tuple[str, ...]:

@@ -3,11 +3,7 @@
 from dataclasses import dataclass, field
 
 from nbtime.results.base import Record, Result
-
-COLUMNS = (
-    *("file", "line", "code", "function", "calls"),
-    *("self_s", "total_s", "forward_s", "backward_s"),
-)
+from nbtime.results.columns import LINE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,4 +65,5 @@ class LineTable(Result):
         return sum(row.self_s for row in self.rows) + self.outside_s
 
     def to_records(self) -> list[Record]:
-        return [{name: getattr(row, name) for name in COLUMNS} for row in self.rows]
+        names = LINE.recorded()
+        return [{name: getattr(row, name) for name in names} for row in self.rows]

@@ -12,6 +12,7 @@ from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.results import grid
 from nbtime.results.base import Point, Record, Result
+from nbtime.results.columns import OPERATOR
 from nbtime.results.roofline import Bound, Ceiling
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -19,6 +20,8 @@ Phase = Literal["forward", "backward", "optimizer"]
 NO_OPERATOR = "(no operator)"
 #: What tells the rows of a tree apart.
 RowKey = tuple[str | None, str | None]
+_COLUMNS = OPERATOR.recorded()
+_FIGURES = _COLUMNS[_COLUMNS.index("calls") :]
 
 
 def row_key(model: str | None, path: str | None, is_region: bool) -> RowKey:
@@ -191,9 +194,9 @@ class OpTable(Result):
         first = total.rows[0]
         key = self.key_of(first)
         # The figures keep the names that they have in the whole table, beside all of its axes.
-        named = grid.beside(first.where, _figures(total))
-        figures = {name: value for name, value in named.items() if name not in first.where}
-        differing = {n: value for n, value in figures.items() if n not in key or _is_sum(n)}
+        named = grid.beside(first.where, figures(total))
+        sums = {name: value for name, value in named.items() if name not in first.where}
+        differing = {n: value for n, value in sums.items() if n not in key or _is_sum(n)}
         return grid.beside(key, differing)
 
 
@@ -208,29 +211,14 @@ def _is_sum(column: str) -> bool:
     return column.rstrip("_") in ("calls", "time_s", "flops", "bytes")
 
 
-def _figures(row: Operator | Total) -> Record:
-    return {
-        "calls": row.calls,
-        "time_s": row.time_s,
-        "flops": row.flops,
-        "flops_per_s": row.flops_per_s,
-        "flops_partial": row.flops_partial,
-        "bytes": row.bytes,
-        "bound": row.bound,
-        "efficiency": row.efficiency,
-    }
+def figures(row: Operator | Total) -> Record:
+    """The columns that a total has as well as a row."""
+    return {name: getattr(row, name) for name in _FIGURES}
 
 
 def _record(row: Operator) -> Record:
-    columns = {
-        "op": row.op,
-        "shapes": ", ".join(map(units.shape, row.shapes)) or None,
-        "strides": ", ".join(map(str, row.strides)) or None,
-        "dtype": row.dtype,
-        "axis": None if row.axis is None else ", ".join(map(str, row.axis)),
-        "inplace": row.inplace,
-        "model": row.model,
-        "module": row.module,
-        "phase": row.phase,
-    }
-    return grid.beside(row.where, columns | _figures(row))
+    columns = {name: getattr(row, name) for name in _COLUMNS}
+    columns["shapes"] = ", ".join(map(units.shape, row.shapes)) or None
+    columns["strides"] = ", ".join(map(str, row.strides)) or None
+    columns["axis"] = None if row.axis is None else ", ".join(map(str, row.axis))
+    return grid.beside(row.where, columns)

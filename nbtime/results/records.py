@@ -6,25 +6,23 @@ import numbers
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
-from nbtime.results import csv_text
 from nbtime.results.base import Point, Value
-from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, YIELDING_COLUMNS
+from nbtime.results.columns import RESERVED_BY_TIMINGS, TIMING
 from nbtime.stats.summary import Summary
 from nbtime.stats.verdicts import DRIFT_MARGIN, Ratio
 
-_DESCRIPTIVE = ("device", "dtype", "shape")
-_WORDS = (*_DESCRIPTIVE, "error", "verdict")
-_FIGURES = [name for name in (*COLUMNS, *OPTIONAL_COLUMNS) if name not in ("variant", *_WORDS)]
-_FIGURES += YIELDING_COLUMNS
-_TIMES = [name for name in _FIGURES if name.endswith("_s") and not name.endswith("_per_s")]
-_COUNTS = ("runs", "peak_bytes", "total_peak_bytes")
+_READ = [column for column in TIMING.values() if column.when != "never"]
+_WORDS = [column.name for column in _READ if column.is_words and column.name != "variant"]
+_FIGURES = [column.name for column in _READ if not column.is_words]
+_TIMES = [column.name for column in _READ if column.unit == "time"]
+_COUNTS = [column.name for column in _READ if column.unit in ("number", "bytes")]
 _INTEGER = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)")
 #: 1,024 or 0,5 or 1 024: what it means depends on the writer's country.
@@ -37,6 +35,49 @@ _INDEX = re.compile(r"(Unnamed: \d+)?")
 _BOOLEANS = {"true": True, "false": False}
 #: A spreadsheet may save figures with three digits.
 _ROUNDING = 1.01
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    "|oct(ober)?|nov(ember)?|dec(ember)?)"
+)
+#: What a spreadsheet would run, or show as something else, and what pandas takes for no value.
+_CHANGED = re.compile(
+    "|".join([
+        r" *[-=+@\t\r].*",
+        r"\s.*|.*\s",
+        r"0\d+(\.\d*)?|\d*\.(\d*0)?|\.\d+|[\d.]{16,}|\d[\d.]*e[-+]?\d+|\([\d.]+\)",
+        r"\d+([-/:]\d+)+([ t][\d:.]+)?|\d+(:\d+)* ?[ap]m|\d+ \d+/\d+",
+        rf"{_MONTH}[-/ ]?\d+|\d+[-/ ]?{_MONTH}([-/ ]\d+)?",
+        r"true|false|none|null|nan|na|n/a|<na>|#n/a( n/a)?|#na|1\.#(ind|qnan)",
+    ]),
+    re.IGNORECASE | re.DOTALL,
+)  # fmt: skip
+#: What would come back as a number, or as nothing.
+_NUMERIC = re.compile(r"\d+([.,'’_\s]\d+)*(e[-+]?\d+)?|inf|infinity|", re.IGNORECASE)
+
+
+def _needs_escape(text: str) -> bool:
+    bare = text.lstrip("'")
+    return bool(_CHANGED.fullmatch(bare) or _NUMERIC.fullmatch(bare))
+
+
+def escaped(text: str, is_label: bool) -> str:
+    """Text for a CSV cell, with an apostrophe before what a reader would change.
+
+    Only a label is kept from becoming a number that looks the same.
+    """
+    if is_label or text.startswith("'"):
+        return f"'{text}" if _needs_escape(text) else text
+    return f"'{text}" if text and _CHANGED.fullmatch(text) else text
+
+
+def _is_escaped(text: str) -> bool:
+    return text.startswith("'") and _needs_escape(text)
+
+
+def time_column(name: str, unit: str) -> str:
+    """What a column of seconds is called in another unit, as `median_us` is."""
+    bare = name.rstrip("_")
+    return f"{bare.removesuffix('_s')}_{unit.replace('µ', 'u')}{name[len(bare) :]}"
 
 
 @dataclass
@@ -49,10 +90,10 @@ class RecordEntry:
     words: dict[str, str]
 
 
-@dataclass
-class RecordTable:
-    entries: list[RecordEntry]
-    notes: list[str] = field(default_factory=list)
+def free_name(column: str, axes: Container[str]) -> str:
+    """A timing's column in a sweep's records, where it may have to give way to an axis."""
+    is_taken = column in axes and column in TIMING and column not in RESERVED_BY_TIMINGS
+    return f"{column}_" if is_taken else column
 
 
 @dataclass
@@ -77,7 +118,7 @@ def _plain(raw: object) -> Value | None:
         return int(raw)
     if isinstance(raw, numbers.Real):
         return None if math.isnan(raw) else float(raw)
-    if csv_text.is_escaped(str(raw)):
+    if _is_escaped(str(raw)):
         return str(raw)
     text = str(raw).strip()
     return None if text in ("", "<NA>") else text  # The second is pandas' missing value.
@@ -85,7 +126,7 @@ def _plain(raw: object) -> Value | None:
 
 def _text(value: Value) -> str:
     text = str(value)
-    return text[1:] if csv_text.is_escaped(text) else text
+    return text[1:] if _is_escaped(text) else text
 
 
 def _column_name(name: object) -> str:
@@ -97,8 +138,8 @@ def _in_seconds(row: _Row) -> None:
     if "median_s" in row.values:
         return
     for unit, size in units.TIME_UNITS.items():
-        if csv_text.time_column("median_s", unit) in row.values:
-            names = {csv_text.time_column(name, unit): name for name in _TIMES}
+        if time_column("median_s", unit) in row.values:
+            names = {time_column(name, unit): name for name in _TIMES}
             row.values = {names.get(name, name): value for name, value in row.values.items()}
             row.seconds_per_unit = size
             return
@@ -147,7 +188,7 @@ def _parsed(value: Value) -> Value:
 def _figures(row: _Row, axes: Sequence[str]) -> dict[str, float]:
     figures: dict[str, float] = {}
     for name in _FIGURES:
-        column = f"{name}_" if name in axes and name in YIELDING_COLUMNS else name
+        column = free_name(name, axes)
         value = row.values.get(column)
         if value is None or str(value).lower() == "nan":
             continue
@@ -187,7 +228,7 @@ def _labels(rows: Sequence[_Row], column: str, notes: list[str], is_own: bool) -
     given = [row.required(column) for row in rows]
     texts: dict[str, _Row] = {}
     for value, row in zip(given, rows, strict=True):
-        if isinstance(value, str) and not csv_text.is_escaped(value):
+        if isinstance(value, str) and not _is_escaped(value):
             texts.setdefault(value, row)
     _refuse_ambiguous_numbers(texts, column, is_own)
     labels: list[Value]
@@ -210,7 +251,8 @@ def _labels(rows: Sequence[_Row], column: str, notes: list[str], is_own: bool) -
 def _own_axes(header: Sequence[str]) -> list[str] | None:
     """The columns before `variant`, if the rest are laid out as in nbtime's own records."""
     start = header.index("variant")
-    expected = [name for name in COLUMNS if name not in header[:start]]
+    expected = [name for name in TIMING.recorded() if name in RESERVED_BY_TIMINGS]
+    expected = [name for name in expected if name not in header[:start]]
     is_own = list(header[start : start + len(expected)]) == expected
     return list(header[:start]) if is_own else None
 
@@ -268,7 +310,9 @@ def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]
         )
 
 
-def read(records: Iterable[Mapping[str, Any]], x: str | None) -> RecordTable:
+def read(
+    records: Iterable[Mapping[str, Any]], x: str | None
+) -> tuple[list[RecordEntry], list[str]]:
     """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
     _check_header(getattr(records, "fieldnames", None) or ())
     if to_dict := getattr(records, "to_dict", None):
@@ -277,15 +321,16 @@ def read(records: Iterable[Mapping[str, Any]], x: str | None) -> RecordTable:
     if not rows:
         raise UsageError("from_records needs at least one row.")
     axes, is_own = _axis_names(rows, x), _own_axes(list(rows[0].values)) is not None
-    table = RecordTable(
-        [RecordEntry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows]
-    )
+    entries = [
+        RecordEntry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows
+    ]
+    notes: list[str] = []
     for name in axes:
-        labels = _labels(rows, name, table.notes, is_own)
-        for entry, label in zip(table.entries, labels, strict=True):
+        labels = _labels(rows, name, notes, is_own)
+        for entry, label in zip(entries, labels, strict=True):
             entry.point[name] = label
     first_rows: dict[object, _Row] = {}
-    for entry, row in zip(table.entries, rows, strict=True):
+    for entry, row in zip(entries, rows, strict=True):
         first = first_rows.setdefault((entry.variant, *entry.point.values()), row)
         if first is not row:
             alike = f"variant and {x}" if x else "variant"
@@ -293,8 +338,7 @@ def read(records: Iterable[Mapping[str, Any]], x: str | None) -> RecordTable:
                 f"Rows {first.number} and {row.number} have the same {alike}, and no "
                 "column that is filled in every row tells them apart."
             )
-    table.notes += [*_spelling_notes(table.entries, rows), *_left_out_notes(rows, axes)]
-    return table
+    return entries, [*notes, *_spelling_notes(entries, rows), *_left_out_notes(rows, axes)]
 
 
 def _rises(*values: float) -> bool:

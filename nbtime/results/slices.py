@@ -7,6 +7,7 @@ from typing import TypeVar
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.results import grid, note_merger
+from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -41,12 +42,16 @@ def point_of(sweep: Sweep | TreeSweep, where: object) -> Point:
     return {name: _label_of(given, name, sweep.axes[name]) for name, given in where.items()}
 
 
-def _outside(sweep: Sweep | TreeSweep, where: Point) -> set[str]:
-    return {grid.describe(c.point) for c in sweep.cells if not grid.within(c.point, where)}
-
-
-def _names(notes: Sequence[str], points: set[str]) -> bool:
-    return any(f": {p}, " in note or note.endswith(f": {p}.") for note in notes for p in points)
+def _has_log(sweep: Sweep, log: AllocationLog, where: Point) -> bool:
+    """Whether the sweep's log is from the slice. It is that of the last cell with its peak."""
+    peak = log.total_peak_bytes
+    cells = [cell for cell in sweep.cells if cell.total_peak_bytes == peak]
+    if peak is None:  # Older logs know only their increase.
+        cells = [cell for cell in cells if cell.peak_bytes == log.peak_bytes] or cells
+    # Of ranks with equal peaks, any one's log stands for the others'.
+    return any(
+        grid.within(cell.point, where) for cell in (cells if sweep.rank_axis else cells[-1:])
+    )
 
 
 def narrowed(sweep: _Swept, where: Point) -> _Swept:
@@ -58,14 +63,11 @@ def narrowed(sweep: _Swept, where: Point) -> _Swept:
     # A gathered sweep's notes are of its ranks together.
     notes = list(sweep.notes) if sweep.rank_axis else note_merger.notes_within(sweep, where)
     part = dataclasses.replace(sweep, axes=axes, cells=cells, notes=notes)
-    if isinstance(part, Sweep):
+    if isinstance(sweep, Sweep) and isinstance(part, Sweep):
         if part.operators:
             rows = [row for row in part.operators.rows if grid.within(row.where, where)]
             gaps = [row for row in part.operators.gaps if grid.within(row.where, where)]
             part.operators = dataclasses.replace(part.operators, rows=rows, gaps=gaps)
-        peaks = [cell.total_peak_bytes for cell in cells]
-        log, outside = part.allocations, _outside(sweep, where)
-        # The log's note names its point, whose peak another point may share.
-        if log and (log.total_peak_bytes not in peaks or _names(log.notes, outside)):
+        if part.allocations and not _has_log(sweep, part.allocations, where):
             part.allocations = None
     return part

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nbtime.errors import UsageError
-from nbtime.notes import Code, Note, code_of
+from nbtime.notes import Code, Note, Origin, code_of, origins_of
+from nbtime.results import migrations
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
@@ -45,21 +46,6 @@ _read_row = operator.attrgetter(*_ROW_FIELDS)
 _UNSET_ROW = _read_row(Row(kind=typing.cast(Any, None)))
 _WHOLE_OR_TEXT = (int, str)
 _CODES = {code.value: code for code in Code}
-#: Release 0.1.0 stored no codes. These are its words for the notes whose codes are asked for.
-_FIRST_RELEASES_WORDS = {
-    "Noisy: ": Code.NOISY,
-    "Samples were noisy or drifting": Code.NOISY,
-    "Drifting: ": Code.DRIFTING,
-    "Launch-bound: ": Code.LAUNCH_BOUND,
-    "the code is launch-bound": Code.LAUNCH_BOUND,
-    "covers the current stream only": Code.OTHER_STREAM,
-    "ran as one fused operator": Code.FUSED,
-    "A compiled module is timed as one row": Code.COMPILED_ROW,
-    "A scripted module is timed as one row": Code.SCRIPTED_ROW,
-    "A method's forward time includes": Code.METHOD_ROW,
-    "Traced runs took ": Code.HEAVY_TRACING,
-    "fell back to eager": Code.FELL_BACK,
-}
 
 
 class _Malformed(Exception):
@@ -136,21 +122,31 @@ def _plain(value: Any, is_brief: bool) -> Any:
     fields = {f.name: _plain(getattr(value, f.name), is_brief) for f in dataclasses.fields(value)}
     if not isinstance(value, Result):
         return fields
-    codes = [code_of(note).value for note in value.notes]
-    return {"type": type(value).__name__, **fields, "note_codes": codes}
+    fields["note_codes"] = [code_of(note).value for note in value.notes]
+    if isinstance(value, Sweep | TreeSweep):
+        fields["note_origins"] = _plain(list(map(origins_of, value.notes)), is_brief)
+    return {"type": type(value).__name__, **fields}
 
 
-def _coded(notes: list[str], codes: object) -> list[str]:
-    if isinstance(codes, list) and len(codes) == len(notes):
-        known = [_CODES.get(str(code), Code.OTHER) for code in codes]
+def _restore_notes(result: Result, stored: dict[str, Any]) -> None:
+    """Turn a loaded result's strings into notes, with their codes and origins."""
+    texts = result.notes
+
+    def has(name: str) -> bool:
+        return isinstance(stored.get(name), list) and len(stored[name]) == len(texts)
+
+    if has("note_codes"):
+        codes = [_CODES.get(str(code), Code.OTHER) for code in stored["note_codes"]]
     else:
-        known = [_code_by_wording(note) for note in notes]
-    return list(map(Note, known, notes))
-
-
-def _code_by_wording(note: str) -> Code:
-    found = (code for words, code in _FIRST_RELEASES_WORDS.items() if words in note)
-    return next(found, Code.OTHER)
+        codes = list(map(migrations.code_by_wording, texts))
+    origins: list[list[Origin]] = [[] for _ in texts]
+    if has("note_origins"):
+        origins = _inside("note_origins", _reader(list[list[Origin]]), stored["note_origins"])
+    elif isinstance(result, Sweep | TreeSweep):
+        origins = migrations.note_origins(result)
+    result.notes = [
+        Note(code, text, origins=own) for code, text, own in zip(codes, texts, origins, strict=True)
+    ]
 
 
 def _inside(name: str, read: _Reader, value: Any) -> Any:
@@ -233,9 +229,10 @@ def _read_object(classes: dict[str, Any], optional: bool, value: Any) -> Any:
         raise _Malformed(f"should have one of the types {', '.join(classes)}")
     readers = _field_readers(cls).items()
     fields = {name: _inside(name, read, value[name]) for name, read in readers if name in value}
-    if "notes" in fields:
-        fields["notes"] = _coded(fields["notes"], value.get("note_codes"))
     try:
-        return cls(**fields)
+        made = cls(**fields)
     except (TypeError, ValueError) as error:
         raise _Malformed(f"is incomplete or inconsistent ({error})") from None
+    if isinstance(made, Result):
+        _restore_notes(made, value)
+    return made

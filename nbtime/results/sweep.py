@@ -13,12 +13,11 @@ from nbtime import units
 from nbtime.results import grid, ranks, records
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record, Value
+from nbtime.results.columns import TIMING
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.timeline import Timeline
 from nbtime.results.timing import (
-    OPTIONAL_COLUMNS,
-    YIELDING_COLUMNS,
     Timing,
     ratio_record,
     summary_record,
@@ -105,7 +104,7 @@ class Sweep(Grid):
             rows: dicts, or a pandas DataFrame
             x: the column of the first axis; None for variants with no axis
         """
-        return _from_table(records.read(rows, x))
+        return _from_entries(*records.read(rows, x))
 
     @property
     def findings(self) -> list[Finding]:
@@ -138,16 +137,14 @@ class Sweep(Grid):
                 record["peak_bytes"] = cell.peak_bytes
             if cell.total_peak_bytes is not None:
                 record["total_peak_bytes"] = cell.total_peak_bytes
-            record = {self._free_name(name): value for name, value in record.items()}
+            record = {records.free_name(name, self.axes): value for name, value in record.items()}
             rows.append({**cell.point, **record, **cell.point})
-        for column in map(self._free_name, (*OPTIONAL_COLUMNS, *YIELDING_COLUMNS)):
+        optional = (name for name, one in TIMING.items() if one.when not in ("always", "never"))
+        for column in (records.free_name(name, self.axes) for name in optional):
             if any(column in record for record in rows):
                 for record in rows:
                     record[column] = record.pop(column, None)
         return rows
-
-    def _free_name(self, column: str) -> str:
-        return f"{column}_" if column in YIELDING_COLUMNS and column in self.axes else column
 
 
 def slow_ranks(sweep: Sweep) -> Iterator[Finding]:
@@ -221,15 +218,15 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         yield dataclasses.replace(finding, where=dict(where))
 
 
-def _from_table(table: records.RecordTable) -> Sweep:
-    cells = list(map(_reported_cell, table.entries))
+def _from_entries(entries: list[records.RecordEntry], notes: list[str]) -> Sweep:
+    cells = list(map(_reported_cell, entries))
     axes = {name: list(dict.fromkeys(c.point[name] for c in cells)) for name in cells[0].point}
     x = next(iter(axes), None)
     if x is not None and grid.is_numeric(axes[x]):
         axes[x].sort()
     variants = list(dict.fromkeys(cell.variant for cell in cells))
     _drop_stale_ratios(cells, variants[0])
-    return Sweep(axes=axes, variants=variants, cells=cells, notes=table.notes)
+    return Sweep(axes=axes, variants=variants, cells=cells, notes=notes)
 
 
 def _reported_cell(entry: records.RecordEntry) -> SweepCell:
@@ -245,7 +242,7 @@ def _reported_cell(entry: records.RecordEntry) -> SweepCell:
     cell.columns = {**figures, **words}
     cell.peak_bytes = None if peak is None else int(peak)
     if median is None:
-        cell.error, cell.skipped = error, error.startswith("skipped: ")
+        cell.error, cell.skipped = error, error.startswith(grid.SKIPPED)
     else:
         count = None if runs is None else int(runs)
         spread = scaling.centred(median, iqr)

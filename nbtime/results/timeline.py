@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbtime.results.base import Record, Result
+from nbtime.results.columns import SPAN
 from nbtime.results.operators import Phase
 
-COLUMNS = ("name", "kind", "track", "start_s", "duration_s", "model", "module", "phase")
 HOST = "host"
 #: A `run` is the whole of its track, a `backward` one pass, and `overhead` nbtime's own work.
 SpanKind = Literal[
@@ -63,7 +63,8 @@ class Timeline(Result):
         return max((row.end_s for row in self.rows), default=0.0)
 
     def to_records(self) -> list[Record]:
-        return [{column: getattr(row, column) for column in COLUMNS} for row in self.rows]
+        names = SPAN.recorded()
+        return [{name: getattr(row, name) for name in names} for row in self.rows]
 
 
 def by_track(timeline: Timeline) -> dict[str, list[Interval]]:

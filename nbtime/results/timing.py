@@ -8,6 +8,7 @@ from nbtime import units
 from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
+from nbtime.results.columns import RESERVED_BY_TIMINGS, TIMING
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.timeline import Timeline
@@ -15,13 +16,8 @@ from nbtime.stats.summary import Summary, summarize
 from nbtime.stats.verdicts import Ratio
 
 WORK = ("items", "flops", "bytes")
-COLUMNS = (
-    *("variant", "median_s", "iqr_s", "min_s", "max_s", "runs", "device", "shape", "dtype"),
-    *("error", "ratio", "ratio_low", "ratio_high", "verdict", "first_call_s", "device_s"),
-)
-OPTIONAL_COLUMNS = ("peak_bytes", *(f"{work}_per_s" for work in WORK))
-#: Optional too, but an axis may take their names.
-YIELDING_COLUMNS = ("total_peak_bytes", "kernel_s")
+#: Only for capture.benchmark.timings, which should read `RESERVED_BY_TIMINGS` itself.
+COLUMNS = OPTIONAL_COLUMNS = RESERVED_BY_TIMINGS
 #: The attributes of what `%timeit -o` returns, and what to read here instead.
 _TIMEIT_ATTRIBUTES = {
     "average": ".mean, or .median for the headline",
@@ -131,21 +127,21 @@ class Timing(Result):
 
     def to_records(self) -> list[Record]:
         record = summary_record(self.variant, self.summary)
-        record.update(device=self.device, first_call_s=self.first_call, device_s=self.device_time)
         if tensors := self.outputs or self.inputs:
             record.update(shape=units.shape(tensors[0].shape), dtype=tensors[0].dtype)
         record.update({f"{name}_per_s": value for name, value in self.throughput.items()})
         if self.allocations is not None:
             record["peak_bytes"] = self.allocations.peak_bytes
             record["total_peak_bytes"] = self.allocations.total_peak_bytes
-        if self.activity:
-            record["kernel_s"] = self.kernel_time
+        for name in TIMING.recorded("kernels") if self.activity else TIMING.recorded():
+            if attribute := TIMING[name].attribute:
+                record[name] = getattr(self, attribute)
         return [record]
 
 
 def summary_record(variant: str, summary: Summary | None) -> Record:
     """A record with every column, filled as far as a summary goes."""
-    record: Record = {**dict.fromkeys(COLUMNS), "variant": variant}
+    record: Record = {**dict.fromkeys(TIMING.recorded()), "variant": variant}
     if summary is not None:
         record.update(median_s=summary.median, iqr_s=summary.iqr, runs=summary.runs)
         record.update(min_s=summary.min, max_s=summary.max)

@@ -1,27 +1,24 @@
 """Where a model's time goes, module by module."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
 from nbtime.notes import Code, code_of
-from nbtime.results import steps as stepping
 from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
+from nbtime.results.columns import RESERVED_BY_TREES, STEP_PARTS, TREE
 from nbtime.results.graph_breaks import GraphBreak
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey, row_key
-from nbtime.results.steps import Step
 from nbtime.results.timeline import Timeline
 
-COLUMNS = (
-    *("kind", "model", "path", "parent", "type", "calls", "forward_s", "forward_self_s"),
-    *("backward_s", "backward_self_s", "total_s", "self_s", "iqr_s", "host_s", "first_call_s"),
-    *("later_call_s", "parameters", "output", "status"),
-)
-#: Columns that appear when an option asks for them.
-OPTIONAL_COLUMNS = ("flops", "flops_partial", "allocated_bytes", "kept_bytes")
-DERIVED_COLUMNS = ("share", "per_sample_s", "flops_per_s", "exponent")
+#: Only for capture.benchmark.trees, which should read `RESERVED_BY_TREES` itself.
+COLUMNS = OPTIONAL_COLUMNS = DERIVED_COLUMNS = RESERVED_BY_TREES
+#: One step of a loop: its `index`, `total_s` and `STEP_PARTS`. A part that was not seen is None.
+Step = dict[str, int | float | None]
 
 RowKind = Literal["module", "method", "optimizer", "phase", "region", "shared", "outside"]
 Status = Literal["container", "not called", "fused", "no kernel", "compiled", "scripted"]
@@ -100,6 +97,10 @@ class Row:
         return self.parameters - self.trainable_parameters
 
     @property
+    def flops_per_s(self) -> float | None:
+        return self.flops / self.total_s if self.flops and self.total_s else None
+
+    @property
     def parent_key(self) -> RowKey | None:
         return None if self.parent is None else (self.model, self.parent)
 
@@ -153,7 +154,9 @@ class ModuleTree(Result):
             seen.add(row.key)
         if len({len(row.self_samples) for row in self.rows} - {0}) > 1:
             raise ValueError("the rows hold different numbers of runs")
-        stepping.check(self.steps)
+        for step in self.steps:
+            if None in (step.get("index"), step.get("total_s")) or STEP_PARTS.keys() - step.keys():
+                raise ValueError("a step lacks its index or one of its times")
 
     @property
     def total_s(self) -> float:
@@ -161,28 +164,26 @@ class ModuleTree(Result):
         return sum(row.total_s or 0.0 for row in self.rows if row.parent is None)
 
     def to_records(self) -> list[Record]:
-        total = self.total_s
-        columns = list(COLUMNS)
-        if self.operators:
-            columns += ["flops", "flops_partial"]
-        if self.allocations:
-            columns += ["allocated_bytes", "kept_bytes", "saved_bytes"]
-            columns += ["trainable_parameters", "frozen_parameters"]
-        if self.activity:
-            columns += ["kernel_s", "idle_s", "backward_kernel_s", "backward_idle_s"]
-        if any(row.wait_s is not None for row in self.rows):
-            columns.append("wait_s")
-        records = []
-        for row in self.rows:
-            record = {column: getattr(row, column) for column in columns}
-            time = row.total_s
-            record["share"] = time / total if time is not None and total else None
-            if self.samples:
-                record["per_sample_s"] = time_per_sample(self, time)
-            if self.operators:
-                record["flops_per_s"] = row.flops / time if row.flops and time else None
-            records.append(record)
-        return records
+        extras = {
+            "ops": self.operators,
+            "memory": self.allocations,
+            "kernels": self.activity,
+            "collectives": any(row.wait_s is not None for row in self.rows),
+            "samples": self.samples,
+        }
+        names = TREE.recorded(*(extra for extra, is_there in extras.items() if is_there))
+        readers = {name: column_reader(self, name) for name in names}
+        return [{name: read(row) for name, read in readers.items()} for row in self.rows]
+
+
+def column_reader(tree: ModuleTree, name: str) -> Callable[[Row], Any]:
+    """A function that gives a row's value in one of the tree's columns."""
+    if name == "share":
+        total = tree.total_s
+        return lambda row: row.total_s / total if row.total_s is not None and total else None
+    if name == "per_sample_s":
+        return lambda row: _time_per_sample(tree, row.total_s)
+    return attrgetter(name)
 
 
 def calls_in(tree: ModuleTree) -> int:
@@ -190,7 +191,7 @@ def calls_in(tree: ModuleTree) -> int:
     return max(tree.runs, 1) if tree.accumulated else 1
 
 
-def time_per_sample(tree: ModuleTree, seconds: float | None) -> float | None:
+def _time_per_sample(tree: ModuleTree, seconds: float | None) -> float | None:
     """Unknown while the totals leave out calls, whose samples the user has counted."""
     if seconds is None or not tree.samples or Code.NOT_SAMPLED in map(code_of, tree.notes):
         return None

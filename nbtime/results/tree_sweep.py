@@ -11,6 +11,7 @@ from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Grid, Point, Record
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
+from nbtime.results.sweep import Sweep, slow_ranks
 from nbtime.results.timeline import Timeline
 from nbtime.results.tree import ModuleTree, RowKey
 from nbtime.stats import scaling
@@ -115,3 +116,9 @@ def exponents(sweep: TreeSweep, cell: TreeCell) -> dict[RowKey, scaling.Exponent
                     time = scaling.centred(row.total_s, row.iqr_s)
                     curves[row.key].append(scaling.Reading(size, time, regime=number))
     return {key: fit[0] for key, curve in curves.items() if (fit := scaling.exponent(curve))}
+
+
+def worst_first(sweep: Sweep | TreeSweep) -> list[scaling.Finding]:
+    """The stragglers of either kind of sweep, without the cost of its other findings."""
+    found = slow_ranks(sweep) if isinstance(sweep, Sweep) else sweep.findings
+    return sorted(found, key=lambda finding: -finding.value)

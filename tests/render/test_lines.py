@@ -5,7 +5,7 @@ import pytest
 
 import nbtime
 from nbtime.render import text
-from nbtime.render.views import passages
+from nbtime.render.views import lines as line_views
 from nbtime.results.lines import LineTable, Listing, SourceLine
 from tests.zoo import MS
 
@@ -83,8 +83,8 @@ def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():
         for f in range(40)
         for n in range(1, 101)
     ]
-    shown = passages.source(LineTable(rows=rows))
-    assert len(shown.passages) == passages.MAX_PASSAGES
+    shown = line_views.source(LineTable(rows=rows))
+    assert len(shown.passages) == line_views.MAX_PASSAGES
     assert shown.left_out.startswith("… and 28 more functions, 31% in self time")
     [costliest] = [line for line in shown.passages[1].lines if line.is_costliest]
     assert (costliest.number, shown.passages[1].is_open) == (77, True)
@@ -93,7 +93,7 @@ def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():
 
 def test_without_a_backward_pass_its_columns_are_left_out(table):
     table.rows = [dataclasses.replace(r, backward_s=None, backward_self_s=None) for r in table.rows]
-    assert passages.source(table).columns == ["self", "total", "calls"]
+    assert line_views.source(table).columns == ["self", "total", "calls"]
     assert "backward" not in table._repr_html_() and table.plot().axes[0].get_legend() is None
 
 

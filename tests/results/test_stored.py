@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import nbtime
-from nbtime.render.tables import text_tables
+from nbtime.render.export import table_files
 from nbtime.results import grid, stored
 from nbtime.results.allocations import Site, Storage
+from nbtime.results.columns import STEP_PARTS
 from nbtime.results.lines import SourceLine
-from nbtime.results.steps import PARTS
 from nbtime.results.sweep import SweepCell
 from nbtime.results.tree import Row
 from nbtime.results.tree_sweep import TreeCell
@@ -71,7 +71,7 @@ def trees(cls):
     rows = instances(
         Row, parent=st.none(), self_samples=st.lists(SCALARS[float], min_size=2, max_size=2)
     )
-    step = st.fixed_dictionaries(dict.fromkeys(["index", "total_s", *PARTS], SCALARS[float]))
+    step = st.fixed_dictionaries(dict.fromkeys(["index", "total_s", *STEP_PARTS], SCALARS[float]))
     unique = st.lists(rows, max_size=2, unique_by=lambda row: row.key)
     return instances(cls, rows=unique, steps=st.lists(step, max_size=2))
 
@@ -105,7 +105,7 @@ def test_any_result_survives_a_round_trip(kind, tmp_path, data):
 def test_files_of_format_1_open_whole_and_draw(kind):
     result = nbtime.load(SAVED / f"{kind}.json")
     expected = list(csv.DictReader(io.StringIO((SAVED / f"{kind}.csv").read_text("utf-8"))))
-    actual = list(csv.DictReader(io.StringIO(text_tables.to_csv(result.to_records()))))
+    actual = list(csv.DictReader(io.StringIO(table_files.to_csv(result.to_records()))))
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected, strict=True):
         assert {name: number(ours[name]) for name in theirs} == pytest.approx(

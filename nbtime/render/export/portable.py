@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from nbtime.notes import Note, code_of
+from nbtime.notes import Note, code_of, origins_of
 from nbtime.results.base import Result
 from nbtime.results.lines import LineTable
 from nbtime.results.tree import ModuleTree
@@ -21,6 +21,11 @@ _FOLDERS = re.compile(
 
 def _without_folders(text: str) -> str:
     return _FOLDERS.sub("…/", text)
+
+
+def _portable_note(note: str) -> Note:
+    origins = (dataclasses.replace(o, text=_without_folders(o.text)) for o in origins_of(note))
+    return Note(code_of(note), _without_folders(note), getattr(note, "topic", ""), origins)
 
 
 def _short_names(files: Iterable[str]) -> dict[str, str]:
@@ -52,9 +57,7 @@ def of(value: _Holder) -> _Holder:
         elif name == "error" and part:
             new.error = _without_folders(part)
         elif name == "notes":
-            new.notes = [
-                Note(code_of(n), _without_folders(n), getattr(n, "topic", "")) for n in part
-            ]
+            new.notes = list(map(_portable_note, part))
     if isinstance(value, LineTable):
         new.rows = _in_files(value.rows)
     elif isinstance(value, ModuleTree) and value.graph_breaks:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from nbtime.errors import UsageError
-from nbtime.render.export import html_page, portable, sections, targets
+from nbtime.render.export import portable, sections, targets
 from nbtime.render.export.pdf import pdf_report
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import PathLike, Result
@@ -28,5 +28,5 @@ def write(
         sections.section(name, portable.of(result), Selection(), on_paper=is_pdf)
         for name, result in named
     ]
-    document = pdf_report.document if is_pdf else html_page.html_page
+    document = pdf_report.document if is_pdf else sections.html_page
     targets.write(target, document(parts, title))

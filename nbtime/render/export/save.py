@@ -2,8 +2,6 @@
 
 from nbtime.errors import UsageError
 from nbtime.render.export import (
-    figure_files,
-    html_page,
     portable,
     rank_traces,
     sections,
@@ -11,6 +9,7 @@ from nbtime.render.export import (
     targets,
     trace,
 )
+from nbtime.render.plots import figures
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in
 from nbtime.results import stored
@@ -39,7 +38,7 @@ def save(result: Result, path: PathLike, selection: Selection, caption: bool = T
     shown = sections.on_show(result, selection)
     content: str | bytes
     if suffix in targets.FIGURES:
-        content = figure_files.content(shown, selection, caption, suffix)
+        content = figures.file_content(shown, selection, caption, suffix)
     elif target.name.lower().endswith(targets.TRACE_ENDING) and (timeline := timeline_in(shown)):
         content = (
             rank_traces.dumps(shown) if rank_traces.timelines(shown) else trace.dumps(timeline)
@@ -47,7 +46,7 @@ def save(result: Result, path: PathLike, selection: Selection, caption: bool = T
     elif suffix == ".json":
         content = stored.dumps(result)
     elif suffix == ".html":
-        content = html_page.result_page(shown, selection)
+        content = sections.result_page(shown, selection)
     else:
         content = table_files.content(shown, selection, caption, suffix)
     targets.write(target, content)

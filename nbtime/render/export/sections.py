@@ -1,9 +1,11 @@
 """What a page or a report says of one result: a view of each of its slices."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbtime import units
+from nbtime.render import html
 from nbtime.render.views import kinds
 from nbtime.render.views.blocks import Selection, View
 from nbtime.results import grid, slices
@@ -74,3 +76,13 @@ def section(
     if unmeasured:
         made.notes.append(f"Not measured: {units.listing(unmeasured, MAX_UNMEASURED)}.")
     return made
+
+
+def html_page(parts: Sequence[Section], title: str) -> str:
+    return html.fill("page.html", sections=parts, title=title)
+
+
+def result_page(result: Result, selection: Selection) -> str:
+    if not isinstance(result, Sweep):
+        selection = dataclasses.replace(selection, kind=None)
+    return html_page([section(None, result, selection)], kind_name(result))

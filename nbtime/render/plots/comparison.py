@@ -6,12 +6,12 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 
 from nbtime import units
+from nbtime.analysis.folding import change_levels
 from nbtime.render.plots import bars, chart
 from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.curves import Curve, Curves, Panel
 from nbtime.render.plots.layout import ticks
 from nbtime.render.views.blocks import OTHER, VERDICT_COLOURS, Selection
-from nbtime.render.views.choices import change_levels
 from nbtime.results import grid
 from nbtime.results.comparison import Change, Comparison, change_name
 from nbtime.results.sweep import Sweep

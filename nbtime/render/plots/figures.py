@@ -5,6 +5,7 @@ import io
 import math
 from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.transforms import Bbox
@@ -16,6 +17,7 @@ from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.layout import ticks
 from nbtime.render.plots.layout.lettering import extent
 from nbtime.render.plots.layout.sheet import MIN_POINTS, Host, Sheet, in_axes, looks
+from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
@@ -24,6 +26,11 @@ WIDTH_INCHES = 6.8
 MAX_PANELS = 48
 #: Up to so many lines of several slices share the user's Axes. More get panels inside them.
 MAX_OVERLAID = 4
+PRINT_DPI = 300
+#: Keep text as text in the vector formats. matplotlib offers these only as settings.
+REAL_TEXT: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
+#: A style that crops saved figures would change their size.
+_UNCROPPED: Any = {"savefig.bbox": "standard"}
 
 
 class NotebookFigure(Figure):
@@ -177,3 +184,11 @@ def plot(result: Result, ax: Axes | None, selection: Selection) -> Figure:
         ax.set_axis_off()
         _fitted(ax, Bbox.unit(), first_panels(drawing, MAX_PANELS), least=0)
     return ax.figure.figure
+
+
+def file_content(result: Result, selection: Selection, caption: bool, suffix: str) -> bytes:
+    figure = make(result, selection, blocks.caption(result) if caption else "")
+    file = io.BytesIO()
+    with matplotlib.rc_context(REAL_TEXT | _UNCROPPED):
+        figure.savefig(file, format=suffix[1:], dpi=PRINT_DPI)
+    return file.getvalue()

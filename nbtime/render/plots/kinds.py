@@ -13,14 +13,11 @@ from nbtime.render.plots.chart import Plot, PlotArea
 from nbtime.render.plots.comparison import draw_comparison, ratio_curves
 from nbtime.render.plots.curves import Curves
 from nbtime.render.plots.lines import draw_lines
-from nbtime.render.plots.operators import draw_operators
+from nbtime.render.plots.operators import draw_operators, draw_roofline
 from nbtime.render.plots.ranks import rank_plot
-from nbtime.render.plots.roofline import draw_roofline
-from nbtime.render.plots.steps import draw_steps
-from nbtime.render.plots.sweep import draw_variants, sweep_curves
+from nbtime.render.plots.sweep import draw_timing, draw_variants, sweep_curves
 from nbtime.render.plots.timeline import draw_timeline
-from nbtime.render.plots.timing import draw_timing
-from nbtime.render.plots.tree import draw_icicle, draw_top
+from nbtime.render.plots.tree import draw_icicle, draw_steps, draw_top
 from nbtime.render.plots.tree_sweep import share_curves
 from nbtime.render.views.blocks import Selection
 from nbtime.results import grid

@@ -9,7 +9,7 @@ from nbtime.render.plots import bars, chart
 from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.layout import ticks
 from nbtime.render.plots.layout.lettering import Lettering, extent
-from nbtime.render.views import passages
+from nbtime.render.views import lines as line_views
 from nbtime.render.views.blocks import Selection
 from nbtime.results.lines import LineTable, SourceLine
 
@@ -20,7 +20,7 @@ _BAR_HEIGHT, _INDENT_POINTS = 1.0, 3
 
 
 def _shown(table: LineTable, most: int) -> list[SourceLine]:
-    ranked = passages.by_self_time(table.rows)[: min(most, MAX_LINES)]
+    ranked = line_views.by_self_time(table.rows)[: min(most, MAX_LINES)]
     return [row for row in ranked if row.self_s >= MIN_SHARE * ranked[0].self_s]
 
 
@@ -28,7 +28,7 @@ def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX
     if not (lines := _shown(table, most)):
         return chart.nothing(ax, "no line of yours ran")
     ends, spell = [line.self_s for line in lines], ticks.seconds(selection.unit)
-    places = [passages.place(line) for line in lines]
+    places = [line_views.place(line) for line in lines]
     rows, frame = bars.lay_out(ax, places, ends, list(map(spell, ends)), above=1.0)
     forward = [line.forward_self_s for line in lines]
     backward = [line.backward_self_s or 0.0 for line in lines]
@@ -42,7 +42,7 @@ def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX
     def fit(ax: Axes) -> float:
         room = int((extent(ax)[0] - _INDENT_POINTS) / lettering.width("m"))
         for text, line in zip(texts, lines, strict=True):
-            text.set_text(passages.cut(units.printable(line.code), max(room, 4)))
+            text.set_text(units.cut(units.printable(line.code), max(room, 4)))
         return frame.fit(ax)
 
     ticks.with_units(ax.xaxis, spell)

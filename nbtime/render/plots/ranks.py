@@ -14,9 +14,9 @@ from nbtime.render.plots.chart import Plot, PlotArea
 from nbtime.render.plots.layout import ticks
 from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views.blocks import OTHER, Selection
-from nbtime.results import ranks, stragglers
+from nbtime.results import ranks
 from nbtime.results.sweep import Sweep
-from nbtime.results.tree_sweep import TreeSweep
+from nbtime.results.tree_sweep import TreeSweep, worst_first
 from nbtime.stats.stragglers import Times
 
 #: Up to this many bars have gaps between them.
@@ -68,7 +68,7 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
     panels = _bars(sweep)
     if not panels:
         return Plot(lambda axes: chart.nothing(axes[0], "no rank has a measurement"))
-    slow = stragglers.worst_first(sweep)
+    slow = worst_first(sweep)
     marked = {(f.variant, f.between[0]) for f in slow if selection.findings}
 
     def draw(axes: Sequence[Axes]) -> PlotArea:

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy
 from matplotlib.axes import Axes
 
 from nbtime import units
@@ -12,10 +13,14 @@ from nbtime.render.plots import bars, chart
 from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.curves import Band, Curve, Curves, Panel
 from nbtime.render.plots.layout import ticks
+from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views.blocks import Selection
+from nbtime.render.views.timing import histogram_range
 from nbtime.results import grid
 from nbtime.results.base import Point
+from nbtime.results.columns import TIMING
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
+from nbtime.results.timing import Timing
 
 #: The findings that can be seen in each kind of plot.
 _MARKED = {
@@ -26,6 +31,7 @@ _MARKED = {
 }
 #: A first variant with a longer name is not named on the axis of ratios, only in the legend.
 _MAX_BASE = 16
+HISTOGRAM_LINES = 10
 
 
 def _work(sweep: Sweep) -> str | None:
@@ -61,7 +67,8 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
         has_totals = any(cell.total_peak_bytes is not None for cell in sweep.cells)
         sizes = ((c, c.total_peak_bytes if has_totals else c.peak_bytes) for c in cells)
         peaks = {id(cell): (float(size),) * 3 for cell, size in sizes if size is not None}
-        return _Quantity("peak memory" if has_totals else "peak increase", units.size, peaks)
+        title = TIMING["total_peak_bytes"].title if has_totals else "peak increase"
+        return _Quantity(title, units.size, peaks)
     bands: dict[int, Band] = {}
     if kind == "ratio":
         for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
@@ -144,3 +151,21 @@ def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> PlotArea:
             ax.hlines(row, band[1], band[2], color=chart.ink(ax), linewidth=1)
     ticks.with_units(ax.xaxis, quantity.spell, is_binary=quantity.spell is units.size)
     return dataclasses.replace(frame, x_title=quantity.title)
+
+
+def draw_timing(ax: Axes, timing: Timing, selection: Selection) -> PlotArea:
+    low, high = histogram_range(timing)
+    shown = numpy.minimum(timing.samples, high)
+    edges = numpy.linspace(low, high, 31) if high > low else [low * 0.99, low * 1.01 or 1e-9]
+    ax.hist(shown, list(edges), color=chart.colour(0), rwidth=0.9)
+    line = ax.axvline(timing.median, color=chart.ink(ax), linewidth=1.2)
+    beyond = sum(sample > high for sample in timing.samples)
+    suiting = next((name for name, size in units.TIME_UNITS.items() if low >= size), "ns")
+    ticks.with_units(ax.xaxis, ticks.seconds(selection.unit or suiting, digits=6))
+    ticks.with_units(ax.yaxis, units.count, is_whole=True)
+    return PlotArea(
+        "time per call" + (f" (the last bar holds {beyond:,} slower)" if beyond else ""),
+        "samples",
+        [(line, f"median {ticks.seconds(selection.unit)(timing.median)}")],
+        HISTOGRAM_LINES * Lettering.inside(ax).line,
+    )

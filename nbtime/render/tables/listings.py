@@ -1,22 +1,38 @@
 """The rows of each kind of result, and which of their columns people are shown."""
 
+import dataclasses
+import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nbtime import units
 from nbtime.analysis import payoff
+from nbtime.analysis.folding import levels_of
 from nbtime.errors import UsageError
-from nbtime.render.tables import fields
-from nbtime.render.tables.fields import Field
-from nbtime.render.views import passages
+from nbtime.render.views import lines as line_views
+from nbtime.render.views.allocations import site_place, site_totals
 from nbtime.render.views.blocks import Selection
-from nbtime.render.views.choices import levels_of
+from nbtime.render.views.comparison import module_columns
 from nbtime.render.views.operators import module_name, operands, operator_name
+from nbtime.render.views.sweep import interval_text
 from nbtime.results import grid
 from nbtime.results.allocations import AllocationLog, Site
 from nbtime.results.base import Record, Result
-from nbtime.results.comparison import Comparison, change_name
+from nbtime.results.columns import (
+    ALLOCATION,
+    CHANGE,
+    LINE,
+    OPERATOR,
+    SPAN,
+    TIMING,
+    TITLES_BY_ALIAS,
+    TREE,
+    Column,
+    ColumnSet,
+    axis_column,
+)
+from nbtime.results.comparison import Comparison
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey
 from nbtime.results.sweep import Sweep, paired_and_plain_ratios
@@ -51,6 +67,9 @@ class ListedRow:
 
 @dataclass
 class ListedRows:
+    """A result's rows as unformatted values, and the columns that its table has by default."""
+
+    known: ColumnSet
     rows: list[ListedRow]
     #: The default columns: those that say which row it is, then its main figures, then those
     #: that a narrow page goes without, last first. None of these includes the axes.
@@ -73,13 +92,18 @@ class ListedRows:
             column += "_"
         return column
 
-    def fields(self) -> list[Field]:
+    def columns(self) -> list[Column]:
         keys = dict.fromkeys(key for row in self.rows for key in (*row.record, *row.shown))
         defaults = map(self.key, [*self.names, *self.figures])
-        return [
-            Field(key, key, "label") if key in self.axes else fields.field_of(key)
-            for key in keys or [*self.axes, *defaults]
-        ]
+        return list(map(self._column, keys or [*self.axes, *defaults]))
+
+    def _column(self, key: str) -> Column:
+        if key in self.axes:
+            return axis_column(key)
+        name = key.rstrip("_")
+        if name in self.known:
+            return dataclasses.replace(self.known[name], name=key)
+        return Column(key, name.replace("_", " "), "words", tooltip="")
 
     def add(self, record: Record, shown: Record, identity: object = None) -> ListedRow:
         row = ListedRow(record, {self.key(name): value for name, value in shown.items()})
@@ -94,13 +118,8 @@ def _timing(timing: Timing) -> ListedRows:
     extras = [*_RATES, "total_peak_bytes", "peak_bytes", "device_s", "kernel_s", "runs"]
     extras += ["first_call_s", "device"]
     return ListedRows(
-        [ListedRow(timing.to_records()[0])], ["variant"], ["median_s", "iqr_s"], extras
+        TIMING, [ListedRow(timing.to_records()[0])], ["variant"], ["median_s", "iqr_s"], extras
     )
-
-
-def _interval(record: Record) -> str | None:
-    low, high = record["ratio_low"], record["ratio_high"]
-    return None if low is None or high is None else f"{units.ratio(low)[:-1]}–{units.ratio(high)}"
 
 
 def _has_paired_ratio(sweep: Sweep) -> bool:
@@ -114,16 +133,15 @@ def _sweep(sweep: Sweep, kind: str | None) -> ListedRows:
     extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
     extras += [] if sweep.axes else ["interval", "verdict"]
     listing = ListedRows(
-        [], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0]
+        TIMING, [], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0]
     )
     listing.has_paired_ratio = _has_paired_ratio(sweep)
     if not sweep.axes:
         listing.names, listing.variants = ["variant"], []
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
     for cell, record in zip(sweep.cells, sweep.to_records(), strict=True):
-        row = listing.add(
-            record, {"interval": _interval(record), "pays_after": pays_after.get(id(cell))}
-        )
+        interval = interval_text(record["ratio_low"], record["ratio_high"])
+        row = listing.add(record, {"interval": interval, "pays_after": pays_after.get(id(cell))})
         row.error, row.skipped = cell.error, cell.skipped
         if record["verdict"] == "unclear":
             row.marks["ratio"] = "({})"
@@ -146,7 +164,9 @@ def _add_tree(
 
 
 def _tree(tree: ModuleTree, depth: int | None) -> ListedRows:
-    listing = ListedRows([], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS])
+    listing = ListedRows(
+        TREE, [], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS]
+    )
     listing.spare = ["share", "self_s", "type"]
     _add_tree(listing, tree, tree.to_records(), depth)
     if all(row.backward_s is None for row in tree.rows):
@@ -159,7 +179,7 @@ def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> Li
     extras += ["wait_s"]
     extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
     listing = ListedRows(
-        [], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants
+        TREE, [], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants
     )
     listing.spare = ["type"]
     records = iter(sweep.to_records())
@@ -185,18 +205,11 @@ def _comparison(comparison: Comparison) -> ListedRows:
     if not isinstance(after, ModuleTree):
         axes = list(after.axes) if isinstance(after, Sweep) else []
         rows = [ListedRow(record) for _, record in pairs]
-        return ListedRows(rows, ["variant"], figures, [], axes, spare=spare)
+        return ListedRows(CHANGE, rows, ["variant"], figures, [], axes, spare=spare)
     extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
-    listing = ListedRows([], ["module"], figures, extras, spare=spare)
+    listing = ListedRows(CHANGE, [], ["module"], figures, extras, spare=spare)
     for change, record in pairs:
-        was = f" (was {change.before_type})" if change.before_type else ""
-        shown = {
-            "module": change_name(change),
-            "type": f"{record['type'] or ''}{was}",
-            "shared_before_s": change.before_shared_s,
-            "shared_after_s": change.after_shared_s,
-        }
-        listing.add(record, shown)
+        listing.add(record, module_columns(change))
     return listing
 
 
@@ -205,7 +218,7 @@ def _operators(table: OpTable) -> ListedRows:
     extras = ["calls", "flops_per_s", "bound", "efficiency", "flops", "bytes"]
     if table.by:
         listing = ListedRows(
-            [], [], ["time_s", "share"], extras, [a for a in table.by if a in axes]
+            OPERATOR, [], [], ["time_s", "share"], extras, [a for a in table.by if a in axes]
         )
         listing.names = [name for name in table.by if name not in axes]
         whole_s = sum(row.time_s for row in table.rows)
@@ -217,7 +230,9 @@ def _operators(table: OpTable) -> ListedRows:
             listing.add(record, {**shown, "share": total.time_s / whole_s if whole_s else None})
         return listing
     extras = ["phase", *extras, "dtype", "axis"]
-    listing = ListedRows([], ["op", "module", "operands"], ["time_s", "share"], extras, axes)
+    listing = ListedRows(
+        OPERATOR, [], ["op", "module", "operands"], ["time_s", "share"], extras, axes
+    )
     listing.spare = ["operands", "share"]
     if all(row.phase == "forward" for row in table.rows):
         extras.remove("phase")
@@ -237,50 +252,28 @@ def _operators(table: OpTable) -> ListedRows:
     return listing
 
 
-def _place(site: Site) -> tuple[str, str | None]:
-    if site.line:
-        return site.line.place, site.line.code
-    return "the backward pass" if site.phase == "backward" else "no line of yours", None
-
-
 def _allocations_by_line(log: AllocationLog) -> ListedRows:
     groups: dict[tuple[str, str | None], list[Site]] = defaultdict(list)
     for site in log.sites:
-        groups[_place(site)].append(site)
+        groups[site_place(site), site.line.code if site.line else None].append(site)
     records: list[Record] = [
-        {
-            "line": line,
-            "code": code,
-            "tensors": sum(site.count for site in sites),
-            "allocated_bytes": sum(site.nbytes for site in sites),
-            "alive_bytes": sum(site.kept_bytes for site in sites),
-        }
-        for (line, code), sites in groups.items()
+        {"line": line, "code": code, **site_totals(sites)} for (line, code), sites in groups.items()
     ]
     records.sort(key=lambda record: -record["allocated_bytes"])
-    figures = ["tensors", "allocated_bytes", "alive_bytes"]
-    return ListedRows(
-        list(map(ListedRow, records)),
-        ["line", "code"],
-        figures,
-        [],
-        spare=["alive_bytes", "tensors"],
-    )
+    rows, figures = list(map(ListedRow, records)), ["tensors", "allocated_bytes", "alive_bytes"]
+    spare = ["alive_bytes", "tensors"]
+    return ListedRows(ALLOCATION, rows, ["line", "code"], figures, [], spare=spare)
 
 
 def _lines(table: LineTable) -> ListedRows:
     extras = ["calls", "backward_s", "function"]
     listing = ListedRows(
-        [], ["file", "line", "code"], ["self_s", "total_s"], extras, spare=["total_s"]
+        LINE, [], ["file", "line", "code"], ["self_s", "total_s"], extras, spare=["total_s"]
     )
     for row, record in zip(table.rows, table.to_records(), strict=True):
-        function = passages.function_name(table, row)
-        listing.add(record, {"file": passages.short_file(row.file), "function": function})
+        function = line_views.function_name(table, row)
+        listing.add(record, {"file": line_views.short_file(row.file), "function": function})
     return listing
-
-
-def _plain(result: Result, names: list[str], figures: list[str], extras: list[str]) -> ListedRows:
-    return ListedRows(list(map(ListedRow, result.to_records())), names, figures, extras)
 
 
 def _of_records(result: Result, selection: Selection, depth: int | None) -> ListedRows:
@@ -299,22 +292,34 @@ def _of_records(result: Result, selection: Selection, depth: int | None) -> List
         case OpTable():
             return _operators(result)
         case AllocationLog():
-            return _plain(result, ["id", "status"], ["nbytes"], [])
+            rows = list(map(ListedRow, result.to_records()))
+            return ListedRows(ALLOCATION, rows, ["id", "status"], ["nbytes"], [])
         case LineTable():
             return _lines(result)
         case Timeline():
-            return _plain(result, ["name"], ["start_s", "duration_s"], ["track", "phase", "kind"])
+            rows, extras = list(map(ListedRow, result.to_records())), ["track", "phase", "kind"]
+            return ListedRows(SPAN, rows, ["name"], ["start_s", "duration_s"], extras)
     raise TypeError(f"{type(result).__name__} is not an nbtime result")
 
 
-def _has(listing: ListedRows, columns: Sequence[str]) -> bool:
-    known = listing.fields()
-    return all(fields.find(known, name) for name in columns)
+def _find(known: Sequence[Column], name: str) -> Column | None:
+    """The column with this name, title, or title in a notebook."""
+    by_title = {column.title: column for column in reversed(known)}
+    by_name = {column.name: column for column in known}
+    return by_name.get(name) or by_title.get(name) or by_title.get(TITLES_BY_ALIAS.get(name, ""))
+
+
+def _unknown_column(known: Sequence[Column], name: str) -> UsageError:
+    spellings = {one.lower(): one for column in known for one in (column.name, column.title)}
+    close = difflib.get_close_matches(name.lower(), spellings, 1)
+    hint = f" Did you mean {spellings[close[0]]!r}?" if close else ""
+    choices = dict.fromkeys(c.name if c.name == c.title else f"{c.title} ({c.name})" for c in known)
+    return UsageError(f"There is no column {name!r}.{hint} The columns are {', '.join(choices)}.")
 
 
 def chosen(
     result: Result, selection: Selection, depth: int | None, for_people: bool
-) -> tuple[ListedRows, list[Field]]:
+) -> tuple[ListedRows, list[Column]]:
     """The rows on show, and the columns that the user named, if any.
 
     An allocation log is listed by line for people, unless they name columns of its records.
@@ -322,19 +327,19 @@ def chosen(
     names, others = selection.columns or (), []
     if isinstance(result, AllocationLog) and (for_people or names):
         by_line = _allocations_by_line(result)
-        others = by_line.fields()
-        if _has(by_line, names):
+        others = by_line.columns()
+        if all(_find(others, name) for name in names):
             return by_line, _named(others, names, [])
     listing = _of_records(result, selection, depth)
-    return listing, _named(listing.fields(), names, others)
+    return listing, _named(listing.columns(), names, others)
 
 
-def _named(known: list[Field], names: Sequence[str], others: list[Field]) -> list[Field]:
-    found = {name: fields.find(known, name) for name in names}
+def _named(known: list[Column], names: Sequence[str], others: list[Column]) -> list[Column]:
+    found = {name: _find(known, name) for name in names}
     missing = [name for name, one in found.items() if one is None]
     for name in missing:
-        if not fields.find(others, name):
-            raise fields.refusal([*others, *known], name)
+        if not _find(others, name):
+            raise _unknown_column([*others, *known], name)
     if missing:
         raise UsageError(
             f"The column {missing[0]!r} is a total by line, and cannot stand beside the columns "

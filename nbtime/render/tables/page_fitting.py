@@ -7,12 +7,12 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from nbtime.render.tables.printed import Column
+from nbtime.render.views.blocks import TableColumn
 
 #: Gives the width of a text.
 Measure = Callable[[str], float]
@@ -26,23 +26,18 @@ MAX_KEY_SHARE = 0.7
 _PIECES = re.compile(r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=[^\w-]\d[.×])|(?<=[a-z])(?=[A-Z])")
 
 
-@dataclass
-class TablePart:
-    """Columns that fit side by side."""
+def groups(columns: Sequence[TableColumn]) -> Iterator[tuple[str, int, int]]:
+    """Each shared heading, or "" for none, with the start and the end of its columns."""
+    start = 0
+    for group, members in itertools.groupby(column.group for column in columns):
+        end = start + len(list(members))
+        yield group, start, end
+        start = end
 
-    columns: list[Column]
-    widths: list[float]
 
-    def groups(self) -> Iterator[tuple[str, int, int]]:
-        """Each shared heading, or "" for none, with the start and the end of its columns."""
-        start = 0
-        for group, members in itertools.groupby(column.group for column in self.columns):
-            end = start + len(list(members))
-            yield group, start, end
-            start = end
-
-    def span(self, start: int, end: int) -> float:
-        return sum(self.widths[start:end]) + GAP * (end - start - 1)
+def span(columns: Sequence[TableColumn]) -> float:
+    """The width of fitted columns side by side."""
+    return sum(column.width for column in columns) + GAP * (len(columns) - 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,11 +84,11 @@ def wrap(text: str, width: float, measure: Measure) -> list[str]:
 class _Need:
     """A column's widths: the least, a roomy one, one with no cell wrapped, and with nothing."""
 
-    column: Column
+    column: TableColumn
     steps: tuple[float, float, float, float]
 
     @classmethod
-    def of(cls, column: Column, measure: Measure, is_alone: bool) -> "_Need":
+    def of(cls, column: TableColumn, measure: Measure, is_alone: bool) -> "_Need":
         cells = max(map(measure, set(column.cells)), default=0.0)
         headings = [column.heading, column.group] if is_alone else [column.heading]
         word = max(measure(word) for heading in headings for word in heading.split(" "))
@@ -113,7 +108,7 @@ def _total(needs: Sequence[_Need], step: int) -> float:
     return sum(need.steps[step] for need in needs) + GAP * (len(needs) - 1)
 
 
-def _shared_out(needs: Sequence[_Need], width: float) -> TablePart:
+def _shared_out(needs: Sequence[_Need], width: float) -> list[TableColumn]:
     """Step by step, the room goes first to the columns that lack least."""
     widths = [need.steps[0] for need in needs]
     room = max(width - _total(needs, 0), 0.0)
@@ -123,7 +118,7 @@ def _shared_out(needs: Sequence[_Need], width: float) -> TablePart:
             given = min(lack, room / (len(needs) - done))
             widths[index] += given
             room -= given
-    return TablePart([need.column for need in needs], widths)
+    return [replace(need.column, width=own) for need, own in zip(needs, widths, strict=True)]
 
 
 def _split(needs: list[_Need], width: float) -> Iterator[list[_Need]]:
@@ -144,9 +139,9 @@ def _split(needs: list[_Need], width: float) -> Iterator[list[_Need]]:
     return ([*keys, *run] for run in runs)
 
 
-def fit(columns: Sequence[Column], width: float, measure: Measure) -> list[TablePart]:
-    groups = [column.group for column in columns]
-    needs = [_Need.of(column, measure, groups.count(column.group) == 1) for column in columns]
+def fit(columns: Sequence[TableColumn], width: float, measure: Measure) -> list[list[TableColumn]]:
+    headings = [column.group for column in columns]
+    needs = [_Need.of(column, measure, headings.count(column.group) == 1) for column in columns]
     while _total(needs, 1) > width and (last := max(need.column.rank for need in needs)):
         needs = [need for need in needs if need.column.rank < last]
     while _total(needs, 0) > width and (last := max(need.column.spare for need in needs)):

@@ -4,23 +4,18 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from nbtime import units
+from nbtime.results.columns import TIME_UNITS, Unit
 from nbtime.stats.scaling import exponent_text
 
-#: An `instant` is a time whose small differences matter; a `label` is an axis's value.
-Quantity = Literal[
-    "words", "label", "number", "time", "change", "instant", "bytes", "items/s", "FLOP/s", "B/s",
-    "FLOPs", "parameters", "share", "ratio", "exponent",
-]  # fmt: skip
-TIMES = ("time", "change", "instant")
 #: Below this a figure is written with an exponent.
 SMALLEST_PLAIN = 1e-4
 #: A column takes the unit of the table's other times while its typical figure lies in this range.
 READABLE = (0.01, 10_000)
 _PREFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1.0}
-_SCALES: dict[Quantity, dict[str, float]] = {
+_SCALES: dict[Unit, dict[str, float]] = {
     "time": units.TIME_UNITS,
     "change": units.TIME_UNITS,
     "instant": units.TIME_UNITS,
@@ -53,18 +48,18 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if float(value).is_integer() else significant(value)
 
 
-def _unit(quantity: Quantity, values: Sequence[Any], preferred: str | None) -> str:
+def _unit(quantity: Unit, values: Sequence[Any], preferred: str | None) -> str:
     scales = _SCALES[quantity]
     sizes = [abs(value) for value in values if units.is_number(value) and value]
     if not sizes:
-        return preferred or ("s" if quantity in TIMES else list(scales)[-1])
+        return preferred or ("s" if quantity in TIME_UNITS else list(scales)[-1])
     typical = statistics.median_high(sizes)
     if preferred and READABLE[0] <= typical / scales[preferred] < READABLE[1]:
         return preferred
     return next((u for u, size in scales.items() if typical >= 0.9995 * size), list(scales)[-1])
 
 
-def _in_unit(quantity: Quantity, size: float) -> Callable[[float], str]:
+def _in_unit(quantity: Unit, size: float) -> Callable[[float], str]:
     def write(value: float) -> str:
         if quantity == "change" and value:
             return ("+" if value > 0 else "−") + significant(abs(value) / size)
@@ -77,16 +72,16 @@ def _in_unit(quantity: Quantity, size: float) -> Callable[[float], str]:
 
 
 def format_of(
-    quantity: Quantity, values: Sequence[Any], unit: str | None = None, beside: str | None = None
+    quantity: Unit, values: Sequence[Any], unit: str | None = None, beside: str | None = None
 ) -> Format:
     """Times are in `unit` if it is given, and else in the unit `beside` them if that reads well."""
     if quantity in _SCALES:
-        is_time = quantity in TIMES
+        is_time = quantity in TIME_UNITS
         name = unit if unit and is_time else _unit(quantity, values, beside if is_time else None)
         return Format(name, _in_unit(quantity, _SCALES[quantity][name]))
     if quantity == "share":
         return Format("%", lambda share: "<0.1" if 0 < share < 0.0005 else f"{100 * share:.1f}")
-    writers: dict[Quantity, Callable[[Any], str]] = {
+    writers: dict[Unit, Callable[[Any], str]] = {
         "number": _number,
         "ratio": units.ratio,
         "exponent": exponent_text,

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from nbtime import units
 from nbtime.notes import Code, code_of
 from nbtime.render.tables import listings, quantities
-from nbtime.render.tables.fields import Field
 from nbtime.render.tables.listings import ListedRow, ListedRows
-from nbtime.render.tables.printed import Column, Printed
 from nbtime.render.views import blocks
 from nbtime.render.views import sweep as sweep_views
-from nbtime.render.views.blocks import Selection
+from nbtime.render.views.blocks import FindingText, Selection, Table, TableColumn
 from nbtime.results import grid
 from nbtime.results.base import Grid, Point, Result
+from nbtime.results.columns import TEXT_UNITS, TIME_UNITS, Column
 from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
@@ -30,11 +29,12 @@ _MARKS = {
 }
 
 
-def _labelled_findings(sweep: Sweep) -> Iterator[str]:
+def _labelled_findings(sweep: Sweep) -> Iterator[FindingText]:
     for where in grid.slices(sweep):
         here = Selection(where=where, lists_all_findings=True)
-        for line in sweep_views.findings(sweep, here) + sweep_views.payoff_sentences(sweep, here):
-            yield f"{grid.describe(where)}: {line}" if where else line
+        payoffs = map(FindingText, sweep_views.payoff_sentences(sweep, here))
+        for line in (*sweep_views.findings(sweep, here), *payoffs):
+            yield line._replace(before=f"{grid.describe(where)}: {line.before}") if where else line
 
 
 def _depth(result: Result) -> int | None:
@@ -88,49 +88,51 @@ class _CellWriter:
         reasons = dict.fromkeys(row.error for row in listing.rows if row.error)
         self._reasons = {reason: number for number, reason in enumerate(reasons, 1)}
 
-    def columns(self, field: Field, variants: Sequence[str | None], fails: bool) -> list[Column]:
+    def columns(
+        self, spec: Column, variants: Sequence[str | None], fails: bool
+    ) -> list[TableColumn]:
         """A column for each variant, or one for None. With `fails`, they show what failed."""
-        values = [row.value(field.key) for row in self._listing.rows]
-        form = quantities.format_of(field.quantity, values, self._unit, self._first_unit)
-        if field.quantity in quantities.TIMES:
+        values = [row.value(spec.name) for row in self._listing.rows]
+        form = quantities.format_of(spec.unit, values, self._unit, self._first_unit)
+        if spec.unit in TIME_UNITS:
             self._first_unit = self._first_unit or form.unit
-        heading = f"{field.name} ({form.unit})" if form.unit else field.name
-        heading = form.unit if field.quantity.endswith("/s") else heading
-        is_words = field.quantity in ("words", "label") and not all(
+        heading = f"{spec.title} ({form.unit})" if form.unit else spec.title
+        heading = form.unit if spec.unit.endswith("/s") else heading
+        is_words = spec.unit in TEXT_UNITS and not all(
             value is None or units.is_number(value) for value in values
         )
         made = []
         for variant in variants:
-            column = Column(heading if variant is None else variant, [], is_words)
+            column = TableColumn(spec, heading if variant is None else variant, [], is_words)
             column.group = "" if variant is None else heading
             for line in self._lines:
                 row = next(iter(line.values())) if variant is None else line.get(variant)
-                column.cells.append(self._cell(column, field, form, row, fails))
+                column.cells.append(self._cell(column, spec, form, row, fails))
             column.legend = list(dict.fromkeys(column.legend))
             made.append(column)
         return made
 
     def _cell(
         self,
-        column: Column,
-        field: Field,
+        column: TableColumn,
+        spec: Column,
         form: quantities.Format,
         row: ListedRow | None,
         fails: bool,
     ) -> str:
-        value = row.value(field.key) if row else None
+        value = row.value(spec.name) if row else None
         if row and row.error and fails and value is None:
             return f"{'skipped' if row.skipped else 'failed'} ({self._reasons[row.error]})"
         if row is None or value is None:
             return "" if column.is_words else units.UNKNOWN
-        mark = row.marks.get(field.key, "{}")
+        mark = row.marks.get(spec.name, "{}")
         if mark in _MARKS:
             column.legend.append(_MARKS[mark])
         return mark.format(units.printable(form.write(value)))
 
     def reasons(self) -> list[str]:
         return [
-            f"({number}) {units.clip(reason.removeprefix('skipped: '), MAX_REASON_CHARACTERS)}"
+            f"({number}) {units.clip(grid.reason(reason), MAX_REASON_CHARACTERS)}"
             for reason, number in self._reasons.items()
         ]
 
@@ -140,95 +142,95 @@ def _says_something(listing: ListedRows, key: str, variant: str | None = None) -
     return any(row.value(key) not in (None, "") for row in rows)
 
 
-def _present(listing: ListedRows, columns: Sequence[str]) -> list[Field]:
-    known = {field.key: field for field in listing.fields()}
+def _present(listing: ListedRows, columns: Sequence[str]) -> list[Column]:
+    known = {spec.name: spec for spec in listing.columns()}
     keys = (key for key in map(listing.key, columns) if key in known)
     return [known[key] for key in keys if _says_something(listing, key)]
 
 
-def _with_names(listing: ListedRows, named: list[Field], leading: list[Field]) -> list[Field]:
+def _with_names(listing: ListedRows, named: list[Column], leading: list[Column]) -> list[Column]:
     """The chosen columns, after `leading` and the rows' names, unless they name the rows."""
     names = _present(listing, listing.names)
-    words = [f for f in named if f.quantity in ("words", "label") and f not in leading]
+    words = [f for f in named if f.unit in TEXT_UNITS and f not in leading]
 
-    def distinct(fields: list[Field]) -> int:
-        return len({tuple(row.value(field.key) for field in fields) for row in listing.rows})
+    def distinct(specs: list[Column]) -> int:
+        return len({tuple(row.value(spec.name) for spec in specs) for row in listing.rows})
 
     if not words or distinct([*leading, *words]) < distinct([*leading, *words, *names]):
         leading = [*leading, *names]
-    return [*(field for field in leading if field not in named), *named]
+    return [*(spec for spec in leading if spec not in named), *named]
 
 
-def _axes(listing: ListedRows, held: Point) -> list[Field]:
-    known = {field.key: field for field in listing.fields()}
+def _axes(listing: ListedRows, held: Point) -> list[Column]:
+    known = {spec.name: spec for spec in listing.columns()}
     return [known[axis] for axis in listing.axes if axis in known and axis not in held]
 
 
 def for_records(
-    result: Result, listing: ListedRows, named: list[Field], selection: Selection
-) -> list[Field]:
+    result: Result, listing: ListedRows, named: list[Column], selection: Selection
+) -> list[Column]:
     """The chosen columns and those that say which row is which, where each variant has a row."""
     # A file of records has no title to name its slice in.
-    names_axes = any(field.key in listing.axes for field in named)
+    names_axes = any(spec.name in listing.axes for spec in named)
     leading = _axes(listing, _held(result, listing, selection) if names_axes else {})
-    variant = [field for field in listing.fields() if field.key == "variant" and listing.variants]
+    variant = [spec for spec in listing.columns() if spec.name == "variant" and listing.variants]
     return _with_names(listing, named, [*leading, *variant])
 
 
-def _ranked(listing: ListedRows, named: list[Field], held: Point) -> dict[Field, int]:
+def _ranked(listing: ListedRows, named: list[Column], held: Point) -> dict[Column, int]:
     """The columns in order, each with its rank. Those that tell rows apart are never missing."""
     leading, present = _axes(listing, held), functools.partial(_present, listing)
     if named:
         return dict.fromkeys(_with_names(listing, named, leading), 0)
-    known = {field.key: field for field in listing.fields()}
+    known = {spec.name: spec for spec in listing.columns()}
     main = [known[key] for key in map(listing.key, listing.figures[:1]) if key in known]
     ranked = dict.fromkeys([*leading, *present(listing.names), *main, *present(listing.figures)], 0)
-    for rank, field in enumerate(present(listing.extras), 1):
-        ranked.setdefault(field, rank)
+    for rank, spec in enumerate(present(listing.extras), 1):
+        ranked.setdefault(spec, rank)
     return ranked
 
 
 def _columns(
-    listing: ListedRows, named: list[Field], held: Point, unit: str | None
-) -> list[Column]:
+    listing: ListedRows, named: list[Column], held: Point, unit: str | None
+) -> list[TableColumn]:
     ranked = _ranked(listing, named, held)
     spare = {} if named else {listing.key(name): i for i, name in enumerate(listing.spare, 1)}
     keys = {*listing.axes, *map(listing.key, listing.names), "variant"}
-    figures = [field for field in ranked if field.key not in keys]
-    is_wide = len(listing.variants) > 1 and all(field.key != "variant" for field in ranked)
+    figures = [spec for spec in ranked if spec.name not in keys]
+    is_wide = len(listing.variants) > 1 and all(spec.name != "variant" for spec in ranked)
     lines: list[_Line] = _side_by_side(listing) if is_wide else [{None: r} for r in listing.rows]
     writer, columns = _CellWriter(listing, lines, unit), []
-    for field, rank in ranked.items():
+    for spec, rank in ranked.items():
         variants: list[str | None] = [None]
-        fails = field in figures[:1]
-        if is_wide and field in figures:
-            filled = [v for v in listing.variants if _says_something(listing, field.key, v)]
+        fails = spec in figures[:1]
+        if is_wide and spec in figures:
+            filled = [v for v in listing.variants if _says_something(listing, spec.name, v)]
             shows_failures = fails and any(row.error for row in listing.rows)
             variants = [*(listing.variants if shows_failures or not filled else filled)]
-        made = writer.columns(field, variants, fails)
+        made = writer.columns(spec, variants, fails)
         for column in made:
-            column.rank, column.is_key = rank, field.key in keys
-            column.spare = spare.get(field.key, 0)
-        if field.key == "ratio" and listing.baseline is not None:
+            column.rank, column.is_key = rank, spec.name in keys
+            column.spare = spare.get(spec.name, 0)
+        if spec.name == "ratio" and listing.baseline is not None:
             how = _PAIRED if listing.has_paired_ratio else ""
             made[0].legend.insert(0, f"A ratio is the time over that of {listing.baseline}.{how}")
-        if fails and field.key != "error":
+        if fails and spec.name != "error":
             made[0].legend[:0] = writer.reasons()
         columns += made
     return columns
 
 
-def table_of(result: Result, selection: Selection, caption: bool) -> Printed:
+def table_of(result: Result, selection: Selection, caption: bool) -> Table:
     listing, named = listings.chosen(result, selection, _depth(result), for_people=True)
     if isinstance(result, Grid):
         listing.rows = _in_grid_order(result, listing.rows)
     held = _held(result, listing, selection)
     found = _labelled_findings(result) if isinstance(result, Sweep) and selection.findings else ()
-    told = (Code.FAILED, Code.SKIPPED) if any(row.error for row in listing.rows) else ()
-    return Printed(
+    in_legend = (Code.FAILED, Code.SKIPPED) if any(row.error for row in listing.rows) else ()
+    return Table(
         _columns(listing, named, held, selection.unit),
         title=grid.describe(held),
         findings=list(found),
-        notes=[note for note in result.notes if code_of(note) not in told],
-        conditions=blocks.caption(result) if caption else "",
+        notes=[note for note in result.notes if code_of(note) not in in_legend],
+        caption=blocks.caption(result) if caption else "",
     )

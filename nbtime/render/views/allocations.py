@@ -11,16 +11,21 @@ from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Selection, Sentences, Table, View
 from nbtime.render.views.operators import module_name
 from nbtime.results.allocations import AllocationLog, DeviceTotal, Site, Storage, alive_at_peak
+from nbtime.results.base import Record
+from nbtime.results.columns import ALLOCATION
 
 MAX_SITES = 8
-PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the step"}
+_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the step"}
+
+
+def site_place(site: Site) -> str:
+    if site.line:
+        return site.line.place
+    return "the backward pass" if site.phase == "backward" else "no line of yours"
 
 
 def _line(site: Site) -> str:
-    line = site.line
-    if line is None:
-        return "the backward pass" if site.phase == "backward" else "no line of yours"
-    return f"{line.place} · {units.clip(line.code, 60)}"
+    return site_place(site) + (f" · {units.clip(site.line.code, 60)}" if site.line else "")
 
 
 def _module(site: Site) -> str:
@@ -28,27 +33,21 @@ def _module(site: Site) -> str:
     return name + (" (backward)" if site.phase == "backward" else "")
 
 
-def _sites_table(
-    log: AllocationLog, column: str, name_of: Callable[[Site], str], limit: int | None
-) -> Table:
+def site_totals(sites: list[Site]) -> Record:
+    return {
+        "tensors": sum(site.count for site in sites),
+        "allocated_bytes": sum(site.nbytes for site in sites),
+        "alive_bytes": sum(site.kept_bytes for site in sites),
+    }
+
+
+def _sites_table(log: AllocationLog, column: str, name_of: Callable[[Site], str]) -> Table:
     groups: dict[str, list[Site]] = defaultdict(list)
     for site in log.sites:
         groups[name_of(site)].append(site)
     ranked = sorted(groups.items(), key=lambda pair: -sum(site.nbytes for site in pair[1]))
-    rows = [
-        {
-            column: name,
-            "tensors": f"{sum(site.count for site in sites):,}",
-            "allocated": units.size(sum(site.nbytes for site in sites)),
-            "still alive": units.size(sum(site.kept_bytes for site in sites)),
-        }
-        for name, sites in ranked
-    ]
-    return blocks.table(rows, column, f"The {column}s that allocate most", limit)
-
-
-def lines_table(log: AllocationLog, limit: int | None = None) -> Table:
-    return _sites_table(log, "line", _line, limit)
+    rows = [{column: name, **site_totals(sites)} for name, sites in ranked]
+    return blocks.table(ALLOCATION, rows, f"The {column}s that allocate most", MAX_SITES)
 
 
 def _storages_table(log: AllocationLog, storages: list[Storage], title: str) -> Table:
@@ -56,17 +55,17 @@ def _storages_table(log: AllocationLog, storages: list[Storage], title: str) -> 
     has_modules = any(site.model for site in log.sites)
     rows = [
         {
-            "size": units.size(storage.nbytes),
+            "nbytes": storage.nbytes,
             "tensor": f"{units.shape(storage.shape)} {storage.dtype}",
             "device": "" if storage.device == "cpu" else storage.device,
-            "role": storage.role or "",
-            "operator": storage.op.removeprefix("aten::"),
+            "role": storage.role,
+            "op": storage.op.removeprefix("aten::"),
             "module": _module(log.sites[storage.site]) if has_modules else "",
             "line": _line(log.sites[storage.site]),
         }
         for storage in largest
     ]
-    shown = blocks.table(rows, "tensor,device,role,operator,module,line", title, is_folded=True)
+    shown = blocks.table(ALLOCATION, rows, title, is_folded=True)
     shown.more = len(storages) - len(largest)
     return shown
 
@@ -90,20 +89,20 @@ def _holders_table(log: AllocationLog) -> Table:
         is_one_holder = len({storage.holder for storage in held}) == 1
         rows.append(
             {
-                "held by": units.clip((is_one_holder and largest.holder) or name, 50),
-                "size": units.size(sum(storage.nbytes for storage in held)),
-                "tensors": f"{len(held):,}",
-                "the largest": f"{units.shape(largest.shape)} {largest.dtype}",
-                "made at": _line(log.sites[largest.site]),
+                "held_by": (is_one_holder and largest.holder) or name,
+                "nbytes": sum(storage.nbytes for storage in held),
+                "tensors": len(held),
+                "largest": f"{units.shape(largest.shape)} {largest.dtype}",
+                "made_at": _line(log.sites[largest.site]),
             }
         )
-    return blocks.table(rows, "held by,the largest,made at", "Alive at the end", MAX_SITES)
+    return blocks.table(ALLOCATION, rows, "Alive at the end", MAX_SITES)
 
 
-def peak_phase(log: AllocationLog) -> str | None:
+def _peak_phase(log: AllocationLog) -> str | None:
     peak_s = log.devices[0].peak_s
     return next(
-        (PHASES[one.phase] for one in log.passes if one.start_s <= peak_s <= one.end_s), None
+        (_PHASES[one.phase] for one in log.passes if one.start_s <= peak_s <= one.end_s), None
     )
 
 
@@ -120,7 +119,7 @@ def _device_sentence(total: DeviceTotal, is_named: bool) -> str:
 def _facts(log: AllocationLog) -> list[str]:
     facts = [f"peak increase {units.size(log.peak_bytes)}"]
     if log.devices:
-        device, phase = log.devices[0].device, peak_phase(log)
+        device, phase = log.devices[0].device, _peak_phase(log)
         peak = f"peak {units.size(log.total_peak_bytes)}"
         peak += "" if device == "cpu" else f" on {device}"
         peak += f", in {phase}" if phase else ""
@@ -142,9 +141,9 @@ def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool 
         shown.blocks.append(blocks.Picture(log, Selection(), "Bytes alive over time, by role"))
     if log.alive_bytes:
         shown.blocks.append(_holders_table(log))
-    folded = [lines_table(log, MAX_SITES)]
+    folded = [_sites_table(log, "line", _line)]
     if any(site.model for site in log.sites):
-        folded.append(_sites_table(log, "module", _module, MAX_SITES))
+        folded.append(_sites_table(log, "module", _module))
     folded.append(
         _storages_table(log, alive_at_peak(log), "Made by the code, and alive at the peak")
     )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from nbtime import units
 from nbtime.notes import Code, code_of, leads
 from nbtime.results.base import Point, Result, Value
+from nbtime.results.columns import Column, ColumnSet
 
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
 PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#a08c2c")
@@ -50,83 +52,99 @@ class Selection:
 
 
 @dataclass
+class TableColumn:
+    """A column's cells as text, and how to lay them out."""
+
+    spec: Column
+    heading: str
+    cells: list[str]
+    #: Words are left-aligned and may wrap; figures are right-aligned.
+    is_words: bool
+    #: Whether it identifies the row, and so is repeated where a wide table is continued.
+    is_key: bool = False
+    #: A heading that it shares with its neighbours.
+    group: str = ""
+    #: A narrow page drops the columns of the highest rank first. It keeps those of rank 0.
+    rank: int = 0
+    #: Of those it keeps, it drops the highest of these rather than split the table; never 0.
+    spare: int = 0
+    #: Lines under the table that explain its cells.
+    legend: list[str] = field(default_factory=list)
+    #: In em, once it is fitted to a page.
+    width: float = 0.0
+
+    @classmethod
+    def of(cls, spec: Column, cells: list[str]) -> TableColumn:
+        return cls(spec, spec.heading, cells, spec.is_words)
+
+    def shortened(self, cell: str) -> str:
+        return units.cut(cell, self.spec.max_characters or len(cell))
+
+
+class FindingText(NamedTuple):
+    """A sentence, split around its exponent if it has one, so that LaTeX can raise that."""
+
+    before: str
+    exponent: str = ""
+    after: str = ""
+
+    def __str__(self) -> str:
+        return self.before + (f"^{self.exponent}" if self.exponent else "") + self.after
+
+
+@dataclass
 class Table:
-    columns: list[str]
-    rows: list[list[str]]
-    #: The columns that hold words; the others hold numbers and are set flush right.
-    words: frozenset[str]
-    title: str | None = None
+    """A flat table of formatted cells, for a notebook, a file or a PDF page."""
+
+    columns: list[TableColumn]
+    title: str = ""
     is_folded: bool = False
     #: Rows that exist but are not listed.
     more: int = 0
     #: The call that gives them, if one does.
     full_listing: str | None = ".to_dataframe()"
-    #: The most characters that a column shows on a screen; files hold the whole text.
-    widths: dict[str, int] = field(default_factory=dict)
-    #: A column that a narrow window goes without.
+    #: The name of a column that a narrow window hides.
     minor: str | None = None
+    #: What goes under a table that is a file of its own.
+    findings: list[FindingText] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    caption: str = ""
 
-    def shortened(self, column: str, cell: str) -> str:
-        width = self.widths.get(column, len(cell))
-        return cell if len(cell) <= width else cell[: width - 1] + "…"
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return rows_of(self.columns)
+
+
+def rows_of(columns: Sequence[TableColumn]) -> list[tuple[str, ...]]:
+    return list(zip(*(column.cells for column in columns), strict=True))
+
+
+def legend(columns: Sequence[TableColumn]) -> list[str]:
+    return list(dict.fromkeys(line for column in columns for line in column.legend))
+
+
+def is_blank(cells: Iterable[str]) -> bool:
+    return all(cell in ("", units.UNKNOWN) for cell in cells)
 
 
 def table(
-    rows: Sequence[dict[str, str]],
-    words: str,
-    title: str | None = None,
+    known: ColumnSet,
+    rows: Sequence[Mapping[Any, object]],
+    title: str = "",
     limit: int | None = None,
     is_folded: bool = False,
 ) -> Table:
-    """A table without the columns that say nothing. `words` names the text columns, by commas."""
-    shown = rows[:limit]
-    names = dict.fromkeys(name for row in shown for name in row)
-    columns = [n for n in names if any(row.get(n, "") not in ("", units.UNKNOWN) for row in shown)]
-    cells = [[row.get(name, "") for name in columns] for row in shown]
-    return Table(
-        columns, cells, frozenset(words.split(",")), title, is_folded, len(rows) - len(shown)
-    )
+    """Formats rows of values, and leaves out blank columns.
 
-
-@dataclass
-class Entry:
-    """A row of an outline."""
-
-    name: str
-    #: Set after the name, in a lighter ink.
-    detail: str
-    cells: dict[str, str]
-    #: The name in full, where the one above is shortened.
-    full_name: str = ""
-    parts: list[Entry] = field(default_factory=list)
-    #: Parts that exist but are not listed.
-    more: int = 0
-    #: How many of the parts a medium that cannot unfold shows.
-    parts_in_text: int = 0
-
-    def label(self, width: int) -> tuple[str, str]:
-        """The name and the detail, within so many characters together."""
-        name = units.clip(self.name, width)
-        room = width - len(name) - 2 if name else width
-        if len(self.detail) <= room:
-            return name, self.detail
-        return name, self.detail[: room - 1] + "…" if room >= MIN_DETAIL_CHARACTERS else ""
-
-
-@dataclass
-class Outline:
-    """A table of totals, each of which unfolds into its parts."""
-
-    heading: str
-    columns: list[str]
-    #: The columns that hold words; the others hold numbers and are set flush right.
-    words: frozenset[str]
-    entries: list[Entry]
-    #: Entries that exist but are not listed, and the call that gives all that is left out.
-    more: int
-    full_listing: str | None
-    #: With a title, it is folded under that.
-    title: str | None = None
+    A row's keys are names in `known`, or else `Column`s, as for a sweep's axes.
+    """
+    shown, columns = rows[:limit], []
+    for key in dict.fromkeys(key for row in shown for key in row):
+        spec = key if isinstance(key, Column) else known[key]
+        cells = [spec.text(row[key]) if key in row else "" for row in shown]
+        if not is_blank(cells):
+            columns.append(TableColumn.of(spec, cells))
+    return Table(columns, title, is_folded, len(rows) - len(shown))
 
 
 @dataclass
@@ -134,26 +152,67 @@ class TreeLine:
     """A row of a tree."""
 
     name: str
+    #: Written after the name, in a lighter colour.
     detail: str = ""
-    #: For each column, its text and the number to sort by.
+    #: By column name, its text and the number to sort by.
     cells: dict[str, tuple[str, float | None]] = field(default_factory=dict)
     #: Shares of the whole: forward, backward, and the rest.
     bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
     children: list[TreeLine] = field(default_factory=list)
     is_open: bool = False
     is_muted: bool = False
+    #: The name in full, where the one above is shortened.
     full_name: str = ""
+    #: In an outline: children that exist but are not listed, and how many text and PDF show.
+    more: int = 0
+    children_in_text: int = 0
+
+    def texts(self, columns: Iterable[Column]) -> list[str]:
+        return [self.cells.get(column.name, ("",))[0] for column in columns]
+
+    def label(self, width: int) -> tuple[str, str]:
+        """The name and the detail, within so many characters together."""
+        name = units.clip(self.name, width)
+        room = width - len(name) - 2 if name else width
+        fits = len(self.detail) <= room or room >= MIN_DETAIL_CHARACTERS
+        return name, units.cut(self.detail, room) if fits else ""
 
 
 @dataclass
 class Tree:
-    columns: list[str]
+    """A table whose rows unfold into more rows."""
+
+    columns: list[Column]
     lines: list[TreeLine]
     heading: str = "module"
-    #: The columns that hold words; the others hold numbers and are set flush right.
-    words: frozenset[str] = frozenset({"output"})
     #: A sentence on the rows that are not listed.
     left_out: str = ""
+
+
+def walk(
+    lines: Sequence[TreeLine], with_closed: bool = False, level: int = 0
+) -> Iterator[tuple[TreeLine, int]]:
+    """The visible lines in reading order, with their levels."""
+    for line in lines:
+        yield line, level
+        if line.is_open or with_closed:
+            yield from walk(line.children, with_closed, level + 1)
+
+
+@dataclass
+class Outline(Tree):
+    """A tree of two levels: totals, and the parts of each. With a title, it starts folded."""
+
+    #: Totals that exist but are not listed, and the call that gives all that is left out.
+    more: int = 0
+    full_listing: str | None = None
+    title: str = ""
+
+    def in_text(self) -> Iterator[tuple[TreeLine, list[TreeLine], int]]:
+        """For media that cannot unfold: each total, the parts shown, and how many follow them."""
+        for line in self.lines:
+            shown = line.children[: line.children_in_text]
+            yield line, shown, line.more + len(line.children) - len(shown) if shown else 0
 
 
 @dataclass
@@ -183,7 +242,7 @@ class Passage:
 
 @dataclass
 class Source:
-    columns: list[str]
+    columns: list[Column]
     passages: list[Passage]
     #: A sentence on the passages that are not listed.
     left_out: str = ""
@@ -195,10 +254,14 @@ class Source:
             return f"{self.left_out}; {self.full_listing} has every line"
         return self.left_out
 
+    @property
+    def headings(self) -> list[str]:
+        return [column.heading for column in self.columns]
+
     def widths(self) -> list[int]:
         """The characters that each column needs."""
         rows = [line.cells for passage in self.passages for line in passage.lines if line.cells]
-        return [max(map(len, column)) for column in zip(self.columns, *rows, strict=True)]
+        return [max(map(len, column)) for column in zip(self.headings, *rows, strict=True)]
 
 
 @dataclass
@@ -241,7 +304,7 @@ class View:
         return [note for note in self.notes if not leads(note)]
 
 
-Block = Table | Outline | Tree | Source | Histogram | Picture | Sentences | View
+Block = Table | Tree | Source | Histogram | Picture | Sentences | View
 
 
 def more_text(count: int, full_listing: str | None) -> str:

@@ -4,9 +4,10 @@ from nbtime import units
 from nbtime.notes import Code, code_of
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Table, View
-from nbtime.render.views.graph_breaks import breaks_table
 from nbtime.render.views.operators import operators_fold
-from nbtime.render.views.parts import probe_parts
+from nbtime.render.views.parts import breaks_table, profiler_parts
+from nbtime.results.base import Record
+from nbtime.results.columns import CHANGE
 from nbtime.results.comparison import (
     WHOLE,
     Change,
@@ -21,28 +22,26 @@ MAX_CHANGES = 15
 _OF_COMPILED_CODE = (Code.COMPILED_AGAIN, Code.NO_TWIN, Code.BETWEEN_GRAPHS)
 
 
-def _type_text(change: Change) -> str:
-    now = str(change.key.get("type") or "")
-    return f"{now} (was {change.before_type})" if change.before_type else now
+def module_columns(change: Change) -> Record:
+    """What people are shown of a module's change, beyond its record."""
+    was = f" (was {change.before_type})" if change.before_type else ""
+    return {
+        "module": change_name(change),
+        "type": f"{change.key.get('type') or ''}{was}",
+        "shared_before_s": change.before_shared_s,
+        "shared_after_s": change.after_shared_s,
+    }
 
 
 def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
     is_tree = isinstance(comparison.after, ModuleTree)
-    rows = [
-        {
-            "module" if is_tree else "code": change_name(change),
-            "type": _type_text(change) if is_tree else "",
-            "before": units.seconds(change.before_s),
-            "shared before": units.seconds(change.before_shared_s),
-            "after": units.seconds(change.after_s),
-            "shared after": units.seconds(change.after_shared_s),
-            "ratio": units.ratio(change.ratio),
-            "self change": units.change(change.self_change_s),
-            "verdict": change.verdict,
-        }
-        for change in comparison.rows
-    ]
-    table = blocks.table(rows, "module,code,type,verdict", limit=limit)
+    names, rows = [column.name for column in CHANGE.viewed()], []
+    for change in comparison.rows:
+        values = vars(change) | (
+            module_columns(change) if is_tree else {"code": change_name(change)}
+        )
+        rows.append({name: values.get(name) for name in names})
+    table = blocks.table(CHANGE, rows, limit=limit)
     table.minor = None if any(change.before_type for change in comparison.rows) else "type"
     return table
 
@@ -64,6 +63,6 @@ def comparison_view(comparison: Comparison) -> View:
     if isinstance(after, ModuleTree):
         shown.blocks += [breaks_table(after.graph_breaks)] if after.graph_breaks else []
         shown.blocks += [operators_fold(after.operators)] if after.operators else []
-        shown.blocks += probe_parts(after)
+        shown.blocks += profiler_parts(after)
         shown.notes = [*shown.notes, *(n for n in after.notes if code_of(n) in _OF_COMPILED_CODE)]
     return shown

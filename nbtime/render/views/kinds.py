@@ -5,7 +5,7 @@ from nbtime.render.views.blocks import Selection, View
 from nbtime.render.views.comparison import comparison_view
 from nbtime.render.views.lines import lines_view, sweep_lines
 from nbtime.render.views.operators import operators_view
-from nbtime.render.views.parts import probe_parts
+from nbtime.render.views.parts import profiler_parts
 from nbtime.render.views.sweep import sweep_view
 from nbtime.render.views.timeline import sweep_timeline, timeline_view
 from nbtime.render.views.timing import timing_view
@@ -28,7 +28,7 @@ def view(result: Result, selection: Selection | None = None, as_text: bool = Fal
     match result:
         case Timing():
             shown = timing_view(result)
-            shown.blocks += probe_parts(result)
+            shown.blocks += profiler_parts(result)
         case Sweep():
             shown = sweep_view(result, selection)
             shown.blocks += sweep_lines(result, selection)

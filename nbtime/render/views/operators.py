@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from nbtime import units
 from nbtime.analysis import kernel_names
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Entry, Outline, Selection, View
+from nbtime.render.views.blocks import Outline, Selection, TreeLine, View
 from nbtime.results import grid
-from nbtime.results.operators import Operator, OpTable, Total, totals
+from nbtime.results.columns import OPERATOR
+from nbtime.results.operators import Operator, OpTable, Total, figures, totals
 
 MAX_OPERATORS, MAX_SIGNATURES = 20, 12
 #: Text cannot unfold, so it lists this many signatures under each total of this share or more.
 SIGNATURES_IN_TEXT, MIN_OPEN_SHARE = 3, 0.1
 #: Time in no operator is listed from this share on. Less may be the profiler's own.
 MIN_GAP_SHARE = 0.05
-_WORDS = "at,operator,operands,bound,dtype,axis,module,phase"
 
 
 def module_name(model: str | None, module: str | None) -> str:
@@ -83,18 +83,15 @@ def group_name(table: OpTable, row: Operator) -> str:
 
 
 def _figures(total: Total, whole_s: float) -> dict[str, str]:
-    flops, rate = units.count(total.flops), units.rate(total.flops_per_s, "flops")
-    efficiency = total.efficiency
-    return {
-        "time": units.seconds(total.time_s),
-        "share": units.percent(total.time_s / whole_s if whole_s else None),
-        "calls": units.count(total.calls or None),
-        "FLOPs": at_least(flops) if total.flops_partial else flops,
-        "rate": at_least(rate) if total.flops_partial and total.flops_per_s else rate,
-        "bytes": units.size(total.bytes),
-        "bound": total.bound or "",
-        "of ceiling": units.percent(efficiency) + ("*" if efficiency and efficiency > 1 else ""),
-    }
+    values = figures(total) | {"share": total.time_s / whole_s if whole_s else None}
+    values["calls"] = total.calls or None
+    texts = {name: OPERATOR[name].text(value) for name, value in values.items()}
+    if total.flops_partial:
+        texts["flops"] = at_least(texts["flops"])
+    if total.flops_partial and total.flops_per_s:
+        texts["flops_per_s"] = at_least(texts["flops_per_s"])
+    texts["efficiency"] += "*" if (values["efficiency"] or 0.0) > 1 else ""
+    return texts
 
 
 def _description(row: Operator) -> dict[str, str]:
@@ -140,44 +137,50 @@ def varying_axes(rows: Sequence[Operator]) -> list[str]:
     return [name for name in names if len({row.where.get(name) for row in rows}) > 1]
 
 
-def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Entry:
+def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> TreeLine:
     """A total that unfolds into signatures. One with a single signature shows that itself."""
 
-    def cells(part: Total) -> dict[str, str]:
+    def cells(part: Total) -> dict[str, tuple[str, float | None]]:
         places = {place_name(row, axes) for row in part.rows}
         at = min(places) if len(places) == 1 else ""
-        return {"at": at, **_figures(part, whole_s), **_shared_description(part.rows)}
+        texts = {"at": at, **_figures(part, whole_s), **_shared_description(part.rows)}
+        return {column: (text, None) for column, text in texts.items()}
 
-    def signature_entry(part: Total) -> Entry:
+    def signature_entry(part: Total) -> TreeLine:
         row = part.rows[0]
         operator = "" if operator_name(row) == name else operator_name(row)
         detail = _details(row) or ("" if operator else row.phase)
-        return Entry(operator, detail, cells(part), f"{row.op} {operands(row)}".strip())
+        return TreeLine(
+            operator, detail, cells(part), full_name=f"{row.op} {operands(row)}".strip()
+        )
 
     signatures, first = totals(total.rows, signature_of), total.rows[0]
     if len(signatures) == 1:
         only = signature_entry(total)
         detail = " ".join(filter(None, (only.name, _details(first))))
-        return Entry(name, detail, only.cells, only.full_name)
+        return TreeLine(name, detail, only.cells, full_name=only.full_name)
     parts = list(map(signature_entry, signatures[:MAX_SIGNATURES]))
     is_large = total.time_s >= MIN_OPEN_SHARE * whole_s
-    return Entry(
+    return TreeLine(
         name,
         units.plural(len(signatures), "signature") if total.calls else "",
         cells(total),
-        name,
-        parts,
+        children=parts,
+        full_name=name,
         more=len(signatures) - len(parts),
-        parts_in_text=SIGNATURES_IN_TEXT if is_large else 0,
+        children_in_text=SIGNATURES_IN_TEXT if is_large else 0,
     )
 
 
-def _outline(heading: str, entries: list[Entry], count: int, is_part: bool) -> Outline:
-    cells = [row.cells for entry in entries for row in (entry, *entry.parts)]
-    columns = [column for column in blocks.table(cells, _WORDS).columns if column != "bytes"]
+def _outline(heading: str, entries: list[TreeLine], count: int, is_part: bool) -> Outline:
+    lines = [line for line, _ in blocks.walk(entries, with_closed=True)]
+    columns = [
+        column
+        for column in OPERATOR.viewed()
+        if not blocks.is_blank(line.cells[column.name][0] for line in lines)
+    ]
     listing = ".operators.to_dataframe()" if is_part else ".to_dataframe()"
-    words = frozenset(_WORDS.split(","))
-    return Outline(heading, columns, words, entries, count - len(entries), listing)
+    return Outline(columns, entries, heading, more=count - len(entries), full_listing=listing)
 
 
 def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
@@ -195,7 +198,7 @@ def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
     shown = sorted(largest[:MAX_OPERATORS], key=lambda t: order.index(grid.key(t.rows[0].where)))
     axes = varying_axes(rows)
     entries = [_entry(operator_name(t.rows[0]), t, whole_s(t), axes) for t in shown]
-    return _outline("operator", entries, len(every), is_part)
+    return _outline(OPERATOR["op"].heading, entries, len(every), is_part)
 
 
 def operators_fold(table: OpTable) -> Outline:
@@ -218,7 +221,7 @@ def _grouped_view(table: OpTable) -> View:
         for group in groups[:MAX_OPERATORS]
     ]
     for entry in entries:
-        entry.parts_in_text = 0
+        entry.children_in_text = 0
     outline = _outline(", ".join(table.by), entries, len(groups), is_part=False)
     facts = [*blocks.conditions(table), _total_fact(table, table.rows)]
     facts += ["without the time in no operator"] if table.gaps else []

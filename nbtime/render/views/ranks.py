@@ -9,6 +9,7 @@ from nbtime.notes import Code, code_of
 from nbtime.render.views.blocks import Sentences, Tree, TreeLine, View
 from nbtime.results import ranks
 from nbtime.results.base import Grid
+from nbtime.results.columns import RANKS
 from nbtime.results.tree import Row, RowKey
 from nbtime.results.tree_sweep import TreeSweep
 
@@ -16,7 +17,6 @@ MAX_LINES = 330
 #: A model with no straggler in it starts open if it has at most so many children.
 MAX_OPEN = 8
 _NO_VERDICT = {Code.WAITING_UNKNOWN, Code.NOTHING_RECORDED}
-_COLUMNS = ["median", "slowest", "on rank", "fastest", "median wait"]
 
 
 def lead_with_stragglers(sweep: Grid, view: View) -> None:
@@ -58,15 +58,15 @@ class _Summary:
         work, waiting = self._forest.work[:, column], self._forest.waiting[:, column]
         if numpy.isnan(work).all():
             return {}
-        times = {
-            "median": numpy.nanmedian(work),
-            "slowest": numpy.nanmax(work),
-            "fastest": numpy.nanmin(work),
-            "median wait": numpy.nanmedian(waiting),
+        values: dict[str, float] = {
+            "median_s": numpy.nanmedian(work),
+            "slowest_s": numpy.nanmax(work),
+            "fastest_s": numpy.nanmin(work),
+            "wait_s": numpy.nanmedian(waiting),
         }
-        rank = self._ranks[int(numpy.nanargmax(work))]
-        cells = {name: (units.seconds(time), float(time)) for name, time in times.items()}
-        return {**cells, "on rank": (str(rank), rank) if numpy.nanmax(work) else ("", None)}
+        if numpy.nanmax(work):
+            values["slowest_rank"] = self._ranks[int(numpy.nanargmax(work))]
+        return {name: (RANKS[name].text(value), float(value)) for name, value in values.items()}
 
     def _open_to_stragglers(self, branch: Branch) -> bool:
         branch.is_open = any(list(map(self._open_to_stragglers, branch.children)))
@@ -98,7 +98,7 @@ class _Summary:
         count = trimming.trim(top, limit)
         left_out = trimming.left_out(count, ".to_dataframe() has") if count else ""
         has_waits = bool(numpy.nan_to_num(forest.waiting).any())
-        columns = [column for column in _COLUMNS if has_waits or column != "median wait"]
+        columns = [column for column in RANKS.values() if has_waits or column.name != "wait_s"]
         return Tree(columns, list(map(self._line, top)), left_out=left_out)
 
 

@@ -6,11 +6,13 @@ from collections.abc import Container
 from nbtime import units
 from nbtime.analysis import payoff
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import Selection, Sentences, Table, View
+from nbtime.render.views.blocks import FindingText, Selection, Sentences, Table, View
 from nbtime.render.views.ranks import lead_with_stragglers
 from nbtime.results import grid
-from nbtime.results.base import Point
+from nbtime.results.base import Point, Record
+from nbtime.results.columns import TIMING, axis_column
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, logged_sizes, ratios_to_first
+from nbtime.results.timing import ratio_record, summary_record
 from nbtime.stats import capacity
 from nbtime.stats.scaling import Finding, exponent_text
 from nbtime.stats.verdicts import Ratio
@@ -18,49 +20,40 @@ from nbtime.stats.verdicts import Ratio
 #: A prediction is rough if the smaller sizes miss the peak of the largest by this share.
 ROUGH_FIT = 0.01
 MAX_FINDINGS = 12
-_RATE_COLUMNS = {"items": "items/s", "flops": "FLOP/s", "bytes": "bytes/s"}
 
 
-def _interval(ratio: Ratio | None) -> str:
-    if ratio is None or ratio.low is None or ratio.high is None:
-        return ""
-    return f"{units.ratio(ratio.low)[:-1]}–{units.ratio(ratio.high)}"
+def interval_text(low: float | None, high: float | None) -> str | None:
+    return None if low is None or high is None else f"{units.ratio(low)[:-1]}–{units.ratio(high)}"
 
 
-def figures(cell: SweepCell, ratio: Ratio | None) -> dict[str, str]:
-    summary, timing = cell.summary, cell.timing
-    uncompiled = " (uncompiled)" if cell.logged_uncompiled else ""
-    return {
-        "median": units.seconds(summary.median if summary else None),
-        "spread (IQR)": units.seconds(summary.iqr if summary else None),
-        "on device": units.seconds(timing.device_time if timing else None),
-        "kernels": units.seconds(timing.kernel_time if timing else None),
-        **{
-            column: units.rate(timing.throughput.get(work) if timing else None, work)
-            for work, column in _RATE_COLUMNS.items()
-        },
-        "peak memory": units.size(cell.total_peak_bytes) + uncompiled,
-        "increase": units.size(cell.peak_bytes),
-        "ratio": units.ratio(ratio.value) if ratio else "",
-        "interval": _interval(ratio),
-        "verdict": ratio.verdict if ratio else "",
-        "problem": units.clip(cell.error or "", 70),
+def _figures(cell: SweepCell, ratio: Ratio | None, pays_after: str | None) -> Record:
+    timing = cell.timing
+    values = timing.to_records()[0] if timing else summary_record(cell.variant, cell.reported)
+    values |= ratio_record(ratio) if ratio else {"ratio": ""}
+    peak = TIMING["total_peak_bytes"].text(cell.total_peak_bytes)
+    values |= {
+        "total_peak_bytes": peak + (" (uncompiled)" if cell.logged_uncompiled else ""),
+        "peak_bytes": cell.peak_bytes,
+        "interval": interval_text(values["ratio_low"], values["ratio_high"]),
+        "error": cell.error,
+        "pays_after": pays_after,
     }
+    return {column.name: values.get(column.name) for column in TIMING.viewed()}
 
 
-def sweep_table(
-    sweep: Sweep, cells: list[SweepCell], title: str | None = None, chosen: Container[str] = ()
+def _sweep_table(
+    sweep: Sweep, cells: list[SweepCell], title: str = "", chosen: Container[str] = ()
 ) -> Table:
     """The `chosen` axes have one value, which the view's heading gives."""
-    rows = []
+    axes = {name: axis_column(name, grid.is_numeric(values)) for name, values in sweep.axes.items()}
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
+    rows = []
     for cell, ratio in zip(cells, ratios_to_first(sweep, cells), strict=True):
-        # The space keeps an axis apart from a column of the same name.
-        row = {f"{n} ": units.label(value) for n, value in cell.point.items() if n not in chosen}
-        row.update({"variant": cell.variant} if len(sweep.variants) > 1 or not sweep.axes else {})
-        rows.append(row | figures(cell, ratio) | {"pays after": pays_after.get(id(cell), "")})
-    labelled = [f"{name} " for name, values in sweep.axes.items() if not grid.is_numeric(values)]
-    return blocks.table(rows, ",".join([*labelled, "variant", "verdict", "problem"]), title)
+        row: dict[object, object] = {axes[n]: v for n, v in cell.point.items() if n not in chosen}
+        if len(sweep.variants) > 1 or not sweep.axes:
+            row["variant"] = cell.variant
+        rows.append(row | _figures(cell, ratio, pays_after.get(id(cell))))
+    return blocks.table(TIMING, rows, title)
 
 
 def _fit_text(sweep: Sweep, finding: Finding) -> str:
@@ -90,35 +83,37 @@ def _why_no_fit(sweep: Sweep, variant: str, where: Point) -> str:
     return f"Every larger {sweep.x} would fit{whose}: memory does not grow with it, or hardly."
 
 
-def finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> str:
+def _finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> FindingText:
     low, high = map(units.label, finding.between)
     name = finding.variant if len(sweep.variants) > 1 else "Time"
+    end = f" ({grid.describe(finding.where)})." if with_place and finding.where else "."
     if finding.kind == "slope":
-        text = f"{name} grows as {sweep.x}^{exponent_text(finding.value)} from {low} to {high}"
-    elif finding.kind == "cliff":
+        power = exponent_text(finding.value)
+        return FindingText(f"{name} grows as {sweep.x}", power, f" from {low} to {high}{end}")
+    if finding.kind == "cliff":
         text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"
     elif finding.kind == "fit":
         text = _fit_text(sweep, finding)
     else:
         near = units.digits(finding.value)
         text = f"{name} overtakes {finding.other} between {sweep.x}={low} and {high}, near {near}"
-    return text + (f" ({grid.describe(finding.where)})." if with_place and finding.where else ".")
+    return FindingText(text + end)
 
 
-def findings(sweep: Sweep, selection: Selection) -> list[str]:
+def findings(sweep: Sweep, selection: Selection) -> list[FindingText]:
     places = grid.slices(sweep, selection.where)
     found = [finding for where in places for finding in findings_at(sweep, where)]
     found.sort(key=lambda finding: finding.kind != "fit")
     listed = found if selection.lists_all_findings else found[:MAX_FINDINGS]
-    lines = [finding_text(sweep, finding, len(places) > 1) for finding in listed]
+    lines = [_finding_text(sweep, finding, len(places) > 1) for finding in listed]
     more = len(found) - len(lines)
     if sweep.fit_bytes:
         answered = {(f.variant, grid.key(f.where)) for f in found if f.kind == "fit"}
         lacking = [
             (v, p) for v in sweep.variants for p in places if (v, grid.key(p)) not in answered
         ]
-        lines += dict.fromkeys(_why_no_fit(sweep, *line) for line in lacking)
-    return [*lines, f"{more:,} more are in .findings."] if more else lines
+        lines += dict.fromkeys(FindingText(_why_no_fit(sweep, *line)) for line in lacking)
+    return [*lines, FindingText(f"{more:,} more are in .findings.")] if more else lines
 
 
 def payoff_sentences(sweep: Sweep, selection: Selection) -> list[str]:
@@ -146,16 +141,16 @@ def sweep_view(sweep: Sweep, selection: Selection) -> View:
     shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
     lead_with_stragglers(sweep, shown)
     found = findings(sweep, selection) if selection.findings else []
-    if lines := found + payoff_sentences(sweep, selection):
+    if lines := [*map(str, found), *payoff_sentences(sweep, selection)]:
         shown.blocks.append(Sentences(lines))
     if sweep.x is None or not cells:
-        shown.blocks.append(sweep_table(sweep, cells))
+        shown.blocks.append(_sweep_table(sweep, cells))
         return shown
     if selection.at is not None:
         here = [cell for cell in cells if cell.point[sweep.x] == selection.at]
-        readout = sweep_table(sweep, here, chosen=named)
+        readout = _sweep_table(sweep, here, chosen=named)
         shown.blocks.append(readout if here else Sentences(["This size is not measured."]))
-    everything = sweep_table(sweep, cells, "All points", named)
+    everything = _sweep_table(sweep, cells, "All points", named)
     shown.blocks.append(
         dataclasses.replace(everything, is_folded=selection.at is not None or len(cells) > 6)
     )

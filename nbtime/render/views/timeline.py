@@ -1,5 +1,6 @@
 """What the timeline says."""
 
+import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Picture, Selection, Table, View
 from nbtime.results import grid
 from nbtime.results.base import Result
+from nbtime.results.columns import SPAN, Column
 from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.timeline import HOST, Interval, Timeline, by_track
@@ -88,7 +90,11 @@ def _longest(timeline: Timeline) -> Table:
     for (name, phase), tracks in groups.items():
         if (name, phase) in longest:
             rows = next(iter(tracks.values()))
-            times = {f"on {track}": units.seconds(s) for track, s in totals[name, phase].items()}
-            first = {"spans": f"{len(rows):,}", "first at": units.seconds(rows[0].start_s)}
-            lines.append({"name": units.clip(name, 60), "phase": phase or "", **first, **times})
-    return blocks.table(lines, "name,phase", "The names with the most time", is_folded=True)
+            times = {_track_column(track): s for track, s in totals[name, phase].items()}
+            first = {"name": name, "phase": phase, "spans": len(rows), "first_at": rows[0].start_s}
+            lines.append(first | times)
+    return blocks.table(SPAN, lines, "The names with the most time", is_folded=True)
+
+
+def _track_column(track: str) -> Column:
+    return dataclasses.replace(SPAN["duration_s"], title=f"on {track}")

@@ -1,50 +1,199 @@
 """What a module tree says."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from nbtime import units
-from nbtime.analysis import folding, headline
+from nbtime.analysis import folding, headline, trimming
+from nbtime.analysis.folding import Branch
+from nbtime.analysis.fusion import Sharing
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
-from nbtime.render.views.blocks import Sentences, Table, View
-from nbtime.render.views.graph_breaks import breaks_fact, breaks_table
-from nbtime.render.views.operators import operators_fold
-from nbtime.render.views.parts import probe_parts
+from nbtime.render.views.blocks import Sentences, Table, Tree, TreeLine, View
+from nbtime.render.views.operators import at_least, operands, operator_name, operators_fold
+from nbtime.render.views.parts import breaks_fact, breaks_table, profiler_parts
 from nbtime.render.views.steps import steps_view
-from nbtime.render.views.tree_lines import Lines
-from nbtime.results.tree import ModuleTree, Row, RowKey
+from nbtime.results.base import Record
+from nbtime.results.columns import TREE
+from nbtime.results.operators import NO_OPERATOR, Operator, Phase
+from nbtime.results.tree import ModuleTree, Row, RowKey, column_reader
+from nbtime.stats import scaling
 
 MAX_RANKED = 20
 #: The lines a tree may fill before its branches stay closed.
 SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
 #: The cells of one output's trees, folded or not. One takes about 65 bytes of a notebook.
 MAX_CELLS = 9_000
+_Cells = dict[str, tuple[str, float | None]]
+_PARAMETER_COLUMNS = ("parameters", "trainable_parameters", "frozen_parameters")
+#: A line's name and bar take as much of a file as so many cells.
+_CELLS_IN_A_NAME = 9
 
 
-def _self_figures(row: Row, lines: Lines) -> dict[str, str]:
-    split = row.backward_self_s is not None
+class _LineWriter:
+    def __init__(self, tree: ModuleTree, exponents: Mapping[RowKey, float] | None = None) -> None:
+        self._tree, self._total, self._exponents = tree, tree.total_s, exponents or {}
+        readers = ((column, self._reader(column.name)) for column in TREE.viewed())
+        hidden = _hidden_columns(tree)
+        self._columns = [
+            (column, read)
+            for column, read in readers
+            if column.name not in hidden
+            if column.name == "total_s" or any(read(row) is not None for row in tree.rows)
+        ]
+        self._sharing = Sharing(tree)
+        self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
+        for operator in [*tree.operators.rows, *tree.operators.gaps] if tree.operators else ():
+            self._operators[operator.row_key].append(operator)
+
+    def share(self, seconds: float | None) -> float | None:
+        return None if seconds is None or not self._total else seconds / self._total
+
+    def _reader(self, name: str) -> Callable[[Row], Any]:
+        if name == "exponent":
+            return lambda row: self._exponents.get(row.key)
+        if name in _PARAMETER_COLUMNS:
+            return lambda row: getattr(row, name) or None
+        # Shares sort by the time, which is known even in a tree whose total is 0.
+        return column_reader(self._tree, "total_s" if name == "share" else name)
+
+    def cells(self, row: Row) -> _Cells:
+        cells: _Cells = {}
+        for column, read in self._columns:
+            value = read(row)
+            text = column.text(self.share(value) if column.name == "share" else value)
+            if column.name == "flops_per_s" and row.flops_partial:
+                text = at_least(text)
+            cells[column.name] = text, None if column.is_words else value
+        return cells
+
+    def _bar(self, row: Row) -> tuple[float, float, float]:
+        is_in_model = row.kind in ("module", "shared") or row.parent is not None
+        if row.kind == "outside" or not (is_in_model or row.backward_s):
+            return 0.0, 0.0, self.share(row.total_s) or 0.0
+        return self.share(row.forward_s) or 0.0, self.share(row.backward_s) or 0.0, 0.0
+
+    def _operator_branches(self, keys: list[RowKey]) -> list[Branch]:
+        alike: dict[tuple[str, str, Phase], list[Operator]] = defaultdict(list)
+        for operator in (operator for key in keys for operator in self._operators.get(key, ())):
+            alike[operator_name(operator), operands(operator), operator.phase].append(operator)
+        branches = []
+        for (name, shapes, phase), operators in alike.items():
+            spent = sum(operator.time_s for operator in operators)
+            row = Row(kind="optimizer" if phase == "optimizer" else "module", total_s=spent)
+            row.calls = sum(operator.calls for operator in operators) or None
+            row.flops = folding.add(operator.flops for operator in operators)
+            row.flops_partial = any(operator.flops_partial for operator in operators)
+            row.forward_s = spent if phase == "forward" else None
+            row.backward_s = spent if phase == "backward" else None
+            branches.append(Branch(name, row, detail=shapes))
+        return sorted(branches, key=lambda branch: -branch.time)
+
+    def _add_operators(self, branch: Branch) -> None:
+        for child in branch.children:
+            self._add_operators(child)
+        operators = self._operator_branches(branch.keys)
+        count = sum(operator.name != NO_OPERATOR for operator in operators)
+        if branch.children and count:
+            name = units.plural(count, "operator")
+            operators = [Branch(name, Row(kind="module"), operators, is_listing=True)]
+        branch.children = [*branch.children, *operators]
+
+    def _line(self, branch: Branch) -> TreeLine:
+        row, name = branch.row, branch.name
+        children = list(map(self._line, branch.children))
+        if branch.is_listing or (branch.detail is not None and row.total_s is None):
+            return TreeLine(name, branch.detail or "", children=children, is_muted=True)
+        if branch.detail is not None:
+            full_name = f"{name} · {branch.detail}"
+            return TreeLine(
+                name, branch.detail, self.cells(row), self._bar(row), full_name=full_name
+            )
+        cells = self.cells(row)
+        fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
+        if len(fitted) > 1:
+            mean = scaling.mean_exponent(fitted)
+            cells["exponent"] = TREE["exponent"].text(mean), mean
+        if row.total_s is None:
+            cells = {name: cell for name, cell in cells.items() if name in _PARAMETER_COLUMNS}
+        path = (" + ".join(row.owners) or row.name) if len(branch.keys) == 1 else branch.name
+        shared = self._sharing.seconds(branch.keys)
+        details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]
+        return TreeLine(
+            name=branch.name,
+            detail=", ".join(filter(None, details)),
+            cells=cells,
+            bar=self._bar(row),
+            children=children,
+            is_open=branch.is_open,
+            is_muted=row.total_s is None,
+            full_name=" · ".join(filter(None, (path, row.type))),
+        )
+
+    def tree(self, height: int, max_cells: int, unfolds: bool) -> Tree:
+        """Open as far as `height` lines allow, and with about so many cells in all."""
+        top = folding.fold(self._tree, height, unfolds)
+        for branch in top if self._operators else ():
+            self._add_operators(branch)
+        if not unfolds:
+            for branch, _ in folding.walk(top):
+                # One child stays, to show that a closed branch has some.
+                if not branch.is_open:
+                    branch.children = [Branch("", Row(kind="module"))] if branch.children else []
+        left_out = ""
+        if count := trimming.trim(top, max_cells // (len(self._columns) + _CELLS_IN_A_NAME)):
+            listing = ".operators.to_dataframe()" if self._operators else ""
+            calls = f".to_dataframe() and {listing} have" if listing else ".to_dataframe() has"
+            left_out = trimming.left_out(count, calls)
+        columns = [column for column, _ in self._columns]
+        return Tree(columns, list(map(self._line, top)), left_out=left_out)
+
+
+def _detail(branch: Branch) -> str:
+    row = branch.row
+    count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
+    if row.kind == "region":
+        calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
+        return f"{count}region" + (f", spans {units.seconds(row.enclosed_s)}" if calls_more else "")
+    if row.kind == "shared":
+        return f"{count}shared" if branch.keys else ""
+    if row.enclosed_s:
+        return f"{row.type or 'phase'}, spans {units.seconds(row.enclosed_s)}"
+    status = f", {row.status}" if row.status not in (None, "container") else ""
+    return f"{count}{row.type or ''}{status}"
+
+
+def _hidden_columns(tree: ModuleTree) -> set[str]:
+    """The columns that would repeat others."""
+    is_split = tree.allocations and any(row.trainable_parameters is not None for row in tree.rows)
+    hidden = {"parameters"} if is_split else {"trainable_parameters", "frozen_parameters"}
+    has_backward = any(row.backward_s is not None for row in tree.rows)
+    return hidden if has_backward else hidden | {"forward_s"}
+
+
+def _self_figures(row: Row, lines: _LineWriter) -> Record:
     return {
-        "self time": units.seconds(row.self_s),
-        "share": units.percent(lines.share(row.self_s)),
-        "forward": units.seconds(row.forward_self_s) if split else units.UNKNOWN,
-        "backward": units.seconds(row.backward_self_s),
-        "calls": units.count(row.calls),
+        "self_time": row.self_s,
+        "share": lines.share(row.self_s),
+        "forward_self_s": None if row.backward_self_s is None else row.forward_self_s,
+        "backward_self_s": row.backward_self_s,
+        "calls": row.calls,
     }
 
 
-def _rankings(tree: ModuleTree, lines: Lines) -> list[Table]:
+def _rankings(tree: ModuleTree, lines: _LineWriter) -> list[Table]:
     kinds = [
-        {"type": folding.type_name(row), "modules": f"{count:,}", **_self_figures(row, lines)}
+        {"type": folding.type_name(row), "modules": count, **_self_figures(row, lines)}
         for row, count in folding.by_type(tree)
     ]
     ranked = folding.by_self_time(tree)
     rows = [
-        {"module": r.name, "type": r.type or "", **_self_figures(r, lines)}
-        for r in ranked[:MAX_RANKED]
+        {"module": r.name, "type": r.type, **_self_figures(r, lines)} for r in ranked[:MAX_RANKED]
     ]
-    by_self = blocks.table(rows, "module,type", "By self time", is_folded=True)
+    by_self = blocks.table(TREE, rows, "By self time", is_folded=True)
     by_self.more = len(ranked) - len(rows)
-    return [blocks.table(kinds, "type", "By module type", MAX_RANKED, is_folded=True), by_self]
+    return [blocks.table(TREE, kinds, "By module type", MAX_RANKED, is_folded=True), by_self]
 
 
 def _accumulated_facts(tree: ModuleTree) -> list[str]:
@@ -60,7 +209,7 @@ def tree_view(
     tree: ModuleTree, as_text: bool, fitted: Mapping[RowKey, float] | None = None, among: int = 1
 ) -> View:
     """`among` is the number of trees that share the output's height."""
-    lines = Lines(tree, fitted)
+    lines = _LineWriter(tree, fitted)
     height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
     models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
     facts = blocks.conditions(tree)
@@ -91,7 +240,7 @@ def tree_view(
         shown.notes += tree.operators.notes
     if tree.steps:
         shown.blocks.append(steps_view(tree, with_plot=fitted is None))
-    shown.blocks += probe_parts(tree)
+    shown.blocks += profiler_parts(tree)
     if tree.allocations:
         shown.blocks.append(allocations_view(tree.allocations, True, fitted is None))
     return shown

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from nbtime.notes import Code, code_of, leads
 from nbtime.render.export.latex import latex_text
 from nbtime.render.export.latex.latex_text import clean, escaped, width
-from nbtime.render.tables import page_fitting, printed
-from nbtime.render.tables.page_fitting import TablePart
-from nbtime.render.tables.printed import Column, Printed
+from nbtime.render.tables import page_fitting
+from nbtime.render.views import blocks
+from nbtime.render.views.blocks import FindingText, Table, TableColumn
 
 #: The text width of the standard article, at any of its sizes, in the em of its \small type.
 ARTICLE_EM = 35.5
 EM_PER_INCH = 7.8
 #: The lines that fit on any page. A table with more is set so that it can break.
 PAGE_LINES = 34
-#: A remark's words may break if they are longer than this, in em.
+#: The footer's words may break if they are longer than this, in em.
 LONGEST_WORD = 12.0
 #: By this many em a wrapped cell's later lines differ from a new row.
 HANG = 0.7
@@ -53,14 +53,14 @@ def _decimals(cell: str) -> str | None:
     return figure and re.sub(r"\d", "0", figure[1] or "")
 
 
-def _pads(column: Column) -> list[str]:
+def _pads(column: TableColumn) -> list[str]:
     """What each figure lacks for the decimal points to line up."""
     decimals = [None if column.is_words or column.is_key else _decimals(c) for c in column.cells]
     longest = max(filter(None, decimals), key=len, default="")
     return ["" if own is None else longest[len(own) :] for own in decimals]
 
 
-def _padded(column: Column) -> Column:
+def _padded(column: TableColumn) -> TableColumn:
     """Its padding follows a tab, which no clean text holds."""
     cells = [clean(cell) for cell in column.cells]
     pads = _pads(dataclasses.replace(column, cells=cells))
@@ -80,43 +80,48 @@ def _cell(cell: str, room: float) -> str:
     )
 
 
-def _head(part: TablePart) -> list[str]:
+def _head(part: list[TableColumn]) -> list[str]:
     lines = [r"\toprule"]
-    if any(column.group for column in part.columns):
+    if any(column.group for column in part):
         cells, rules = [], ""
-        for group, start, end in part.groups():
-            text = _boxed(group, part.span(start, end), r"\centering", "b")
+        for group, start, end in page_fitting.groups(part):
+            text = _boxed(group, page_fitting.span(part[start:end]), r"\centering", "b")
             cells.append(
-                rf"\multicolumn{{{end - start}}}{{c{'@{}' * (end == len(part.columns))}}}{{{text}}}"
+                rf"\multicolumn{{{end - start}}}{{c{'@{}' * (end == len(part))}}}{{{text}}}"
             )
-            trim = "l" if end == len(part.columns) else "lr"
+            trim = "l" if end == len(part) else "lr"
             rules += rf"\cmidrule({trim}){{{start + 1}-{end}}}" if group else ""
         lines.append(" & ".join(cells) + rf" \\ {rules}")
     headings = (
-        _boxed(column.heading, room, r"\raggedright" if column.is_words else r"\raggedleft", "b")
-        for column, room in zip(part.columns, part.widths, strict=True)
+        _boxed(
+            column.heading,
+            column.width,
+            r"\raggedright" if column.is_words else r"\raggedleft",
+            "b",
+        )
+        for column in part
     )
     return [*lines, " & ".join(headings) + r" \\", r"\midrule"]
 
 
-def _row(cells: Sequence[str], part: TablePart) -> str:
-    return " & ".join(map(_cell, cells, part.widths))
+def _row(cells: Sequence[str], part: list[TableColumn]) -> str:
+    return " & ".join(map(_cell, cells, [column.width for column in part]))
 
 
-def _height(cells: Sequence[str], part: TablePart) -> int:
-    pairs = zip(cells, part.widths, strict=True)
+def _height(cells: Sequence[str], part: list[TableColumn]) -> int:
+    pairs = zip(cells, [column.width for column in part], strict=True)
     wrapped = (
         (cell, room - HANG) for cell, room in pairs if _measure(cell) > room + page_fitting.ROUNDING
     )
     return max((len(page_fitting.wrap(cell, room, _measure)) for cell, room in wrapped), default=1)
 
 
-def _pages(part: TablePart) -> list[list[str]]:
+def _pages(part: list[TableColumn]) -> list[list[str]]:
     """The rows, in runs that each fit on a page."""
-    room = PAGE_LINES - _height([column.heading for column in part.columns], part)
+    room = PAGE_LINES - _height([column.heading for column in part], part)
     pages: list[list[str]] = [[]]
     used = 0
-    for cells in zip(*(column.cells for column in part.columns), strict=True):
+    for cells in blocks.rows_of(part):
         used += (height := _height(cells, part))
         if used > room and pages[-1]:
             pages.append([])
@@ -125,15 +130,15 @@ def _pages(part: TablePart) -> list[list[str]]:
     return pages
 
 
-def _tabular(part: TablePart, pages: list[list[str]]) -> Iterator[str]:
-    layout = "@{}" + "".join("l" if column.is_words else "r" for column in part.columns) + "@{}"
+def _tabular(part: list[TableColumn], pages: list[list[str]]) -> Iterator[str]:
+    layout = "@{}" + "".join("l" if column.is_words else "r" for column in part) + "@{}"
     begin = rf"\begin{{tabular}}{{{layout}}}"
     if len(pages) == 1:
         yield from (_OPEN + "%", begin, *_head(part), *pages[0], r"\bottomrule")
         yield from (r"\end{tabular}%", _CLOSE)
         return
     # The row that is killed gives the header its widths on the first run.
-    widest = _row([max(column.cells, key=_measure) for column in part.columns], part)
+    widest = _row([max(column.cells, key=_measure) for column in part], part)
     yield from (r"\def\nbtimehead{%", *_head(part), "}%")
     yield rf"\def\nbtimebegin{{{_OPEN}{begin}\nbtimehead}}%"
     yield rf"\def\nbtimeend{{\bottomrule\end{{tabular}}{_CLOSE}}}%"
@@ -152,19 +157,19 @@ def _paragraph(text: str) -> str:
     return _breakable(clean(text), LONGEST_WORD) + r"\par"
 
 
-def _finding(text: str) -> str:
-    if not (found := re.fullmatch(r"(.*)\^(-?[\d.]+)( from .*)", clean(text))):
-        return _paragraph(text)
-    before, power, after = found.groups()
-    return rf"{_breakable(before, LONGEST_WORD)}$^{{{power}}}${_breakable(after, LONGEST_WORD)}\par"
+def _finding(finding: FindingText) -> str:
+    if not finding.exponent:
+        return _paragraph(str(finding))
+    before, after = (_breakable(t, LONGEST_WORD) for t in (clean(finding.before), finding.after))
+    return rf"{before}$^{{{finding.exponent}}}${after}\par"
 
 
 def _is_printed(note: str) -> bool:
     return leads(note) or code_of(note) in _PRINTED
 
 
-def _left_out(table: Printed, parts: list[TablePart]) -> list[str]:
-    kept = {(column.rank, column.spare) for part in parts for column in part.columns}
+def _left_out(table: Table, parts: list[list[TableColumn]]) -> list[str]:
+    kept = {(column.rank, column.spare) for part in parts for column in part}
     left_out = (c for c in table.columns if (c.rank, c.spare) not in kept)
     names = dict.fromkeys(column.group or column.heading for column in left_out)
     return (
@@ -174,17 +179,17 @@ def _left_out(table: Printed, parts: list[TablePart]) -> list[str]:
     )
 
 
-def to_latex(table: Printed, inches: float | None = None) -> str:
+def to_latex(table: Table, inches: float | None = None) -> str:
     """`inches` is the width of the line, where that is not an article's."""
     room = ARTICLE_EM if inches is None else inches * EM_PER_INCH
     parts = page_fitting.fit(list(map(_padded, table.columns)), room, _measure)
     paged = [(part, _pages(part)) for part in parts]
     body = [_paragraph(table.title) + r"\nobreak\smallskip"] if table.title else []
     body += [line for part, pages in paged for line in _tabular(part, pages)]
-    legend = printed.legend([column for part in parts for column in part.columns])
-    remarks = [*map(_paragraph, [*filter(_is_printed, table.notes), *legend])]
-    remarks += [*map(_finding, table.findings), *map(_paragraph, filter(None, [table.conditions]))]
-    body += [r"\footnotesize", *remarks] if remarks else []
+    legend = blocks.legend([column for part in parts for column in part])
+    footer = [*map(_paragraph, [*filter(_is_printed, table.notes), *legend])]
+    footer += [*map(_finding, table.findings), *map(_paragraph, filter(None, [table.caption]))]
+    body += [r"\footnotesize", *footer] if footer else []
     needs = r"Needs \usepackage{booktabs}. With graphicx it shrinks to fit a narrower line."
     if any(len(pages) > 1 for _, pages in paged):
         needs += " With longtable it fills each page."

@@ -1,18 +1,17 @@
 """A report's sections, set on paper."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import matplotlib
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-from nbtime.render.export import figure_files
 from nbtime.render.export.pdf import pdf_writer
 from nbtime.render.export.pdf.pdf_writer import FAINT_INK, PdfWriter, Style
 from nbtime.render.export.sections import Section
 from nbtime.render.plots import figures
-from nbtime.render.tables.printed import Column
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import (
     Outline,
@@ -20,12 +19,13 @@ from nbtime.render.views.blocks import (
     Sentences,
     Source,
     Table,
+    TableColumn,
     Tree,
-    TreeLine,
     View,
 )
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
+from nbtime.results.columns import LINE, OPERATOR, TREE, Column
 
 TEXT_POINTS, TABLE_POINTS = 8.5, 7.0
 MAX_FIGURE_INCHES = 7.0
@@ -44,53 +44,43 @@ def _next_figure(page: PdfWriter, result: Result, selection: Selection) -> Figur
     return figure
 
 
-def _columns(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], words: frozenset[str], keys: int = 1
-) -> list[Column]:
-    return [
-        Column(heading.strip(), [row[i] for row in rows], heading in words, is_key=i < keys)
-        for i, heading in enumerate(headings)
-    ]
+def _columns(specs: Sequence[Column], rows: Sequence[Sequence[str]]) -> list[TableColumn]:
+    return [TableColumn.of(spec, [row[i] for row in rows]) for i, spec in enumerate(specs)]
 
 
-def _table_columns(table: Table) -> list[Column]:
-    """A sweep's axes, whose names end in a space, say with its variant which row is which."""
-    keys = sum(column.endswith(" ") or column == "variant" for column in table.columns)
-    return _columns(table.columns, table.rows, table.words, max(keys, 1))
+def _table(page: PdfWriter, columns: list[TableColumn]) -> None:
+    """Writes a table whose rows are identified by their axes and variant, or the first column."""
+    keys = sum(column.spec.is_axis or column.spec.name == "variant" for column in columns)
+    keyed = [replace(column, is_key=i < max(keys, 1)) for i, column in enumerate(columns)]
+    page.table(keyed, TABLE_POINTS)
 
 
-def _tree_columns(tree: Tree) -> list[Column]:
-    def rows(lines: Sequence[TreeLine], level: int) -> Iterator[list[str]]:
-        for line in lines:
-            folded = " ▸" if line.children and not line.is_open else ""
-            cells = (line.cells.get(column, ("",))[0] for column in tree.columns)
-            yield [INDENT * level + line.name + folded, line.detail, *cells]
-            if line.is_open:
-                yield from rows(line.children, level + 1)
-
-    words = frozenset({"module", "type", "output"})
-    return _columns(["module", "type", *tree.columns], list(rows(tree.lines, 0)), words)
-
-
-def _outline_columns(outline: Outline) -> list[Column]:
+def _tree_columns(tree: Tree) -> list[TableColumn]:
     rows = []
-    for entry in outline.entries:
-        shown = entry.parts[: entry.parts_in_text]
-        for indent, one in [("", entry), *((INDENT, part) for part in shown)]:
+    for line, level in blocks.walk(tree.lines):
+        folded = " ▸" if line.children and not line.is_open else ""
+        rows.append([INDENT * level + line.name + folded, line.detail, *line.texts(tree.columns)])
+    return _columns([TREE["module"], TREE["type"], *tree.columns], rows)
+
+
+def _outline_columns(outline: Outline) -> list[TableColumn]:
+    rows = []
+    for line, shown, hidden in outline.in_text():
+        for indent, one in [("", line), *((INDENT, part) for part in shown)]:
             label = " · ".join(filter(None, (one.name, one.detail)))
-            rows.append([indent + label, *(one.cells.get(name, "") for name in outline.columns)])
-        if shown and (hidden := entry.more + len(entry.parts) - len(shown)):
+            rows.append([indent + label, *one.texts(outline.columns)])
+        if hidden:
             rows.append([f"{INDENT}and {hidden:,} more", *("" for _ in outline.columns)])
-    return _columns([outline.heading, *outline.columns], rows, outline.words | {outline.heading})
+    return _columns([replace(OPERATOR["op"], title=outline.heading), *outline.columns], rows)
 
 
-def _passage_columns(source: Source, passage: blocks.Passage) -> list[Column]:
+def _passage_columns(source: Source, passage: blocks.Passage) -> list[TableColumn]:
     rows = []
     for line in passage.lines:
         code = line.code.lstrip(" ")
         indented = "\u00a0" * (len(line.code) - len(code)) + code
         rows.append([str(line.number or ""), indented, *(line.cells or [""] * len(source.columns))])
-    return _columns(["line", "code", *source.columns], rows, frozenset({"code"}))
+    return _columns([LINE["line"], LINE["code"], *source.columns], rows)
 
 
 def _heading(page: PdfWriter, text: str | None, points: float) -> None:
@@ -119,19 +109,19 @@ def _block(page: PdfWriter, block: object) -> None:
             page.skip(4)
         case Table() if block.rows:
             _heading(page, block.title, TEXT_POINTS)
-            page.table(_table_columns(block), TABLE_POINTS)
+            _table(page, block.columns)
             _aside(page, f"and {block.more:,} more" if block.more else "")
-        case Outline() if block.entries:
+        case Outline() if block.lines:
             _heading(page, block.title, TEXT_POINTS)
-            page.table(_outline_columns(block), TABLE_POINTS)
+            _table(page, _outline_columns(block))
             _aside(page, f"and {block.more:,} more" if block.more else "")
         case Tree() if block.lines:
-            page.table(_tree_columns(block), TABLE_POINTS)
+            _table(page, _tree_columns(block))
             _aside(page, block.left_out)
         case Source():
             for passage in block.passages:
                 _heading(page, f"{passage.name}  {passage.detail}", TEXT_POINTS - 1)
-                page.table(_passage_columns(block, passage), TABLE_POINTS)
+                _table(page, _passage_columns(block, passage))
             _aside(page, block.left_out)
 
 
@@ -173,7 +163,7 @@ def _section(page: PdfWriter, section: Section) -> None:
 def document(sections: Sequence[Section], title: str) -> bytes:
     file = io.BytesIO()
     with (
-        matplotlib.rc_context(figure_files.REAL_TEXT),
+        matplotlib.rc_context(figures.REAL_TEXT),
         PdfPages(file, metadata={"Title": title}) as pdf,
     ):
         page = PdfWriter(pdf, title)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from matplotlib import colors, font_manager, rcParams
@@ -15,7 +15,7 @@ from matplotlib.transforms import Bbox, IdentityTransform
 
 from nbtime import units
 from nbtime.render.tables import page_fitting
-from nbtime.render.tables.printed import Column
+from nbtime.render.views.blocks import TableColumn, rows_of
 
 WIDTH, HEIGHT, MARGIN, TOP = 595.0, 842.0, 52.0, 68.0
 LINE_WIDTH, BOTTOM = WIDTH - 2 * MARGIN, HEIGHT - 58
@@ -148,12 +148,13 @@ class PdfWriter:
             self._put(_Cell([line], MARGIN + indent, 0, 0), self._down, style)
             self._down += step
 
-    def table(self, columns: Sequence[Column], points: float) -> None:
+    def table(self, columns: Sequence[TableColumn], points: float) -> None:
         """The header repeats on each page, and columns that do not fit follow below."""
         plain, bold = Style(points), Style(points, bold=True)
-        for column in columns:
-            column.heading = bold.drawable(column.heading)
-            column.cells = list(map(plain.drawable, column.cells))
+        columns = [
+            replace(c, heading=bold.drawable(c.heading), cells=list(map(plain.drawable, c.cells)))
+            for c in columns
+        ]
         headings = {text for c in columns for text in (c.heading, *c.heading.split(" "))}
 
         def measure(text: str) -> float:
@@ -163,13 +164,14 @@ class PdfWriter:
             self._part(part, plain, bold)
             self.skip(points)
 
-    def _part(self, part: page_fitting.TablePart, plain: Style, bold: Style) -> None:
+    def _part(self, part: list[TableColumn], plain: Style, bold: Style) -> None:
         em, step = plain.points, LEADING * plain.points
-        width = (part.span(0, len(part.columns)) + page_fitting.GAP) * em
+        width = (page_fitting.span(part) + page_fitting.GAP) * em
 
         def cells(texts: Sequence[str], style: Style) -> list[_Cell]:
             made, left = [], MARGIN + page_fitting.GAP * em / 2
-            for text, column, room in zip(texts, part.columns, part.widths, strict=True):
+            for text, column in zip(texts, part, strict=True):
+                room = column.width
                 made.append(
                     _Cell(style.wrap(text, room * em), left, room * em, not column.is_words)
                 )
@@ -179,7 +181,7 @@ class PdfWriter:
         def height(row: list[_Cell]) -> float:
             return step * max(len(cell.lines) for cell in row)
 
-        head = cells([column.heading for column in part.columns], bold)
+        head = cells([column.heading for column in part], bold)
 
         def put_head() -> None:
             self._down += height(head)
@@ -188,7 +190,7 @@ class PdfWriter:
             self._box(MARGIN, width, 0.6, RULE)
             self._down += 1
 
-        rows = [cells(row, plain) for row in zip(*(c.cells for c in part.columns), strict=True)]
+        rows = [cells(row, plain) for row in rows_of(part)]
         self.make_room(min(sum(map(height, [head, *rows[:3]])) + 1, HEIGHT / 3))
         put_head()
         for number, row in enumerate(rows):

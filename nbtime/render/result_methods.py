@@ -1,19 +1,29 @@
-"""The arguments of `save` and `plot`, checked and applied to a result."""
+"""What a result's `plot`, `save` and reprs call: the only module here that `results` imports.
+
+Each function imports its renderer itself, so that printing a result does not load matplotlib.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtime import units
+from nbtime.analysis.folding import change_levels
 from nbtime.errors import UsageError
 from nbtime.options import Options
 from nbtime.render.views.blocks import Selection
 from nbtime.results import slices
-from nbtime.results.base import Result
-from nbtime.results.comparison import Change, Comparison
+from nbtime.results.base import PathLike, Result
+from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
-from nbtime.results.tree import ModuleTree, RowKey
+from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MIN_INCHES, MAX_INCHES = 1.5, 30
 
@@ -41,18 +51,6 @@ def _columns(columns: object) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f"columns must be a list of one or more names, not {columns!r}.")
     return tuple(dict.fromkeys(map(str, names)))
-
-
-def levels_of(tree: ModuleTree) -> dict[RowKey | None, int]:
-    levels: dict[RowKey | None, int] = {None: -1}
-    for row in tree.rows:
-        levels[row.key] = levels[row.parent_key] + 1
-    return levels
-
-
-def change_levels(before: ModuleTree, after: ModuleTree, changes: Iterable[Change]) -> list[int]:
-    levels: dict[Any, int] = levels_of(before) | levels_of(after)
-    return [levels.get((change.key["model"], change.key["path"]), 0) for change in changes]
 
 
 def _to_depth(result: Result, depth: int) -> Result:
@@ -88,7 +86,7 @@ def _within(result: Result, where: object) -> Result:
     raise UsageError(f"where chooses a slice of a sweep; this is a {type(result).__name__}.")
 
 
-def chosen(
+def _chosen(
     result: Result,
     *,
     kind: str | None,
@@ -115,3 +113,29 @@ def chosen(
         columns=None if columns is None else _columns(columns),
         size=None if size is None else _size(size),
     )
+
+
+def plot(result: Result, ax: Axes | None, **choices: Any) -> Figure:
+    from nbtime.render.plots import figures
+
+    part, selection = _chosen(result, **choices)
+    return figures.plot(part, ax, selection)
+
+
+def save(result: Result, path: PathLike, caption: bool, **choices: Any) -> None:
+    from nbtime.render.export import save
+
+    part, selection = _chosen(result, **choices)
+    save.save(part, path, selection, caption)
+
+
+def as_text(result: Result) -> str:
+    from nbtime.render import text
+
+    return text.render(result)
+
+
+def as_html(result: Result) -> str:
+    from nbtime.render import html
+
+    return html.render(result)
