@@ -1,4 +1,4 @@
-"""Notes: sentences for the reader, each with a code that programs go by instead of its wording."""
+"""Notes: sentences for the user, each with a code that programs use instead of its wording."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Code(enum.Enum):
     BETWEEN_GRAPHS = "between-graphs"
     SHARED_KERNELS = "shared-kernels"
 
-    # Probes.
+    # Profilers.
     SHARED_RUN = "shared-run"
     PROBES_SKIPPED = "probes-skipped"
     GENERATED_KERNELS = "generated-kernels"

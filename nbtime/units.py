@@ -1,4 +1,4 @@
-"""Numbers in words people read: three digits and a unit. Unknown values become a dash."""
+"""Formats numbers for people, with three digits and a unit. Unknown values become a dash."""
 
 import math
 import numbers
@@ -67,7 +67,7 @@ def size(nbytes: float | None) -> str:
 
 
 def round_size(nbytes: int) -> str:
-    """In decimal units where it is a round number of those, as a user's `16GB` is."""
+    """A size in decimal units if it is a round number of those, as a user's `16GB` is."""
     for unit, name in ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
         if nbytes >= unit and nbytes % max(unit // 100, 1000) == 0:
             return f"{nbytes / unit:g} {name}"
@@ -75,7 +75,7 @@ def round_size(nbytes: int) -> str:
 
 
 def count(value: float | None) -> str:
-    """Exact below 10,000, and with k, M, G or T above."""
+    """A count: exact below 10,000, and with k, M, G or T above."""
     if value is None:
         return UNKNOWN
     if value < 10_000:
@@ -112,7 +112,7 @@ def shape(sizes: Iterable[object]) -> str:
 
 
 def label(value: object) -> str:
-    """An axis value."""
+    """An axis value as text."""
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
@@ -141,5 +141,5 @@ def cut(text: str, width: int) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
+    """The text on one line, without control characters that a terminal would interpret."""
     return _CONTROLS.sub(" ", text)

@@ -112,7 +112,7 @@ def _verdict_notes(comparison: Comparison) -> Iterator[Note]:
 
 @dataclass(frozen=True)
 class _Judge:
-    """Gives verdicts on the figures of two results, and none that their machines could explain."""
+    """Gives verdicts on two results' times, except those that their machines could explain."""
 
     margin: float | None
     before: Result
@@ -219,7 +219,7 @@ def _hidden_rows(tree: ModuleTree) -> dict[RowKey, float]:
 
 
 def _common_drift(pairs: list[tuple[_Timed, _Timed]], after: ModuleTree) -> float:
-    """The change that most leaves share, which may be the machine's doing."""
+    """The change that most leaves share, which the machine may have caused."""
     parents = {row.parent_key for row in after.rows if row.total_s is not None}
     ratios = [
         new.own / old.own
@@ -255,7 +255,9 @@ def _identity(row: Row) -> dict[str, Value | None]:
 
 
 def _times(old: _Timed, new: _Timed, margin: float | None) -> tuple[float, float]:
-    """A margin is held against medians, since a decorated model's means include its warm-up.
+    """A row's times before and after: its medians if there is a margin, and else its totals.
+
+    A decorated model's means include its warm-up, so a margin applies to medians.
 
     A method's runs leave out the modules that it calls, and a rare row's median is 0.
     """
@@ -304,7 +306,7 @@ def _traced_runs(tree: ModuleTree) -> list[float]:
 
 
 def _whole_change(before: ModuleTree, after: ModuleTree, margin: float) -> Change:
-    """Untraced where there are such runs, since the cost of tracing dilutes a slowdown."""
+    """The change of the whole tree, from untraced runs if possible: tracing dilutes a slowdown."""
     trees = (before, after)
     is_untraced = all(len(tree.untraced_samples) >= verdicts.FEW_RUNS for tree in trees)
     old, new = (summarize(t.untraced_samples if is_untraced else _traced_runs(t)) for t in trees)

@@ -26,7 +26,7 @@ HEAVY_TRACING, RUNS_TO_JUDGE_TRACING = 0.15, 5
 
 
 def _cause(result: Result) -> str:
-    """Of samples that differ."""
+    """A sentence on why the samples may differ."""
     waited = result.environment.get("cpu_wait")
     if not units.is_number(waited):
         return "Other programs may be running, or the calls differ."
@@ -229,7 +229,7 @@ _DIAGNOSES: dict[type[Result], list[Callable[[Any], Iterator[Note]]]] = {
 
 
 def diagnose(result: Result) -> list[Note]:
-    """What the result's own figures show."""
+    """The notes that follow from the result's own figures."""
     return [note for look in _DIAGNOSES.get(type(result), ()) for note in look(result)]
 
 

@@ -83,7 +83,7 @@ def total_samples(rows: Sequence[Row]) -> dict[RowKey, list[float]]:
 
 
 def merge(rows: Sequence[Row]) -> Row:
-    """Several rows as one."""
+    """The sum of several rows, as one row."""
     columns = zip(_SUMMED, zip(*map(attrgetter(*_SUMMED), rows), strict=True), strict=True)
     sums: dict[str, Any] = {name: _add_column(column) for name, column in columns}
     if any(row.parameters is None for row in rows):
@@ -98,7 +98,7 @@ def merge(rows: Sequence[Row]) -> Row:
 
 
 def type_name(row: Row) -> str:
-    """What like rows have in common."""
+    """The name under which rows of one type are added up."""
     return row.name if row.kind == "phase" else row.type or row.name
 
 
@@ -149,7 +149,7 @@ def within_noise(first: Row, second: Row) -> bool:
     if min(len(first.self_samples), len(second.self_samples)) < 2:
         return False
     close = (second.self_s or 0.0) > 0.98 * (first.self_s or 0.0)
-    # The bands are put round the rows' own times, which a rare step lifts far above the medians.
+    # The bands are put around the rows' own times, which a rare step lifts far above the medians.
     # The runs without that step are no noise.
     ours, theirs = (
         summarize([s for s in row.self_samples if s] or [0.0]) for row in (first, second)
@@ -265,7 +265,7 @@ class _Grouper:
 
 
 def _top_order(branch: Branch) -> tuple[int, float]:
-    """Models as they came, then the other rows by their time, and last what is outside them."""
+    """Sort key: models in their order, then other rows by time, and last the outside row."""
     rank = {"module": 0, "outside": 2}.get(branch.row.kind, 1)
     return rank, -branch.time if rank == 1 else 0.0
 

@@ -24,7 +24,7 @@ MAX_SAMPLES, MIN_RUNS = 1_500_000, 5
 
 
 def _thinned_tree(tree: ModuleTree, runs: int) -> ModuleTree:
-    """Evenly spaced runs. The rows' times and spreads are those of all the runs."""
+    """The tree with only `runs` evenly spaced samples. Times and spreads stay those of all runs."""
     count = max((len(row.self_samples) for row in tree.rows), default=0)
     if count <= runs:
         return tree
@@ -93,7 +93,7 @@ def _ranks_text(numbers: Sequence[int]) -> str:
 
 
 def _shared_notes(by_rank: Mapping[int, Sweep | TreeSweep]) -> Iterator[Note]:
-    """One for each code and topic, in the words of the first rank that has it."""
+    """The ranks' notes, one for each code and topic, worded as on the first rank that has it."""
     groups: dict[tuple[Code, str, int], dict[int, str]] = defaultdict(dict)
     for rank, sweep in by_rank.items():
         seen: list[tuple[Code, str]] = []
@@ -195,7 +195,7 @@ def _verdicts(sweep: Sweep | TreeSweep) -> Iterator[Note]:
 
 
 def join(by_rank: Mapping[int, Sweep | TreeSweep]) -> Sweep | TreeSweep:
-    """The rank is the last axis, so a sweep keeps its x."""
+    """Joins the ranks' sweeps. The rank is the last axis, so a sweep keeps its x."""
     _check_alike(by_rank)
     sweeps = list(by_rank.values())
     first = sweeps[0]

@@ -29,7 +29,7 @@ _REMEDIES = {
 
 
 def _span(row: Row) -> float:
-    """A phase counts with the regions in it, which have rows of their own."""
+    """A row's time. A phase's includes the regions in it, which have rows of their own."""
     return row.enclosed_s or row.total_s or 0.0
 
 

@@ -29,7 +29,7 @@ def _without_parameters(name: str) -> str:
 
 
 def short(name: str) -> str:
-    """Without a kernel's return type, namespaces, template arguments and parameters."""
+    """The name without a kernel's return type, namespaces, template arguments and parameters."""
     return _parts(name)[0]
 
 

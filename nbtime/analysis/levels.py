@@ -1,4 +1,4 @@
-"""A log's totals in the short form from which a sweep finds the largest size that fits."""
+"""Condenses an allocation log to the totals from which `fit` predicts the largest size."""
 
 from collections import defaultdict
 

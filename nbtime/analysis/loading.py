@@ -1,4 +1,4 @@
-"""Opening a saved result, with the diagnoses of today's release."""
+"""Loads a saved result, and adds the current release's diagnoses."""
 
 from nbtime.analysis import diagnosis
 from nbtime.errors import UsageError
@@ -38,10 +38,10 @@ def diagnose_throughout(result: Result) -> None:
         diagnose_throughout(result.before)
         diagnose_throughout(result.after)
     elif isinstance(result, Sweep | TreeSweep):
-        remarks = NoteMerger(name_variants=len(result.variants) > 1)
+        merger = NoteMerger(name_variants=len(result.variants) > 1)
         for cell in result.cells:
             for note in diagnosis.add_to(cell.result) if cell.result else ():
-                remarks.add(cell.variant, cell.point, note)
-        result.notes += remarks.notes()
+                merger.add(cell.variant, cell.point, note)
+        result.notes += merger.notes()
     else:
         diagnosis.add_to(result)

@@ -76,7 +76,7 @@ def _align(old: Sequence[_Node], new: Sequence[_Node]) -> Iterator[tuple[_Node, 
         return
     anchors = list(_likeliest(old, new))
     if len(old) == len(new):
-        # Replacing a member in place is a simpler account than one that shifts its neighbours.
+        # Replacing a member in place is a simpler explanation than one that shifts its neighbours.
         replaced = sum(a.row.type != b.row.type for a, b in zip(old, new, strict=True))
         if replaced <= len(old) - len(anchors):
             yield from zip(old, new, strict=True)

@@ -1,4 +1,4 @@
-"""What must be said of an operator table's FLOPs and ceilings."""
+"""Notes on an operator table's FLOP counts and ceilings."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from nbtime.results.tree import ModuleTree
 
 
 def add_to(table: OpTable) -> None:
-    """In place of any earlier ones, since a sweep's table grows."""
+    """Adds the notes to the table, replacing earlier ones, since a sweep's table grows."""
     others = [n for n in table.notes if code_of(n) not in (Code.PARTIAL_FLOPS, Code.ROOFLINE)]
     table.notes = [*others, *_notes(table)]
 

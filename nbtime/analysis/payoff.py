@@ -22,7 +22,10 @@ class Payoff:
 
     @property
     def calls(self) -> int | None:
-        """To two digits, since both figures are rough. None unless it is known to pay."""
+        """The calls after which compiling pays, or None unless it is known to.
+
+        It has two digits, since both inputs are rough.
+        """
         if self.verdict != "faster" or self.cost_s is None or self.saving_s <= 0:
             return None
         calls = max(math.ceil(self.cost_s / self.saving_s - 1e-6), 1)
@@ -30,7 +33,10 @@ class Payoff:
 
 
 def _costs(sweep: Sweep) -> Iterator[tuple[SweepCell, float | None]]:
-    """Cells come as measured. One that compiled nothing runs what its variant compiled last."""
+    """Each compiled cell with its compile time, in the order of measuring.
+
+    A cell that compiled nothing runs what its variant compiled last.
+    """
     latest: dict[str, float] = {}
     for cell in sweep.cells:
         if cell.timing and cell.timing.compile_s is not None:

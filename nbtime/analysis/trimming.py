@@ -10,12 +10,12 @@ from nbtime.results.tree import Row
 
 
 def _worth(branch: Branch) -> float:
-    """A fold with no figures of its own is worth its best row."""
+    """A branch's priority: its time or, for a fold with no figures, its slowest row's."""
     return max(map(_worth, branch.children), default=0.0) if branch.is_listing else branch.time
 
 
 def _kept(top: list[Branch], limit: int) -> set[Branch]:
-    """What shows without a click comes first, then modules before operators, by their time."""
+    """The branches to keep: visible ones first, then modules before operators, by their time."""
     order = itertools.count()
     queue = [(False, False, -_worth(branch), next(order), branch) for branch in top]
     heapq.heapify(queue)

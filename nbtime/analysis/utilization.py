@@ -24,7 +24,10 @@ def _describe(stall: Stall) -> str:
 
 
 def main_cause(activity: Activity, idle_s: float) -> IdleCause:
-    """The profiler slows the host but not the data, so that is held against `idle_s`."""
+    """The main cause of idle time.
+
+    The profiler slows the host but not data loading, so that is compared with `idle_s`.
+    """
     causes = activity.idle_by_cause
     if causes.get("data", 0.0) >= idle_s / 2:
         return "data"
@@ -32,7 +35,10 @@ def main_cause(activity: Activity, idle_s: float) -> IdleCause:
 
 
 def sentences(activity: Activity, unobserved_s: float | None) -> list[str]:
-    """`unobserved_s` is a run without the profiler, which would add idle time of its own."""
+    """Says whether the device is busy and, if not, why.
+
+    `unobserved_s` is a run without the profiler, which would add idle time of its own.
+    """
     profiled_s = activity.kernel_s + activity.idle_s
     run_s = unobserved_s or profiled_s
     if not run_s:

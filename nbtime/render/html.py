@@ -116,7 +116,7 @@ class _TreeLayout:
         return self._row(line.texts(self._tree.columns), bar, {})
 
     def name(self, line: TreeLine | None, level: int) -> Markup:
-        """What stands in the names' column; for None, its heading."""
+        """A line's indented name and detail; for None, the heading."""
         name, detail = _label(line, level) if line else (self._tree.heading, "")
         # A fold's marker takes about two characters.
         before = "  " * (level if line and line.children else level + 1)
@@ -125,7 +125,7 @@ class _TreeLayout:
         return Markup(f"{before}{escape(name)} {lighter if detail else ''}{after}")
 
     def name_style(self, line: TreeLine | None, level: int) -> str:
-        """Names are placed against the box round the scroller, and so stay as it scrolls."""
+        """CSS that positions a name in the box around the scroller, so that it does not scroll."""
         folds = bool(line and line.children)
         inset = level * INDENT_EM + (0 if folds else MARKER_EM)
         return (
@@ -142,7 +142,7 @@ class _TreeLayout:
 
 
 def _pin_styles(table: Table) -> list[str]:
-    """For the columns that stay as a narrow table scrolls: the first, and variants beside it."""
+    """CSS for the columns that stay as a table scrolls: the first, and a variant beside it."""
     count = 2 if [column.spec.name for column in table.columns[1:2]] == ["variant"] else 1
     first, *rest = (
         max(len(column.heading) + column.spec.is_axis, *map(len, column.cells))
@@ -180,7 +180,7 @@ def draw_picture(picture: Picture) -> bytes:
 
 
 def _canvas_json(picture: ZoomablePicture) -> Markup:
-    """For an attribute in single quotes."""
+    """A timeline's data as JSON, escaped for an attribute in single quotes."""
     return htmlsafe_json_dumps(timeline_layout.canvas_data(picture.result), separators=(",", ":"))
 
 

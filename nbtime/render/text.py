@@ -132,7 +132,10 @@ def _heat(line: CodeLine) -> str:
 
 
 def _source(source: Source) -> Iterator[str]:
-    """The figures come first, so that a long line of code pushes none of them out of sight."""
+    """Annotated source.
+
+    The figures come first, so that a long line of code pushes none of them out of sight.
+    """
 
     def row(line: CodeLine) -> list[str]:
         cells = line.cells or [""] * len(source.columns)

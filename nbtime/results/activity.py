@@ -49,7 +49,7 @@ IdleCause = Literal["launch", "data", "sync", "queued"]
 
 @dataclass(kw_only=True)
 class Activity:
-    """Means over the profiled runs. Busy and idle add up to one of those."""
+    """A device's busy and idle time, as means per profiled run. The two add up to one run."""
 
     uses: list[Use]
     idle_by_cause: dict[IdleCause, float]

@@ -214,7 +214,7 @@ def events(log: AllocationLog) -> list[tuple[int, bool]]:
 
 
 def changes(log: AllocationLog, device: str) -> list[tuple[Storage | Resident, bool]]:
-    """All that comes (True) and goes on one device, in order, residents included."""
+    """One device's allocations (True) and frees in order, residents included."""
     found: list[tuple[float, Storage | Resident, bool]] = []
     items: list[Storage | Resident] = [*log.residents, *log.storages]
     for item in items:

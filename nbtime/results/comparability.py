@@ -1,4 +1,4 @@
-"""What two results have in common, and what keeps a slowdown between them from showing."""
+"""Checks whether two results can be compared, and what could hide a slowdown."""
 
 import math
 from collections.abc import Iterator
@@ -50,7 +50,10 @@ def was_busy(result: Result) -> bool:
 
 
 def is_the_machines_doing(verdict: Verdict, before: Result, after: Result) -> bool:
-    """Threads that wait for one another can lose any amount of time to a busy machine."""
+    """Whether a busy machine could explain the verdict.
+
+    Threads that wait for one another can lose any amount of time to a busy machine.
+    """
     return was_busy(after) if verdict == "slower" else verdict == "faster" and was_busy(before)
 
 
@@ -101,7 +104,7 @@ def backward_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
 
 
 def obstacles(before: Result, after: Result) -> Iterator[Note]:
-    """Why the later result could be any amount slower with no verdict saying so."""
+    """Reasons why a slowdown of any size could go undetected."""
     yield from _differences(before, after, _MACHINE)
     yield from busy_notes(before, after)
     if before.environment and after.environment:

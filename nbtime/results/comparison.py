@@ -1,4 +1,4 @@
-"""Before and after."""
+"""The comparison of two timings, sweeps or trees."""
 
 import statistics
 import warnings
@@ -111,23 +111,23 @@ class Comparison(Result):
 
 
 def caveats(comparison: Comparison) -> Iterator[Note]:
-    """What a reader should know before taking no `slower` verdict for no slowdown."""
+    """What the user should know before concluding that nothing got slower."""
     before, rows = comparison.before, comparison.rows
     yield from comparability.caveats(before, comparison.after)
     margin = verdicts.DRIFT_MARGIN - 1 if comparison.margin is None else comparison.margin
     whole = seconds_per_run(before) if isinstance(before, ModuleTree) else 0.0
-    doubtful = [
+    unclear = [
         _describe(row)
         for row in rows
         if row.verdict == "unclear" and verdicts.exceeds(row.ratio or 0.0, margin)
         if row.key.get("kind") == WHOLE
         or (row.after_s or 0.0) - (row.before_s or 0.0) > max(margin, MIN_SHARE) * whole
     ]
-    if doubtful:
+    if unclear:
         yield Note(
             Code.NOISY,
             f"Over {margin_text(margin)} longer, but too noisy to call slower: "
-            f"{units.listing(doubtful)}.",
+            f"{units.listing(unclear)}.",
         )
     if isinstance(before, ModuleTree) and isinstance(comparison.after, ModuleTree):
         yield from _longer_gaps(before, comparison.after, margin)

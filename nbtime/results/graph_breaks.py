@@ -1,4 +1,4 @@
-"""Where compiled code goes back to Python."""
+"""Graph breaks: the places where compiled code returns to Python."""
 
 from dataclasses import dataclass, field
 from pathlib import PurePath

@@ -1,4 +1,4 @@
-"""Finding one's way round the points of a sweep."""
+"""The cells of a sweep, and helpers for its points and slices."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ def reason(error: str) -> str:
 
 
 def regime(result: Result | None) -> tuple[str, ...]:
-    """What must be equal for two points to lie on one curve."""
+    """The notes that must be equal for two points to lie on one curve."""
     return tuple(note for note in result.notes if code_of(note) in _REGIME_CODES) if result else ()
 
 
@@ -80,7 +80,7 @@ def beside(axes: Mapping[str, Value | None], columns: Record) -> Record:
 
 
 def check(grid: Grid, cells: Sequence[GridCell]) -> None:
-    """Refuse cells that lie outside their grid."""
+    """Raise ValueError if the grid is malformed or a cell lies outside it."""
     values = {name: set(axis) for name, axis in grid.axes.items()}
     if not grid.variants or not all(values.values()):
         raise ValueError("a sweep needs a variant, and a value on each axis")

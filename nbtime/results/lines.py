@@ -18,7 +18,7 @@ class Listing:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceLine:
-    """Figures are per run. All but the self times include the user's deeper lines."""
+    """One line's figures per run. All but the self times include the user's lines that it calls."""
 
     #: A saved file holds only the end of the path.
     file: str = field(compare=False)

@@ -25,7 +25,10 @@ _FIGURES = _COLUMNS[_COLUMNS.index("calls") :]
 
 
 def row_key(model: str | None, path: str | None, is_region: bool) -> RowKey:
-    """A region outside modules may have the name of a phase or an optimizer."""
+    """The key of a tree's row.
+
+    A region outside modules may have the name of a phase or an optimizer.
+    """
     return (None, model) if is_region and path is None else (model, path)
 
 

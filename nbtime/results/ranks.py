@@ -30,7 +30,7 @@ _Cell = TypeVar("_Cell", bound=grid.GridCell)
 
 
 def peers(sweep: Grid, cells: Sequence[_Cell]) -> list[list[_Cell]]:
-    """The cells that differ only in their rank. None at all if the sweep was not gathered."""
+    """Groups of cells that differ only in their rank; no groups if the sweep was not gathered."""
     groups: dict[object, list[_Cell]] = defaultdict(list)
     for cell in cells if sweep.rank_axis else ():
         groups[cell.variant, grid.key(without_rank(sweep, cell.point))].append(cell)
@@ -54,7 +54,10 @@ def communicates(timing: Timing) -> bool:
 
 
 def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.GridCell, Timing]]) -> Iterator[Finding]:
-    """A timing cannot tell work from waiting, so code that communicates has no straggler here."""
+    """The stragglers among the ranks' timings.
+
+    A timing cannot tell work from waiting, so code that communicates has no straggler here.
+    """
     if len(timed) < 2 or any(communicates(timing) for _, timing in timed):
         return
     medians = numpy.array([timing.median for _, timing in timed])
@@ -148,7 +151,7 @@ class RankTrees:
     def comparable(self) -> list[int]:
         """The positions of the ranks with the usual number of calls.
 
-        Further calls of a decorated model, as when one rank evaluates, are other work.
+        Extra calls of a decorated model, as when one rank evaluates, are other work.
         """
         calls = numpy.array(list(map(calls_in, self.trees)), float)
         usual = stragglers.usual(calls)
@@ -164,7 +167,10 @@ class RankTrees:
         return sorted(found, key=lambda finding: -finding.value)
 
     def _slow_between_calls(self, sweep: Grid) -> Iterator[Finding]:
-        """A wait that went unseen passes for work there, so all the rank's work must stand out."""
+        """The ranks that are slow between a decorated model's calls.
+
+        An unseen wait looks like work there, so the rank's total work must stand out too.
+        """
         if self.between is None:
             return
         positions = self.comparable()

@@ -1,4 +1,4 @@
-"""Reading the rows given to `Sweep.from_records`, whose values may all be text."""
+"""Reads the rows given to `Sweep.from_records`, and escapes CSV text so that it reads back."""
 
 import itertools
 import math
@@ -153,7 +153,7 @@ def _check_header(names: Iterable[object]) -> None:
 
 
 def _row(raw: object, number: int, x: str | None) -> _Row | None:
-    """None for a blank row."""
+    """One row with plain values and column names, or None if it is blank."""
     if not isinstance(raw, Mapping):
         raise UsageError(f"Row {number} is a {type(raw).__name__}, not a dict.")
     row = _Row(number, {_column_name(k): _plain(v) for k, v in raw.items() if k is not None})
@@ -275,7 +275,7 @@ def _axis_names(rows: Sequence[_Row], x: str | None) -> list[str]:
 
 
 def _spelling_notes(entries: Sequence[RecordEntry], rows: Sequence[_Row]) -> Iterator[Note]:
-    """Variants that are spelled nearly alike and share no point may be one variant."""
+    """Notes on variants that are spelled nearly alike and share no point, and so may be one."""
     points: dict[str, set[object]] = defaultdict(set)
     first_rows: dict[str, int] = {}
     for entry, row in zip(entries, rows, strict=True):
@@ -294,7 +294,7 @@ def _spelling_notes(entries: Sequence[RecordEntry], rows: Sequence[_Row]) -> Ite
 
 
 def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]:
-    """Such a column may divide experiments that would pass for one."""
+    """A note on columns that vary but are no axis, since they may separate experiments."""
     kept = {"variant", *_WORDS, *_FIGURES}
     left_out = [
         repr(name)
@@ -313,7 +313,10 @@ def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]
 def read(
     records: Iterable[Mapping[str, Any]], x: str | None
 ) -> tuple[list[RecordEntry], list[str]]:
-    """Each row as an entry whose point starts with `x`. Rows count from 1, after any header."""
+    """The rows as entries whose points start with `x`, and notes on how they were read.
+
+    Messages count rows from 1, after any header.
+    """
     _check_header(getattr(records, "fieldnames", None) or ())
     if to_dict := getattr(records, "to_dict", None):
         records = to_dict("records")

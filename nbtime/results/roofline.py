@@ -1,4 +1,4 @@
-"""The most that a machine can do, and the least time that this leaves for some work."""
+"""The roofline model: a machine's peak rates, and the least time they allow for some work."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ OVERHEAD_CALLS, OVERHEAD_SHARE = 4, 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Ceiling:
-    """What a large product and a large copy achieved. None is a rate that was not measured."""
+    """The rates of a large matrix product and a large copy. None where not measured."""
 
     device: str
     #: None for work with no FLOPs, which needs no product.

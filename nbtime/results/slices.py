@@ -17,7 +17,7 @@ MAX_LISTED = 12
 
 
 def _label_of(given: object, name: str, labels: Sequence[Value]) -> Value:
-    """A value may be given as its label, or as what the axis was made from, such as a dtype."""
+    """The axis label that `given` names: the label itself, or its source, such as a dtype."""
     spellings = [str(given).removeprefix("torch."), getattr(given, "__name__", None)]
     if isinstance(given, tuple | list):
         spellings.append(units.shape(given))

@@ -104,7 +104,10 @@ def _parse(data: bytes) -> Result:
 
 
 def _plain(value: Any, is_brief: bool) -> Any:
-    """A brief row leaves out its unset fields, which halves the file of a large job."""
+    """The value as JSON data.
+
+    A brief row leaves out its unset fields, which halves the file of a large job.
+    """
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     if value is None or isinstance(value, _WHOLE_OR_TEXT):

@@ -52,7 +52,7 @@ class SweepCell(grid.GridCell):
 
     @property
     def given_ratio(self) -> verdicts.Ratio | None:
-        """The ratio to the first variant that came with a record, from rounds that it lacks."""
+        """The ratio to the first variant that an imported record gave, without its samples."""
         *figures, verdict = map(self.columns.get, _RATIO_COLUMNS)
         value, low, high = (figure if units.is_number(figure) else None for figure in figures)
         if value is None or verdict not in ("faster", "slower", "same", "unclear"):
@@ -97,7 +97,7 @@ class Sweep(Grid):
     def from_records(cls, rows: Iterable[Mapping[str, Any]], x: str | None) -> Sweep:
         """A sweep from rows that hold `x`, `variant` and `median_s`.
 
-        Numbers may be text, as a CSV reader gives them. Other columns become further axes where
+        Numbers may be text, as a CSV reader gives them. Other columns become extra axes where
         they are needed to tell rows apart. nbtime's own records keep all their axes.
 
         Args:
@@ -177,7 +177,7 @@ def _readings(line: dict[float, SweepCell]) -> dict[float, scaling.Reading]:
 
 
 def logged_sizes(sweep: Sweep, variant: str, where: Point) -> list[capacity.Measured]:
-    """In order, along x with the further axes held at `where`."""
+    """The memory logged at each size of x, in order, with the other axes fixed at `where`."""
     found = (
         capacity.Measured(x, cell.total_peak_bytes, cell.levels)
         for cell in (*sweep.further, *sweep.cells)
@@ -193,7 +193,7 @@ def _fit(variant: str, measured: list[capacity.Measured], limit: int) -> Iterato
 
 
 def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
-    """The findings along x with the further axes held at `where`."""
+    """The findings along x with the other axes held at `where`."""
     if sweep.x is None or sweep.is_by_rank or not grid.is_numeric(sweep.axes[sweep.x]):
         return
     lines: dict[str, dict[float, SweepCell]] = defaultdict(dict)

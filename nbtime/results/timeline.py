@@ -1,4 +1,4 @@
-"""One run, span by span."""
+"""The timeline of one run, as nested spans on tracks."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -135,7 +135,7 @@ class ModuleTree(Result):
     steps: list[Step] = field(default_factory=list)
     #: For a decorated model, the time outside it from its first call to its last.
     between_s: float | None = None
-    #: The part of that in collectives, and the rest for one call in stretches of the latest calls.
+    #: The part of that in collectives, and the rest for one call in intervals of the latest calls.
     between_wait_s: float | None = None
     between_samples: list[float] = field(default_factory=list)
     #: None unless they were looked for.
@@ -187,12 +187,12 @@ def column_reader(tree: ModuleTree, name: str) -> Callable[[Row], Any]:
 
 
 def calls_in(tree: ModuleTree) -> int:
-    """The calls that a tree's times are the sum of."""
+    """The number of calls that a tree's times are summed over."""
     return max(tree.runs, 1) if tree.accumulated else 1
 
 
 def _time_per_sample(tree: ModuleTree, seconds: float | None) -> float | None:
-    """Unknown while the totals leave out calls, whose samples the user has counted."""
+    """Time per sample; None if the totals leave out calls whose samples the user has counted."""
     if seconds is None or not tree.samples or Code.NOT_SAMPLED in map(code_of, tree.notes):
         return None
     return seconds / tree.samples

@@ -37,7 +37,7 @@ class TreeSweep(Grid):
 
     @functools.cached_property
     def forests(self) -> list[ranks.RankTrees]:
-        """For a gathered sweep, which never changes: the ranks' trees at each point."""
+        """The ranks' trees at each point. Cached, since a gathered sweep never changes."""
         groups = ([cell for cell in cells if cell.tree] for cells in ranks.peers(self, self.cells))
         return [
             ranks.RankTrees.of(cells, [cell.tree for cell in cells if cell.tree])
@@ -91,7 +91,7 @@ class TreeSweep(Grid):
 
 
 def trees_along(sweep: TreeSweep, variant: str, where: Point) -> list[tuple[Point, ModuleTree]]:
-    """One variant's trees with the further axes held at `where`."""
+    """One variant's trees with the other axes held at `where`."""
     cells = (c for c in sweep.cells if c.variant == variant and grid.within(c.point, where))
     return [(cell.point, cell.tree) for cell in cells if cell.tree]
 

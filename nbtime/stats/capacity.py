@@ -29,7 +29,7 @@ class Measured(NamedTuple):
 
 
 def _aligned(sizes: Sequence[Measured]) -> NDArray[numpy.float64]:
-    """A line for each allocation that all sizes made, and a column for each size."""
+    """The totals as a matrix: a row for each allocation that all sizes made, a column per size."""
     lines: list[tuple[int, ...]] = []
     for place in set.intersection(*(set(size.levels) for size in sizes)):
         totals = [size.levels[place] for size in sizes]
@@ -39,7 +39,7 @@ def _aligned(sizes: Sequence[Measured]) -> NDArray[numpy.float64]:
 
 
 def _peak_curve(sizes: Sequence[Measured]) -> Callable[[float], float]:
-    """By Newton's divided differences, from the largest size down."""
+    """The peak as a function of size, by Newton's divided differences from the largest down."""
     xs = numpy.array([size.x for size in reversed(sizes)], dtype=float)
     totals = table = _aligned(sizes)[:, ::-1]
     terms = [table[:, 0]]
@@ -66,14 +66,17 @@ def is_exact(measured: Sequence[Measured]) -> bool:
 
 
 def largest(measured: Sequence[Measured], limit: int) -> float | None:
-    """As `predicted`, but a size that is known to fit is preferred to a doubtful one near it."""
+    """As `predicted`, but a size that is known to fit is preferred to an uncertain one near it."""
     answer = predicted(measured, limit)
     known = max((size.x for size in measured if size.peak <= limit), default=0)
     return known if answer and known >= NEAR * answer and not is_exact(measured) else answer
 
 
 def predicted(measured: Sequence[Measured], limit: int) -> float | None:
-    """0 if no size fits, and None if every size would. It takes two sizes or more, in order."""
+    """The largest size that fits: 0 if none does, and None if every size would.
+
+    It takes two sizes or more, in order.
+    """
     too_large = max((n + 1 for n, size in enumerate(measured) if size.peak <= limit), default=0)
     first = max(min(too_large + 1, len(measured)) - 4, 0)
     peak = _peak_curve(measured[first : first + 4])

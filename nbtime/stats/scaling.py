@@ -83,7 +83,7 @@ class Finding:
 
     `value` is the exponent of a slope, the growth in time over a cliff, or the estimated x of a
     crossover, after which `variant` is faster than `other`. That of a fit is the largest x whose
-    memory fits, and `between` is what was measured. `where` holds the further axes.
+    memory fits, and `between` is what was measured. `where` holds the other axes.
 
     A straggler's `value` is its excess in seconds, and `where` is its whole point, with the rank.
     """
@@ -105,9 +105,9 @@ class Finding:
 Fit = tuple[Exponent, tuple[float, float]]
 
 
-def _fit(stretch: Sequence[Reading]) -> Fit | None:
-    large = sum(reading.x * TAIL_SPAN >= stretch[-1].x for reading in stretch)
-    tail = stretch[-max(MIN_FIT, min(large, (len(stretch) + 1) // 2)) :]
+def _fit(segment: Sequence[Reading]) -> Fit | None:
+    large = sum(reading.x * TAIL_SPAN >= segment[-1].x for reading in segment)
+    tail = segment[-max(MIN_FIT, min(large, (len(segment) + 1) // 2)) :]
     xs, ys = [math.log(r.x) for r in tail], [math.log(r.time.median) for r in tail]
     slope, intercept = linear_regression(xs, ys)
     middle = fmean(xs)
@@ -184,7 +184,7 @@ def _is_clear(contest: Contest) -> bool:
 
 
 def crossovers(first: str, second: str, contests: Sequence[Contest]) -> Iterator[Finding]:
-    """Where the lead changes hands while neither changes regime. `contests` go by rising x."""
+    """Where the faster variant changes, within one regime. `contests` are sorted by x."""
     for _, group in groupby(contests, key=lambda c: (c.first.regime, c.second.regime)):
         run = list(group)
         clear = [

@@ -19,7 +19,7 @@ MIN_DEVIATIONS = 6
 
 
 def usual(times: Times) -> Times:
-    """Over the ranks, which are the first dimension. Of two ranks it is the faster one's time."""
+    """The median over the ranks (dimension 0). Of two ranks it is the faster one's time."""
     return numpy.asarray(numpy.quantile(times, 0.5, axis=0, method="lower"))
 
 

@@ -70,11 +70,11 @@ def test_a_loaded_sweep_reports_what_its_points_show(clock, tmp_path):
 
 
 def test_notes_are_grouped_by_code_whatever_their_words():
-    remarks = NoteMerger(name_variants=False)
-    remarks.add("a", {"n": 1}, Note(Code.COMPILED, "One wording."))
-    remarks.add("a", {"n": 2}, Note(Code.COMPILED, "Quite another."))
-    remarks.add("a", {"n": 3}, Note(Code.GENERATOR, "One wording."))
-    assert remarks.notes() == ["At n=1 and 1 more point · One wording.", "At n=3 · One wording."]
+    merger = NoteMerger(name_variants=False)
+    merger.add("a", {"n": 1}, Note(Code.COMPILED, "One wording."))
+    merger.add("a", {"n": 2}, Note(Code.COMPILED, "Quite another."))
+    merger.add("a", {"n": 3}, Note(Code.GENERATOR, "One wording."))
+    assert merger.notes() == ["At n=1 and 1 more point · One wording.", "At n=3 · One wording."]
 
 
 def test_every_note_has_a_code_that_survives_files_copies_and_pickles(clock, tmp_path):
@@ -82,6 +82,6 @@ def test_every_note_has_a_code_that_survives_files_copies_and_pickles(clock, tmp
     assert noted
     for result in noted:
         result.save(tmp_path / "r.json")
-        twins = nbtime.load(tmp_path / "r.json"), copy.deepcopy(result)
-        for twin in (*twins, pickle.loads(pickle.dumps(result))):
-            assert codes(twin) == codes(result) and Code.OTHER not in codes(twin)
+        copies = nbtime.load(tmp_path / "r.json"), copy.deepcopy(result)
+        for same in (*copies, pickle.loads(pickle.dumps(result))):
+            assert codes(same) == codes(result) and Code.OTHER not in codes(same)

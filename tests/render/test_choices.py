@@ -1,11 +1,12 @@
 import copy
+import json
 import re
 
 import pytest
 import torch
 
 import nbtime
-from nbtime.notes import Code, Note
+from nbtime.notes import Code, Note, Origin
 from nbtime.results import slices
 from tests import tables
 from tests.zoo import cost
@@ -68,13 +69,22 @@ def test_a_slice_goes_without_the_notes_and_the_log_of_others(clock, tmp_path):
         return torch.ones(n)
 
     sweep = nbtime.sweep({"a": work}, axes={"n": [1, 2], "k": [0, 1, 2]}, repeat=1, memory=True)
-    sweep.notes.append(Note(Code.OTHER, "At n=1, k=2 · Odd."))
+    sweep.notes.append(
+        Note(Code.OTHER, "At n=1, k=2 · Odd.", origins=[Origin("a", {"n": 1, "k": 2}, "Odd.")])
+    )
     parts = []
     for k in (1, 2):
         sweep.save(tmp_path / "t.json", where={"k": k})
         parts.append(nbtime.load(tmp_path / "t.json"))
     assert [part.notes for part in parts] == [[], ["At n=1, k=2 · Odd."]]
     assert sum(part.allocations is not None for part in parts) == 1
+
+
+def test_a_slice_goes_by_a_notes_origins_and_not_by_its_words():
+    sweep = tables.measured({"n": [1, 2], "k": [1, 2]}, ["a"], [None])
+    origins = [Origin("a", {"n": 1, "k": k}, f"Odd by {k}.") for k in (1, 2)]
+    sweep.notes = ["Mine, on n=1, k=1 · kept.", Note(Code.MISMATCH, "Any words.", origins=origins)]
+    assert slices.narrowed(sweep, {"k": 2}).notes == [sweep.notes[0], "At n=1, k=2 · Odd by 2."]
 
 
 def test_a_comparison_of_sweeps_has_slices(tmp_path):
@@ -108,7 +118,10 @@ def test_a_slice_has_the_notes_that_measuring_it_alone_gives(clock, tmp_path):
     whole.save(tmp_path / "whole.json")
     alone = [measured([k]).notes for k in (0, 1, 2)]
     assert list(map(len, alone)) == [1, 3, 3]
-    for sweep in (whole, nbtime.load(tmp_path / "whole.json")):
+    older = json.loads((tmp_path / "whole.json").read_text())
+    del older["result"]["note_origins"]
+    (tmp_path / "older.json").write_text(json.dumps(older))
+    for sweep in (whole, *(nbtime.load(tmp_path / f"{name}.json") for name in ("whole", "older"))):
         assert [notes(sweep, k=k) for k in (0, 1, 2)] == alone
         assert notes(sweep, n=4)[1:] == [note for note in whole.notes if "Failed" in note]
 

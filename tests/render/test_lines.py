@@ -93,7 +93,7 @@ def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():
 
 def test_without_a_backward_pass_its_columns_are_left_out(table):
     table.rows = [dataclasses.replace(r, backward_s=None, backward_self_s=None) for r in table.rows]
-    assert line_views.source(table).columns == ["self", "total", "calls"]
+    assert line_views.source(table).headings == ["self", "total", "calls"]
     assert "backward" not in table._repr_html_() and table.plot().axes[0].get_legend() is None
 
 

@@ -1,4 +1,4 @@
-"""Saving what a stopped measurement left, without passing it off as whole or harming a file."""
+"""Saves the partial result of a stopped measurement, marked as such and overwriting nothing."""
 
 import copy
 from pathlib import Path
@@ -13,7 +13,10 @@ from nbtime.results.tree_sweep import TreeSweep
 
 
 def save(result: Result, path: Path, kind: str | None) -> str:
-    """Returns a sentence on what became of it. It never raises over the error that stopped it."""
+    """Saves the result, and returns a sentence on the outcome.
+
+    It never raises, which would hide the error that stopped the measurement.
+    """
     target, why = path, ""
     try:
         if path.exists():

@@ -1,4 +1,4 @@
-"""A result without its author's folders, for a file that others will read."""
+"""Removes the author's folders from a result, for a file that others will read."""
 
 import copy
 import dataclasses

@@ -48,7 +48,7 @@ def dumps(result: Result) -> str:
 
 
 def _as_kineto(events: list[_Event]) -> Iterator[_Event]:
-    """Holistic Trace Analysis knows a span by Kineto's category, and a kernel by its stream."""
+    """The events with the categories and streams of Kineto, which Holistic Trace Analysis needs."""
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     correlations = itertools.count(1)
     for event in events:

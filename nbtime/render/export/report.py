@@ -25,7 +25,7 @@ def write(
         raise UsageError("A report needs at least one result.")
     is_pdf = target.suffix.lower() == ".pdf"
     parts = [
-        sections.section(name, portable.of(result), Selection(), on_paper=is_pdf)
+        sections.section(name, portable.of(result), Selection(), for_pdf=is_pdf)
         for name, result in named
     ]
     document = pdf_report.document if is_pdf else sections.html_page

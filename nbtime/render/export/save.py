@@ -17,7 +17,10 @@ from nbtime.results.base import PathLike, Result
 
 
 def _refuse_layout(selection: Selection, suffix: str) -> None:
-    """Figures and tables take each other's arguments, so that one set serves both."""
+    """Raises if an argument that is only for figures and tables was given.
+
+    Those two accept each other's arguments, so that one set serves both.
+    """
     given = {"size": selection.size, "columns": selection.columns, "unit": selection.unit}
     for name, value in given.items():
         if value is not None:
@@ -27,7 +30,7 @@ def _refuse_layout(selection: Selection, suffix: str) -> None:
 
 
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:
-    """Every format but .json holds only the slice that `selection` shows."""
+    """Writes the file. Every format but .json holds only the slice that `selection` shows."""
     result = portable.of(result)
     if rank_traces.is_folder(result, path):
         return rank_traces.write_folder(sections.on_show(result, selection), path)

@@ -1,4 +1,4 @@
-"""What a page or a report says of one result: a view of each of its slices."""
+"""The sections of a page or report, with a view for each slice, and the HTML page of them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _KIND_NAMES = {
 
 @dataclass
 class Slice:
-    #: Empty for a result that has no further axes.
+    #: Empty for a result that has no other axes.
     name: str
     selection: Selection
     view: View
@@ -51,12 +51,12 @@ def on_show(result: Result, selection: Selection) -> Result:
 
 
 def section(
-    heading: str | None, result: Result, selection: Selection, on_paper: bool = False
+    heading: str | None, result: Result, selection: Selection, for_pdf: bool = False
 ) -> Section:
     selection = dataclasses.replace(selection, lists_all_findings=True)
     if not isinstance(result, Sweep | TreeSweep):
         return Section(
-            heading, result, [Slice("", selection, kinds.view(result, selection, on_paper))]
+            heading, result, [Slice("", selection, kinds.view(result, selection, for_pdf))]
         )
     places = grid.slices(result, selection.where)
     made, unmeasured = Section(heading, result, []), []
@@ -64,7 +64,7 @@ def section(
         if len(places) == 1 or any(grid.within(cell.point, where) for cell in result.cells):
             here = dataclasses.replace(selection, where=where)
             part = on_show(result, here)
-            view = kinds.view(part, here, on_paper)
+            view = kinds.view(part, here, for_pdf)
             if len(places) > 1:
                 view.notes = [note for note in view.notes if note not in part.notes]
             view.facts = [fact for fact in view.facts if fact != grid.describe(where)]

@@ -1,4 +1,4 @@
-"""A table as a .csv, .md or .tex file."""
+"""A table as a .csv, .md or .tex file, in which the user's names stay text."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from nbtime.results.sweep import Sweep
 
 
 def to_csv(records: Sequence[Record], labels: Collection[str] = ()) -> str:
-    """In the columns that are `labels`, text is also kept from being read back as a number."""
+    """The records as CSV. Text in the `labels` columns is kept from being read back as a number."""
 
     def cell(value: object, is_label: bool) -> object:
         return escaped(value, is_label) if isinstance(value, str) else value
@@ -31,7 +31,7 @@ def to_csv(records: Sequence[Record], labels: Collection[str] = ()) -> str:
 
 
 def _for_spreadsheets(records: Sequence[Record], labels: Collection[str]) -> str:
-    """Excel takes a file for UTF-8 only if it starts with a byte order mark."""
+    """CSV with a byte order mark if it needs one, without which Excel would not read UTF-8."""
     content = to_csv(records, labels)
     if content.isascii():
         return content
@@ -46,7 +46,7 @@ def _markdown_text(cell: str) -> str:
 
 
 def _paragraph(line: str) -> str:
-    """A name at its start must not make it a heading or a list."""
+    """A line as Markdown, escaped so that a name at its start makes no heading or list."""
     return re.sub(r"^(\d+(?=[.)])|(?=[-+#]))", r"\1\\", _markdown_text(line))
 
 

@@ -45,7 +45,7 @@ def _levels(log: AllocationLog, device: str) -> tuple[_Numbers, _Numbers]:
         times[number] = item.created_s if comes else item.destroyed_s or 0.0
         table[number, ROLES.index(item.role or "temporaries")] = item.nbytes * (1 if comes else -1)
     levels = table.cumsum(axis=0)
-    if len(steps) > MAX_STEPS:  # Keep each stretch's highest level, so that no peak is lost.
+    if len(steps) > MAX_STEPS:  # Keep each window's highest level, so that no peak is lost.
         edges = numpy.linspace(0, len(steps), MAX_STEPS).astype(int)
         totals = levels.sum(axis=1)
         highest = [a + int(totals[a:b].argmax()) for a, b in itertools.pairwise(edges)]
@@ -54,7 +54,7 @@ def _levels(log: AllocationLog, device: str) -> tuple[_Numbers, _Numbers]:
 
 
 def _mark_passes(ax: Axes, log: AllocationLog, end_s: float, peak: float) -> None:
-    """As brackets along the top, but for a step that holds others in its closure."""
+    """Draws passes as brackets along the top, except a step that holds others in its closure."""
     reached_s = 0.0
     for one in log.passes:
         share = (one.end_s - one.start_s) / end_s

@@ -1,4 +1,4 @@
-"""Lying bars, the first on top, each with its whole name before it and a label at its end."""
+"""Horizontal bars, the first on top, each with its whole name before it and a label at its end."""
 
 import itertools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def lay_out(
     labels: Sequence[str],
     above: float = 0.0,
 ) -> tuple[list[float], PlotArea]:
-    """Gives each bar's place on y. `above` keeps so many lines of text free over each."""
+    """Sets up the axes, and returns each bar's y. `above` keeps so many lines free over each."""
     naming, lettering, room = ticks.lettering_of(ax.yaxis), Lettering.inside(ax), extent(ax)[0]
     wrapped = [naming.wrap(name, NAME_SHARE * room) for name in names]
     labels = [lettering.wrap(label, 0.3 * room) for label in labels]
@@ -60,5 +60,5 @@ def lay_out(
 
 
 def of_all(shown: int, count: int) -> str:
-    """For an axis title, where bars are left out."""
+    """The suffix of an axis title that says when bars are left out."""
     return f" (largest {shown} of {count:,})" if shown < count else ""

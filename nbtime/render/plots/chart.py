@@ -28,7 +28,7 @@ Entry = tuple[Artist, str]
 
 @dataclass
 class PlotArea:
-    """What a drawing wants round it, and how much room it needs. Lengths are in points."""
+    """A drawing's axis titles and legend, and how much room it needs. Lengths are in points."""
 
     x_title: str = ""
     y_title: str = ""
@@ -73,16 +73,16 @@ def ink(ax: Axes) -> Any:
     return ax.xaxis.label.get_color()
 
 
-def is_on_paper(ax: Axes) -> bool:
-    """A notebook's plot is transparent instead."""
+def is_opaque(ax: Axes) -> bool:
+    """Whether the Axes have a background, as in a file. A notebook's plot is transparent."""
     return to_rgba(ax.get_facecolor())[3] > 0
 
 
 def filled(ax: Axes, face: Any, pattern: int) -> dict[str, Any]:
-    """The style of an area. Hatches are cut in the paper's colour, so only on paper."""
-    hatch = HATCHES[pattern % len(HATCHES)] if is_on_paper(ax) else ""
-    paper = to_rgba(ax.get_facecolor(), 0.65)
-    return {"facecolor": face, "edgecolor": paper, "hatch": hatch or None, "linewidth": 0}
+    """The style of an area. Hatches take the background's colour, so they need an opaque one."""
+    hatch = HATCHES[pattern % len(HATCHES)] if is_opaque(ax) else ""
+    background = to_rgba(ax.get_facecolor(), 0.65)
+    return {"facecolor": face, "edgecolor": background, "hatch": hatch or None, "linewidth": 0}
 
 
 def phase(ax: Axes, name: str) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> 
         x=x,
         values=after.axes[x],
         y_title=_RATIO_TITLE,
-        spell=units.ratio,
+        fmt=units.ratio,
         series=after.variants if len(after.variants) > 1 else [""],
         panels=panels,
         log=selection.log,
@@ -87,14 +87,14 @@ def draw_comparison(
     every = _module_bars(comparison, selection.depth) if is_tree else _point_bars(comparison, most)
     shown = every[:most]
 
-    def spell(value: float) -> str:
+    def fmt(value: float) -> str:
         if not is_tree:
             return units.ratio(value)
         return ("+" if value > 0 else "−" if value else "") + seconds(abs(value))
 
     ends = [bar.value or 0.0 for bar in shown]
     labels = [
-        ("" if bar.value is None else f"{spell(bar.value)} ")
+        ("" if bar.value is None else f"{fmt(bar.value)} ")
         + bar.verdict
         + (", new type" if bar.change.before_type else "")
         for bar in shown
@@ -104,6 +104,6 @@ def draw_comparison(
     colours = [VERDICT_COLOURS.get(bar.verdict, OTHER) for bar in shown]
     ax.barh(rows, ends, bars.THICKNESS, color=colours)
     ax.axvline(0 if is_tree else 1, color=chart.ink(ax), linewidth=0.8, zorder=0.9)
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     title = f"change in {chart.self_time(selection.depth)}" if is_tree else _RATIO_TITLE
     return dataclasses.replace(frame, x_title=title + bars.of_all(len(shown), len(every)))

@@ -70,12 +70,15 @@ def _calls_for_log(numbers: Sequence[float]) -> bool:
 
 
 def _factor(value: float) -> str:
-    """Short enough for a small panel, however large."""
+    """A ratio as text that is short enough for a small panel, however large the ratio."""
     return units.ratio(value) if value < 10_000 else f"{units.count(value)}×"
 
 
 def _is_even(spots: Sequence[float]) -> bool:
-    """The last step may differ, as that of an extended sweep does."""
+    """Whether the values are evenly spaced.
+
+    The last step may differ, as that of an extended sweep does.
+    """
     steps = numpy.diff(spots[:-1]) / (spots[-1] - spots[0])
     return len(spots) >= 4 and len(set(steps.round(6))) == 1
 
@@ -85,7 +88,7 @@ class Curves:
     x: str
     values: Sequence[Value]
     y_title: str
-    spell: ticks.Spell
+    fmt: ticks.Formatter
     series: Sequence[str]
     panels: list[Panel]
     #: None lets the values decide, for each axis.
@@ -132,7 +135,7 @@ class Curves:
         }
 
     def frame(self, axes: Sequence[Axes]) -> PlotArea:
-        """Set the scales, which suit every panel, and say what goes round them."""
+        """Sets the scales that all panels share, and returns their titles and legend."""
         first = axes[0]
         if Lettering.inside(first).width(self._symbol) > _SYMBOL_SHARE * extent(first)[0]:
             self._symbol = "x" if len(self._symbol) > 1 else self._symbol
@@ -185,19 +188,19 @@ class Curves:
         level = [self.level[0]] if self.level else []
         middles = [band[0] for band in bands] + level
         reach = [end for band in bands for end in band if math.isfinite(end)] + level
-        stretch = 1 / (1 - self._strip.share)
+        factor = 1 / (1 - self._strip.share)
         is_log = _calls_for_log(middles) if self.log is None else self.log
         if is_log and min(middles) > 0 and not self.is_y_linear:
             low, high = min(end for end in reach if end > 0), max(reach)
             span = max(high / low, 2.0)
             ax.set_yscale("log")
             bottom, top = low / span**_HEADROOM, high * span**_HEADROOM
-            ax.set_ylim(bottom, bottom * (top / bottom) ** stretch)
+            ax.set_ylim(bottom, bottom * (top / bottom) ** factor)
         else:
             top = max(reach) * (1 + _HEADROOM) or 1.0
-            ax.set_ylim(0, top * stretch)
+            ax.set_ylim(0, top * factor)
         highest = top if self._strip.share else math.inf
-        ticks.with_units(ax.yaxis, self.spell, self.spell is units.size, highest=highest)
+        ticks.with_units(ax.yaxis, self.fmt, self.fmt is units.size, highest=highest)
 
     def _entries(self, ax: Axes) -> list[chart.Entry]:
         entries: list[chart.Entry] = [
@@ -225,7 +228,7 @@ class Curves:
         return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
 
     def _labels(self, panel: Panel) -> tuple[list[Label], list[Label]]:
-        """Those that go beside what they name, and those that go at the ends of the lines."""
+        """A panel's labels: those beside what they name, and those at the ends of the lines."""
         free, at_ends = [], []
         for curve in panel.curves:
             marker = chart.MARKERS[curve.series % len(chart.MARKERS)] if self.series[1:] else ""
@@ -254,7 +257,7 @@ class Curves:
         return free, at_ends
 
     def draw(self, ax: Axes, panel: Panel) -> None:
-        """Only what differs from panel to panel."""
+        """Draws what differs from panel to panel: the lines, marks and labels."""
         lines = []
         for number, curve in enumerate(panel.curves):
             count = len(panel.curves)

@@ -1,4 +1,4 @@
-"""A figure of any result."""
+"""A figure of any result, and its .png, .svg or .pdf file."""
 
 import dataclasses
 import io
@@ -43,14 +43,14 @@ class NotebookFigure(Figure):
 
 
 def blank(width: float, height: float, **settings: Any) -> Figure:
-    """Without the layout engine that the user's style may ask for."""
+    """An empty figure, without the layout engine that the user's style may ask for."""
     figure = NotebookFigure((width, height), **settings)
     figure.set_layout_engine("none")
     return figure
 
 
 def first_panels(drawing: Plot | Curves, most: int) -> Plot:
-    """For where a refusal would help nobody: it leaves things out instead, and says so."""
+    """A plot of at most `most` panels that says what it leaves out, instead of raising."""
     if isinstance(drawing, Plot):
         return drawing
     shown = dataclasses.replace(drawing, panels=drawing.panels[:most])
@@ -80,7 +80,7 @@ def _grown(plot: Plot, width: float, caption: str = "") -> tuple[Figure, Sheet]:
 
 
 def _fitted(host: Host, area: Bbox, plot: Plot, least: float, caption: str = "") -> Sheet:
-    """In the largest type and with the most rows that fit the area, or else the least of both."""
+    """Lays a plot out with the largest font and most rows that fit, or else the least of both."""
     scale = 72 / host.figure.dpi
     sizes = looks(scale * area.width * host.bbox.width, least)
     legible = [look for look in sizes if look.points >= MIN_POINTS] or sizes[:1]
@@ -161,7 +161,7 @@ def _in_one_panel(drawing: Plot | Curves) -> list[Plot]:
 
 
 def _fits(ax: Axes, plot: Plot) -> bool:
-    """Tried on Axes of the same size and type, since the user's may hold their own drawing."""
+    """Whether the plot fits in `ax`. It is tried on like Axes, since `ax` may hold a drawing."""
     width, height = extent(ax)
     trial = blank(width / 72, height / 72, dpi=ax.figure.dpi).add_axes((0, 0, 1, 1))
     for axis, theirs in ((trial.xaxis, ax.xaxis), (trial.yaxis, ax.yaxis)):

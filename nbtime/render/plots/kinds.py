@@ -56,7 +56,7 @@ _PARTS = {
 
 
 def _last_cell(sweep: Sweep | TreeSweep, selection: Selection) -> tuple[Result, str]:
-    """The result measured last among those on show, and its name."""
+    """The result measured last among those shown, and its name."""
     where = selection.where | (
         {sweep.x: selection.at} if sweep.x and selection.at is not None else {}
     )
@@ -126,10 +126,10 @@ def panel_count(result: Result, selection: Selection) -> int:
 
 def where_example(result: Result) -> str:
     sweep = result.after if isinstance(result, Comparison) else result
-    further = list(sweep.axes.items())[1:] if isinstance(sweep, Grid) else []
-    if not further:
+    others = list(sweep.axes.items())[1:] if isinstance(sweep, Grid) else []
+    if not others:
         return ""
-    name, values = max(further, key=lambda axis: len(axis[1]))
+    name, values = max(others, key=lambda axis: len(axis[1]))
     return f"where={ ({name: values[0]})!r}"
 
 

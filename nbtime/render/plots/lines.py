@@ -27,9 +27,9 @@ def _shown(table: LineTable, most: int) -> list[SourceLine]:
 def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX_LINES) -> PlotArea:
     if not (lines := _shown(table, most)):
         return chart.nothing(ax, "no line of yours ran")
-    ends, spell = [line.self_s for line in lines], ticks.seconds(selection.unit)
+    ends, fmt = [line.self_s for line in lines], ticks.seconds(selection.unit)
     places = [line_views.place(line) for line in lines]
-    rows, frame = bars.lay_out(ax, places, ends, list(map(spell, ends)), above=1.0)
+    rows, frame = bars.lay_out(ax, places, ends, list(map(fmt, ends)), above=1.0)
     forward = [line.forward_self_s for line in lines]
     backward = [line.backward_self_s or 0.0 for line in lines]
     ax.barh(rows, forward, _BAR_HEIGHT, **chart.phase(ax, "forward"))
@@ -45,7 +45,7 @@ def draw_lines(ax: Axes, table: LineTable, selection: Selection, most: int = MAX
             text.set_text(units.cut(units.printable(line.code), max(room, 4)))
         return frame.fit(ax)
 
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     title = "self time" + (" on the device" if table.device_times else "")
     title += bars.of_all(len(lines), sum(line.self_s > 0 for line in table.rows))
     entries = chart.phase_entries(ax, forward="all but backward") if any(backward) else []

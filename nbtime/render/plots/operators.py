@@ -1,4 +1,4 @@
-"""The plot of an operator table."""
+"""The plots of an operator table: its times as bars, and the roofline."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -39,16 +39,16 @@ def draw_operators(
 ) -> PlotArea:
     if not table.rows:
         return chart.nothing(ax, "no operator seen")
-    every, spell = (
+    every, fmt = (
         table.groups() if table.by else totals(table.rows, operator_name),
         ticks.seconds(selection.unit),
     )
     groups = every[:most]
     names = [group_name(table, group.rows[0]) for group in groups]
     ends = [group.time_s for group in groups]
-    rows, frame = bars.lay_out(ax, names, ends, list(map(spell, ends)))
+    rows, frame = bars.lay_out(ax, names, ends, list(map(fmt, ends)))
     ax.barh(rows, ends, bars.THICKNESS, color=chart.colour(0))
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     title = ("kernel time" if table.kernel_times else "time") + ", all signatures together"
     return dataclasses.replace(frame, x_title=title + bars.of_all(len(groups), len(every)))
 

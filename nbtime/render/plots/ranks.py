@@ -52,7 +52,7 @@ def _bars(sweep: Sweep | TreeSweep) -> list[_Bars]:
 
 
 def _draw_bars(ax: Axes, bars: _Bars, styles: Sequence[dict[str, Any]]) -> Times:
-    """Returns the heights of the stacks."""
+    """Draws stacked bars, and returns the heights of the stacks."""
     below = numpy.zeros(len(bars.ranks))
     for heights, style in zip(bars.layers.values(), styles, strict=False):
         if len(bars.ranks) <= SEPARATE_BARS:

@@ -53,7 +53,7 @@ class _Canvas:
         return Image.fromarray(numpy.array(self._canvas.buffer_rgba()))
 
     def pixels_with(self, curves: Curves, panels: Sequence[Panel]) -> Image.Image:
-        """Only the panels' lines and labels are drawn; the rest is copied."""
+        """The image with these panels' lines and labels drawn on a copy of the empty axes."""
         self._canvas.restore_region(self._ground)
         for ax, panel in zip(self.sheet.axes, panels, strict=True):
             before = set(ax.get_children())
@@ -147,7 +147,7 @@ class Screen:
         return file.getvalue()
 
     def _contents(self) -> object:
-        """Lists compare by identity first, so comparing these is quick."""
+        """A value that changes with the result. It is quick: lists compare by identity first."""
         if not isinstance(self._result, Sweep | TreeSweep):
             return None
         cells = [(cell, cell.result, cell.error) for cell in self._result.cells]

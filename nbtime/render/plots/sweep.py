@@ -1,4 +1,4 @@
-"""The plot of a sweep."""
+"""The plots of timings: one timing's histogram, and a sweep's curves or bars."""
 
 import dataclasses
 from collections import defaultdict
@@ -52,7 +52,7 @@ def kinds(sweep: Sweep) -> list[str]:
 @dataclass
 class _Quantity:
     title: str
-    spell: ticks.Spell
+    fmt: ticks.Formatter
     bands: dict[int, Band]
 
 
@@ -89,7 +89,7 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
 
 
 def _panel(sweep: Sweep, where: Point, quantity: _Quantity, selection: Selection) -> Panel:
-    """`sweep` holds only the cells of this slice."""
+    """One slice's curves. `sweep` holds only the cells of this slice."""
     curves = {variant: Curve(number) for number, variant in enumerate(sweep.variants)}
     for cell in sweep.cells:
         x = cell.point[sweep.x or ""]
@@ -125,7 +125,7 @@ def sweep_curves(sweep: Sweep, selection: Selection) -> Curves:
         x=x,
         values=sweep.axes[x],
         y_title=quantity.title,
-        spell=quantity.spell,
+        fmt=quantity.fmt,
         series=series,
         panels=panels,
         log=selection.log,
@@ -135,13 +135,13 @@ def sweep_curves(sweep: Sweep, selection: Selection) -> Curves:
 
 
 def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> PlotArea:
-    """A sweep without axes."""
+    """Draws a sweep without axes, as a bar for each variant."""
     quantity = _quantity(sweep, sweep.cells, selection)
     bands = [quantity.bands.get(id(cell)) for cell in sweep.cells]
     labels = []
     for cell, band in zip(sweep.cells, bands, strict=True):
-        labels.append(quantity.spell(band[0]) if band else "failed" if cell.error else "unknown")
-        if quantity.spell is units.size and cell.logged_uncompiled:
+        labels.append(quantity.fmt(band[0]) if band else "failed" if cell.error else "unknown")
+        if quantity.fmt is units.size and cell.logged_uncompiled:
             labels[-1] += ", uncompiled"
     ends = [max(band) if band else 0.0 for band in bands]
     rows, frame = bars.lay_out(ax, [cell.variant for cell in sweep.cells], ends, labels)
@@ -149,7 +149,7 @@ def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> PlotArea:
         if band:
             ax.barh(row, band[0], bars.THICKNESS, color=chart.colour(number))
             ax.hlines(row, band[1], band[2], color=chart.ink(ax), linewidth=1)
-    ticks.with_units(ax.xaxis, quantity.spell, is_binary=quantity.spell is units.size)
+    ticks.with_units(ax.xaxis, quantity.fmt, is_binary=quantity.fmt is units.size)
     return dataclasses.replace(frame, x_title=quantity.title)
 
 

@@ -41,11 +41,11 @@ class _Box(NamedTuple):
     opacity: float
 
 
-def _label(ax: Axes, row: Interval, top: float, lettering: Lettering, spell: ticks.Spell) -> None:
-    """The longest name of a span that fits its box."""
+def _label(ax: Axes, row: Interval, top: float, lettering: Lettering, fmt: ticks.Formatter) -> None:
+    """Labels a span with the longest of its names that fits its box."""
     names = [units.printable(name) for name in layout.labels(row)]
     cuts = reversed(range(3, min(len(names[-1]), 60)))
-    timed = f"{names[0]}  {spell(row.duration_s)}"
+    timed = f"{names[0]}  {fmt(row.duration_s)}"
     choices = [timed, *names, *(names[-1][:cut] + "…" for cut in cuts)]
     box = Bbox.from_bounds(row.start_s, top, row.duration_s, BOX_HEIGHT)
     ax.add_artist(labels.Boxed(ax, box, choices, lettering))
@@ -57,7 +57,7 @@ def _bands(timeline: Timeline, most: int) -> list[layout.Band]:
 
 
 def _styles(ax: Axes) -> dict[str, dict[str, Any]]:
-    """The user's colours as far as they go, made pale."""
+    """Each category's style: the user's colours, as far as they go, made pale."""
     cycle = list(chart.colours())
     palette = [*cycle, *PALETTE[len(cycle) :]]
     palette[PALETTE.index(OTHER)] = OTHER
@@ -109,8 +109,11 @@ def _name_crowd(
     names = list(dict.fromkeys(units.printable(layout.labels(examples[n])[-1]) for n in longest))
     count = units.plural(len(level), "span")
     choices = [*(f"{count}: {units.listing(names, most)}" for most in (3, 2, 1)), count]
-    box, paper = Bbox.from_bounds(0, top, total_s, BOX_HEIGHT), {"fc": "white", "lw": 0, "pad": 0.6}
-    ax.add_artist(labels.Boxed(ax, box, choices, lettering, ha="center", bbox=paper))
+    box, background = (
+        Bbox.from_bounds(0, top, total_s, BOX_HEIGHT),
+        {"fc": "white", "lw": 0, "pad": 0.6},
+    )
+    ax.add_artist(labels.Boxed(ax, box, choices, lettering, ha="center", bbox=background))
 
 
 def draw_timeline(
@@ -119,11 +122,11 @@ def draw_timeline(
     total_s, bands, styles = timeline.total_s, _bands(timeline, most), _styles(ax)
     if not total_s:
         return chart.nothing(ax, "nothing recorded")
-    spell, titling = ticks.seconds(selection.unit), Lettering.inside(ax)
+    fmt, titling = ticks.seconds(selection.unit), Lettering.inside(ax)
     lettering = Lettering(min(LABEL_POINTS, titling.points), ax.figure.dpi, layout.BOX_INK)
     top, used = 0.0, set[str]()
     for band in bands:
-        title = band.title.replace(units.seconds(band.end_s), spell(band.end_s))
+        title = band.title.replace(units.seconds(band.end_s), fmt(band.end_s))
         title = titling.wrap(title, 0.92 * extent(ax)[0])
         top += TITLE_HEIGHT + title.count("\n")
         ax.text(0, top - 0.1, title, va="bottom", **titling.style)
@@ -141,7 +144,7 @@ def draw_timeline(
             else:
                 for row in level:
                     if row.duration_s >= LABELLED_SHARE * total_s:
-                        _label(ax, row, top, lettering, spell)
+                        _label(ax, row, top, lettering, fmt)
             if not level:
                 box = Bbox.from_bounds(0, top, total_s, BOX_HEIGHT)
                 choices = ["no module, phase or region ran", "no spans"]
@@ -150,7 +153,7 @@ def draw_timeline(
     ax.set(xlim=(0, 1.015 * total_s), ylim=(top + 0.2, 0), yticks=[])
     ax.grid(False)
     ax.spines["left"].set_visible(False)
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     return PlotArea(
         "time from the start of the run",
         entries=[(Patch(**style), name) for name, style in styles.items() if name in used],

@@ -1,4 +1,4 @@
-"""The plots of a module tree."""
+"""The plots of a module tree: the icicle, the costliest rows, and the steps."""
 
 import dataclasses
 
@@ -46,13 +46,13 @@ def _axis_title(tree: ModuleTree) -> str:
 
 
 def _entries(ax: Axes, tree: ModuleTree, other: str | None) -> list[chart.Entry]:
-    """`other` names what is drawn besides modules."""
+    """The legend's entries. `other` names what is drawn besides modules."""
     entries = chart.phase_entries(ax) if any(row.backward_s for row in tree.rows) else []
     return entries + [(Patch(**chart.not_a_module(ax)), other)] if other else entries
 
 
 def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
-    total, spell, lettering = tree.total_s, ticks.seconds(selection.unit), Lettering.inside(ax)
+    total, fmt, lettering = tree.total_s, ticks.seconds(selection.unit), Lettering.inside(ax)
     if not total:
         return chart.nothing(ax, "nothing recorded")
     deepest = 0
@@ -76,7 +76,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
             units.printable(branch.name),
             Bbox.from_bounds(left, level, inner, _BOX - _STRIP),
         )
-        choices = [f"{name}  {spell(width)}", name]
+        choices = [f"{name}  {fmt(width)}", name]
         ax.add_artist(labels.Boxed(ax, room, choices, lettering, ha="center"))
         boxes(branch.children, left, level + 1)
 
@@ -91,7 +91,7 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
     ax.set(xlim=(0, total), ylim=(deepest + 1, 0), yticks=[])
     ax.grid(False)
     ax.spines["left"].set_visible(False)
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     lines = (deepest + 1) * lettering.line
     return PlotArea(
         _axis_title(tree),
@@ -104,17 +104,17 @@ def draw_icicle(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
 def draw_top(
     ax: Axes, tree: ModuleTree, selection: Selection, most: int = bars.MAX_BARS
 ) -> PlotArea:
-    every, spell = folding.own_times(tree, tree.depth), ticks.seconds(selection.unit)
+    every, fmt = folding.own_times(tree, tree.depth), ticks.seconds(selection.unit)
     shown = every[:most]
     ends = [seconds for _, seconds, _ in shown]
-    places, frame = bars.lay_out(ax, [row.name for row, *_ in shown], ends, list(map(spell, ends)))
+    places, frame = bars.lay_out(ax, [row.name for row, *_ in shown], ends, list(map(fmt, ends)))
     for place, (row, end, backward) in zip(places, shown, strict=True):
         if row.path is None:
             ax.barh(place, end, bars.THICKNESS, **chart.not_a_module(ax))
         else:
             ax.barh(place, end - backward, bars.THICKNESS, **chart.phase(ax, "forward"))
             ax.barh(place, backward, bars.THICKNESS, end - backward, **chart.phase(ax, "backward"))
-    ticks.with_units(ax.xaxis, spell)
+    ticks.with_units(ax.xaxis, fmt)
     title = chart.self_time(tree.depth) + bars.of_all(len(shown), len(every))
     has_others = any(row.path is None for row, *_ in shown)
     entries = _entries(ax, tree, _NO_MODULE if has_others else None)
@@ -134,13 +134,13 @@ def _step_bars(tree: ModuleTree) -> tuple[_Numbers, _Numbers, int]:
 
 
 def _label_cut_bar(
-    ax: Axes, edges: _Numbers, totals: _Numbers, top: float, spell: ticks.Spell
+    ax: Axes, edges: _Numbers, totals: _Numbers, top: float, fmt: ticks.Formatter
 ) -> None:
     tallest = int(totals.argmax())
     if totals[tallest] > top:
         is_left = tallest < len(totals) / 2
         ax.annotate(
-            f"↑ {spell(totals[tallest])}",
+            f"↑ {fmt(totals[tallest])}",
             (edges[tallest + is_left], top),
             (3 if is_left else -3, -1),
             textcoords="offset points",
@@ -155,7 +155,7 @@ def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
         return chart.nothing(ax, "the run has no more than one step")
     edges, parts, width = _step_bars(tree)
     styles = [*(chart.filled(ax, chart.colour(i), i) for i in range(4)), chart.filled(ax, OTHER, 4)]
-    spell = ticks.seconds(selection.unit)
+    fmt = ticks.seconds(selection.unit)
     names = [part.title for part in STEP_PARTS.values()]
     if step_views.are_tokens(tree):
         names[-1] = "sampling and other"
@@ -178,10 +178,10 @@ def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
     # A slow first step would flatten all the others.
     top = min(1.08 * below.max(), 2 * max(levels.values(), default=0.0)) or 1.0
     ax.set(xlim=(edges[0], edges[-1]), ylim=(0, top))
-    _label_cut_bar(ax, edges, below, top, spell)
+    _label_cut_bar(ax, edges, below, top, fmt)
     noun = "token" if step_views.are_tokens(tree) else "step"
     ax.xaxis.grid(False)
     ticks.with_units(ax.xaxis, lambda index: f"{index:,.0f}", is_whole=True)
-    ticks.with_units(ax.yaxis, spell)
+    ticks.with_units(ax.yaxis, fmt)
     title = noun + (f" (each bar is the slowest of {width:,})" if width > 1 else "")
     return PlotArea(title, entries=entries, height=STEPS_HEIGHT_LINES * Lettering.inside(ax).line)

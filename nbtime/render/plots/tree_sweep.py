@@ -59,7 +59,7 @@ class _Line:
         return found
 
     def curves(self, series: Sequence[Sequence[str]], with_findings: bool) -> list[Curve]:
-        """One for each group of types."""
+        """A curve for each group of types."""
         curves = []
         for number, names in enumerate(series):
             curve = Curve(number, gaps=self.gaps)
@@ -87,9 +87,9 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
     variants, depth = sweep.variants if sweep.x else [""], selection.depth
     cells: dict[object, dict[Value, TreeCell]] = defaultdict(dict)
     for cell in sweep.cells:
-        further = grid.key({name: v for name, v in cell.point.items() if name != sweep.x})
+        others = grid.key({name: v for name, v in cell.point.items() if name != sweep.x})
         variant, x = (cell.variant, cell.point[sweep.x]) if sweep.x else ("", cell.variant)
-        cells[variant, further][x] = cell
+        cells[variant, others][x] = cell
     places = [(v, where) for where in grid.slices(sweep, selection.where) for v in variants]
     lines = [_Line(cells[variant, grid.key(where)], depth) for variant, where in places]
     series = _series(lines) or [[""]]
@@ -103,7 +103,7 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
         x=sweep.x or "variant",
         values=sweep.axes[sweep.x] if sweep.x else sweep.variants,
         y_title="share of the time (self)" if depth is None else f"share at depth {depth}",
-        spell=lambda share: f"{100 * share:.3g}%",
+        fmt=lambda share: f"{100 * share:.3g}%",
         series=[names[0] if len(names) == 1 else f"{len(names):,} other types" for names in series],
         panels=panels,
         log=selection.log,

@@ -1,4 +1,4 @@
-"""The rows of each kind of result, and which of their columns people are shown."""
+"""The rows of each kind of result, and the columns that its table in a file has by default."""
 
 import dataclasses
 import difflib
@@ -51,7 +51,7 @@ _TREE_EXTRAS = [
 @dataclass
 class ListedRow:
     record: Record
-    #: For people: further values, and better forms of the record's.
+    #: For people: more values, and better forms of the record's.
     shown: Record = field(default_factory=dict)
     #: For a figure that needs a label, a pattern such as `≥{}`.
     marks: dict[str, str] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class ListedRows:
     spare: list[str] = field(default_factory=list)
 
     def key(self, column: str) -> str:
-        """A column with an axis's name gains an underscore."""
+        """A column's key in the records, where it gains an underscore if an axis has its name."""
         while column in self.axes:
             column += "_"
         return column
@@ -277,7 +277,7 @@ def _lines(table: LineTable) -> ListedRows:
 
 
 def _of_records(result: Result, selection: Selection, depth: int | None) -> ListedRows:
-    """A row for each record that is on show."""
+    """A row for each record that is shown."""
     match result:
         case Timing():
             return _timing(result)
@@ -320,7 +320,7 @@ def _unknown_column(known: Sequence[Column], name: str) -> UsageError:
 def chosen(
     result: Result, selection: Selection, depth: int | None, for_people: bool
 ) -> tuple[ListedRows, list[Column]]:
-    """The rows on show, and the columns that the user named, if any.
+    """The rows shown, and the columns that the user named, if any.
 
     An allocation log is listed by line for people, unless they name columns of its records.
     """

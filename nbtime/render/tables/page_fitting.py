@@ -23,7 +23,9 @@ ROOMY_WORDS, NARROW_WORDS = 13.0, 6.5
 ROOMY_HEADING, NARROW_HEADING = 6.0, 4.4
 #: The share of the width that repeated columns may take.
 MAX_KEY_SHARE = 0.7
-_PIECES = re.compile(r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=[^\w-]\d[.×])|(?<=[a-z])(?=[A-Z])")
+_BREAK_POINTS = re.compile(
+    r"(?<=\w\w[._/:,=×(\-])(?=[^._/:,=)]..)|(?<=[^\w-]\d[.×])|(?<=[a-z])(?=[A-Z])"
+)
 
 
 def groups(columns: Sequence[TableColumn]) -> Iterator[tuple[str, int, int]]:
@@ -48,15 +50,15 @@ def advance(character: str, font: FontProperties) -> float:
     return (width(f"H{character}H") - width("HH")) / font.get_size_in_points()
 
 
-def pieces(word: str, width: float, measure: Measure) -> list[str]:
+def segments(word: str, width: float, measure: Measure) -> list[str]:
     """A word cut where it may break: after punctuation, and elsewhere only if it must."""
     if measure(word) <= width + ROUNDING:
         return [word]
     found = []
-    for piece in filter(None, _PIECES.split(word)):
+    for segment in filter(None, _BREAK_POINTS.split(word)):
         found.append("")
         used = 0.0
-        for character in piece:
+        for character in segment:
             if found[-1] and used + measure(character) > width:
                 found.append("")
                 used = 0.0
@@ -70,11 +72,11 @@ def wrap(text: str, width: float, measure: Measure) -> list[str]:
         return [text]
     lines, used = [""], 0.0
     for number, word in enumerate(text.split(" ")):
-        for index, piece in enumerate(pieces(word, width, measure)):
-            joined = f" {piece}" if number and not index else piece
+        for index, segment in enumerate(segments(word, width, measure)):
+            joined = f" {segment}" if number and not index else segment
             if lines[-1].strip() and used + measure(joined) > width:
                 lines.append("")
-                joined, used = piece, 0.0
+                joined, used = segment, 0.0
             lines[-1] += joined
             used += measure(joined)
     return lines
@@ -82,7 +84,7 @@ def wrap(text: str, width: float, measure: Measure) -> list[str]:
 
 @dataclass
 class _Need:
-    """A column's widths: the least, a roomy one, one with no cell wrapped, and with nothing."""
+    """A column's widths: the least, a roomy one, with no cell wrapped, and with nothing wrapped."""
 
     column: TableColumn
     steps: tuple[float, float, float, float]
@@ -109,7 +111,7 @@ def _total(needs: Sequence[_Need], step: int) -> float:
 
 
 def _shared_out(needs: Sequence[_Need], width: float) -> list[TableColumn]:
-    """Step by step, the room goes first to the columns that lack least."""
+    """The columns with widths. At each step, room goes first to the columns that lack least."""
     widths = [need.steps[0] for need in needs]
     room = max(width - _total(needs, 0), 0.0)
     for step in (1, 2, 3):

@@ -74,7 +74,10 @@ def _in_unit(quantity: Unit, size: float) -> Callable[[float], str]:
 def format_of(
     quantity: Unit, values: Sequence[Any], unit: str | None = None, beside: str | None = None
 ) -> Format:
-    """Times are in `unit` if it is given, and else in the unit `beside` them if that reads well."""
+    """Chooses one unit and format for a column's values.
+
+    Times are in `unit` if it is given, and else in the unit `beside` them if that reads well.
+    """
     if quantity in _SCALES:
         is_time = quantity in TIME_UNITS
         name = unit if unit and is_time else _unit(quantity, values, beside if is_time else None)

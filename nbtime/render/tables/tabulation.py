@@ -58,7 +58,7 @@ def _held(result: Result, listing: ListedRows, selection: Selection) -> Point:
 
 
 def _in_grid_order(result: Grid, rows: list[ListedRow]) -> list[ListedRow]:
-    """Slice by slice, in whatever order the points were measured."""
+    """The rows sorted slice by slice, in whatever order the points were measured."""
     names = [*list(result.axes)[1:], *list(result.axes)[:1]]
     places = {name: {value: i for i, value in enumerate(result.axes[name])} for name in names}
     return sorted(rows, key=lambda row: [places[name][row.record[name]] for name in names])

@@ -1,1 +1,1 @@
-"""What each kind of result says, as blocks that text, HTML and reports draw."""
+"""Builds the view of each kind of result: blocks that text, HTML and PDF all draw."""

@@ -1,4 +1,4 @@
-"""What an allocation log says."""
+"""The view of an allocation log."""
 
 import dataclasses
 import re
@@ -71,7 +71,7 @@ def _storages_table(log: AllocationLog, storages: list[Storage], title: str) -> 
 
 
 def _holder_group(storage: Storage) -> str:
-    """Items of one list, and gradients of one model, go together."""
+    """The name that a surviving storage is listed under: one for a list, or a model's gradients."""
     holder = storage.holder or "nothing that nbtime can see"
     if storage.role == "gradients" and holder.endswith(".grad"):
         return "the gradients of " + re.split(r"[.\[]", holder)[0]

@@ -1,4 +1,4 @@
-"""What a result says, apart from how it is drawn. Text, HTML and reports all draw these blocks."""
+"""The blocks that a view is made of, independent of how text, HTML or PDF draws them."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ VERDICT_COLOURS = {
 
 @dataclass(frozen=True)
 class Selection:
-    """What of a result is on show, and how."""
+    """Which part of a result is shown, and how."""
 
-    #: Values of further axes. Those left out are all shown.
+    #: Values of other axes. Those left out are all shown.
     where: Point = field(default_factory=dict)
-    #: The x value that is read out.
+    #: The x value that is selected.
     at: Value | None = None
     kind: str | None = None
     #: None lets the values decide.
@@ -217,7 +217,7 @@ class Outline(Tree):
 
 @dataclass
 class CodeLine:
-    """A line of source or, with no number, a word on the lines that are skipped there."""
+    """A line of source or, with no number, a remark on the lines that are skipped there."""
 
     number: int | None
     code: str
@@ -321,7 +321,7 @@ def listed_by(block: Block, full_listing: str | None) -> None:
 
 
 def unlist_parts(view: View) -> None:
-    """For a point of a sweep that `.operators`, `.lines` and their like do not give."""
+    """Drops hints such as `.operators`, for a point of a sweep that those do not return."""
     for block in view.blocks:
         if isinstance(block, View | Outline):
             listed_by(block, None)
@@ -343,7 +343,7 @@ def conditions(result: Result) -> list[str]:
 
 
 def caption(result: Result) -> str:
-    """The hardware and versions, for a figure that travels without its notebook."""
+    """The hardware and versions, for a figure or table that is saved on its own."""
     known = result.environment
     is_partial = {Code.INTERRUPTED, Code.STOPPED_EARLY} & set(map(code_of, result.notes))
     parts = ["stopped early", *conditions(result)] if is_partial else conditions(result)

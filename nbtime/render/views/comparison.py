@@ -1,4 +1,4 @@
-"""What a comparison says."""
+"""The view of a comparison."""
 
 from nbtime import units
 from nbtime.notes import Code, code_of

@@ -1,4 +1,4 @@
-"""What the line table says."""
+"""The view of a line table: annotated source by function, with cheap lines folded away."""
 
 import itertools
 import re
@@ -18,9 +18,9 @@ MAX_VARIANTS = 4
 #: A line or function with less than this share of the run is cheap.
 CHEAP_SHARE = 0.01
 MAX_PASSAGES, MAX_COSTLY_LINES = 12, 16
-#: Cheap lines are shown this near to a costly one, and in stretches up to this long.
-CONTEXT, SHORT_STRETCH = 1, 3
-#: The lines that may be on show before further functions stay closed.
+#: Cheap lines are shown this near to a costly one, and in runs up to this long.
+CONTEXT, SHORT_RUN = 1, 3
+#: The lines that may be shown before more functions stay closed.
 HEIGHT = 48
 MAX_CHARACTERS = 200
 _PHASE_COLUMNS = ("forward_s", "backward_s")
@@ -35,7 +35,7 @@ def place(row: SourceLine) -> str:
 
 
 def function_name(table: LineTable, row: SourceLine) -> str:
-    """Empty for a cell's own lines."""
+    """The function that a line is in; empty for a cell's own lines."""
     if row.listing is not None:
         return table.listings[row.listing].name
     return "" if row.function == "<module>" else row.function
@@ -50,7 +50,7 @@ def _self_s(rows: Sequence[SourceLine]) -> float:
 
 
 def _texts(rows: Sequence[SourceLine], listing: Listing | None) -> dict[int, str]:
-    """By line number, without the indentation that all of them share."""
+    """The code by line number, without the indentation that all lines share."""
     texts = {row.line: row.code for row in rows}
     if listing:
         code = (units.printable(line.expandtabs(4)) for line in listing.code)
@@ -90,14 +90,14 @@ class _PassageWriter:
             for neighbour in numbers[max(i - CONTEXT, 0) : i + CONTEXT + 1]
         }
         for is_near, group in itertools.groupby(numbers, near.__contains__):
-            stretch = list(group)
-            if is_near or len(stretch) <= SHORT_STRETCH:
-                yield from (self._line(n, texts[n], ran.get(n)) for n in stretch)
+            run = list(group)
+            if is_near or len(run) <= SHORT_RUN:
+                yield from (self._line(n, texts[n], ran.get(n)) for n in run)
             else:
-                yield self._skipped(stretch, [ran[n] for n in stretch if n in ran])
+                yield self._skipped(run, [ran[n] for n in run if n in ran])
 
     def _costly(self, rows: list[SourceLine]) -> set[int]:
-        """Both the lines that spend the time and those that lead to them; never none."""
+        """The numbers of the lines that take the time or call those that do; at least one."""
         by_total = sorted(rows, key=lambda row: -row.total_s)[:MAX_COSTLY_LINES]
         costly = {by_total[0].line, by_self_time(rows)[0].line}
         return costly | {row.line for row in by_total if not self.is_cheap(row.total_s)}
@@ -124,7 +124,7 @@ class _PassageWriter:
 
 
 def source(table: LineTable) -> Source:
-    """The code that was timed comes first, then the costliest functions. Needs a row."""
+    """The annotated source: the timed code, then the costliest functions. The table needs a row."""
     groups: dict[object, list[SourceLine]] = defaultdict(list)
     for row in table.rows:
         groups[(row.file, row.function) if row.listing is None else row.listing].append(row)
@@ -182,7 +182,7 @@ def lines_view(table: LineTable, is_part: bool = False) -> View:
 
 
 def sweep_lines(sweep: Sweep, selection: Selection) -> list[View]:
-    """Each variant's lines at the point that is read out, or else at the last."""
+    """Each variant's lines at the point that is selected, or else at the last."""
     at = {sweep.x: selection.at} if sweep.x and selection.at is not None else {}
     tables = [
         (cell, cell.timing.lines)

@@ -1,4 +1,4 @@
-"""What an operator table says."""
+"""The view of an operator table."""
 
 import itertools
 from collections import defaultdict
@@ -49,7 +49,7 @@ def operands(row: Operator) -> str:
 
 
 def with_gaps(table: OpTable) -> list[Operator]:
-    """The operators and the larger stretches of time in none, slowest first."""
+    """The operators and the larger intervals of time in none, slowest first."""
     times: dict[object, float] = defaultdict(float)
     for row in (*table.rows, *table.gaps):
         times[grid.key(row.where)] += row.time_s
@@ -58,7 +58,7 @@ def with_gaps(table: OpTable) -> list[Operator]:
 
 
 def at_least(figure: str) -> str:
-    """A figure made from a partial count of FLOPs."""
+    """Marks a figure that comes from a partial count of FLOPs."""
     return "unknown" if figure == units.UNKNOWN else f"≥{figure}"
 
 
@@ -119,7 +119,7 @@ def _in_place(row: Operator) -> str:
 
 
 def _details(row: Operator) -> str:
-    """A name that ends in an underscore says by itself that it works in place."""
+    """The operands, and "in place" unless a trailing underscore in the name says so already."""
     return operands(row) + ("" if row.op.endswith("_") else _in_place(row))
 
 
@@ -184,7 +184,10 @@ def _outline(heading: str, entries: list[TreeLine], count: int, is_part: bool) -
 
 
 def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
-    """Each point and variant of a sweep has totals of its own, and its shares add up."""
+    """Totals by operator.
+
+    Each point and variant of a sweep has totals of its own, and its shares add up.
+    """
     wholes = {
         grid.key(t.rows[0].where): t.time_s for t in totals(rows, lambda r: grid.key(r.where))
     }
@@ -202,7 +205,7 @@ def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
 
 
 def operators_fold(table: OpTable) -> Outline:
-    """For the view of a tree."""
+    """The operators as a folded outline, for the view of a tree."""
     outline = _by_operator(with_gaps(table), is_part=True)
     outline.title = "By operator"
     return outline
@@ -237,7 +240,7 @@ def operators_view(
     where = selection.where if selection else {}
     rows = [row for row in table.rows if grid.within(row.where, where)]
     facts = [] if is_part else blocks.conditions(table)
-    if rows and len(rows[0].where) > 1:  # A sweep: show the size that is read out, or the last.
+    if rows and len(rows[0].where) > 1:  # A sweep: show the size that is selected, or the last.
         x = next(iter(rows[0].where))
         at = rows[-1].where.get(x) if selection is None or selection.at is None else selection.at
         where = {**where, x: at} if at is not None else where

@@ -1,4 +1,4 @@
-"""The results of probes, as parts of the view of a timing or a tree."""
+"""Parts that several views share: device activity, graph breaks, lines and the timeline."""
 
 from nbtime import units
 from nbtime.analysis import folding, utilization

@@ -1,4 +1,4 @@
-"""What a gathered result says of its ranks together."""
+"""The parts of a view that compare the ranks of a gathered result."""
 
 import numpy
 
@@ -20,7 +20,7 @@ _NO_VERDICT = {Code.WAITING_UNKNOWN, Code.NOTHING_RECORDED}
 
 
 def lead_with_stragglers(sweep: Grid, view: View) -> None:
-    """For a view that starts with its plot. The notes that name stragglers become its headline."""
+    """Moves the notes that name stragglers to the top of a view that starts with its plot."""
     if sweep.rank_axis is None:
         return
     count = len(sweep.axes[sweep.rank_axis])
@@ -32,7 +32,7 @@ def lead_with_stragglers(sweep: Grid, view: View) -> None:
 
 
 def _all_clear(sweep: Grid) -> list[str]:
-    """Says no more than was looked at."""
+    """A sentence that no straggler was found, which claims no more than was checked."""
     codes = set(map(code_of, sweep.notes))
     if len(sweep.axes[sweep.rank_axis or ""]) < 2 or codes & _NO_VERDICT:
         return []
@@ -103,7 +103,7 @@ class _Summary:
 
 
 def summary_view(sweep: TreeSweep, forest: ranks.RankTrees, among: int) -> View:
-    """`among` is the number of trees that share the output."""
+    """One tree for all ranks. `among` is the number of trees that share the output."""
     each = "call" if forest.trees[0].accumulated else "run"
     facts = [f"own work per {each}, without the time in collectives"]
     title = "Over the ranks" + (f", {forest.cells[0].variant}" if len(sweep.variants) > 1 else "")

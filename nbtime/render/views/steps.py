@@ -1,4 +1,4 @@
-"""What the steps of a tree say."""
+"""The view of a tree's steps."""
 
 import numpy
 
@@ -35,12 +35,12 @@ def are_tokens(tree: ModuleTree) -> bool:
 
 
 def later_totals(tree: ModuleTree) -> list[float]:
-    """The first step pays one-off costs, and is given on its own."""
+    """The times of all steps but the first, which pays one-off costs and is shown on its own."""
     return [step["total_s"] or 0.0 for step in tree.steps if step["index"] != 0]
 
 
 def percentiles(totals: list[float]) -> dict[str, float]:
-    """Each is a step that occurred."""
+    """The median and the high percentiles. A percentile is a step's time, not interpolated."""
     levels = {f"p{q}": q for q, fewest in FEWEST_STEPS.items() if len(totals) >= fewest}
     found = {
         n: float(numpy.percentile(totals, q, method="inverted_cdf")) for n, q in levels.items()

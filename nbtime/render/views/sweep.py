@@ -1,4 +1,4 @@
-"""What a sweep says."""
+"""The view of a sweep."""
 
 import dataclasses
 from collections.abc import Container
@@ -44,7 +44,7 @@ def _figures(cell: SweepCell, ratio: Ratio | None, pays_after: str | None) -> Re
 def _sweep_table(
     sweep: Sweep, cells: list[SweepCell], title: str = "", chosen: Container[str] = ()
 ) -> Table:
-    """The `chosen` axes have one value, which the view's heading gives."""
+    """A row for each cell, without the `chosen` axes, whose values are in the view's heading."""
     axes = {name: axis_column(name, grid.is_numeric(values)) for name, values in sweep.axes.items()}
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
     rows = []
@@ -117,7 +117,7 @@ def findings(sweep: Sweep, selection: Selection) -> list[FindingText]:
 
 
 def payoff_sentences(sweep: Sweep, selection: Selection) -> list[str]:
-    """For each compiled variant, at the point that is read out or else at its last."""
+    """When compiling pays, for each compiled variant, at the selected point or else at its last."""
     at = {} if sweep.x is None or selection.at is None else {sweep.x: selection.at}
     shown = (p for p in payoff.payoffs(sweep) if grid.within(p.cell.point, selection.where | at))
     last = {one.cell.variant: one for one in shown}

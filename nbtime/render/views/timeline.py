@@ -1,4 +1,4 @@
-"""What the timeline says."""
+"""The view of a timeline."""
 
 import dataclasses
 from collections import defaultdict
@@ -22,7 +22,7 @@ MAX_NAMES = 8
 
 @dataclass(frozen=True)
 class ZoomablePicture(Picture):
-    """A timeline's picture, which gives way to a canvas where scripts run."""
+    """A timeline's picture, which a zoomable canvas replaces where scripts run."""
 
     result: Timeline
 
@@ -59,7 +59,7 @@ def timeline_view(timeline: Timeline, is_part: bool = False) -> View:
 
 
 def sweep_timeline(sweep: Sweep, selection: Selection) -> list[View]:
-    """The timeline measured last among the cells on show, if there is one."""
+    """The timeline measured last among the cells shown, if there is one."""
     where = dict(selection.where)
     if sweep.x and selection.at is not None:
         where[sweep.x] = selection.at

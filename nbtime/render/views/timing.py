@@ -1,4 +1,4 @@
-"""What a timing says."""
+"""The view of a timing."""
 
 import numpy
 

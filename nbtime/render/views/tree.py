@@ -1,4 +1,4 @@
-"""What a module tree says."""
+"""The view of a module tree."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -132,7 +132,7 @@ class _LineWriter:
         )
 
     def tree(self, height: int, max_cells: int, unfolds: bool) -> Tree:
-        """Open as far as `height` lines allow, and with about so many cells in all."""
+        """The tree block, opened as far as `height` lines allow, with about `max_cells` cells."""
         top = folding.fold(self._tree, height, unfolds)
         for branch in top if self._operators else ():
             self._add_operators(branch)
@@ -208,7 +208,7 @@ def _accumulated_facts(tree: ModuleTree) -> list[str]:
 def tree_view(
     tree: ModuleTree, as_text: bool, fitted: Mapping[RowKey, float] | None = None, among: int = 1
 ) -> View:
-    """`among` is the number of trees that share the output's height."""
+    """A tree's view. `among` is the number of trees that share the output's height."""
     lines = _LineWriter(tree, fitted)
     height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
     models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]

@@ -1,4 +1,4 @@
-"""What a sweep of module trees says."""
+"""The view of a sweep of module trees."""
 
 from nbtime.analysis.compare import compare
 from nbtime.render.views import blocks
@@ -12,7 +12,7 @@ from nbtime.results.tree_sweep import TreeCell, TreeSweep, exponents
 
 
 def _point_to_show(sweep: TreeSweep, cells: list[TreeCell]) -> Point:
-    """That of the worst straggler among the cells, or else the last that has a tree."""
+    """The point of the worst straggler among the cells, or else the last that has a tree."""
     points = [cell.point for cell in cells]
     slow = [finding for finding in sweep.findings if finding.where in points]
     if slow:

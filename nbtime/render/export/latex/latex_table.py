@@ -34,8 +34,8 @@ _CLOSE = (
 
 
 def _breakable(text: str, room: float) -> str:
-    words = (page_fitting.pieces(word, room, width) for word in text.split(" "))
-    return " ".join(r"\allowbreak{}".join(map(escaped, pieces)) for pieces in words)
+    words = (page_fitting.segments(word, room, width) for word in text.split(" "))
+    return " ".join(r"\allowbreak{}".join(map(escaped, segments)) for segments in words)
 
 
 def _boxed(text: str, room: float, align: str, anchor: str, hang: float = 0) -> str:
@@ -54,14 +54,14 @@ def _decimals(cell: str) -> str | None:
 
 
 def _pads(column: TableColumn) -> list[str]:
-    """What each figure lacks for the decimal points to line up."""
+    """The padding that each figure needs for the decimal points to align."""
     decimals = [None if column.is_words or column.is_key else _decimals(c) for c in column.cells]
     longest = max(filter(None, decimals), key=len, default="")
     return ["" if own is None else longest[len(own) :] for own in decimals]
 
 
 def _padded(column: TableColumn) -> TableColumn:
-    """Its padding follows a tab, which no clean text holds."""
+    """The column with clean text. A cell's padding follows a tab, which no clean text holds."""
     cells = [clean(cell) for cell in column.cells]
     pads = _pads(dataclasses.replace(column, cells=cells))
     cells = [f"{cell}\t{pad}" if pad else cell for cell, pad in zip(cells, pads, strict=True)]
@@ -180,7 +180,7 @@ def _left_out(table: Table, parts: list[list[TableColumn]]) -> list[str]:
 
 
 def to_latex(table: Table, inches: float | None = None) -> str:
-    """`inches` is the width of the line, where that is not an article's."""
+    """The table as LaTeX. `inches` is the width of the line, where that is not an article's."""
     room = ARTICLE_EM if inches is None else inches * EM_PER_INCH
     parts = page_fitting.fit(list(map(_padded, table.columns)), room, _measure)
     paged = [(part, _pages(part)) for part in parts]

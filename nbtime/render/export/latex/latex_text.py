@@ -80,7 +80,10 @@ def clean(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Hyphens and quotes that follow each other stay apart, as they were typed."""
+    """The text as LaTeX.
+
+    Hyphens and quotes that follow each other stay apart, as they were typed.
+    """
     runs = re.split(r"(?<=[-–—])(?=[-–—])|(?<=['’,])(?=['’,])", text)
     return "{}".join("".join(map(_spelling, run)) for run in runs)
 
@@ -100,5 +103,5 @@ def _width(character: str) -> float:
 
 
 def width(text: str) -> float:
-    """In em, in LaTeX's standard font."""
+    """The text's width in em, in LaTeX's standard font."""
     return sum(map(_width, text))

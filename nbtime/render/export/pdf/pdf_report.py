@@ -1,4 +1,4 @@
-"""A report's sections, set on paper."""
+"""Lays a report's sections out as PDF pages."""
 
 import io
 from collections.abc import Sequence
@@ -151,8 +151,8 @@ def _section(page: PdfWriter, section: Section) -> None:
     for part in section.slices:
         figure = _next_figure(page, section.result, part.selection)
         _heading(page, part.name, 12)
-        said = blocks.conditions(section.result)
-        part.view.facts = [fact for fact in part.view.facts if fact not in said]
+        stated = blocks.conditions(section.result)
+        part.view.facts = [fact for fact in part.view.facts if fact not in stated]
         _view(page, part.view, figure)
     if section.result.source:
         _heading(page, "Code", TEXT_POINTS)
@@ -170,5 +170,5 @@ def document(sections: Sequence[Section], title: str) -> bytes:
         _heading(page, title, 19)
         for section in sections:
             _section(page, section)
-            page.turn()
+            page.finish_page()
     return file.getvalue()

@@ -31,7 +31,7 @@ def _font(family: tuple[str, ...], weight: str, points: float) -> FontProperties
 
 @functools.lru_cache(maxsize=4096)
 def _drawable(character: str, font: FontProperties) -> str:
-    """A character that no chosen font has is given by its number, and not as an empty box."""
+    """The character, or its code point if no chosen font has it and it would be an empty box."""
     for family in font.get_family():
         one = font.copy()
         one.set_family(family)
@@ -41,7 +41,7 @@ def _drawable(character: str, font: FontProperties) -> str:
 
 
 def _shade(lightness: float) -> tuple[float, ...]:
-    """Between the ink and the ground of the user's style, in which the figures are drawn too."""
+    """A colour between the text and the background of the user's style, which figures use too."""
     ink, ground = colors.to_rgb(rcParams["text.color"]), rcParams["figure.facecolor"]
     ends = zip(ink, colors.to_rgb("white" if ground == "none" else ground), strict=True)
     return tuple(start + lightness * (end - start) for start, end in ends)
@@ -61,7 +61,7 @@ class Style:
         return text if text.isascii() else "".join(_drawable(c, self.font) for c in text)
 
     def measure(self, text: str) -> float:
-        """In em."""
+        """The text's width in em."""
         for character in set(text) - self._advances.keys():
             self._advances[character] = page_fitting.advance(character, self.font)
         return sum(map(self._advances.__getitem__, text))
@@ -101,14 +101,17 @@ class _Cell:
 
 
 class PdfWriter:
-    """A page holds one figure at most, which is laid out just as in a file of its own."""
+    """Writes text, tables and figures to PDF pages.
+
+    A page holds one figure at most, which is laid out just as in a file of its own.
+    """
 
     def __init__(self, pdf: PdfPages, title: str) -> None:
         self._pdf, self._title, self._number = pdf, title, 0
         self._ink, self._down = _Ink(), TOP
         self._figure: tuple[Figure, float] | None = None
 
-    def turn(self) -> None:
+    def finish_page(self) -> None:
         """Finish the page, if anything is on it."""
         if self._down == TOP:
             return
@@ -127,7 +130,7 @@ class PdfWriter:
 
     def make_room(self, height: float, for_figure: bool = False) -> None:
         if self._down + height > BOTTOM or (for_figure and self._figure):
-            self.turn()
+            self.finish_page()
 
     def skip(self, height: float) -> None:
         if self._down > TOP:
@@ -149,7 +152,10 @@ class PdfWriter:
             self._down += step
 
     def table(self, columns: Sequence[TableColumn], points: float) -> None:
-        """The header repeats on each page, and columns that do not fit follow below."""
+        """Writes a table.
+
+        The header repeats on each page, and columns that do not fit follow below.
+        """
         plain, bold = Style(points), Style(points, bold=True)
         columns = [
             replace(c, heading=bold.drawable(c.heading), cells=list(map(plain.drawable, c.cells)))
@@ -197,7 +203,7 @@ class PdfWriter:
             together = height(row) if height(row) < HEIGHT / 3 else step
             for index in range(round(height(row) / step)):
                 if self._down + (step if index else together) > BOTTOM:
-                    self.turn()
+                    self.finish_page()
                     put_head()
                 if number % 2:
                     self._box(MARGIN, width, step, STRIPE)

@@ -45,14 +45,14 @@ def style(ax: Axes, what: str) -> dict[str, Any]:
 
 
 class Strip:
-    """As tall as the most marks at one place need, in any panel."""
+    """The strip that holds the marks, as tall as the most marks at one place in any panel need."""
 
     def __init__(self, every: Sequence[Mark]) -> None:
         self._rows = max((mark.row + 1 for mark in every), default=0)
         self.share = min(_PAD + _ROW * self._rows, _MOST) if self._rows else 0.0
 
     def least_height(self, ax: Axes) -> float:
-        """Of the panel."""
+        """The least height of a panel in which the marks do not overlap."""
         if self._rows < 2:
             return 0.0
         return self._rows * _ROW_EM * Lettering.inside(ax).points / (self.share - _PAD)

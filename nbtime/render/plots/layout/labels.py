@@ -41,7 +41,7 @@ class Label:
     #: Says whose it is where colour cannot.
     marker: str = ""
     exponent: str = ""
-    #: With this, it names the middle of the stretch from `spot` to here.
+    #: With this, it names the middle of the segment from `spot` to here.
     until: Spot | None = None
     #: Takes the text's place where that would span over half of the plot.
     briefly: str = ""
@@ -53,8 +53,8 @@ def _raised(ax: Axes, lettering: Lettering) -> Lettering:
 
 
 def _readable(ax: Axes, colour: Any) -> Any:
-    """On paper, halfway to the ink, since a line's colour is too pale for small type in grey."""
-    if not chart.is_on_paper(ax):
+    """A label's colour: in a file, halfway to the text colour, to stay legible in greyscale."""
+    if not chart.is_opaque(ax):
         return colour
     return tuple(numpy.mean([to_rgb(colour), to_rgb(chart.ink(ax))], axis=0))
 
@@ -83,7 +83,7 @@ class _Tag:
         words: dict[str, Any] = common | {"color": _readable(ax, label.colour), "zorder": 5}
         self._text = Text(0, 0, label.text, **(self._type.style | words))
         self._exponent = Text(0, 0, label.exponent, **(_raised(ax, self._type).style | words))
-        if chart.is_on_paper(ax) and not label.exponent:  # Another label's leader may pass behind.
+        if chart.is_opaque(ax) and not label.exponent:  # Another label's leader may pass behind.
             self._text.set_bbox({"fc": ax.get_facecolor(), "alpha": 0.7, "lw": 0, "pad": 0})
         dot = 0.5 * self._type.points
         self._marker = Line2D([], [], marker=label.marker, markersize=dot, mew=0, ls="", **common)
@@ -139,7 +139,7 @@ def _holding(points: _Numbers, lefts: _Numbers, bottoms: _Numbers, tag: _Tag, pa
 
 
 class _Placer(Artist):
-    """Is drawn before the labels, and moves each to the nearest free place."""
+    """An artist that is drawn before the labels, and moves each to the nearest free place."""
 
     def __init__(
         self,
@@ -220,7 +220,7 @@ class _Placer(Artist):
         return True
 
     def _place_in_rows(self, width: float, height: float) -> None:
-        """The tightest way, for which `least_height` has asked."""
+        """Packs the labels in rows, the tightest layout, which `least_height` leaves room for."""
         wide, tall = numpy.max([(tag.width + 3, tag.height) for tag in self._tags], axis=0)
         for number, tag in enumerate(sorted(self._tags, key=lambda tag: -tag.label.spot[1])):
             row, column = divmod(number, max(int(width / wide), 1))
@@ -237,12 +237,12 @@ def gutter(ax: Axes, at_ends: Sequence[Label]) -> float:
 
 
 def least_width(ax: Axes, labels: Sequence[Label]) -> float:
-    """Besides the gutter."""
+    """The least width that the labels need, besides the gutter."""
     return max((size(ax, label)[0] + 2 * _EDGE + _STEP for label in labels), default=0.0)
 
 
 def least_height(ax: Axes, labels: Sequence[Label], at_ends: Sequence[Label]) -> float:
-    """That in which all labels find a place, at the present width."""
+    """The least height in which all labels find a place, at the present width."""
     column = sum(size(ax, label)[1] for label in at_ends)
     if not labels:
         return column + 0.1
@@ -259,7 +259,7 @@ def add(
     at_ends: Sequence[Label] = (),
     may_drop: bool = False,
 ) -> None:
-    """The first labels get the best places, and none covers another.
+    """Adds labels to the Axes. The first get the best places, and none covers another.
 
     With `may_drop`, one that has no place near its spot, clear of spots and lines, is left out.
     `at_ends` go in a column at the right edge.

@@ -29,13 +29,16 @@ def _flowed(widths: Sequence[float], room: float, gap: float) -> list[list[int]]
 
 
 def _rows(widths: Sequence[float], room: float, gap: float) -> list[list[int]]:
-    """As few as fit, and as even as those can be."""
+    """Splits the entries into as few rows as fit, as evenly as possible."""
     ways = (_flowed(widths, room * tenths / 10, gap) for tenths in range(5, 11))
     return min(ways, key=len)
 
 
 def _repack(legend: Legend, rows: Sequence[Sequence[int]], gap: float) -> None:
-    """matplotlib offers only columns, which one long name would make as wide as the figure."""
+    """Rearranges the legend into rows.
+
+    matplotlib offers only columns, which one long name would make as wide as the figure.
+    """
     column = next(
         box
         for box in legend.findobj(VPacker)

@@ -49,7 +49,7 @@ _advances = functools.lru_cache(64)(_Advances)
 
 
 class Lettering:
-    """One size and colour of type. Its widths hold on the screen and in a file alike."""
+    """A font size and colour, with text widths that hold on the screen and in a file alike."""
 
     def __init__(self, points: float, dpi: float, ink: Any, family: str | None = None) -> None:
         self.points, self.ink, self.line = points, ink, LINE_EM * points
@@ -61,7 +61,7 @@ class Lettering:
 
     @classmethod
     def inside(cls, ax: Axes, family: str | None = None) -> "Lettering":
-        """For the labels in a plot, following its axis titles."""
+        """The font for labels inside a plot, which follows its axis titles."""
         points = float(ax.xaxis.label.get_fontsize())
         smaller = max(points / 1.2, min(points, SMALL_POINTS))
         return cls(smaller, ax.figure.dpi, ax.xaxis.label.get_color(), family)
@@ -81,18 +81,18 @@ class Lettering:
     def wrap(self, text: str, width: float) -> str:
         """The whole text, in lines no wider than this."""
         lines = [""]
-        for piece in self._pieces(units.printable(text), width, 0):
-            if lines[-1] and self.width((lines[-1] + piece).rstrip()) > width:
+        for segment in self._segments(units.printable(text), width, 0):
+            if lines[-1] and self.width((lines[-1] + segment).rstrip()) > width:
                 lines.append("")
-            lines[-1] += piece
+            lines[-1] += segment
         return "\n".join(line.rstrip() for line in lines)
 
-    def _pieces(self, text: str, width: float, level: int) -> Iterator[str]:
+    def _segments(self, text: str, width: float, level: int) -> Iterator[str]:
         if level == len(_BREAKS) or self.width(text.rstrip()) <= width:
             yield text
             return
         for part in _BREAKS[level].split(text):
-            yield from self._pieces(part, width, level + 1)
+            yield from self._segments(part, width, level + 1)
 
 
 def extent(ax: Axes) -> tuple[float, float]:

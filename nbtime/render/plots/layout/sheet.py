@@ -61,7 +61,7 @@ def _balanced(count: int, most: int) -> int:
 
 
 def _columns(plot: Plot, width: float, height: float | None, em: float) -> int:
-    """Rows that are full and keep like panels together, or the largest panels in a given height."""
+    """The number of columns: for full rows of like panels, or the largest panels in a height."""
     count, room = len(plot.titles), width - _TICKS_EM * em
 
     def is_tidy(columns: int) -> bool:
@@ -239,12 +239,12 @@ class Sheet:
 
     @property
     def least_height(self) -> float:
-        """Below this, texts would touch."""
+        """The height below which texts would touch."""
         return self._height_with(self._least)
 
     @property
     def has_own_height(self) -> bool:
-        """Whether that follows from rows of text, and not from the width."""
+        """Whether the height follows from rows of text, and not from the width."""
         return self._frame.height is not None
 
     @property
@@ -286,7 +286,7 @@ class Sheet:
             self._legend.set_bbox_to_anchor(corner, self._transform)
 
     def _place_axis_titles(self, width: float, height: float) -> None:
-        """Each in the middle of the panels, or as near to it as keeps it on the sheet."""
+        """Centres each axis title on the panels, as far as that keeps it on the sheet."""
 
         def middle(title: str, start: float, end: float, low: float, high: float) -> float:
             half = self._type.width(title) / 2

@@ -13,7 +13,7 @@ from matplotlib.axis import Axis
 from nbtime import units
 from nbtime.render.plots.layout.lettering import PLAIN, Lettering, extent
 
-Spell = Callable[[float], str]
+Formatter = Callable[[float], str]
 #: Gives ways to tick the range between two values, from the densest to the sparsest.
 Choices = Callable[[float, float], Iterable[Sequence[float]]]
 MAX_TICKS = 8
@@ -22,17 +22,17 @@ _PITCH_LINES = 1.45
 _TRAILING_ZEROS = re.compile(r"(\.\d*?[1-9])0+(?!\d)|\.0+(?!\d)")
 
 
-def seconds(unit: str | None, digits: int = 3) -> Spell:
+def seconds(unit: str | None, digits: int = 3) -> Formatter:
     """Writes times in this unit, or each in the one that suits it."""
     if unit is None:
         return units.seconds
 
-    def spell(value: float) -> str:
+    def fmt(value: float) -> str:
         scaled = value / units.TIME_UNITS[unit]
         decimals = max(digits - 1 - math.floor(math.log10(abs(scaled))), 0) if scaled else 0
         return f"{scaled:,.{decimals}f} {unit}" if scaled else "0"
 
-    return spell
+    return fmt
 
 
 def lettering_of(axis: Axis) -> Lettering:
@@ -43,8 +43,8 @@ def lettering_of(axis: Axis) -> Lettering:
 class _Fitting(ticker.Locator):
     """The first choice of ticks whose labels differ and stay clear of each other."""
 
-    def __init__(self, axis: Axis, choices: Choices, spell: Spell, is_turned: bool) -> None:
-        self._axis, self._choices, self._spell = axis, choices, spell
+    def __init__(self, axis: Axis, choices: Choices, fmt: Formatter, is_turned: bool) -> None:
+        self._axis, self._choices, self._fmt = axis, choices, fmt
         self._is_across, self._is_turned = axis is axis.axes.xaxis, is_turned
         self._lettering = lettering_of(axis)
         self.may_overhang = True
@@ -61,7 +61,10 @@ class _Fitting(ticker.Locator):
         return self._last[1]
 
     def _ranked(self, low: float, high: float, length: float) -> Iterator[list[float]]:
-        """One tick gives no scale, so the two ends of a denser choice come before it."""
+        """The choices of ticks, best first.
+
+        One tick gives no scale, so the two ends of a denser choice come before it.
+        """
         seen: list[list[float]] = []
         for choice in self._choices(low, high):
             inside = [tick for tick in choice if low <= tick <= high]
@@ -80,7 +83,7 @@ class _Fitting(ticker.Locator):
 
     def _overhangs(self, tick: float, low: float, high: float, length: float) -> bool:
         start, end, place = self._axis.get_transform().transform(numpy.array([low, high, tick]))
-        return bool((end - place) / (end - start) * length < self._room(self._spell(tick)) / 2)
+        return bool((end - place) / (end - start) * length < self._room(self._fmt(tick)) / 2)
 
     def _room(self, label: str) -> float:
         if not self._is_across:
@@ -90,21 +93,21 @@ class _Fitting(ticker.Locator):
         return self._lettering.width(label) + 0.6 * self._lettering.points
 
     def _fits(self, ticks: Sequence[float], low: float, high: float, length: float) -> bool:
-        labels = list(map(self._spell, ticks))
+        labels = list(map(self._fmt, ticks))
         start, end, *places = self._axis.get_transform().transform(numpy.array([low, high, *ticks]))
         gaps = numpy.diff(places) * length / (end - start)
         needs = [(a + b) / 2 for a, b in itertools.pairwise(map(self._room, labels))]
         return len(set(labels)) == len(labels) and bool((gaps >= needs).all())
 
 
-def _install(axis: Axis, choices: Choices, spell: Spell, is_turned: bool = False) -> None:
-    axis.set_major_locator(_Fitting(axis, choices, spell, is_turned))
+def _install(axis: Axis, choices: Choices, fmt: Formatter, is_turned: bool = False) -> None:
+    axis.set_major_locator(_Fitting(axis, choices, fmt, is_turned))
     axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda value, _: spell(value))
+    axis.set_major_formatter(lambda value, _: fmt(value))
 
 
 def keep_inside(axis: Axis) -> None:
-    """For where a layout engine leaves no margin for a last label that comes after its work."""
+    """Drops a last tick whose label would overhang, since a layout engine leaves it no margin."""
     if isinstance(locator := axis.get_major_locator(), _Fitting):
         locator.may_overhang = False
 
@@ -134,7 +137,7 @@ def _logarithmic(low: float, high: float, is_binary: bool) -> Iterator[list[floa
 
 def with_units(
     axis: Axis,
-    spell: Spell,
+    fmt: Formatter,
     is_binary: bool = False,
     is_whole: bool = False,
     highest: float = math.inf,
@@ -150,7 +153,7 @@ def with_units(
         return ([tick for tick in way if tick <= highest] for way in ways)
 
     def trimmed(value: float) -> str:
-        return _TRAILING_ZEROS.sub(r"\1", spell(value)).replace("-", "−")
+        return _TRAILING_ZEROS.sub(r"\1", fmt(value)).replace("-", "−")
 
     _install(axis, choices, trimmed)
 
@@ -173,7 +176,7 @@ def at_values(ax: Axes, labels: dict[float, str], is_turned: bool = False) -> No
 
 
 def at_names(ax: Axes, names: Sequence[str]) -> None:
-    """A name under each of 0, 1, 2 and so on, turned upright where lying down would shred it."""
+    """Puts a name under each of 0, 1, 2 and so on, rotated if wrapping would break its words."""
     lettering = lettering_of(ax.xaxis)
     low, high = ax.get_xlim()
     room = extent(ax)[0] / (high - low) - 0.7 * lettering.points
