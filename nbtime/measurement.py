@@ -99,7 +99,7 @@ class Measurement:
             result = runner.result
         result = self.deliver(result)
         if runner.exit:
-            latest.remember(result)
+            latest.set_last(result)
             self._audience.exits(runner.exit)
         return result
 
@@ -116,7 +116,7 @@ class Measurement:
                 audience.sweep_stops(None)
                 raise
             result = _stopped_sweep(runner, points) if is_sweep else self._stopped_point(runner)
-            latest.remember(result)
+            latest.set_last(result)
             if is_interrupt:
                 add_hint(error, "What was measured so far is in nbtime.last().")
             with _interrupt_deferred():
@@ -145,7 +145,7 @@ class Measurement:
                 self._audience.receive(result)
                 self._save(result)
         except KeyboardInterrupt as interrupt:
-            latest.remember(result)
+            latest.set_last(result)
             add_hint(interrupt, "The result is complete, and is in nbtime.last().")
             raise
         return result
@@ -155,7 +155,7 @@ class Measurement:
             try:
                 result.save(path, kind=self._figure_kind(result))
             except BaseException as error:
-                latest.remember(result)
+                latest.set_last(result)
                 if isinstance(error, OSError):
                     self._audience.cannot_write(path, error)
                 raise

@@ -73,13 +73,13 @@ class Code(enum.Enum):
 
     # Inside compiled code.
     COMPILED_AGAIN = "compiled-again"
-    NO_TWIN = "no-twin"
+    NOT_INSTRUMENTED = "no-twin"
     BETWEEN_GRAPHS = "between-graphs"
     SHARED_KERNELS = "shared-kernels"
 
     # Profilers.
     SHARED_RUN = "shared-run"
-    PROBES_SKIPPED = "probes-skipped"
+    PROFILERS_SKIPPED = "probes-skipped"
     GENERATED_KERNELS = "generated-kernels"
     PARTIAL_FLOPS = "partial-flops"
     ROOFLINE = "roofline"

@@ -53,7 +53,7 @@ class CellAudience(Audience):
             self._display.clear()
 
     def receive(self, result: Result) -> None:
-        latest.remember(result)
+        latest.set_last(result)
         if self._options.store:
             self._shell.user_ns[self._options.store] = result
         runner, sweep, self._runner = self._runner, None, None

@@ -5,7 +5,7 @@ from nbtime.results.base import Result
 _latest: Result | None = None
 
 
-def remember(result: Result) -> None:
+def set_last(result: Result) -> None:
     global _latest
     _latest = result
 

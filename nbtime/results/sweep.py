@@ -17,11 +17,7 @@ from nbtime.results.columns import TIMING
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.timeline import Timeline
-from nbtime.results.timing import (
-    Timing,
-    ratio_record,
-    summary_record,
-)
+from nbtime.results.timing import Timing, ratio_record, summary_record
 from nbtime.stats import capacity, scaling, verdicts
 from nbtime.stats.scaling import Finding
 from nbtime.stats.summary import Summary

@@ -8,7 +8,7 @@ from nbtime import units
 from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
-from nbtime.results.columns import RESERVED_BY_TIMINGS, TIMING
+from nbtime.results.columns import TIMING
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable
 from nbtime.results.timeline import Timeline
@@ -16,8 +16,6 @@ from nbtime.stats.summary import Summary, summarize
 from nbtime.stats.verdicts import Ratio
 
 WORK = ("items", "flops", "bytes")
-#: Only for capture.benchmark.timings, which should read `RESERVED_BY_TIMINGS` itself.
-COLUMNS = OPTIONAL_COLUMNS = RESERVED_BY_TIMINGS
 #: The attributes of what `%timeit -o` returns, and what to read here instead.
 _TIMEIT_ATTRIBUTES = {
     "average": ".mean, or .median for the headline",

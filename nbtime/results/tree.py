@@ -9,14 +9,12 @@ from nbtime.notes import Code, code_of
 from nbtime.results.activity import Activity
 from nbtime.results.allocations import AllocationLog
 from nbtime.results.base import Record, Result
-from nbtime.results.columns import RESERVED_BY_TREES, STEP_PARTS, TREE
+from nbtime.results.columns import STEP_PARTS, TREE
 from nbtime.results.graph_breaks import GraphBreak
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey, row_key
 from nbtime.results.timeline import Timeline
 
-#: Only for capture.benchmark.trees, which should read `RESERVED_BY_TREES` itself.
-COLUMNS = OPTIONAL_COLUMNS = DERIVED_COLUMNS = RESERVED_BY_TREES
 #: One step of a loop: its `index`, `total_s` and `STEP_PARTS`. A part that was not seen is None.
 Step = dict[str, int | float | None]
 

@@ -37,7 +37,7 @@ def test_device_time_goes_to_the_owners(cuda, options):
     tree = nbtime.profile(lambda: model(x), backward=True, compiled=True, repeat=10, timeline=True)
     print(tree)
     rows = {row.path: row for row in tree.rows}
-    assert Code.NO_TWIN not in codes(tree)
+    assert Code.NOT_INSTRUMENTED not in codes(tree)
     assert rows["3"].forward_s / rows["0"].forward_s == pytest.approx(4, rel=0.3)
     assert rows["3"].backward_s / rows["3"].forward_s == pytest.approx(2, rel=0.3)
     assert any({"model.1", "model.2"} <= set(row.owners) for row in tree.rows)
@@ -63,7 +63,7 @@ def test_cuda_graphs_stay_one_row_and_say_so(cuda):
     with torch.no_grad():
         tree = nbtime.profile(lambda: model(x), compiled=True, repeat=5)
     assert [row.name for row in tree.rows] == ["model", "outside modules"]
-    assert any(note.code is Code.NO_TWIN and "CUDA graphs" in note for note in tree.notes)
+    assert any(note.code is Code.NOT_INSTRUMENTED and "CUDA graphs" in note for note in tree.notes)
     assert Code.COMPILED_AGAIN not in codes(tree)
 
 

@@ -107,10 +107,10 @@ class ProfilerRuns:
         if variant.is_slow and self._profilers and not self.shares_first_call:
             remedy = "Use --once" if variant.exit else "Raise max-call"
             text = f"Left out, since it takes another run: {self._titles}. {remedy} to get it."
-            variant.notes.append(Note(Code.PROBES_SKIPPED, text))
+            variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
         elif point.interrupt and (lacking := self._lacking()):
             text = f"Left out, since the interrupt came first: {lacking}."
-            variant.notes.append(Note(Code.PROBES_SKIPPED, text))
+            variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
         if not (self._profilers and point.is_active(variant)):
             return
         postpones = point.postpones_profiles and bool(events.recorded_devices(variant.used))

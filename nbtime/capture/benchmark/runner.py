@@ -30,6 +30,7 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
+from nbtime.results.grid import SKIPPED
 from nbtime.results.note_merger import NoteMerger
 from nbtime.results.sweep import Sweep
 
@@ -262,7 +263,7 @@ class Runner:
             errors = dict.fromkeys(variants, error)
         for name, failure in errors.items():
             text = f"It was timed, but profiling it failed with {one_line(failure)}"
-            self._notes.add(name, point, Note(Code.PROBES_SKIPPED, text, _cause(failure)))
+            self._notes.add(name, point, Note(Code.PROFILERS_SKIPPED, text, _cause(failure)))
         known = set(map(code_of, self.result.notes))
         for note in current.notes:
             if note.code not in known:
@@ -348,7 +349,7 @@ class Runner:
         if outcome is None:
             why = f"a smaller size passed max-call ({units.seconds(self._options.max_call)})"
             notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
-            self._collector.add(point, variant, None, error=f"skipped: {why}", skipped=True)
+            self._collector.add(point, variant, None, error=SKIPPED + why, skipped=True)
         elif isinstance(outcome, Exception):
             if self._errors.setdefault(variant, outcome) is not outcome:
                 outcome.__traceback__ = None

@@ -20,12 +20,13 @@ from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of
 from nbtime.results import grid
 from nbtime.results.base import Point
+from nbtime.results.columns import RESERVED_BY_TIMINGS
 from nbtime.results.sweep import Sweep, SweepCell
-from nbtime.results.timing import COLUMNS, OPTIONAL_COLUMNS, Timing
+from nbtime.results.timing import Timing
 
 
 class TimingCollector(Collector):
-    columns = frozenset({*COLUMNS, *OPTIONAL_COLUMNS})
+    columns = RESERVED_BY_TIMINGS
     feature = Feature.TIMING
     sweep: Sweep
 

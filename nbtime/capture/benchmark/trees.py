@@ -28,15 +28,14 @@ from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.results.base import Point
-from nbtime.results.tree import COLUMNS, DERIVED_COLUMNS, OPTIONAL_COLUMNS, ModuleTree, Row, RowKey
+from nbtime.results.columns import RESERVED_BY_TREES
+from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
 
 class TreeCollector(Collector):
     #: The column `model` gives way to an axis of that name.
-    columns = frozenset(
-        {*COLUMNS, *OPTIONAL_COLUMNS, *DERIVED_COLUMNS, "variant", "error"} - {"model"}
-    )
+    columns = RESERVED_BY_TREES
     feature = private.Feature.TREES
     sweep: TreeSweep
 

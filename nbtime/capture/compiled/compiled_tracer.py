@@ -163,9 +163,11 @@ class CompiledTracer:
                 "entered compiled code.",
             )
         for refusal in dict.fromkeys(self._refusals):
-            yield Note(Code.NO_TWIN, refusal, topic=refusal)
+            yield Note(Code.NOT_INSTRUMENTED, refusal, topic=refusal)
         if not (self._graphs or self._refusals):
-            yield Note(Code.NO_TWIN, "No compiled graph ran, so there was nothing to see into.")
+            yield Note(
+                Code.NOT_INSTRUMENTED, "No compiled graph ran, so there was nothing to see into."
+            )
         if closed:
             yield Note(
                 Code.COMPILED_ROW,

@@ -21,7 +21,7 @@ from nbtime.capture.tracing.steps.step_log import (
     top_module,
     zero_times,
 )
-from nbtime.results.steps import Step
+from nbtime.results.tree import Step
 
 #: This many of the latest gaps are kept. They are averaged in at least MIN_WINDOWS windows, so that
 #: a loader which stalls once in a few batches is slow in each.

@@ -23,7 +23,7 @@ from nbtime.render.export import save, targets
 from nbtime.render.plots import screen
 from nbtime.render.plots import sweep as sweep_plots
 from nbtime.render.views.blocks import Picture, Selection
-from nbtime.results import grid, stragglers
+from nbtime.results import grid, tree_sweep
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -55,7 +55,7 @@ def first_selection(result: Sweep | TreeSweep) -> Selection:
 
     A gathered result opens at its worst straggler.
     """
-    if slow := stragglers.worst_first(result):
+    if slow := tree_sweep.worst_first(result):
         (_, at), *others = slow[0].where.items()
         return Selection(dict(others), at)
     where = grid.slices(result)[0]

@@ -1,14 +1,7 @@
 """Saving one result, in the format that the suffix names."""
 
 from nbtime.errors import UsageError
-from nbtime.render.export import (
-    portable,
-    rank_traces,
-    sections,
-    table_files,
-    targets,
-    trace,
-)
+from nbtime.render.export import portable, rank_traces, sections, table_files, targets, trace
 from nbtime.render.plots import figures
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in

@@ -19,7 +19,7 @@ from nbtime.results.comparison import (
 from nbtime.results.tree import ModuleTree
 
 MAX_CHANGES = 15
-_OF_COMPILED_CODE = (Code.COMPILED_AGAIN, Code.NO_TWIN, Code.BETWEEN_GRAPHS)
+_OF_COMPILED_CODE = (Code.COMPILED_AGAIN, Code.NOT_INSTRUMENTED, Code.BETWEEN_GRAPHS)
 
 
 def module_columns(change: Change) -> Record:

@@ -285,7 +285,7 @@ def test_code_that_cannot_be_instrumented_stays_one_row_and_says_why(
     tree = tree_of(lambda: model(x))
     assert self_times(tree) == {"model": (9, 12)}
     assert [row.name for row in tree.rows] == ["model", "outside modules"]
-    assert why in said(tree, Code.NO_TWIN) and not said(tree, Code.COMPILED_AGAIN)
+    assert why in said(tree, Code.NOT_INSTRUMENTED) and not said(tree, Code.COMPILED_AGAIN)
     assert said(tree, Code.COMPILED_ROW) == "A compiled module is timed as one row: model."
 
 
@@ -314,7 +314,7 @@ def test_the_flag_on_eager_code_changes_nothing_and_says_so():
     tree = tree_of(lambda: model(leaf()))
     assert self_times(tree) == block_at("model")
     assert named_rows(tree)["model.unused"]["status"] == "not called"
-    assert "No compiled graph ran" in said(tree, Code.NO_TWIN)
+    assert "No compiled graph ran" in said(tree, Code.NOT_INSTRUMENTED)
 
 
 def test_once_is_refused_and_a_slow_call_is_not_repeated():
@@ -323,7 +323,7 @@ def test_once_is_refused_and_a_slow_call_is_not_repeated():
         nbtime.profile(lambda: model(x), compiled=True, once=True)
     model(x)
     tree = nbtime.profile(lambda: model(x), compiled=True, max_call=MS)
-    assert "Raise max-call" in said(tree, Code.NO_TWIN) and len(tree.rows) == 2
+    assert "Raise max-call" in said(tree, Code.NOT_INSTRUMENTED) and len(tree.rows) == 2
 
 
 def test_this_torch_has_every_name():

@@ -15,7 +15,7 @@ from nbtime.capture.distributed.coordinator import RestartSampling
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
-from nbtime.results.steps import Step
+from nbtime.results.tree import Step
 from nbtime.stats.summary import is_tight
 
 #: A comparison needs a spread, so this many runs may take up to three times the budget.

@@ -19,7 +19,7 @@ from nbtime.capture.tracing.nodes import FIRST, LATER, StepPart, TreeNode
 from nbtime.capture.tracing.steps import iterations
 from nbtime.capture.tracing.steps.iterations import Crossed, LoopIterations
 from nbtime.capture.tracing.steps.loop_code import LoopId
-from nbtime.results.steps import Step
+from nbtime.results.tree import Step
 
 #: A run keeps this many of its first segments, and of its latest.
 FIRST_KEPT, LATEST_KEPT = 1000, 9000
