@@ -33,6 +33,8 @@ def render(result: Result, selection: Selection | None = None) -> str:
 
 
 def lines_of(view: View) -> Iterator[str]:
+    if view.headline:
+        yield printable(view.headline)
     yield from (f"Note: {printable(note)}" for note in view.leading_notes)
     yield printable(" · ".join([view.title, *view.facts]))
     for block in view.blocks:

@@ -294,6 +294,8 @@ class View:
     notes: list[str] = field(default_factory=list)
     #: The title is a figure, to be set large.
     is_figure: bool = False
+    #: The answer, in one sentence. It comes before all else.
+    headline: str = ""
 
     @property
     def leading_notes(self) -> list[str]:
