@@ -10,7 +10,6 @@ from nbtime.notebook import host
 from nbtime.notebook.output import Output
 from nbtime.notebook.widgets.live import LiveSweep
 from nbtime.render import text
-from nbtime.render.views.blocks import Selection
 from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -29,7 +28,7 @@ def show(result: Result, output: Output | None = None, live: LiveSweep | None = 
     elif isinstance(result, Sweep | TreeSweep) and result.axes and not result.static:
         _open_panel(shell, result, output or Output(), live)
     else:
-        (output or Output()).show(result, Selection())
+        (output or Output()).show(result)
 
 
 def _open_panel(
@@ -50,7 +49,7 @@ def _open_panel(
 
     _open.append((cell, number, close))
     view = {"version_major": 2, "version_minor": 0, "model_id": panel.widget.model_id}
-    holder.put({_WIDGET: view, "text/plain": "Run this cell to get the sliders."})
+    holder.put({_WIDGET: view, "text/plain": ""})
 
 
 def close_panels() -> None:

@@ -4,28 +4,30 @@ An untrusted notebook drops `<style>`, scripts and `data-*`, so all that matters
 is plain `<details>`, and no text colour is set: the page's theme shows through.
 """
 
-import base64
+from __future__ import annotations
+
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from nbtime import units
-from nbtime.render.views import blocks, kinds, timeline_layout
+from nbtime.render.views import all_slices, blocks, timeline_layout
 from nbtime.render.views.blocks import Outline, Picture, Table, Tree, TreeLine, View
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
 from nbtime.results.columns import Column
 
-#: Gives a picture as a PNG.
-Draw = Callable[[Picture], bytes]
+if TYPE_CHECKING:
+    from nbtime.render.pictures import Drawn, Pictures
+
 #: The width of an average character, of one level, and of a fold's marker, in em.
 CHARACTER_EM, INDENT_EM, MARKER_EM = 0.58, 0.9, 1.06
 #: A longer name ends in an ellipsis, and its row's title has the whole.
@@ -169,19 +171,29 @@ def _outline_tree(outline: Outline) -> Tree:
     return Tree(outline.columns, list(map(_shortened, outline.lines)), outline.heading, left_out)
 
 
+@functools.cache
 def asset(name: str) -> Markup:
     return Markup(resources.files(__package__).joinpath("assets", name).read_text("utf-8"))
 
 
-def draw_picture(picture: Picture) -> bytes:
-    from nbtime.render.plots import screen  # Only now, since it loads matplotlib.
+def _new_pictures() -> Callable[[Picture], Drawn]:
+    @functools.cache
+    def pictures() -> Pictures:
+        from nbtime.render.pictures import Pictures  # Only now, since it loads matplotlib.
 
-    return screen.png(picture.result, picture.selection)
+        return Pictures()
+
+    return lambda picture: pictures()(picture)
+
+
+def _as_json(value: object) -> Markup:
+    """Escaped for an attribute in single quotes."""
+    return htmlsafe_json_dumps(value, separators=(",", ":"), default=dataclasses.asdict)
 
 
 def _canvas_json(picture: ZoomablePicture) -> Markup:
     """A timeline's data as JSON, escaped for an attribute in single quotes."""
-    return htmlsafe_json_dumps(timeline_layout.canvas_data(picture.result), separators=(",", ":"))
+    return _as_json(timeline_layout.canvas_data(picture.result))
 
 
 @functools.cache
@@ -198,8 +210,8 @@ def _templates() -> jinja2.Environment:
         canvas_json=_canvas_json,
         tree_layout=_TreeLayout,
         colours=blocks,
-        data_uri=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
-        draw=draw_picture,
+        as_json=_as_json,
+        picture_pixels=blocks.PICTURE_PIXELS,
         kind=lambda block: type(block).__name__,
         max_rows=blocks.MAX_ROWS,
         more_text=blocks.more_text,
@@ -209,14 +221,23 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def fill(template: str, **values: Any) -> str:
+def _with_each_script_once(page: str) -> str:
+    """A script sets up all that is before it, so only its last copy is needed."""
+    for name in ("tree.js", "sweep.js"):
+        script = f"<script>{asset(name)}</script>"
+        page = page.replace(script, "", max(page.count(script) - 1, 0))
+    return page
+
+
+def fill(template: str, draw: Callable[[Picture], Drawn] | None = None, **values: Any) -> str:
+    page = _templates().get_template(template).render(values, draw=draw or _new_pictures())
     # A lone surrogate in a name would stop the whole message from being sent.
-    return re.sub("[\ud800-\udfff]", "\ufffd", _templates().get_template(template).render(values))
+    return re.sub("[\ud800-\udfff]", "\ufffd", _with_each_script_once(page))
 
 
-def render_view(view: View, draw: Draw = draw_picture) -> str:
-    return fill("output.html", view=view, draw=draw)
+def render_view(view: View, draw: Callable[[Picture], Drawn] | None = None) -> str:
+    return fill("output.html", draw, view=view)
 
 
 def render(result: Result) -> str:
-    return render_view(kinds.view(result))
+    return render_view(all_slices.view(result))

@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
-from markupsafe import escape
+from markupsafe import Markup, escape
 
 from nbtime import units
 from nbtime.capture.core import session
@@ -20,51 +20,28 @@ from nbtime.notebook.output import Output
 from nbtime.notebook.widgets.live import LiveSweep
 from nbtime.render import html
 from nbtime.render.export import save, targets
+from nbtime.render.pictures import Pictures
 from nbtime.render.plots import screen
 from nbtime.render.plots import sweep as sweep_plots
-from nbtime.render.views.blocks import Picture, Selection
-from nbtime.results import grid, tree_sweep
+from nbtime.render.views import all_slices, kinds
+from nbtime.render.views.blocks import Selection
+from nbtime.results import grid
 from nbtime.results.base import Point, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
-
-_NOT_UPDATABLE = (
-    "This page was reloaded or reopened, so a saved notebook keeps the view from before. To keep "
-    "this one, use Save view, or show the result in a new cell."
-)
-
 
 #: A screen's canvases take tens of megabytes, so only the panel that was used last keeps them.
 _screens: dict[int, screen.Screen] = {}
 
 
-def _screen_of(result: Sweep | TreeSweep) -> screen.Screen:
-    if (found := _screens.get(id(result))) is None:
+def _pictures_of(result: Sweep | TreeSweep) -> Pictures:
+    if id(result) not in _screens:
         _screens.clear()
-        found = _screens[id(result)] = screen.Screen(result)
-    return found
+    return Pictures(_screens)
 
 
 def _options(values: list[Value]) -> list[tuple[str, Value]]:
-    ordered = sorted(values) if grid.is_numeric(values) else values
-    return [(units.label(value), value) for value in ordered]
-
-
-def first_selection(result: Sweep | TreeSweep) -> Selection:
-    """The first combination of the other axes, at the largest size that was measured there.
-
-    A gathered result opens at its worst straggler.
-    """
-    if slow := tree_sweep.worst_first(result):
-        (_, at), *others = slow[0].where.items()
-        return Selection(dict(others), at)
-    where = grid.slices(result)[0]
-    if result.x is None:
-        return Selection()
-    here = [cell for cell in result.cells if grid.within(cell.point, where)]
-    measured = {cell.point[result.x] for cell in here if not cell.error}
-    sizes = [value for _, value in _options(result.axes[result.x])]
-    return Selection(where, next((size for size in reversed(sizes) if size in measured), sizes[0]))
+    return [(units.label(value), value) for value in all_slices.in_order(values)]
 
 
 class SweepPanel:
@@ -72,19 +49,23 @@ class SweepPanel:
         self._result, self._output, self._live = result, output, live
         self._lock = threading.RLock()
         self._ignores_changes = False
-        start = first_selection(result)
+        start = all_slices.first_selection(result)
+        #: What the plain output shows, apart from the choice of slice.
+        self._saved: object = None
         self._x, *others = result.axes
         self._size = self._axis_control(self._x, start.at, as_slider=True)
         self._others = {name: self._axis_control(name, start.where[name]) for name in others}
-        kinds = sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
-        is_fit = isinstance(result, Sweep) and result.fit_bytes and "memory" in kinds
-        self._kind = self._switch(kinds, "memory" if is_fit else kinds[0])
+        choices = sweep_plots.kinds(result) if isinstance(result, Sweep) else ["share"]
+        self._kind = self._switch(choices, start.kind or choices[0])
         self._scale = self._switch(["auto", "log", "linear"], "auto")
         self._extend = ipywidgets.Button(layout={"width": "auto"})
         self._debouncer = _Debouncer()
         self._extend.on_click(self._on_extend)
         self._saver = _SaveControls(self._write)
         self._saver.button.on_click(self._on_save)
+        # The page writes here the names that were hidden by a click on the legend.
+        self._hidden = ipywidgets.Text(layout={"display": "none"})
+        self._hidden.add_class("nbtime-hidden")
         self._status = ipywidgets.HTML(layout={"margin": "0 0 0 8px"})
         # Unlike an HTML widget, this one runs the scripts that sort and filter a tree.
         self._view = ipywidgets.Output(layout={"width": "100%", "margin": "8px 0 0 0"})
@@ -95,7 +76,7 @@ class SweepPanel:
         switches += [] if result.is_by_rank else [self._scale]
         rows = [
             sliders,
-            [*switches, self._saver.path, self._saver.button, self._status],
+            [self._hidden, *switches, self._saver.path, self._saver.button, self._status],
         ]
         bars = [
             ipywidgets.HBox(row, layout={"flex_flow": "row wrap", "align_items": "center"})
@@ -103,6 +84,7 @@ class SweepPanel:
         ]
         self.widget = ipywidgets.VBox([*bars, self._view])
         self.widget.add_class("nbtime-panel")
+        self.widget.add_class(f"{output.css_class}-panel")
         self._redraw()
 
     def _axis_control(self, name: str, value: Value | None, as_slider: bool = False) -> Any:
@@ -186,14 +168,14 @@ class SweepPanel:
     def _write(self, target: Path) -> None:
         save.save(self._result, target, self._selection())
 
-    def _png(self, picture: Picture) -> bytes:
-        return _screen_of(self._result).png(picture.selection)
-
     def _redraw(self) -> None:
-        shown = self._selection()
-        page = self._output.show(self._result, shown, self._png)
-        warning = None if self._output.is_updatable else _NOT_UPDATABLE
-        view = html.fill("panel.html", page=page, plain=self._output.css_class, warning=warning)
+        result, output, shown = self._result, self._output, self._selection()
+        # The plain output holds every slice, so moving a slider leaves it as it is.
+        if self._saved != (saved := (screen.contents(result), shown.kind, shown.log)):
+            output.show(result, shown, _pictures_of(result))
+            self._saved = saved
+        page = Markup(html.render_view(kinds.view(result, shown), _pictures_of(result)))
+        view = html.fill("panel.html", page=page, plain=output.css_class, version=output.version)
         data = {"text/html": view}
         self._view.outputs = ({"output_type": "display_data", "data": data, "metadata": {}},)
         offer = self._live.offer(shown.where) if self._live else None

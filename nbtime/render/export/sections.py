@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nbtime import units
 from nbtime.render import html
-from nbtime.render.views import kinds
+from nbtime.render.views import all_slices, kinds
 from nbtime.render.views.blocks import Selection, View
 from nbtime.results import grid, slices
 from nbtime.results.base import Result
@@ -58,6 +58,8 @@ def section(
         return Section(
             heading, result, [Slice("", selection, kinds.view(result, selection, for_pdf))]
         )
+    if not for_pdf:
+        return Section(heading, result, [Slice("", selection, all_slices.view(result, selection))])
     places = grid.slices(result, selection.where)
     made, unmeasured = Section(heading, result, []), []
     for where in places:

@@ -256,17 +256,21 @@ class Curves:
                     free.append(dataclasses.replace(label, text=text, spot=spot))
         return free, at_ends
 
-    def draw(self, ax: Axes, panel: Panel) -> None:
+    def shifts(self, panel: Panel) -> list[float]:
+        """How far each curve stands to the side, where the axis has names and not numbers."""
+        count = len(panel.curves)
+        step = 0.0 if self._is_numeric else min(0.12, 0.7 / count)
+        return [step * (number - (count - 1) / 2) for number in range(count)]
+
+    def draw(self, ax: Axes, panel: Panel, says_if_empty: bool = True) -> None:
         """Draws what differs from panel to panel: the lines, marks and labels."""
         lines = []
-        for number, curve in enumerate(panel.curves):
-            count = len(panel.curves)
-            shift = 0.0 if self._is_numeric else min(0.12, 0.7 / count) * (number - (count - 1) / 2)
+        for curve, shift in zip(panel.curves, self.shifts(panel), strict=True):
             lines += self._draw_curve(ax, curve, shift)
         lines += self._strip.draw(ax, panel.marks(), self.places)
         if self.level:
             lines.append(ax.axhline(self.level[0], color=chart.ink(ax), zorder=1.5, **_LEVEL))
-        if not any(curve.bands for curve in panel.curves):
+        if says_if_empty and not any(curve.bands for curve in panel.curves):
             lettering = Lettering.inside(ax)
             style = {"transform": ax.transAxes, "ha": "center", "va": "center", **lettering.style}
             ax.text(0.5, 0.45, "nothing\nmeasured", **style)

@@ -14,6 +14,8 @@ from nbtime.results.columns import Column, ColumnSet
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
 PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#a08c2c")
 FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
+#: The width of a picture on a page that has the room.
+PICTURE_PIXELS = 560
 #: With less room than this, a detail is left out rather than cut.
 MIN_DETAIL_CHARACTERS = 8
 #: The most rows of a table that a screen shows.
@@ -306,7 +308,35 @@ class View:
         return [note for note in self.notes if not leads(note)]
 
 
-Block = Table | Tree | Source | Histogram | Picture | Sentences | View
+@dataclass
+class ChoiceAxis:
+    name: str
+    labels: list[str]
+    is_numeric: bool
+
+
+@dataclass
+class Option:
+    #: One for each axis of its choice.
+    labels: list[str]
+    name: str
+    view: View
+
+
+@dataclass
+class Choice:
+    """Parts of an HTML view that differ along some axes. The reader picks the one to show."""
+
+    axes: list[ChoiceAxis]
+    options: list[Option]
+    chosen: int
+    #: Whether its axis is the plot's, which then marks the chosen value.
+    is_size: bool = False
+    #: Whether the options repeat a table nearby, so that a page without scripts shows only one.
+    repeats: bool = False
+
+
+Block = Table | Tree | Source | Histogram | Picture | Sentences | View | Choice
 
 
 def more_text(count: int, full_listing: str | None) -> str:

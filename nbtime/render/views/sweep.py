@@ -1,12 +1,12 @@
 """The view of a sweep."""
 
-import dataclasses
+import collections
 from collections.abc import Container
 
 from nbtime import units
 from nbtime.analysis import payoff
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import FindingText, Selection, Sentences, Table, View
+from nbtime.render.views.blocks import Block, FindingText, Selection, Sentences, Table, View
 from nbtime.render.views.ranks import lead_with_stragglers
 from nbtime.results import grid
 from nbtime.results.base import Point, Record
@@ -66,20 +66,20 @@ def _fit_text(sweep: Sweep, finding: Finding) -> str:
     cells = [c for c in sweep.cells if c.variant == finding.variant and c.total_peak_bytes]
     cells = [cell for cell in cells if grid.within(cell.point, finding.where)]
     if finding.is_prediction:
-        text += f": a prediction from {sweep.x}={low} to {high}"
-        text += ", which as two sizes can show only linear growth" if len(cells) == 2 else ""
+        text += f", predicted from {sweep.x}={low} to {high}"
+        text += " (two sizes show only linear growth)" if len(cells) == 2 else ""
         error = capacity.error_on_the_largest(logged_sizes(sweep, finding.variant, finding.where))
         if error and error > ROUGH_FIT:
-            text += (
-                f", and a rough one, as the smaller sizes miss the last by {units.percent(error)}"
-            )
-    return text + (", logged uncompiled" if any(c.logged_uncompiled for c in cells) else "")
+            text += f"; the same prediction is {units.percent(error)} off at {high}"
+    return text + (
+        ", measured without compiling" if any(c.logged_uncompiled for c in cells) else ""
+    )
 
 
 def _why_no_fit(sweep: Sweep, variant: str, where: Point) -> str:
     whose = f" for {variant}" if len(sweep.variants) > 1 else ""
     if len(logged_sizes(sweep, variant, where)) < 2:
-        return f"The largest {sweep.x} that fits{whose} is unknown: it takes the logs of two sizes."
+        return f"The largest {sweep.x} that fits{whose} is unknown: fewer than two sizes ran."
     return f"Every larger {sweep.x} would fit{whose}: memory does not grow with it, or hardly."
 
 
@@ -96,7 +96,8 @@ def _finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> FindingTe
         text = _fit_text(sweep, finding)
     else:
         near = units.digits(finding.value)
-        text = f"{name} overtakes {finding.other} between {sweep.x}={low} and {high}, near {near}"
+        text = f"{name} becomes faster than {finding.other} between {sweep.x}={low} and {high}"
+        text += f", near {near}"
     return FindingText(text + end)
 
 
@@ -112,7 +113,10 @@ def findings(sweep: Sweep, selection: Selection) -> list[FindingText]:
         lacking = [
             (v, p) for v in sweep.variants for p in places if (v, grid.key(p)) not in answered
         ]
-        lines += dict.fromkeys(FindingText(_why_no_fit(sweep, *line)) for line in lacking)
+        answers = sum(finding.kind == "fit" for finding in listed)
+        lines[answers:answers] = dict.fromkeys(
+            FindingText(_why_no_fit(sweep, *line)) for line in lacking
+        )
     return [*lines, FindingText(f"{more:,} more are in .findings.")] if more else lines
 
 
@@ -129,29 +133,84 @@ def _have_same_values(sweep: Sweep, cells: list[SweepCell]) -> bool:
     return bool(others) and all(timing.environment.get("same_value") for timing in others)
 
 
-def sweep_view(sweep: Sweep, selection: Selection) -> View:
-    cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
-    title = units.listing(sweep.variants) if len(sweep.variants) > 1 else "Time"
-    title += f" by {', '.join(sweep.axes)}" if sweep.axes else ""
-    description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
-    picture = blocks.Picture(sweep, selection, description)
+def with_place(sentence: str, where: Point, selection: Selection) -> str:
+    """Names the slice that a sentence is about, where the view shows several."""
+    others = {name: value for name, value in where.items() if name not in selection.where}
+    return f"{sentence.removesuffix('.')} ({grid.describe(others)})." if others else sentence
+
+
+def _contest(cells: list[SweepCell]) -> str:
+    """The fastest variant at one point, against the first or else against the next fastest."""
+    medians = {id(cell): cell.summary.median for cell in cells if cell.summary}
+    best, second, *_ = sorted(cells, key=lambda cell: medians[id(cell)])
+    slow = second if best is cells[0] else cells[0]
+    # The same way round as in the table, so that the two agree.
+    ratio = slow.ratio_to(best) if best is cells[0] else best.ratio_to(slow)
+    wanted = "slower" if best is cells[0] else "faster"
+    times = " against ".join(units.seconds(medians[id(cell)]) for cell in (best, slow))
+    if ratio and ratio.value and ratio.verdict == wanted:
+        factor = units.ratio(max(ratio.value, 1 / ratio.value))
+        return f"{best.variant} is {factor} faster than {slow.variant}: {times}."
+    how = "take the same time" if ratio and ratio.verdict == "same" else "do not clearly differ"
+    return f"{best.variant} and {slow.variant} {how}: {times}."
+
+
+def _time_answer(sweep: Sweep, where: Point) -> str:
+    x, by_size = sweep.x, collections.defaultdict(list)
+    for cell in sorted(sweep.cells, key=lambda cell: sweep.variants.index(cell.variant)):
+        if cell.summary and grid.within(cell.point, where):
+            by_size[cell.point.get(x or "", "")].append(cell)
+    sizes = sorted(by_size) if x and grid.is_numeric(sweep.axes[x]) else list(by_size)
+    if contested := [by_size[size] for size in sizes if by_size[size][1:]]:
+        at = f"At {grid.describe({x: contested[-1][0].point[x]})}, " if x else ""
+        return at + _contest(contested[-1])
+    cells = [by_size[size][0] for size in sizes]
+    cells = [cell for cell in cells if cell.variant == cells[-1].variant]
+    timed = [(cell.summary.median, cell) for cell in cells if cell.summary]
+    if not timed:
+        return "No point was measured."
+    if x and not grid.is_numeric(sweep.axes[x]):
+        timed.sort(key=lambda pair: pair[0])
+    ends = [
+        units.seconds(seconds) + (f" at {grid.describe({x: cell.point[x]})}" if x else "")
+        for seconds, cell in timed[:1] + timed[1:][-1:]
+    ]
+    subject = cells[0].variant if sweep.variants[1:] else "A call"
+    return f"{subject} takes {', and '.join(ends)}."
+
+
+def timings_at_point(sweep: Sweep, selection: Selection) -> list[Block]:
+    if sweep.x is None or selection.at is None:
+        return []
+    where = selection.where | {sweep.x: selection.at}
+    here = [cell for cell in sweep.cells if grid.within(cell.point, where)]
+    return [
+        _sweep_table(sweep, here, chosen=selection.where) if here else Sentences(["Not measured."])
+    ]
+
+
+def timing_sweep_view(sweep: Sweep, selection: Selection, point: list[Block]) -> View:
     named = selection.where
-    chosen = [grid.describe(named)] if named else []
-    chosen += ["same values"] if _have_same_values(sweep, cells) else []
-    shown = View(title, [*chosen, *blocks.conditions(sweep)], [picture], sweep.notes)
+    cells = [cell for cell in sweep.cells if grid.within(cell.point, named)]
+    description = f"Plot of {selection.kind or 'time'} by {sweep.x or 'variant'}"
+    facts = [grid.describe(named)] if named else []
+    facts += ["the variants give the same values"] if _have_same_values(sweep, cells) else []
+    picture = blocks.Picture(sweep, selection, description)
+    shown = View("", [*facts, *blocks.conditions(sweep)], [picture], sweep.notes)
+    lines = list(map(str, findings(sweep, selection))) if selection.findings else []
+    if sweep.fit_bytes and lines:
+        shown.headline = lines.pop(0)
+    elif sweep.rank_axis is None:
+        where = grid.slices(sweep, named)[0]
+        shown.headline = with_place(_time_answer(sweep, where), where, selection)
     lead_with_stragglers(sweep, shown)
-    found = findings(sweep, selection) if selection.findings else []
-    if lines := [*map(str, found), *payoff_sentences(sweep, selection)]:
+    if lines := [*lines, *payoff_sentences(sweep, selection)]:
         shown.blocks.append(Sentences(lines))
+    shown.blocks += point
     if sweep.x is None or not cells:
         shown.blocks.append(_sweep_table(sweep, cells))
         return shown
-    if selection.at is not None:
-        here = [cell for cell in cells if cell.point[sweep.x] == selection.at]
-        readout = _sweep_table(sweep, here, chosen=named)
-        shown.blocks.append(readout if here else Sentences(["This size is not measured."]))
-    everything = _sweep_table(sweep, cells, "All points", named)
-    shown.blocks.append(
-        dataclasses.replace(everything, is_folded=selection.at is not None or len(cells) > 6)
-    )
+    everything = _sweep_table(sweep, cells, "All sizes" if named else "All points", named)
+    everything.is_folded = selection.at is not None or len(cells) > 6
+    shown.blocks.append(everything)
     return shown
