@@ -85,18 +85,16 @@ class Measurement:
         """
         with named_group.refusing_together(self._options.group):
             runner = Runner(program, axes, self._options, collector)
-            is_sweep = as_sweep or runner.axes or len(program.variants) > 1
+            is_sweep = as_sweep or bool(runner.axes) or len(program.variants) > 1
             if is_sweep and self._options.vs is not None:
                 raise UsageError(
                     "vs compares one tree with another: leave out the axes and variants."
                 )
-        if not is_sweep:
-            self._measure(runner, runner.missing(), is_sweep=False)
-            result = runner.only_result()
-            result.notes += [] if runner.exit else notes
-        else:
-            self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
-            result = runner.result
+        points = self._audience.sweep_starts(runner) if is_sweep else runner.missing()
+        self._measure(runner, points, is_sweep)
+        result = runner.result if is_sweep else runner.only_result()
+        if not (is_sweep or runner.exit):
+            result.notes += notes
         result = self.deliver(result)
         if runner.exit:
             latest.set_last(result)
@@ -169,11 +167,10 @@ class Measurement:
 def _stopped_sweep(runner: Runner, points: list[Point]) -> Result:
     lacks = []
     if left := sum(not runner.has_measured(point) for point in points):
-        lacks.append(
-            f"{left:,} of {len(points):,} points {'is' if left == 1 else 'are'} not measured"
-        )
-    if runner.awaits_profiles:
-        lacks.append(f"{runner.awaits_profiles:,} of {len(points):,} points are not profiled")
+        verb = "is" if left == 1 else "are"
+        lacks.append(f"{left:,} of {len(points):,} points {verb} not measured")
+    if runner.unprofiled:
+        lacks.append(f"{len(runner.unprofiled):,} of {len(points):,} points are not profiled")
     if lacks:
         text = f"Stopped early: {', and '.join(lacks)}."
         runner.result.notes.insert(0, Note(Code.STOPPED_EARLY, text))

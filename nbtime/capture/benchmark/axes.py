@@ -14,7 +14,7 @@ from nbtime import units
 from nbtime.capture.core.tensor_info import dtype_name
 from nbtime.errors import UsageError
 from nbtime.notes import Note
-from nbtime.results.base import Point, Value
+from nbtime.results.base import Value
 
 MAX_POINTS = 10_000
 #: An axis may take these columns' names, and then fills them.
@@ -118,7 +118,3 @@ def check(axes: Sequence[Axis], columns: Set[str]) -> None:
             raise UsageError(f"The axis {name} is given twice.")
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
         raise UsageError(f"This grid has {count:,} points; the limit is {MAX_POINTS:,}.")
-
-
-def values_at(axes: Sequence[Axis], point: Point) -> dict[str, Any]:
-    return {axis.name: axis.values[point[axis.name]] for axis in axes}

@@ -5,15 +5,12 @@ from typing import Any, ClassVar, TypeVar
 
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.variant import VariantRun
-from nbtime.capture.torch_private.features import Feature
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
-from nbtime.results.sweep import Sweep
-from nbtime.results.timing import Timing
-from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeSweep
+from nbtime.results.sweep import Sweep, SweepCell
+from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
-_Cell = TypeVar("_Cell", bound=grid.GridCell)
+_Cell = TypeVar("_Cell", bound=SweepCell | TreeCell)
 
 
 class Collector:
@@ -21,12 +18,10 @@ class Collector:
 
     #: The columns of the sweep's records, which an axis may not be named after.
     columns: ClassVar[frozenset[str]]
-    feature: ClassVar[Feature]
-    sweep: Sweep | TreeSweep
+    sweep_type: ClassVar[type[Sweep | TreeSweep]]
 
     def __init__(self, **fields: Any) -> None:
-        """Start an empty sweep with these fields."""
-        raise NotImplementedError
+        self.sweep = self.sweep_type(**fields)
 
     def measure(self, point: PointRun) -> Mapping[VariantRun, Result]:
         """A result for each variant that did not fail."""
@@ -41,11 +36,11 @@ class Collector:
         raise NotImplementedError
 
 
-def cell_at(cells: Iterable[_Cell], point: Point, variant: str) -> _Cell | None:
+def copy_profile(cells: Iterable[_Cell], point: Point, variant: str, profiled: Any) -> _Cell | None:
+    """Copy the postponed profilers' results into the cell at this place, and return that cell."""
     key = grid.key(point)
-    return next((c for c in cells if c.variant == variant and grid.key(c.point) == key), None)
-
-
-def take_profile(result: Timing | ModuleTree, profiled: Timing | ModuleTree) -> None:
-    result.operators, result.activity = profiled.operators, profiled.activity
-    result.timeline = profiled.timeline
+    cell = next((c for c in cells if c.variant == variant and grid.key(c.point) == key), None)
+    if cell and (result := cell.result):
+        result.operators, result.activity = profiled.operators, profiled.activity
+        result.timeline = profiled.timeline
+    return cell

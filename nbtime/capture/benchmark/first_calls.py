@@ -17,6 +17,8 @@ from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 
+_Before = Callable[[], object] | None
+
 
 class FirstCalls:
     """Makes a point's first calls, to find its modules and devices and compare its values."""
@@ -59,12 +61,7 @@ class FirstCalls:
             if point.guard:
                 point.guard.register_module(module)
 
-    def time(
-        self,
-        variant: VariantRun,
-        call: Callable[[], Any],
-        before: Callable[[], object] | None = None,
-    ) -> None:
+    def time(self, variant: VariantRun, call: Callable[[], Any], before: _Before = None) -> None:
         """Time a variant's first call, and observe what reading its code could not show."""
         point = self._point
         if not point.guard:
@@ -77,9 +74,7 @@ class FirstCalls:
         if point.options.backward or not work.has_stepped:
             variant.accumulating = point.guard.new_gradients()
 
-    def _time_call(
-        self, variant: VariantRun, call: Callable[[], Any], before: Callable[[], object] | None
-    ) -> None:
+    def _time_call(self, variant: VariantRun, call: Callable[[], Any], before: _Before) -> None:
         point, session = self._point, self._point.session
         variant.prepare()
         if before:
@@ -123,31 +118,22 @@ class FirstCalls:
         self._check_value(variant, value)
 
     def _time_compilation(self, variant: VariantRun) -> None:
-        point = self._point
+        session = self._point.session
         starts: list[float] = []
 
         def ended() -> None:
             variant.compiled = True
-            variant.compile_s += point.session.now() - starts.pop()
+            variant.compile_s += session.now() - starts.pop()
 
-        torch_events.compilations(
-            point.session.undo, lambda: starts.append(point.session.now()), ended
-        )
+        torch_events.compilations(session.undo, lambda: starts.append(session.now()), ended)
 
     def _check_value(self, variant: VariantRun, value: object) -> None:
+        point = self._point
         if inspect.isgenerator(value):
-            variant.notes.append(
-                Note(
-                    Code.GENERATOR,
-                    "The code gives a generator: only making it was timed, not running it.",
-                )
-            )
+            text = "The code gives a generator: only making it was timed, not running it."
+            variant.notes.append(Note(Code.GENERATOR, text))
         # With `once` nothing is restored, so the variants do not start from the same state.
-        if (
-            len(self._point.variants) < 2
-            or self._point.options.once
-            or not variant.code.is_comparable
-        ):
+        if len(point.variants) < 2 or point.options.once or not variant.code.is_comparable:
             return
         try:
             self._compare_value(variant, value)
@@ -164,12 +150,8 @@ class FirstCalls:
         if self._baseline is None:
             self._baseline = variant.code.name, same_values.freeze(contents)
         elif difference := same_values.difference(self._baseline[1], contents):
-            variant.notes.append(
-                Note(
-                    Code.MISMATCH,
-                    f"Mismatch: its value differs from {self._baseline[0]}'s ({difference}).",
-                )
-            )
+            text = f"Mismatch: its value differs from {self._baseline[0]}'s ({difference})."
+            variant.notes.append(Note(Code.MISMATCH, text))
         else:
             variant.has_same_value = True
 

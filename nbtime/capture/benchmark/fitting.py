@@ -52,9 +52,8 @@ class ExtraSizes:
     def log(self, where: Point, measure: _Measure) -> None:
         """Log each variant's extra sizes in one finished slice of the sweep."""
         for variant in self.sweep.variants:
-            cells = (
-                c for c in self.sweep.cells if c.variant == variant and grid.within(c.point, where)
-            )
+            own = (cell for cell in self.sweep.cells if cell.variant == variant)
+            cells = (cell for cell in own if grid.within(cell.point, where))
             seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
             for _ in range(MAX_SIZES):
                 if not (size := self._choose(logged_sizes(self.sweep, variant, where), seconds)):

@@ -56,7 +56,7 @@ class PointRun:
         listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
-        self.coordinator, self._listener = coordinator, listener
+        self.coordinator, self.listener = coordinator, listener
         self.report(Status("setting up"))
         self.reads: set[str] = set()
         self.variants: list[VariantRun] = []
@@ -68,13 +68,9 @@ class PointRun:
         #: None with `once`, which restores nothing.
         self.guard: StateGuard | None = None
         if not options.once:
+            names, on_copy = program.namespace, self._report_copying
             self.guard = StateGuard(
-                session,
-                self.used,
-                self.threads,
-                program.namespace,
-                registry.checkpoint,
-                self._report_copying,
+                session, self.used, self.threads, names, registry.checkpoint, on_copy
             )
         with coordinator.finding_peers(session.undo):
             bound = self._set_up(point)
@@ -99,15 +95,11 @@ class PointRun:
             variant.close()
         self.program, self.guard, self.interrupt = Program(), None, None
 
-    @property
-    def has_listener(self) -> bool:
-        return self._listener is not None
-
     def report(self, status: Status) -> None:
         """Notify the listener, only between timed spans. Its time is not part of the budget."""
-        if self._listener:
+        if self.listener:
             with self.session.pause():
-                self._listener(status)
+                self.listener(status)
 
     def _report_copying(self, nbytes: int) -> None:
         self.report(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
@@ -193,8 +185,7 @@ class PointRun:
                 variant.exit = SystemExit(ending.code)
                 return None
 
-        until_exit = dataclasses.replace(code, call=call)
-        variant = VariantRun(until_exit, reach, used, call)
+        variant = VariantRun(dataclasses.replace(code, call=call), reach, used, call)
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
@@ -323,9 +314,8 @@ class PointRun:
         if self.coordinator.any(do_differ):
             if has_finished := work.passes_have_changed():
                 self.guard.adopt_records(work.used_up())
-            self._reset_everything(
-                variant, has_finished or work.has_slowed(variant.first_call, later)
-            )
+            hides_new_files = has_finished or work.has_slowed(variant.first_call, later)
+            self._reset_everything(variant, hides_new_files)
             raise RestartSampling
 
     def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:
@@ -356,9 +346,8 @@ class PointRun:
         except UsageError:
             raise
         except Exception as error:
-            if self.interrupt:  # None of the user's code has run since.
-                raise
-            if self.coordinator.aborts_point:
+            # After an interrupt none of the user's code runs, so the error is not the variant's.
+            if self.interrupt or self.coordinator.aborts_point:
                 raise
             if variant.has_made_first_call and not isinstance(error, RankError):
                 add_hint(

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 import sys
-import types
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -57,10 +56,9 @@ def refuse_inside_profiler(options: Options) -> None:
             events.refuse_during_warm_up(profiler.title)
 
 
-def _variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _variables(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The user's variables, with IPython's output history last."""
-    pairs = list(namespace.items())
-    return iter(sorted(pairs, key=lambda pair: pair[0].startswith("_") or pair[0] == "Out"))
+    return sorted(namespace.items(), key=lambda pair: pair[0].startswith("_") or pair[0] == "Out")
 
 
 class ProfilerRuns:
@@ -69,10 +67,8 @@ class ProfilerRuns:
     def __init__(
         self, point: PointRun, variant: VariantRun, tracer: StatementTracer, call: Callable[[], Any]
     ) -> None:
-        self._point, self._variant = point, variant
-        self._call = call
+        self._point, self._variant, self._tracer, self._call = point, variant, tracer, call
         self._profilers = wanted_profilers(point.options)
-        self._tracer = tracer
         self._optimizer_bytes = roles.optimizer_bytes(variant.reach) if point.options.memory else 0
         #: The results, by the field of a timing or tree that each fills.
         self.results: dict[str, Any] = {}
@@ -82,11 +78,8 @@ class ProfilerRuns:
         """With `once`, the only run must serve the timing and the profilers."""
         return self._point.options.once and bool(self._profilers)
 
-    @property
     def _titles(self) -> str:
-        return " and ".join(profiler.title.lower() for profiler in self._profilers)
-
-    def _lacking(self) -> str:
+        """The profilers that have given no result yet."""
         return " and ".join(p.title.lower() for p in self._profilers if p.field not in self.results)
 
     def _holders(self) -> list[tuple[str, Any]]:
@@ -96,7 +89,7 @@ class ProfilerRuns:
         return [*variables, *reach.modules, *reach.training_state]
 
     def shared_first_call(self, first_calls: FirstCalls) -> None:
-        text = f"The code ran once, so its times include the cost of {self._titles}."
+        text = f"The code ran once, so its times include the cost of {self._titles()}."
         self._variant.notes.append(Note(Code.SHARED_RUN, text))
         with self._profiled(self._profilers) as call:
             first_calls.time(self._variant, call)
@@ -106,17 +99,16 @@ class ProfilerRuns:
         point, variant, code = self._point, self._variant, self._variant.code
         if variant.is_slow and self._profilers and not self.shares_first_call:
             remedy = "Use --once" if variant.exit else "Raise max-call"
-            text = f"Left out, since it takes another run: {self._titles}. {remedy} to get it."
+            text = f"Left out, since it takes another run: {self._titles()}. {remedy} to get it."
             variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
-        elif point.interrupt and (lacking := self._lacking()):
+        elif point.interrupt and (lacking := self._titles()):
             text = f"Left out, since the interrupt came first: {lacking}."
             variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
         if not (self._profilers and point.is_active(variant)):
             return
         postpones = point.postpones_profiles and bool(events.recorded_devices(variant.used))
-        is_too_early, affordable = point.coordinator.agree(
-            postpones, EXTRA_RUNS_S // max(call_s, 1e-9)
-        )
+        runs_in_time = EXTRA_RUNS_S // max(call_s, 1e-9)
+        is_too_early, affordable = point.coordinator.agree(postpones, runs_in_time)
         point.switch_to(variant)
         with point.attempt(variant):
             for profiler in self._profilers:
@@ -200,9 +192,8 @@ class ProfilerRuns:
             result.environment = self._point.environment(self._variant)
             result.source = self._point.program.source
             self.results.update(profiler.other_fields())
-            del (
-                profiler.target
-            )  # A profiler and its recording are a cycle, which would hold the code.
+            # A profiler and its recording are a cycle, which would hold the code.
+            del profiler.target
 
 
 class LogAllocations:
@@ -230,12 +221,10 @@ class LogAllocations:
         return self._watch.log
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        frame: types.FrameType = self._frame
         try:
             self._session.undo.unwind()
-            log = self._watch.finish(
-                [*objects.local_variables(frame).items(), *_variables(frame.f_globals)]
-            )
+            own = objects.local_variables(self._frame)
+            log = self._watch.finish([*own.items(), *_variables(self._frame.f_globals)])
             used = devices.Devices()
             used.add(map(devices.parse, {total.device for total in log.devices} - {"meta"}))
             log.environment = environment.describe(used)

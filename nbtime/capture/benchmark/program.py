@@ -19,10 +19,6 @@ from nbtime.notes import Note
 Amount = float | Callable[..., float]
 
 
-def _nothing() -> None:
-    return None
-
-
 @dataclass(frozen=True, kw_only=True)
 class BoundVariant:
     """One variant, ready to run at one point."""
@@ -35,7 +31,7 @@ class BoundVariant:
     loop: Callable[[int], None]
     #: Runs untimed before every call.
     each: Callable[[], object] | None = None
-    reset: Callable[[], None] = _nothing
+    reset: Callable[[], None] = lambda: None
     #: Whether its value is meant to equal that of the other variants.
     is_comparable: bool = True
     #: Names that it counts with and branches on, although each call starts from their first values.
@@ -45,7 +41,7 @@ class BoundVariant:
 
     def emptied(self) -> "BoundVariant":
         """A copy that holds nothing of the user's, and runs nothing."""
-        return BoundVariant(name=self.name, scope=Scope(), call=_nothing, loop=lambda _: None)
+        return BoundVariant(name=self.name, scope=Scope(), call=lambda: None, loop=lambda _: None)
 
 
 class Program:
@@ -127,9 +123,8 @@ class Functions(Program):
         for name, function in [*named, *helpers.items()]:
             if not callable(function):
                 kind = type(function).__name__
-                raise UsageError(
-                    f"{name} must be a function to call, such as a lambda, not {kind}."
-                )
+                text = f"{name} must be a function to call, such as a lambda, not {kind}."
+                raise UsageError(text)
         self._setup, self._each = setup, each
         self._amounts = amounts or {}
         self.variants = list(self._functions)
@@ -149,9 +144,7 @@ class Functions(Program):
         each = self._each
         if each and _needs_arguments(each):
             each = functools.partial(each, *args, **kwargs)
-        return [
-            _bind(name, function, args, kwargs, each) for name, function in self._functions.items()
-        ]
+        return [_bind(name, f, args, kwargs, each) for name, f in self._functions.items()]
 
     def work(self, point: Mapping[str, Any]) -> dict[str, object]:
         return {name: a(**point) if callable(a) else a for name, a in self._amounts.items()}

@@ -30,9 +30,9 @@ from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point, Result
-from nbtime.results.grid import SKIPPED
 from nbtime.results.note_merger import NoteMerger
 from nbtime.results.sweep import Sweep
+from nbtime.results.tree_sweep import TreeSweep
 
 _FELL_BACK = Note(
     Code.FELL_BACK,
@@ -61,7 +61,7 @@ class Runner:
             fitting.check_sizes(self._user_axes)
         if options.device is not None:
             devices.parse(options.device)
-        _require_features(options, collector.feature)
+        _require_features(options, makes_trees=collector.sweep_type is TreeSweep)
         profiling.refuse_inside_profiler(options)
         self._collector = collector(
             axes={axis.name: list(axis.values) for axis in self.axes},
@@ -83,7 +83,7 @@ class Runner:
         self._used = devices.Devices()
         self._postpones_profiles = False
         #: Timed points, each with its variants that are yet to be profiled on a device.
-        self._unprofiled: list[tuple[Point, list[str]]] = []
+        self.unprofiled: list[tuple[Point, list[str]]] = []
         self._has_profiled = False
         self._listener: Listener | None = None
         self._keeps_partial = False
@@ -114,7 +114,7 @@ class Runner:
     def measure(
         self,
         points: Iterable[Point],
-        after_each: Callable[[], None] | None = None,
+        after_each: Callable[[], None] = lambda: None,
         listener: Listener | None = None,
         keeps_partial: bool = False,
     ) -> None:
@@ -127,13 +127,12 @@ class Runner:
         with self._coordinator.run():
             self._measure_all(points, after_each)
 
-    def _measure_all(self, points: list[Point], after_each: Callable[[], None] | None) -> None:
+    def _measure_all(self, points: list[Point], after_each: Callable[[], None]) -> None:
         for number, point in enumerate(points, 1):
             session.run(functools.partial(self._measure, point=point, number=number))
             if self._interrupt:
                 raise self._interrupt
-            if after_each:
-                after_each()
+            after_each()
         if self._options.fit and points and not self._options.once:
             extra_sizes = fitting.ExtraSizes(
                 cast(Sweep, self.result), self.axes[0], self._options, self._used, self._coordinator
@@ -141,10 +140,9 @@ class Runner:
             for where in grid.slices(self.result):
                 if any(grid.within(p, where) for p in points) and not self.missing(where):
                     extra_sizes.log(where, self._measure_aside)
-        while self._unprofiled:
+        while self.unprofiled:
             session.run(self._profile_next)
-            if after_each:
-                after_each()
+            after_each()
 
     def _measure_aside(
         self, current: session.Session, point: Point, variant: str, options: Options
@@ -162,11 +160,6 @@ class Runner:
                     raise self._errors.pop(variant)
         finally:
             self.forget_errors()
-
-    @property
-    def awaits_profiles(self) -> int:
-        """How many timed points are yet to be profiled."""
-        return len(self._unprofiled)
 
     def note_change(self, names: Sequence[str]) -> None:
         """Note that these variables have changed, so that later points time other code."""
@@ -236,7 +229,7 @@ class Runner:
                 current.undo.push(lambda: torch.set_num_threads(before))
                 count = point["threads"] if options.sweeps_threads else options.threads[0]
                 torch.set_num_threads(int(count))
-            values = axes_module.values_at(self._user_axes, point)
+            values = {axis.name: axis.values[point[axis.name]] for axis in self._user_axes}
             run = PointRun(
                 current, self.program, values, options, self._coordinator, variants, self._listener
             )
@@ -245,13 +238,12 @@ class Runner:
 
     def _profile_next(self, current: session.Session) -> None:
         """Set a timed point up again, for the profilers that were postponed."""
-        point, variants = self._unprofiled[0]
+        point, variants = self.unprofiled[0]
         options = dataclasses.replace(
             self._options, number=1, repeat=1, cold=False, memory=False, fit=None, lines=False
         )
         self._has_profiled = True
-        self._coordinator.start(f"{len(self._unprofiled)} points to profile")
-        errors: dict[str, Exception]
+        self._coordinator.start(f"{len(self.unprofiled)} points to profile")
         try:
             with self._point_run(current, point, variants, options) as run:
                 for variant, result in self._collector.measure(run).items():
@@ -268,7 +260,7 @@ class Runner:
         for note in current.notes:
             if note.code not in known:
                 self._notes.add(variants[0], point, note)
-        del self._unprofiled[0]
+        del self.unprofiled[0]
         self._write_notes()
 
     def _collect(
@@ -301,18 +293,14 @@ class Runner:
     def _run_point(
         self, current: session.Session, point: Point, skipped: list[str]
     ) -> dict[str, Result | Exception]:
-        options = self._options
         wanted = [name for name in self.result.variants if name not in skipped]
         try:
             run, results = self._collect(current, point, wanted)
-        except (UsageError, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt) as error:
             _add_notes(error, current)
-            raise
-        except Exception as error:  # in the set-up
-            _add_notes(error, current)
-            if self._coordinator.aborts_run:
+            if isinstance(error, UsageError | KeyboardInterrupt) or self._coordinator.aborts_run:
                 raise
-            if self.axes:
+            if self.axes:  # The set-up failed, and other points may need what its frames hold.
                 traceback.clear_frames(error.__traceback__)
             return dict.fromkeys(wanted, error)
         self.reads |= run.reads
@@ -324,8 +312,7 @@ class Runner:
                 if not results:
                     _add_notes(variant.error, current)
                 outcomes[name] = variant.error
-                continue
-            if variant not in results:
+            if variant not in results:  # It failed, or the interrupt came first.
                 continue
             outcomes[name] = result = results[variant]
             cut = [_interrupt_note(run, variant)] if run.interrupt else []
@@ -337,11 +324,11 @@ class Runner:
             if name in self._fallen_back:
                 result.notes.append(_FELL_BACK)
             self.exit = self.exit or variant.exit
-            is_too_slow = variant.is_slow and not (options.once or variant.exit)
+            is_too_slow = variant.is_slow and not (self._options.once or variant.exit)
             if is_too_slow and (size := self._size(point)) is not None:
                 self._too_slow[self._slow_key(name, point)] = size
         if waiting := [variant.code.name for variant in results if variant.awaits_profile]:
-            self._unprofiled.append((point, waiting))
+            self.unprofiled.append((point, waiting))
         return outcomes
 
     def _add(self, point: Point, variant: str, outcome: Result | Exception | None) -> None:
@@ -349,7 +336,7 @@ class Runner:
         if outcome is None:
             why = f"a smaller size passed max-call ({units.seconds(self._options.max_call)})"
             notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
-            self._collector.add(point, variant, None, error=SKIPPED + why, skipped=True)
+            self._collector.add(point, variant, None, error=grid.SKIPPED + why, skipped=True)
         elif isinstance(outcome, Exception):
             if self._errors.setdefault(variant, outcome) is not outcome:
                 outcome.__traceback__ = None
@@ -361,9 +348,7 @@ class Runner:
             notes = outcome.notes
             threads = None if self._options.sweeps_threads else outcome.environment["threads"]
             known = self.result.environment
-            of_any_point = {
-                key: known[key] for key in ("ranks", "reset", "sustained") if key in known
-            }
+            of_any_point = {k: known[k] for k in ("ranks", "reset", "sustained") if k in known}
             conditions = outcome.environment | environment.describe(self._used)
             self.result.environment = of_any_point | conditions | {"threads": threads}
             for of_one_point in ("same_value", "reference_s", "cpu_wait"):
@@ -373,27 +358,20 @@ class Runner:
             self._notes.add(variant, point, note)
 
     def _write_notes(self) -> None:
-        names = [axis.name for axis in self._user_axes]
-        has_run = any(not cell.error for cell in self.result.cells)
-        warnings = [
-            *self.program.warnings,
-            *(axis.warning for axis in self._user_axes if axis.warning),
-        ]
-        self.result.notes = [*warnings, *self._notes.notes()] + [
-            Note(
-                Code.UNREAD_AXIS,
-                f"Nothing reads the axis {name}, so its points time the same code.",
-            )
-            for name in (self.program.unread(names, self.reads) if has_run else [])
-        ]
+        axis_warnings = (axis.warning for axis in self._user_axes if axis.warning)
+        self.result.notes = [*self.program.warnings, *axis_warnings, *self._notes.notes()]
+        if any(not cell.error for cell in self.result.cells):
+            for name in self.program.unread([axis.name for axis in self._user_axes], self.reads):
+                text = f"Nothing reads the axis {name}, so its points time the same code."
+                self.result.notes.append(Note(Code.UNREAD_AXIS, text))
 
 
-def _require_features(options: Options, asked_for: Feature) -> None:
+def _require_features(options: Options, makes_trees: bool) -> None:
     """Check torch's support, particular features first, so that a refusal names the option."""
     wanted = {
         Feature.OPERATORS: options.ops,
         Feature.ALLOCATIONS: options.memory,
-        Feature.TREES: asked_for is Feature.TREES or options.timeline,
+        Feature.TREES: makes_trees or options.timeline,
         Feature.BACKWARD: options.backward or options.lines,
         Feature.TIMING: True,
         Feature.REPEATS: not options.once,

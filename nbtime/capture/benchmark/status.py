@@ -1,11 +1,10 @@
 """Progress reports: what a measurement is about to do."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     #: Such as "running the first call".
     doing: str
     #: While sampling: the finished rounds, and how many were asked for.

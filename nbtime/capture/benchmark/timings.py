@@ -7,14 +7,13 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import diagnosis, levels, operator_notes
-from nbtime.capture.benchmark.collector import Collector, cell_at, take_profile
+from nbtime.capture.benchmark.collector import Collector, copy_profile
 from nbtime.capture.benchmark.first_calls import FirstCalls
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.profiling import ProfilerRuns
 from nbtime.capture.benchmark.sampling.blocks import BlockSampler, Flusher, sample_calls
 from nbtime.capture.benchmark.variant import VariantRun, call_notes
 from nbtime.capture.hooks import torch_events
-from nbtime.capture.torch_private.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of
@@ -27,11 +26,8 @@ from nbtime.results.timing import Timing
 
 class TimingCollector(Collector):
     columns = RESERVED_BY_TIMINGS
-    feature = Feature.TIMING
+    sweep_type = Sweep
     sweep: Sweep
-
-    def __init__(self, **fields: Any) -> None:
-        self.sweep = Sweep(**fields)
 
     def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
         work = _checked_work(point.work)
@@ -51,17 +47,15 @@ class TimingCollector(Collector):
         sweep.cells.append(cell)
 
     def add_profile(self, point: Point, variant: str, profiled: Timing) -> None:
-        cell = cell_at(self.sweep.cells, point, variant)
+        cell = copy_profile(self.sweep.cells, point, variant, profiled)
         if cell and cell.timing:
-            take_profile(cell.timing, profiled)
             _move_profiles_to_sweep(self.sweep, cell, cell.timing)
 
 
 def _profiler_runs(point: PointRun, variant: VariantRun) -> ProfilerRuns:
     tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
-    return ProfilerRuns(
-        point, variant, tracer, point.interruptible_call(variant, variant.code.call)
-    )
+    call = point.interruptible_call(variant, variant.code.call)
+    return ProfilerRuns(point, variant, tracer, call)
 
 
 def _first_call(

@@ -10,11 +10,10 @@ import numpy
 import torch
 
 from nbtime.analysis import diagnosis, operator_notes
-from nbtime.capture.benchmark.collector import Collector, cell_at, take_profile
+from nbtime.capture.benchmark.collector import Collector, copy_profile
 from nbtime.capture.benchmark.first_calls import FirstCalls, devices_of
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.profiling import ProfilerRuns
-from nbtime.capture.benchmark.sampling import weights
 from nbtime.capture.benchmark.sampling.runs import Run, TracedSampler, UntracedSampler, sample_runs
 from nbtime.capture.benchmark.status import Status
 from nbtime.capture.benchmark.variant import VariantRun, call_notes
@@ -36,18 +35,13 @@ from nbtime.results.tree_sweep import TreeCell, TreeSweep
 class TreeCollector(Collector):
     #: The column `model` gives way to an axis of that name.
     columns = RESERVED_BY_TREES
-    feature = private.Feature.TREES
+    sweep_type = TreeSweep
     sweep: TreeSweep
-
-    def __init__(self, **fields: Any) -> None:
-        self.sweep = TreeSweep(**fields)
 
     def measure(self, point: PointRun) -> dict[VariantRun, ModuleTree]:
         patches.prepare_methods(point.session.undo, phase_calls.methods())
         first_calls = FirstCalls(point)
-        builders = {
-            variant: _TreeBuilder(point, variant, first_calls) for variant in point.variants
-        }
+        builders = {v: _TreeBuilder(point, v, first_calls) for v in point.variants}
         with point.until_interrupted():
             first_calls.make_all(lambda variant: builders[variant].first_call())
             for variant in point.active():
@@ -60,9 +54,8 @@ class TreeCollector(Collector):
         self.sweep.cells.append(TreeCell(point=point, variant=variant, tree=result, **failure))
 
     def add_profile(self, point: Point, variant: str, profiled: ModuleTree) -> None:
-        cell = cell_at(self.sweep.cells, point, variant)
+        cell = copy_profile(self.sweep.cells, point, variant, profiled)
         if cell and cell.tree:
-            take_profile(cell.tree, profiled)
             _add_profile_columns(cell.tree)
 
 
@@ -93,11 +86,10 @@ class _TreeBuilder:
         if "backward" in variant.reach.words:
             private.require(private.Feature.BACKWARD)
         self._point, self._variant, self._first_calls = point, variant, first_calls
-        self._tracer = StatementTracer(point.session, point.program.namespace, variant.reach)
-        self._tracer.sees_phases = True
-        self._compiled_tracer = (
-            CompiledTracer(point.session, self._tracer) if point.options.compiled else None
-        )
+        session = point.session
+        self._tracer = tracer = StatementTracer(session, point.program.namespace, variant.reach)
+        tracer.sees_phases = True
+        self._compiled = CompiledTracer(session, tracer) if point.options.compiled else None
         variant.whole_call = functools.partial(_whole_call, variant, point.options.backward)
         self._call = point.interruptible_call(variant, variant.whole_call)
         self._profiled = ProfilerRuns(point, variant, self._tracer, self._call)
@@ -122,14 +114,14 @@ class _TreeBuilder:
         self._first = self.traced.read()
         self._found_device_late = variant.used.name != self._timed_device
         tracer.use_device(variant.used)
-        if not self._compiled_tracer:
+        if not self._compiled:
             self._require_a_module()
 
     def instrument_compiled_code(self) -> None:
-        if self._compiled_tracer:
+        if self._compiled:
             label = self._point.label(self._variant)
             self._point.report(Status(f"compiling the graphs{label} again"))
-            self._compiled_tracer.prepare(self.untraced.dry_run, self.traced.dry_run)
+            self._compiled.prepare(self.untraced.dry_run, self.traced.dry_run)
 
     def _require_a_module(self) -> None:
         tracer = self._tracer
@@ -155,10 +147,8 @@ class _TreeBuilder:
                 "nbtime.decorate(model)."
             )
         if self._variant.has_compiled_code:
-            if self._compiled_tracer:
-                return (
-                    f"{self._compiled_tracer.why_no_module()} Call the uncompiled code for a tree."
-                )
+            if self._compiled:
+                return f"{self._compiled.why_no_module()} Call the uncompiled code for a tree."
             return (
                 "This code calls modules only inside a compiled function. Add --compiled "
                 "(compiled=True) to see them, call the uncompiled function, or use %optime."
@@ -170,18 +160,14 @@ class _TreeBuilder:
 
     def tree(self) -> ModuleTree:
         point, variant = self._point, self._variant
-        if self._compiled_tracer:
+        if self._compiled:
             self._require_a_module()
         traced, untraced = self.traced.samples, self.untraced.samples
         point.finish_sampling(variant, traced)
         readings = (run.counters.reading() for run in self.traced.runs)
         calls = [reading[..., rows.CALLS].tobytes().rstrip(b"\0") for reading in readings]
-        shares = weights.of_runs(variant.work, self.traced.log_indices, traced, calls)
-        untraced_shares = weights.of_runs(
-            variant.work, self.untraced.log_indices, untraced, [0] * len(untraced)
-        )
-        if variant.is_sustained:
-            shares, untraced_shares = weights.equal(len(traced)), weights.equal(len(untraced))
+        shares, untraced_shares = self.traced.weights(calls), self.untraced.weights()
+        untraced_s = sum(untraced[i] * share for i, share in untraced_shares.items())
         runs = [self.traced.runs[i] for i in shares] or [self._first]
         self._profiled.extra_runs(fmean(untraced or traced or [0.0]))
         self._tracer.roots.count_again()
@@ -190,9 +176,7 @@ class _TreeBuilder:
             rows=self._rows(runs, list(shares.values()) or None),
             steps=typical.steps,
             runs=len(runs),
-            untraced_s=sum(untraced[i] * share for i, share in untraced_shares.items())
-            if untraced
-            else None,
+            untraced_s=untraced_s if untraced else None,
             first_call=variant.first_call,
             traced_samples=traced,
             untraced_samples=untraced,
@@ -205,8 +189,8 @@ class _TreeBuilder:
             **self._profiled.results,
         )
         _add_profile_columns(tree)
-        if self._compiled_tracer:
-            self._compiled_tracer.add_to(tree)
+        if self._compiled:
+            self._compiled.add_to(tree)
         tree.notes += self._notes(tree)
         diagnosis.add_to(tree)
         return tree
@@ -240,9 +224,8 @@ class _TreeBuilder:
                 f"them all. To see one whole cycle, put the code in a loop of {period}.",
             )
         if not tree.traced_samples:
-            yield Note(
-                Code.SINGLE_RUN, "These times come from a single first run, with its one-off costs."
-            )
+            text = "These times come from a single first run, with its one-off costs."
+            yield Note(Code.SINGLE_RUN, text)
             if self._found_device_late:
                 yield Note(
                     Code.LAUNCH_TIMES,
@@ -280,7 +263,7 @@ class _TreeBuilder:
                 "counts as outside modules.",
             )
         has_unused_rows = any(row.status == "not called" for row in tree.rows)
-        if self._variant.reach.has_compiled_code and has_unused_rows and not self._compiled_tracer:
+        if self._variant.reach.has_compiled_code and has_unused_rows and not self._compiled:
             yield Note(
                 Code.UNSEEN_COMPILED,
                 "A module that runs only inside a compiled function shows as not called. "

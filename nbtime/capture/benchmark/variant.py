@@ -121,22 +121,13 @@ def call_notes(variant: VariantRun, options: Options) -> list[str]:
         notes.append(Note(Code.COUNTER_RESET, text))
     if variant.compiled:
         spent = f", {units.seconds(variant.compile_s)} of it compiling" if variant.compile_s else ""
-        notes.append(
-            Note(
-                Code.COMPILED,
-                "The first call compiled code: it took "
-                f"{units.seconds(variant.first_call)}{spent}.",
-            )
-        )
+        text = f"The first call compiled code: it took {units.seconds(variant.first_call)}{spent}."
+        notes.append(Note(Code.COMPILED, text))
     if variant.exit and (variant.exit.code or not options.once):
         text = f"The code ended in sys.exit({variant.exit.code!r}), and ran a single time."
         notes.append(Note(Code.EXITED, text))
     elif variant.is_slow and not options.once:
         limit = units.seconds(options.max_call)
-        notes.append(
-            Note(
-                Code.SLOW_CALL,
-                f"A call took longer than {limit} and was not repeated; see --max-call.",
-            )
-        )
+        text = f"A call took longer than {limit} and was not repeated; see --max-call."
+        notes.append(Note(Code.SLOW_CALL, text))
     return notes

@@ -10,13 +10,11 @@ from typing import Any
 from nbtime import units
 from nbtime.capture.compiled import callers, graph_breaks, instrumented_graph, labels
 from nbtime.capture.compiled.eager_calls import EagerCalls
-from nbtime.capture.compiled.graph_breaks import ExecutedCode, graph_names
 from nbtime.capture.compiled.graph_tracer import GraphTracer
 from nbtime.capture.compiled.instrumented_graph import CannotInstrument, InstrumentedGraph
 from nbtime.capture.compiled.placement import SharedRows
 from nbtime.capture.core.session import Session
 from nbtime.capture.torch_private import features, private, private_compiler
-from nbtime.capture.torch_private.features import Feature
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
@@ -48,17 +46,13 @@ class CompiledTracer:
 
     def prepare(self, run_untraced: Callable[[], None], run_traced: Callable[[], None]) -> None:
         """Run twice: to find the compiled graphs, and then to compile their instrumented copies."""
-        executed = ExecutedCode()
-        with executed.recording():
-            run_untraced()
+        executed = graph_breaks.record_calls(run_untraced)
         self._refusals.remove(_NOT_RUN_AGAIN)
         try:
             if features.compiler_is_loaded():
-                private.require(Feature.INSIDE_COMPILED)
-                self._breaks, self._namespaces = (
-                    graph_breaks.found_by(executed),
-                    executed.namespaces(),
-                )
+                private.require(private.Feature.INSIDE_COMPILED)
+                self._breaks = graph_breaks.found_by(executed)
+                self._namespaces = graph_breaks.namespaces(executed)
         except UsageError as missing:
             self._refusals.append(str(missing))
         self._tracer.on_start = self._patch_graphs
@@ -101,7 +95,7 @@ class CompiledTracer:
     def _call(
         self, original: Call, compiler: object, frame: types.FrameType, args: Sequence[Any]
     ) -> Any:
-        while frame.f_back and not graph_names(frame.f_code):  # Between them is DDP's graph.
+        while frame.f_back and not graph_breaks.graph_names(frame.f_code):  # Skips DDP's graph.
             frame = frame.f_back
         if original not in self._graphs:
             with self._session.pause():
@@ -137,9 +131,7 @@ class CompiledTracer:
                 self._compile_s += self._session.clock() - start
 
     def why_no_module(self) -> str:
-        if self._refusals:
-            return self._refusals[0]
-        return "No module ran in the compiled code."
+        return self._refusals[0] if self._refusals else "No module ran in the compiled code."
 
     def add_to(self, tree: ModuleTree) -> None:
         graphs = list(filter(None, self._graphs.values()))
@@ -165,14 +157,11 @@ class CompiledTracer:
         for refusal in dict.fromkeys(self._refusals):
             yield Note(Code.NOT_INSTRUMENTED, refusal, topic=refusal)
         if not (self._graphs or self._refusals):
-            yield Note(
-                Code.NOT_INSTRUMENTED, "No compiled graph ran, so there was nothing to see into."
-            )
+            text = "No compiled graph ran, so there was nothing to see into."
+            yield Note(Code.NOT_INSTRUMENTED, text)
         if closed:
-            yield Note(
-                Code.COMPILED_ROW,
-                f"A compiled module is timed as one row: {units.listing(closed)}.",
-            )
+            text = f"A compiled module is timed as one row: {units.listing(closed)}."
+            yield Note(Code.COMPILED_ROW, text)
 
 
 def _restore(names: dict[str, Any], name: str, original: Call, wrapper: Call) -> None:

@@ -4,18 +4,14 @@ Dynamo records the breaks of the whole process. One belongs to this run if the r
 function that resumes after it, the graph that it ended, or the function that it left uncompiled.
 """
 
-from __future__ import annotations
-
-import contextlib
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbtime.capture.profilers.lines import line_sources
 from nbtime.capture.torch_private import private, private_compiler
-from nbtime.capture.torch_private.private_compiler import GRAPH_PREFIX
 from nbtime.results.graph_breaks import GraphBreak
 
 #: Plainer text for the breaks that Dynamo names but does not explain.
@@ -26,6 +22,9 @@ _PLAINER = {
 }
 _UNRECORDED = "torch did not keep the reason"
 _Line = tuple[str, int]
+#: The functions that a run called, in order, each with its globals. By the id of the code, since
+#: code objects from different files can be equal.
+ExecutedCode = dict[int, tuple[types.CodeType, dict[str, Any]]]
 
 
 def summary(message: str) -> str:
@@ -61,7 +60,7 @@ def _breaks_in(executed: ExecutedCode) -> Iterator[tuple[_Line, str]]:
         for record in private_compiler.recent_compilations()
     }
     explained: set[_Line] = set()
-    for code, names in executed.functions():
+    for code, names in executed.values():
         if resumed := private_compiler.RESUMED.fullmatch(code.co_name):
             line = code.co_filename, int(resumed[1])
             if line not in explained:
@@ -96,35 +95,26 @@ def found_by(executed: ExecutedCode) -> list[GraphBreak]:
 
 def graph_names(code: types.CodeType) -> list[str]:
     """The globals through which this code calls compiled graphs."""
-    return [name for name in code.co_names if name.startswith(GRAPH_PREFIX)]
+    return [name for name in code.co_names if name.startswith(private_compiler.GRAPH_PREFIX)]
 
 
-class ExecutedCode:
-    """Records which Python functions a run calls."""
+def record_calls(run: Callable[[], None]) -> ExecutedCode:
+    executed: ExecutedCode = {}
+    before = sys.gettrace()
 
-    def __init__(self) -> None:
-        #: By id, since code objects from different files can be equal.
-        self._seen: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
+    @private.never_compiled
+    def on_call(frame: types.FrameType, event: str, argument: object) -> None:
+        executed[id(frame.f_code)] = frame.f_code, frame.f_globals
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        seen, before = self._seen, sys.gettrace()
+    try:
+        sys.settrace(on_call)
+        run()
+    finally:
+        sys.settrace(before)
+    return executed
 
-        @private.never_compiled
-        def on_call(frame: types.FrameType, event: str, argument: object) -> None:
-            seen[id(frame.f_code)] = frame.f_code, frame.f_globals
 
-        try:
-            sys.settrace(on_call)
-            yield
-        finally:
-            sys.settrace(before)
-
-    def functions(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
-        """The code of each with its globals, in the order of their first calls."""
-        return list(self._seen.values())
-
-    def namespaces(self) -> list[dict[str, Any]]:
-        """The globals that hold the compiled graphs that ran."""
-        found = {id(names): names for code, names in self._seen.values() if graph_names(code)}
-        return list(found.values())
+def namespaces(executed: ExecutedCode) -> list[dict[str, Any]]:
+    """The globals that hold the compiled graphs that ran."""
+    found = {id(names): names for code, names in executed.values() if graph_names(code)}
+    return list(found.values())

@@ -59,9 +59,8 @@ class GraphTracer:
             return self._graph.call(*args)
         finally:
             self._current = None
-            self._makers.update(
-                dict.fromkeys(range(first_number, private.next_node_number()), placed)
-            )
+            made = range(first_number, private.next_node_number())
+            self._makers.update(dict.fromkeys(made, placed))
             if thread_clock.counter is not outer:
                 thread_clock.switch(outer)
 

@@ -21,7 +21,6 @@ from nbtime.errors import one_line
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: Inductor compiles the bodies of these apart. They run any number of times, and get no markers.
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl", "invoke_subgraph")
-Scope = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class CannotInstrument(Exception):
@@ -122,7 +121,7 @@ class InstrumentedGraph:
         graph: GraphModule,
         options: dict[str, Any],
         args: Sequence[Any],
-        compiling: Scope,
+        compiling: Callable[[], contextlib.AbstractContextManager[object]],
         running: Callable[[bool], contextlib.AbstractContextManager[object]],
     ) -> None:
         self._compiling, self._running = compiling, running

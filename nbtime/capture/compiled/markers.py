@@ -38,38 +38,32 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _thread.listener = outer
 
 
-class _MarkerWriter:
-    def __init__(self, table: list[Owners]) -> None:
-        self._table = table
-        #: For each generated function, the owners that its latest marker names.
-        self._latest: dict[object, Owners] = {}
+def write_while(undo: Undo, table: list[Owners]) -> None:
+    """Mark what this thread compiles. A marker's number is its owners' position in `table`."""
+    scheduler_class, method = private_compiler.scheduler_hook()
+    enter, thread = getattr(scheduler_class, method), threading.get_ident()
+    # For each generated function, the owners that its latest marker names.
+    latest: dict[object, Owners] = {}
 
-    def before(self, scheduler: Any, kernel: Any) -> None:
+    def write_marker(scheduler: Any, kernel: Any) -> None:
         graph = private_compiler.graph_being_written()
         # One subgraph may serve many modules, so its kernels stay with whichever calls it.
         if hasattr(graph, "parent") or type(kernel).__name__.startswith("Nop"):
             return
         code, found = graph.wrapper_code, owners.of_kernel(kernel, graph.name_to_buffer.get)
-        if found == self._latest.get(code):
+        if found == latest.get(code):
             return
         scheduler.flush()  # Loops for the CPU are otherwise written later, many to a function.
-        if code not in self._latest:
+        if code not in latest:
             code.writeline(f"from {__name__} import mark as nbtime_mark")
-        if found not in self._table:
-            self._table.append(found)
-        code.writeline(f"nbtime_mark({self._table.index(found)})")
-        self._latest[code] = found
-
-
-def write_while(undo: Undo, table: list[Owners]) -> None:
-    """Mark what this thread compiles. A marker's number is its owners' position in `table`."""
-    scheduler_class, method = private_compiler.scheduler_hook()
-    enter = getattr(scheduler_class, method)
-    writer, thread = _MarkerWriter(table), threading.get_ident()
+        if found not in table:
+            table.append(found)
+        code.writeline(f"nbtime_mark({table.index(found)})")
+        latest[code] = found
 
     def mark_and_enter(scheduler: Any, kernel: Any) -> None:
         if threading.get_ident() == thread:
-            writer.before(scheduler, kernel)
+            write_marker(scheduler, kernel)
         enter(scheduler, kernel)
 
     PatchSet().add_attribute(scheduler_class, method, mark_and_enter).apply(undo)

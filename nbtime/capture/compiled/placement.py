@@ -1,7 +1,7 @@
 """Maps a graph's kernels to rows of the tree, for the modules that one call of it runs on."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -66,11 +66,7 @@ class Placement:
     """
 
     def __init__(
-        self,
-        base: TreeNode,
-        rows: dict[Stack, TreeNode],
-        calls: Iterable[Stack],
-        shared: SharedRows,
+        self, base: TreeNode, rows: dict[Stack, TreeNode], calls: list[Stack], shared: SharedRows
     ) -> None:
         self.base, self._rows, self._shared = base, rows, shared
         # A wrapper and the module in it have one row, and a module with none has its caller's.

@@ -131,11 +131,8 @@ class Consensus:
         if not failure or failure["scope"] < FailureScope.RUN:
             failure = _out_of_step(outcome) or failure
         if failure and failure["scope"] < FailureScope.RUN and not self._collectives_match():
-            failure = {
-                **failure,
-                "scope": FailureScope.RUN,
-                "text": f"{failure['text']} · {_UNEVEN}",
-            }
+            text = f"{failure['text']} · {_UNEVEN}"
+            failure = {**failure, "scope": FailureScope.RUN, "text": text}
             if error and mine:
                 add_hint(error, _UNEVEN)
                 mine["scope"] = FailureScope.RUN
@@ -185,9 +182,8 @@ class Consensus:
     def _exchange(self, numbers: dict[str, float]) -> Message | None:
         """One rendezvous, which any new peers join. Returns None if this rank is alone."""
         self.peers.poll()
-        new = {
-            ranks: group for ranks, group in self.peers.found.items() if not self._ranks.has(ranks)
-        }
+        found = self.peers.found
+        new = {ranks: group for ranks, group in found.items() if not self._ranks.has(ranks)}
         if not (new or self.size > 1):
             return None
         if self._holds_interrupts:
@@ -223,8 +219,7 @@ class Consensus:
         """Like `maximum`, for named numbers. Only straight after a rendezvous of all ranks."""
         self._failure = None
         outcome = self._try_exchange(numbers, None)
-        agreed: dict[str, float] = outcome["numbers"] if outcome else numbers
-        return agreed
+        return outcome["numbers"] if outcome else numbers
 
     def _collectives_match(self) -> bool:
         """Whether all ranks have started the same collectives, which need not block."""
@@ -253,7 +248,7 @@ def _merge(messages: list[Message]) -> Message:
     return {
         "numbers": numbers,
         "places": {aspect: list(seen.items())[:2] for aspect, seen in places.items()},
-        "failure": max(found, key=failures.severity, default=None),
+        "failure": max(found, key=lambda one: (one["scope"], -one["rank"]), default=None),
         "unshared": max(message["unshared"] for message in messages),
         "grows": any(message["grows"] for message in messages),
     }
@@ -266,10 +261,8 @@ def _out_of_step(outcome: Message) -> RankFailure | None:
             why = "All must make the same call."
             if unshared := outcome["unshared"]:
                 why = f"{unshared} · It knew of no other rank yet: name them with group=."
-            text = (
-                f"The ranks are out of step: rank {one} has {first}, rank {other} {second}. {why}"
-            )
-            return failures.new(FailureScope.REFUSAL, text)
+            how = f"rank {one} has {first}, rank {other} {second}"
+            return failures.new(FailureScope.REFUSAL, f"The ranks are out of step: {how}. {why}")
     return None
 
 

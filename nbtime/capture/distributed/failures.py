@@ -40,10 +40,6 @@ def of(error: BaseException, scope: FailureScope) -> RankFailure:
     return new(scope, f"{who} raised {one_line(error)}")
 
 
-def severity(failure: RankFailure) -> tuple[int, int]:
-    return failure["scope"], -failure["rank"]
-
-
 def as_error(failure: RankFailure) -> BaseException:
     kinds: dict[int, type[BaseException]]
     kinds = {FailureScope.INTERRUPT: KeyboardInterrupt, FailureScope.REFUSAL: UsageError}

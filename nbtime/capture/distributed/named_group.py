@@ -7,7 +7,6 @@ from torch import distributed
 
 from nbtime.capture.distributed import failures, peers
 from nbtime.capture.distributed.failures import FailureScope
-from nbtime.capture.distributed.peers import is_distributed
 from nbtime.capture.distributed.rank_group import RankGroup
 from nbtime.errors import UsageError
 
@@ -15,7 +14,7 @@ from nbtime.errors import UsageError
 def check(group: object) -> None:
     if group is None:
         return
-    if not is_distributed():
+    if not peers.is_distributed():
         raise UsageError("group needs a distributed job: call init_process_group first.")
     if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
         raise UsageError(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -88,31 +88,29 @@ class RankGroup:
             return
         # All ranks take their peer sets in order, so none waits for a rank that waits for it.
         unfinished = sorted({*new, self.ranks} if self.size > 1 else new)
-        self._open(unfinished)
+        for peer_set in unfinished:
+            self._open(peer_set)
         known, joined = functools.reduce(operator.or_, unfinished), peers.this_rank()
         while unfinished:
             for peer_set in list(unfinished):
-                outcome = self._exchange_among(
-                    peer_set, {"known": hex(known), "joined": hex(joined)}, _union
-                )
+                message = {"known": hex(known), "joined": hex(joined)}
+                outcome = self._exchange_among(peer_set, message, _union)
                 known, joined = int(outcome["known"], 16), int(outcome["joined"], 16)
                 if known == joined:  # No rank is left that could have more peers.
                     unfinished.remove(peer_set)
         self.ranks = known
 
-    def _open(self, rank_sets: Iterable[RankSet]) -> None:
-        self._rendezvous.update(
-            {ranks: rendezvous.job_store().rendezvous(ranks) for ranks in rank_sets}
-        )
+    def _open(self, ranks: RankSet) -> Rendezvous:
+        self._rendezvous[ranks] = rendezvous.job_store().rendezvous(ranks)
+        return self._rendezvous[ranks]
 
     def _exchange_among(self, ranks: RankSet, message: Message, merge: Merge) -> Message:
         if not rendezvous.job_store().has_store:
             messages: list[Message] = [{}] * self._group.size()
             distributed.all_gather_object(messages, message, self._group)
             return merge(messages)
-        self._open([ranks])
-        one, self._next_poll = self._rendezvous[ranks], POLL_S
-        self._next_check = CHECK_ALIVE_S
+        one = self._open(ranks)
+        self._next_poll, self._next_check = POLL_S, CHECK_ALIVE_S
         try:
             return one.exchange(message, merge, functools.partial(self._check, ranks))
         except RendezvousCancelled as cancelled:
@@ -135,9 +133,8 @@ class RankGroup:
             if _has_exited(peer := _next_rank(ranks)):
                 text = f"Rank {peer} has exited or was killed: its connection is closed."
                 return dict(failures.new(FailureScope.RUN, text))
-        if waited > FAILURE_TIMEOUT_S + FAILURE_TIMEOUT_GAPS * self._longest_gap and (
-            failure := self._pending_failure()
-        ):
+        timeout_s = FAILURE_TIMEOUT_S + FAILURE_TIMEOUT_GAPS * self._longest_gap
+        if waited > timeout_s and (failure := self._pending_failure()):
             return dict(failure)
         if 0 < rendezvous.job_store().timeout_s < waited:
             text = (
@@ -153,7 +150,7 @@ class RankGroup:
         if not store.has_store:
             return
         if self.size > 1:
-            self._open([self.ranks])
+            self._open(self.ranks)
         for one in self._rendezvous.values():
             if one is not skip:
                 one.cancel(dict(failure))

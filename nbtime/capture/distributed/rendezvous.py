@@ -10,7 +10,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import distributed
 
@@ -80,13 +80,12 @@ class Rendezvous:
         time.sleep(max(PAUSE_PER_RANK_S * self._size, min(waited / 4, LONG_PAUSE_S)))
 
     def _read(self) -> Message:
-        outcome: Message = json.loads(self._store.get(self._key))
-        return outcome
+        return cast(Message, json.loads(self._store.get(self._key)))
 
     def _decide(self, outcome: Message) -> Message:
         """The first outcome to be written holds for all."""
-        decided: Message = json.loads(self._store.compare_set(self._key, "", json.dumps(outcome)))
-        return decided
+        decided = self._store.compare_set(self._key, "", json.dumps(outcome))
+        return cast(Message, json.loads(decided))
 
     def notice(self) -> Message | None:
         """The notice with which another rank has cancelled the next rendezvous, if any."""

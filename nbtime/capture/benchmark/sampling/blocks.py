@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -32,18 +31,20 @@ BLOCK_TOLERANCE, BLOCK_FACTOR, SINGLE_CALL_SHARE = 1.2, 2, 0.02
 MAX_BUFFER_BYTES = 2**30
 #: It checks again only after a quarter more, since each check is a chance to stop on a fluke.
 STOP_RULE = StopRule(warm_up_share=1 / 2, min_rounds=MIN_FOR_INTERVAL, check_growth=1.25)
+#: Seconds by the wall clock, until the host returned, and on the device.
+_Times = tuple[float, float, float]
 
 
 class BlockSampler(Sampler):
     """Times blocks of `number` calls, each waited for."""
 
     def __init__(self, point: PointRun, variant: VariantRun) -> None:
-        super().__init__(variant)
-        self.number = point.options.number or 1
+        super().__init__(point, variant, point.options.number or 1)
         #: On an accelerator, the same calls until the host returned, and by the device's clock.
         self.host_samples: list[float] = []
         self.device_samples: list[float] = []
-        self._point, self._coordinator, self._now = point, point.coordinator, point.session.now
+        self.columns += [self.host_samples, self.device_samples]
+        self._coordinator = point.coordinator
         self._flush = Flusher(variant.used) if point.options.cold else None
         self._device = variant.used.with_events
         # Training is left alone, since a step that comes now and then could fall in that call.
@@ -80,25 +81,12 @@ class BlockSampler(Sampler):
         if self._device:
             self.device_samples.append(device)
 
-    @property
-    def columns(self) -> list[list[Any]]:
-        return [self.samples, self.host_samples, self.device_samples]
-
-    @property
-    def may_be_sustained(self) -> bool:
-        return self._point.options.number is None
-
     def join(self, blocks: sustained.Blocks) -> None:
         """Make each block one sample."""
-        if not self.variant.is_sustained:
-            return
-        for column in self.columns:
-            column[:] = blocks.means(column)
-        self.number *= blocks.length
-
-    def restart(self) -> None:
-        super().restart()
-        self.number = self._point.options.number or 1
+        if self.variant.is_sustained:
+            for column in self.columns:
+                column[:] = blocks.means(column)
+            self.number *= blocks.length
 
     def try_blocks(self) -> None:
         """Reset only before each block, if its calls take as long as one straight after a reset.
@@ -125,7 +113,7 @@ class BlockSampler(Sampler):
             mode = ResetMode.EACH_BLOCK if are_alike else ResetMode.TRY_BLOCKS
             variant.reset = Reset(mode, variant.reset.restore)
 
-    def _block(self, number: int) -> tuple[float, float, float]:
+    def _block(self, number: int) -> _Times:
         self.variant.reset.restore()
         return self._span(number)
 
@@ -134,7 +122,7 @@ class BlockSampler(Sampler):
         if self._flush:
             self._flush()
 
-    def _single_call(self) -> tuple[float, float, float]:
+    def _single_call(self) -> _Times:
         self._prepare()
         wall, launch, device = self._span(1)
         if self._flush and self._device:
@@ -144,8 +132,7 @@ class BlockSampler(Sampler):
             device = self._span(1, settle=False)[2]
         return wall, launch, device
 
-    def _span(self, number: int, settle: bool = True) -> tuple[float, float, float]:
-        """Time `number` calls: by the wall clock, until the host returned, and on the device."""
+    def _span(self, number: int, settle: bool = True) -> _Times:
         with self._coordinator.calls(self._call_after_an_error, number):
             return self._time(self._coordinator.counted(self.variant.code.loop), number, settle)
 
@@ -153,9 +140,7 @@ class BlockSampler(Sampler):
         self.variant.code.reset()
         self.variant.code.loop(1)
 
-    def _time(
-        self, loop: Callable[[int], None], number: int, settle: bool
-    ) -> tuple[float, float, float]:
+    def _time(self, loop: Callable[[int], None], number: int, settle: bool) -> _Times:
         now, used = self._now, self.variant.used
         if not used.used:
             start = now()
@@ -207,12 +192,12 @@ def _sample(point: PointRun, rounds: Rounds[BlockSampler]) -> None:
 def _calibrate(rounds: Rounds[BlockSampler], sampler: BlockSampler) -> None:
     """Find the calls per sample, from the samples so far. The last try stays as a sample."""
     target = sampler.block_target()
-    took = rounds.took(sampler)
-    while took < target and sampler.number < MAX_NUMBER and sampler in rounds.live:
+    while rounds.took[sampler] < target and sampler.number < MAX_NUMBER and sampler in rounds.live:
+        took = rounds.took[sampler]
         growth = min(1.2 * target / took, 10) if took > 0 else 10
         sampler.keep(0)
         sampler.number = min(math.ceil(sampler.number * growth), MAX_NUMBER)
-        took = rounds.take(sampler)
+        rounds.take(sampler)
 
 
 def _warm_up_if_needed(point: PointRun, rounds: Rounds[BlockSampler]) -> None:
@@ -225,9 +210,10 @@ def _warm_up_if_needed(point: PointRun, rounds: Rounds[BlockSampler]) -> None:
         return
     differences = [_early_samples_differ(sampler, early) for sampler in rounds.live]
     if rounds.any(any(differences)):
-        rounds.drop(early)
+        for sampler in rounds.live:
+            sampler.drop(early)
         for sampler in rounds.live if point.options.number is None else ():
-            if rounds.took(sampler) < sampler.block_target() / 2:  # It has sped up.
+            if rounds.took[sampler] < sampler.block_target() / 2:  # It has sped up.
                 _calibrate(rounds, sampler)
         for sampler in rounds.live:
             sampler.drop(len(sampler.samples) - rounds.count)

@@ -35,9 +35,8 @@ def choose(guard: StateGuard, variant: VariantRun, time_a_call: Callable[[], flo
     limit = FIRST_CALL_FACTOR * second + FIRST_CALL_EXCESS_S
     if not all(change.is_same_as(last.get(record)) for record, change in changes.items()):
         has_grown = any(last[r].size != c.size for r, c in changes.items() if r in last)
-        mode = (
-            ResetMode.EACH_CALL if has_grown or work.has_lasting_effects else ResetMode.TRY_BLOCKS
-        )
+        needs_each = has_grown or work.has_lasting_effects
+        mode = ResetMode.EACH_CALL if needs_each else ResetMode.TRY_BLOCKS
         variant.reset = Reset(mode, guard.resetter())
     elif (variant.first_call or 0) > limit and not variant.compiled:
         variant.reset = Reset(ResetMode.EACH_CALL, guard.resetter())

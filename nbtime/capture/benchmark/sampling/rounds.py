@@ -1,12 +1,12 @@
 """The sampling loop and its stop rule. A round takes one sample from each sampler."""
 
+import collections
 import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.status import Status
@@ -27,8 +27,7 @@ UNSTEADY_FACTOR, UNSTEADY_S, MAX_UNSTEADY_CALLS = 2, 1e-4, 5
 SUSTAINED_BUDGETS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class StopRule:
+class StopRule(NamedTuple):
     """How long to warm up and to sample, where the user gave no `repeat`."""
 
     #: The warm-up lasts WARM_UP_S, or this share of the budget if that is less.
@@ -50,29 +49,26 @@ class Sampler:
     is_wanted = True
     #: Whether a first sample beyond `max_call` ends all sampling of the variant.
     judges_slowness = True
-    #: Calls in a sample.
-    number = 1
 
-    def __init__(self, variant: VariantRun) -> None:
-        self.variant = variant
+    def __init__(self, point: PointRun, variant: VariantRun, number: int = 1) -> None:
+        self._point, self.variant, self._now = point, variant, point.session.now
+        #: Calls in a sample.
+        self.number = self._first_number = number
         #: Seconds per call, in the order taken.
         self.samples: list[float] = []
+        #: The lists that gain an item with each sample.
+        self.columns: list[list[Any]] = [self.samples]
 
     def sample(self) -> None:
         raise NotImplementedError
 
     @property
     def may_be_sustained(self) -> bool:
-        return True
+        return self._point.options.number is None
 
     @property
     def may_show_more(self) -> bool:
         return self.variant.work is not None and self.variant.work.may_show_more(self.samples)
-
-    @property
-    def columns(self) -> list[list[Any]]:
-        """The lists that gain an item with each sample."""
-        return [self.samples]
 
     def drop(self, count: int) -> None:
         """Forget the first samples."""
@@ -91,18 +87,8 @@ class Sampler:
     def restart(self) -> None:
         self.keep(0)
         self.is_wanted = True
+        self.number = self._first_number
         self.variant.code.reset()
-
-    @contextlib.contextmanager
-    def atomic(self) -> Iterator[None]:
-        """Wraps one sample, and discards it on an interrupt."""
-        finished = len(self.samples)
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.keep(finished)
-            self.variant.code.reset()
-            raise
 
 
 _Sampler = TypeVar("_Sampler", bound=Sampler)
@@ -132,23 +118,29 @@ class Rounds(Generic[_Sampler]):
         self._order = random.Random(0)
         self._start = point.session.now()
         self.elapsed = 0.0
-        #: How long each sampler's latest sample took.
-        self._took: dict[Sampler, float] = {}
+        #: How long each sampler's latest sample took, untimed parts included.
+        self.took: dict[Sampler, float] = collections.defaultdict(float)
         #: How long this thread had waited for a CPU when the sampling started.
         self._waited: float | None = None
 
     def sample(self, take_samples: Callable[[], None]) -> None:
         """Call `take_samples`, again after each restart, until it finishes or is interrupted."""
-        if not self._point.interrupt:
-            with self._point.until_interrupted(), self._dropping_partial_round():
-                self._point.choose_resets()
-                self._start = self._point.session.now()
-                if not self._point.options.once:
-                    self._point.machine = machine.Machine(self._point.session.clock)
+        point = self._point
+        if point.interrupt:
+            return
+        with point.until_interrupted():
+            try:
+                point.choose_resets()
+                self._start = point.session.now()
+                if not point.options.once:
+                    point.machine = machine.Machine(point.session.clock)
                 while not self._finishes(take_samples):
                     self._restart()
-                if self._point.machine:
-                    self._point.machine_conditions = self._point.machine.conditions()
+                if point.machine:
+                    point.machine_conditions = point.machine.conditions()
+            except KeyboardInterrupt:
+                self._drop_partial_round()
+                raise
 
     def _finishes(self, take_samples: Callable[[], None]) -> bool:
         with contextlib.suppress(RestartSampling), self._point.coordinator.sampling():
@@ -164,9 +156,8 @@ class Rounds(Generic[_Sampler]):
         """Where slow calls recur, start again for the sustained time."""
         waited = machine.seconds_waited()
         preempted_s = 0.0 if waited is None or self._waited is None else waited - self._waited
-        variants = [
-            m.variant for m in self.live if m.may_be_sustained and not m.variant.is_sustained
-        ]
+        possible = (sampler.variant for sampler in self.live if sampler.may_be_sustained)
+        variants = [variant for variant in possible if not variant.is_sustained]
         recur = [
             any(_recurs(m, preempted_s) for m in self._samplers if m.variant is variant)
             for variant in variants
@@ -214,13 +205,10 @@ class Rounds(Generic[_Sampler]):
                 is_late = spent >= SUSTAINED_BUDGETS * seconds or count >= MAX_ROUNDS
                 blocks = sustained.blocks(sampler.samples)
                 needs_more = not (is_late or blocks.do_agree)
-                goes_on, first, length = map(
-                    int, self.agree(needs_more, blocks.start, blocks.length)
-                )
+                agreed = self.agree(needs_more, blocks.start, blocks.length)
+                goes_on, first, length = map(int, agreed)
                 if not goes_on:
-                    return sustained.Blocks(
-                        max(min(first, count - length), 0), length, blocks.do_agree
-                    )
+                    return blocks._replace(start=max(min(first, count - length), 0), length=length)
         return sustained.blocks(sampler.samples)
 
     def skip_slow_start(self, sampler: _Sampler) -> None:
@@ -248,25 +236,18 @@ class Rounds(Generic[_Sampler]):
         self._order.seed(0)
         self._start, self.elapsed = self._point.session.now(), 0.0
 
-    @contextlib.contextmanager
-    def _dropping_partial_round(self) -> Iterator[None]:
-        """After an interrupt, forget the round under way, so that the variants stay paired."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            live = self.live
-            for sampler in live:
-                sampler.keep(
-                    min(len(other.samples) for other in live if type(other) is type(sampler))
-                )
-            raise
+    def _drop_partial_round(self) -> None:
+        """Forget the round under way, so that the variants stay paired."""
+        live = self.live
+        for sampler in live:
+            sampler.keep(min(len(other.samples) for other in live if type(other) is type(sampler)))
 
     def _status(self) -> Status:
         count, wanted = self.count, self._point.options.repeat
         if wanted is None:
             left_s = self._point.budget - self.elapsed
         else:
-            left_s = (wanted - count) * sum(self._took.get(sampler, 0.0) for sampler in self.live)
+            left_s = (wanted - count) * sum(self.took[sampler] for sampler in self.live)
         return Status("sampling", count, wanted, left_s if left_s > 0 else None)
 
     @property
@@ -281,32 +262,29 @@ class Rounds(Generic[_Sampler]):
         """The complete rounds that have not been dropped."""
         return min((len(sampler.samples) for sampler in self.live), default=0)
 
-    def drop(self, count: int) -> None:
-        for sampler in self.live:
-            sampler.drop(count)
-
-    def take(self, sampler: _Sampler, times_machine: bool = True) -> float:
-        """Take one sample. Returns how long that took, untimed parts included."""
+    def take(self, sampler: _Sampler, times_machine: bool = True) -> None:
+        """Take one sample. An interrupt discards it."""
         point, took, is_slow = self._point, 0.0, 0.0
-        if point.has_listener:
+        if point.listener:
             point.report(self._status())
         if times_machine and point.machine and point.machine.is_due:
             with point.session.pause():
                 point.machine.time_reference()
-        with sampler.atomic(), point.later_calls(sampler.variant, sampler.number):
-            began = point.session.now()
-            sampler.sample()
-            now, is_too_long = point.session.now(), sampler.samples[-1] > point.options.max_call
-            took, is_slow, self.elapsed = self.agree(now - began, is_too_long, now - self._start)
-        self._took[sampler] = took
+        finished = len(sampler.samples)
+        try:
+            with point.later_calls(sampler.variant, sampler.number):
+                began = point.session.now()
+                sampler.sample()
+                now, is_long = point.session.now(), sampler.samples[-1] > point.options.max_call
+                took, is_slow, self.elapsed = self.agree(now - began, is_long, now - self._start)
+        except KeyboardInterrupt:
+            sampler.keep(finished)
+            sampler.variant.code.reset()
+            raise
+        self.took[sampler] = took
         # One slow call among many, such as a pause of the whole process, does not end sampling.
         if sampler.judges_slowness and len(sampler.samples) == 1 and is_slow:
             sampler.variant.is_slow = True
-        return took
-
-    def took(self, sampler: _Sampler) -> float:
-        """How long its latest sample took, untimed parts included."""
-        return self._took.get(sampler, 0.0)
 
     def run_one(self) -> None:
         live = self.live

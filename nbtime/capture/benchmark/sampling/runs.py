@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtime.capture.benchmark.point import PointRun
 from nbtime.capture.benchmark.sampling import weights
@@ -28,8 +27,7 @@ STOP_RULE = StopRule(
 MAX_BACK_TO_BACK, BACK_TO_BACK_S = 16, 0.05
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """What one traced run recorded."""
 
     #: The nodes that there were after it, and their time counters.
@@ -44,19 +42,24 @@ class Run:
 
 class _RunSampler(Sampler):
     def __init__(self, point: PointRun, variant: VariantRun, call: Callable[[], Any]) -> None:
-        super().__init__(variant)
-        self._point, self._now, self._call = point, point.session.now, call
+        super().__init__(point, variant)
+        self._call = call
         #: For each sample, its position in the variant's `WorkLog`.
         self.log_indices: list[int] = []
-
-    @property
-    def columns(self) -> list[list[Any]]:
-        return [self.samples, self.log_indices]
+        self.columns.append(self.log_indices)
 
     @property
     def may_be_sustained(self) -> bool:
         """Runs that differ by their optimizer steps are weighted instead; see weights.py."""
         return not (self.variant.work and self.variant.work.period())
+
+    def weights(self, calls: Sequence[Hashable] = ()) -> dict[int, float]:
+        """Each sample's weight by position, given the module calls of each where they are known."""
+        count = len(self.samples)
+        if self.variant.is_sustained:  # Consecutive runs make whole cycles, and have no outliers.
+            return dict.fromkeys(range(count), 1 / max(count, 1))
+        work = self.variant.work
+        return weights.of_runs(work, self.log_indices, self.samples, calls or [0] * count)
 
     def dry_run(self) -> None:
         """Make a run before all samples, and discard it."""
@@ -97,6 +100,7 @@ class TracedSampler(_RunSampler):
         super().__init__(point, variant, functools.partial(tracer.run, call))
         self._tracer = tracer
         self.runs: list[Run] = []
+        self.columns.append(self.runs)
 
     def read(self) -> Run:
         """Read the counters of the latest run."""
@@ -124,19 +128,9 @@ class TracedSampler(_RunSampler):
         fitting = BACK_TO_BACK_S / max(fmean(latest), BACK_TO_BACK_S / MAX_BACK_TO_BACK)
         return max(int(fitting), 1)
 
-    def restart(self) -> None:
-        super().restart()
-        self.number = 1
-
-    @property
-    def columns(self) -> list[list[Any]]:
-        return [*super().columns, self.runs]
-
 
 def sample_runs(point: PointRun, pairs: Sequence[tuple[TracedSampler, UntracedSampler]]) -> None:
-    rounds: Rounds[Sampler] = Rounds(
-        point, [sampler for pair in pairs for sampler in pair], STOP_RULE
-    )
+    rounds = Rounds[Sampler](point, [sampler for pair in pairs for sampler in pair], STOP_RULE)
     rounds.sample(lambda: _sample(point, rounds, pairs))
 
 

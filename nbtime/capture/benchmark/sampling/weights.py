@@ -23,11 +23,6 @@ def lacks_a_kind(work: WorkLog | None, indices: Sequence[int]) -> bool:
     return bool(recurring - {kinds[index] for index in indices})
 
 
-def equal(count: int) -> dict[int, float]:
-    """Equal weights, for consecutive runs that make whole cycles and have no outliers."""
-    return dict.fromkeys(range(count), 1 / max(count, 1))
-
-
 def of_runs(
     work: WorkLog | None, indices: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
 ) -> dict[int, float]:

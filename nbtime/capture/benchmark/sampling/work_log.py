@@ -2,8 +2,8 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean, median
+from typing import NamedTuple
 
 from nbtime import units
 from nbtime.capture.state import changes
@@ -29,8 +29,7 @@ CYCLES = 3
 Events = collections.Counter[object]
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     """A way in which the later calls did other work than the first."""
 
     #: Whether restoring state before each call may end it.
@@ -159,13 +158,10 @@ class WorkLog:
                 f"The calls do not do the same work: {names} grew with each of them. To time one "
                 f"size, {advice}."
             )
-            yield Difference(
-                any(change.is_restorable for change in grown), Note(Code.GROWING, text)
-            )
+            yield Difference(any(c.is_restorable for c in grown), Note(Code.GROWING, text))
         counts = any(c.is_restorable and not c.is_same_as(self.first[r]) for r, c in last.items())
-        if counts and slowing > SLOWING and not self.first_events:
-            yield Difference(True, None)
-        if self.has_slowed(first_call, later):
+        is_slowed_by_state = counts and slowing > SLOWING and not self.first_events
+        if is_slowed_by_state or self.has_slowed(first_call, later):
             yield Difference(True, None)
 
     def has_slowed(self, first_call: float | None, later: float) -> bool:
@@ -182,9 +178,7 @@ class WorkLog:
     def used_up(self) -> list[python_objects.Record]:
         """What only the first call changed, such as the history that a loop resumes from."""
         last = self.current_changes()
-        return [
-            record for record, change in self.first.items() if change.is_same_as(last.get(record))
-        ]
+        return [r for r, change in self.first.items() if change.is_same_as(last.get(r))]
 
     def passes_have_changed(self) -> bool:
         """Whether the count of backward passes left the first call's, and never came back."""
@@ -200,9 +194,8 @@ class WorkLog:
         if not most:
             return "the later ones ran no backward pass"
         if most >= 1 and most * FEWER_PASSES <= first:
-            return (
-                f"it ran {first:,} backward passes, and no later one more than {units.count(most)}"
-            )
+            later = units.count(most)
+            return f"it ran {first:,} backward passes, and no later one more than {later}"
         return None
 
 

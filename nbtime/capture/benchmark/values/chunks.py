@@ -52,14 +52,10 @@ def split(tensor: Tensor) -> Iterator[Tensor]:
         yield (view.dequantize() if view.is_quantized else view).cpu().reshape(-1)
 
 
-def _count(start: int, stop: int) -> Tensor:
-    return torch.arange(start, stop, device="cpu")
-
-
 def _strided_entries(tensor: Tensor) -> Iterator[_Entries]:
     start = 0
     for chunk in split(tensor):
-        yield _count(start, start + len(chunk)), chunk
+        yield torch.arange(start, start + len(chunk), device="cpu"), chunk
         start += len(chunk)
 
 

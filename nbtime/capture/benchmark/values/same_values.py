@@ -5,8 +5,7 @@ import functools
 import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -28,8 +27,7 @@ class Incomparable(Exception):
     """A value holds tensors whose elements cannot be read. The message says why."""
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """What there is to compare in a value: its tensors, or plain text."""
 
     parts: list[_Part]
@@ -38,7 +36,7 @@ class Contents:
     epsilon: float = 0.0
     #: Where each part is in the value, and the numbers and text beside them by their places.
     places: tuple[str, ...] = ()
-    plain: Mapping[str, object] = field(default_factory=dict)
+    plain: Mapping[str, object] = {}
 
 
 @contextlib.contextmanager
@@ -138,7 +136,7 @@ def freeze(live: Contents) -> Contents:
     """A copy on the host, which later calls cannot change."""
     with _reading():
         parts = [tuple(map(_copy, p)) if isinstance(p, tuple) else _copy(p) for p in live.parts]
-    return replace(live, parts=parts)
+    return live._replace(parts=parts)
 
 
 def difference(expected: Contents, actual: Contents) -> str | None:
