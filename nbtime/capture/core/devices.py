@@ -139,10 +139,8 @@ def allocation_counts() -> dict[torch.device, int]:
     for module in started_backends():
         for index in range(module.device_count()):
             stats = _statistics(module, index) or {}
-            served = stats.get(
-                "allocation.all.allocated", stats.get("allocated_bytes.all.allocated")
-            )
-            if served:
+            nbytes = stats.get("allocated_bytes.all.allocated")
+            if served := stats.get("allocation.all.allocated", nbytes):
                 counts[torch.device(_kind(module), index)] = served
     return counts
 

@@ -69,11 +69,9 @@ def local_variables(frame: types.FrameType) -> dict[str, Any]:
 def is_library_class(cls: Any) -> bool:
     module_name = str(cls.__module__)
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
-    return (
-        is_library_file(path)
-        if path
-        else module_name != "__main__" and module_name.startswith(_NO_FILE)
-    )
+    if path:
+        return is_library_file(path)
+    return module_name != "__main__" and module_name.startswith(_NO_FILE)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,7 +7,6 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -87,26 +86,20 @@ def require(device: torch.device, nbytes: int) -> None:
 def workspace(device: torch.device) -> Iterator[None]:
     """Disable the user's modes, and restore the allocator after. Free all tensors made inside."""
     backend = devices.backend(device)
-    with private.without_modes(), contextlib.ExitStack() as stack:
-        if backend in devices.started_backends():
-            stack.enter_context(_allocator_restored(backend, device))
-        yield
-
-
-@contextlib.contextmanager
-def _allocator_restored(backend: Any, device: torch.device) -> Iterator[None]:
-    try:
-        peak, reserved = backend.max_memory_allocated(device), backend.memory_reserved(device)
-    except RuntimeError:  # A pluggable allocator keeps no statistics.
+    with private.without_modes():
         peak = reserved = None
-    try:
-        yield
-    finally:
-        if peak is not None and backend.max_memory_allocated(device) > peak:
-            # The peak cannot be set, only reached again.
-            backend.reset_peak_memory_stats(device)
-            missing = max(peak - backend.memory_allocated(device), 0)
-            with contextlib.suppress(RuntimeError):
-                torch.empty(missing, dtype=torch.uint8, device=device)
-        if reserved is not None and backend.memory_reserved(device) > reserved:
-            backend.empty_cache()
+        if backend in devices.started_backends():
+            with contextlib.suppress(RuntimeError):  # A pluggable allocator keeps no statistics.
+                reserved = backend.memory_reserved(device)
+                peak = backend.max_memory_allocated(device)
+        try:
+            yield
+        finally:
+            if peak is not None and backend.max_memory_allocated(device) > peak:
+                # The peak cannot be set, only reached again.
+                backend.reset_peak_memory_stats(device)
+                missing = max(peak - backend.memory_allocated(device), 0)
+                with contextlib.suppress(RuntimeError):
+                    torch.empty(missing, dtype=torch.uint8, device=device)
+            if peak is not None and backend.memory_reserved(device) > reserved:
+                backend.empty_cache()

@@ -18,6 +18,7 @@ from nbtime.notes import Note
 #: Read each time a session or a decoration starts, so that tests can put their own here.
 clock: Callable[[], float] = time.perf_counter
 
+ContextFactory = Callable[[], contextlib.AbstractContextManager[object]]
 _T = TypeVar("_T")
 _ABSENT = object()
 _lock = threading.RLock()
@@ -144,16 +145,14 @@ class Session:
         #: Whether this is a thread that the code started or submitted to.
         self.is_on_worker: Callable[[], bool] = bool
         #: Each is entered on such a thread, around the whole of its work or one task.
-        self.worker_contexts: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+        self.worker_contexts: list[ContextFactory] = []
         #: Entered around each pause, so that a tracer can stop its own counters.
-        self.on_pause: Callable[[], contextlib.AbstractContextManager[object]]
-        self.on_pause = contextlib.nullcontext
+        self.on_pause: ContextFactory = contextlib.nullcontext
 
     def open(self) -> None:
         if is_measuring():
-            raise UsageError(
-                "nbtime is already measuring: one measurement cannot run inside another."
-            )
+            text = "nbtime is already measuring: one measurement cannot run inside another."
+            raise UsageError(text)
         self.undo.push(_release)
         _lock.acquire()
         _thread.measuring = True

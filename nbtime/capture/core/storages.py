@@ -7,11 +7,16 @@ from nbtime.capture.torch_private import private
 
 #: A storage, with the dense tensor that describes it.
 Described = tuple[torch.Tensor, torch.UntypedStorage]
-_DENSE_TYPES = (torch.Tensor, torch.nn.Parameter)
+_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_usual(tensor: torch.Tensor) -> bool:
+    """Whether it has one storage and evenly spaced elements, like nearly every tensor."""
+    return type(tensor) in _USUAL_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -56,13 +61,10 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def storages_of(tensor: torch.Tensor) -> list[Described]:
-    if type(tensor) in _DENSE_TYPES and is_dense(tensor):
-        return _own_storage(tensor)
-    return [described for part in dense_parts(tensor) for described in _own_storage(part)]
-
-
-def _own_storage(tensor: torch.Tensor) -> list[Described]:
-    try:
-        return [(tensor, tensor.untyped_storage())]
-    except RuntimeError:  # The wrappers of vmap and grad have none.
-        return []
+    found = []
+    for part in [tensor] if is_usual(tensor) else dense_parts(tensor):
+        try:
+            found.append((part, part.untyped_storage()))
+        except RuntimeError:  # The wrappers of vmap and grad have none.
+            continue
+    return found

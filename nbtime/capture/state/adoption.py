@@ -51,8 +51,8 @@ def adopt(snapshot: Snapshot, namespace: Mapping[str, Any]) -> None:
             for name, value in list(namespace.items())
             if is_a(value, ownership.OWNERS) and id(value) not in snapshot
         }
-        held = {id(part) for one in Reach([Scope(models)]).found.values() if one.is_in_model
-                for part in one.parts}  # fmt: skip
+        in_models = (one for one in Reach([Scope(models)]).found.values() if one.is_in_model)
+        held = {id(part) for one in in_models for part in one.parts}
         snapshot.own(found.value for found in others if id(found.value) in held)
 
 
@@ -63,10 +63,6 @@ def _has_replaced_entries(record: Record) -> bool:
 
 
 def _holds_state(value: Any) -> bool:
-    start = (
-        [value, *python_objects.ClosureCell(value).saved]
-        if is_a(value, types.CellType)
-        else [value]
-    )
-    reach = Reach([Scope({str(position): one for position, one in enumerate(start)})])
+    contents = python_objects.ClosureCell(value).saved if is_a(value, types.CellType) else ()
+    reach = Reach([Scope({str(position): one for position, one in enumerate([value, *contents])})])
     return any(holder is value for holder in ownership.holders(reach.found.values()))

@@ -15,7 +15,7 @@ from nbtime.capture.core.objects import is_a
 from nbtime.capture.state import adoption, ownership, unrestored
 from nbtime.capture.state.records import python_objects, randomness, settings, tensors
 from nbtime.capture.state.records.memory import Memory
-from nbtime.capture.state.records.python_objects import Record, State
+from nbtime.capture.state.records.python_objects import Attributes, Record, State
 from nbtime.capture.state.snapshot import Snapshot
 from nbtime.capture.torch_private import private_state
 
@@ -74,14 +74,10 @@ def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool =
 def _change(snapshot: Snapshot, record: Record) -> StateChange | None:
     found, is_owned = snapshot.records[record], record in snapshot.owned
     name = unrestored.name_of(record, found)
-    if name is None or (
-        isinstance(record, python_objects.Attributes) and record.changed_names() == ["training"]
-    ):
+    if name is None or (isinstance(record, Attributes) and record.changed_names() == ["training"]):
         return None
     is_restorable = is_owned or adoption.object_behind(record, found) is not None
-    is_users = isinstance(record, python_objects.Attributes) and not objects.is_library_class(
-        record.saved[0]
-    )
+    is_users = isinstance(record, Attributes) and not objects.is_library_class(record.saved[0])
     kinds = is_owned, is_restorable, is_users
     if isinstance(record, Memory):
         return StateChange(found.root, *kinds, Size(), (record.fingerprint(),))

@@ -1,6 +1,5 @@
 """Large tensors: copying them before they may be written, and freeing those that were dropped."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from nbtime.capture.core import devices
 from nbtime.capture.core.objects import is_a
-from nbtime.capture.core.session import Undo
+from nbtime.capture.core.session import ContextFactory, Undo
 from nbtime.capture.hooks.threads import Threads
 from nbtime.capture.state import release
 from nbtime.capture.state.reach import Reach
@@ -22,7 +21,6 @@ from nbtime.capture.torch_private import private, private_state
 
 #: Dropped tensors are looked for each time that operators have made this share of all the bytes.
 _SHARE_BETWEEN_CHECKS = 1 / 32
-Pause = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Copier:
@@ -32,7 +30,7 @@ class Copier:
         self,
         snapshots: Sequence[Snapshot],
         store: Store,
-        paused: Pause,
+        paused: ContextFactory,
         on_copy: Callable[[int], None],
     ) -> None:
         self._snapshots, self._store, self._paused = snapshots, store, paused
@@ -164,9 +162,7 @@ class Copier:
     def move_out(self, changes: Writes) -> None:
         """Move the tensors that only a waiting variant uses to the store, as extra writes."""
         # The tensors in the states of these are nbtime's own, and are read when they are written.
-        states = [
-            state for record, state in changes if not isinstance(record, Memory | RandomState)
-        ]
+        states = [state for one, state in changes if not isinstance(one, Memory | RandomState)]
         moved = {}
         for storage in release.unused_storages(states, heeds_weak_references=False):
             moved[private.storage_id(storage)] = one = Memory((storage, 0, storage.nbytes()))

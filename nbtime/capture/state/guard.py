@@ -150,7 +150,8 @@ class StateGuard:
             with self._session.pause():
                 for snapshot in self._snapshots:
                     if found := snapshot.waiting.pop(id(module), None):
-                        for value in (module, *filter(_is_part_of_a_module, found.parts)):
+                        parts = (p for p in found.parts if is_a(p, (dict, set, torch.Tensor)))
+                        for value in (module, *parts):
                             snapshot.forget(value)
                         snapshot.add(Reach([Scope({name: module})], snapshot))
 
@@ -170,9 +171,7 @@ class StateGuard:
     def adopt_records(self, wanted: Iterable[Record]) -> None:
         """Own these lists and dicts, although they hold no tensor."""
         found = (self.snapshot.records[r] for r in wanted if r not in self.snapshot.owned)
-        values = [
-            one.value for one in found if is_a(one.value, list | dict) and not one.is_in_running
-        ]
+        values = [f.value for f in found if is_a(f.value, list | dict) and not f.is_in_running]
         self.snapshot.own(values)
         self._has_adopted_all |= bool(values)
 
@@ -365,9 +364,8 @@ class StateGuard:
         if self._training_state is None:
             # Nothing leads from an optimizer to its schedulers, and no hook reveals a scaler.
             everything = gc.get_objects()
-            kinds = {
-                k for k in set(map(type, everything)) if issubclass(k, ownership.TRAINING_STATE)
-            }
+            classes = set(map(type, everything))
+            kinds = {cls for cls in classes if issubclass(cls, ownership.TRAINING_STATE)}
             self._training_state = {id(o): o for o in everything if type(o) in kinds}
         return self._training_state
 
@@ -381,10 +379,6 @@ class StateGuard:
 
 def _generators(snapshot: Snapshot) -> list[RandomState]:
     return [record for record in snapshot.owned if isinstance(record, RandomState)]
-
-
-def _is_part_of_a_module(value: object) -> bool:
-    return is_a(value, dict | set) or is_a(value, torch.Tensor)
 
 
 def _has_borrowed_weights(module: torch.nn.Module) -> bool:

@@ -44,25 +44,11 @@ _INFRASTRUCTURE = tuple(
     torch._ops torch._subclasses torch._guards torch.profiler torch.autograd.profiler torch.jit
     """.split()
 )
-_CHANNELS = (
-    threading.Thread,
-    threading.Event,
-    threading.Condition,
-    threading.Semaphore,
-    threading.Barrier,
-    queue.Queue,
-    queue.SimpleQueue,
-    multiprocessing.pool.ThreadPool,
-)
-_OUTSIDE_HANDLES = (
-    threading.Thread,
-    queue.Queue,
-    queue.SimpleQueue,
-    socket.socket,
-    concurrent.futures.Executor,
-    multiprocessing.process.BaseProcess,
-    multiprocessing.queues.Queue,
-)
+_THREADS_AND_QUEUES = (threading.Thread, queue.Queue, queue.SimpleQueue)
+_SIGNALS = (threading.Event, threading.Condition, threading.Semaphore, threading.Barrier)
+_PROCESSES = (multiprocessing.process.BaseProcess, multiprocessing.queues.Queue)
+_CHANNELS = (*_THREADS_AND_QUEUES, *_SIGNALS, multiprocessing.pool.ThreadPool)
+_OUTSIDE_HANDLES = (*_THREADS_AND_QUEUES, *_PROCESSES, socket.socket, concurrent.futures.Executor)
 #: What an iterator may draw its items from.
 SOURCES = (*_OUTSIDE_HANDLES, *filter(None, [private.LOADER_ITERATOR]))
 #: These come from those packages, and hold whatever the user puts in them.
@@ -70,8 +56,6 @@ _HOLDERS_OF_DATA = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValu
 _MODULE_REGISTRIES = [
     name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
 ]
-
-
 _STATE = (torch.Tensor, numpy.ndarray, *randomness.GENERATORS, *OWNERS)
 _PLAIN_CONTAINERS = frozenset({list, tuple, dict, set, collections.OrderedDict})
 

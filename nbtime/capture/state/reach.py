@@ -35,14 +35,10 @@ MANY_ITEMS = 1000
 _MAX_NAME = 200
 _DEVICE_NAMES = (str, torch.device)
 _REGISTRIES = (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 #: All that is followed out of a library function's closure. The rest is internal to it.
-_WRAPPED = (
-    types.FunctionType,
-    types.MethodType,
-    functools.partial,
-    torch.Tensor,
-    *ownership.OWNERS,
-)
+_WRAPPED = (*_FUNCTIONS, torch.Tensor, *ownership.OWNERS)
+_NOT_ENTERED = (numpy.ndarray, *randomness.GENERATORS)
 
 
 @dataclass(frozen=True)
@@ -194,9 +190,7 @@ class Reach:
             self._follow_when_named(vars(value), name)
         elif is_a(value, type):
             self._visit_class(value)
-        elif not (
-            is_a(value, (numpy.ndarray, *randomness.GENERATORS)) or python_objects.is_table(value)
-        ):
+        elif not (is_a(value, _NOT_ENTERED) or python_objects.is_table(value)):
             self._visit_object(found)
 
     def _visit_parameter(self, found: Found) -> None:
@@ -302,11 +296,8 @@ class Reach:
         function, code = found.value, found.value.__code__
         self.has_compiled_code |= private.compiled_original(function) is not None
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        closure = {
-            n: value
-            for n, cell in cells.items()
-            for value in python_objects.ClosureCell(cell).saved
-        }
+        contents = {name: python_objects.ClosureCell(cell).saved for name, cell in cells.items()}
+        closure = {name: content[0] for name, content in contents.items() if content}
         if objects.is_library_file(code.co_filename):
             self._queue += [found.inner("", v) for v in closure.values() if is_a(v, _WRAPPED)]
             return
@@ -327,9 +318,8 @@ def _inside_iterator(value: object) -> list[object]:
     """A generator's variables, or those of the iterators that a `zip` or its like reads."""
     parts = gc.get_referents(value)
     for part in parts:  # It grows meanwhile. On Python 3.10 a generator's are in its frame.
-        if len(parts) < MANY_ITEMS and (
-            python_objects.is_built_in_iterator(part) or is_a(part, types.FrameType)
-        ):
+        is_wanted = python_objects.is_built_in_iterator(part) or is_a(part, types.FrameType)
+        if is_wanted and len(parts) < MANY_ITEMS:
             parts += gc.get_referents(part)
     return parts
 

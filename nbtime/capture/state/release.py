@@ -16,6 +16,7 @@ from collections.abc import Container, Iterable, Iterator
 import torch
 
 from nbtime.capture.core.objects import is_a
+from nbtime.capture.core.storages import is_usual
 from nbtime.capture.state.records import memory
 from nbtime.capture.torch_private import private, private_state
 
@@ -60,7 +61,7 @@ def unused_storages(
     storages, counts = {}, collections.Counter[int]()
     with private_state.no_torch_functions():
         for value in _held_only_by(roots):
-            if not (isinstance(value, torch.Tensor) and memory.is_usual(value)):
+            if not (isinstance(value, torch.Tensor) and is_usual(value)):
                 continue
             if _use_count(value) > 1 or (heeds_weak_references and weakref.getweakrefcount(value)):
                 continue
@@ -89,7 +90,7 @@ class DropWatcher:
     def __init__(self, tensors: Iterable[torch.Tensor], only: Container[int] | None) -> None:
         """Watch the tensors on the storages in `only`, or else the large ones."""
         with private_state.no_torch_functions():
-            usual = filter(memory.is_usual, tensors if _use_count and _storage_use_count else ())
+            usual = filter(is_usual, tensors if _use_count and _storage_use_count else ())
             pairs = [(t, storage) for t in usual for storage, _, _ in memory.extents(t)]
         if only is None:
             least = _WATCHED_SHARE * sum(storage.nbytes() for _, storage in pairs)
@@ -102,11 +103,8 @@ class DropWatcher:
 
     def _counts(self) -> list[int]:
         with private_state.no_torch_functions():
-            return [
-                *map(sys.getrefcount, self.tensors),
-                *map(_use_count, self.tensors),
-                *map(users, self._storages),
-            ]
+            of_tensors = [*map(sys.getrefcount, self.tensors), *map(_use_count, self.tensors)]
+            return [*of_tensors, *map(users, self._storages)]
 
     def start(self) -> None:
         self._lowest = self._counts()

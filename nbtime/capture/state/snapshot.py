@@ -121,9 +121,8 @@ class Snapshot:
                 found.name = found.root = value.__name__
                 yield python_objects.ClassMembers(value)
         elif is_a(value, types.ModuleType):
-            yield python_objects.Variables(
-                vars(value), {w for w in reach.words if not w.startswith("__")}
-            )
+            names = {word for word in reach.words if not word.startswith("__")}
+            yield python_objects.Variables(vars(value), names)
         elif is_a(value, types.CellType):
             yield python_objects.ClosureCell(value)
         elif python_objects.is_table(value):
@@ -246,9 +245,7 @@ class Snapshot:
         """The changed records, plus the flags that giving a tensor its old data may reset."""
         changed = self.changed(r for r in among if not isinstance(r, Memory) or r.has_copy)
         moved = self.records_of(self.records[r] for r in changed if isinstance(r, tensors.Layout))
-        flags = (
-            record for record in moved if isinstance(record, tensors.Gradient | tensors.Version)
-        )
+        flags = (r for r in moved if isinstance(r, tensors.Gradient | tensors.Version))
         return list(dict.fromkeys([*changed, *flags]))
 
     def read(self, wanted: Iterable[Record]) -> Writes:
@@ -274,10 +271,8 @@ class Snapshot:
         with private_state.no_torch_functions():
             # All new gradients are freed first, which leaves one block of memory for the old ones.
             for record, state in changes:
-                if (
-                    isinstance(record, tensors.Gradient)
-                    and type(state[2]) is tensors.StoredGradient
-                ):
+                is_gradient = isinstance(record, tensors.Gradient)
+                if is_gradient and type(state[2]) is tensors.StoredGradient:
                     record.value.grad = None
             for record, state in sorted(changes, key=_order):
                 try:
@@ -309,6 +304,5 @@ def _has_changed(record: Record) -> bool:
 
 
 def is_lazy(module: Any) -> bool:
-    if not is_a(module, torch.nn.modules.lazy.LazyModuleMixin):
-        return False
-    return bool(torch.nn.modules.lazy.LazyModuleMixin.has_uninitialized_params(module))
+    mixin = torch.nn.modules.lazy.LazyModuleMixin
+    return is_a(module, mixin) and bool(mixin.has_uninitialized_params(module))

@@ -42,11 +42,8 @@ def name_of(record: Record, found: Found) -> str | None:
 
 def summary_of(names_by_root: dict[str, dict[str, None]]) -> list[str]:
     """Up to two names for each variable; for more, the variable itself."""
-    return [
-        name
-        for root, names in names_by_root.items()
-        for name in (names if len(names) <= 2 else [root])
-    ]
+    groups = (names if len(names) <= 2 else [root] for root, names in names_by_root.items())
+    return [name for group in groups for name in group]
 
 
 class Unrestored:

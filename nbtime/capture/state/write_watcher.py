@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from nbtime.capture.core.session import Undo
+from nbtime.capture.core.storages import is_usual
 from nbtime.capture.hooks import compiled_regions, torch_events
 from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.hooks.threads import Threads
@@ -57,7 +58,7 @@ def _makes_new_tensors(operator: Any) -> bool:
 
 
 def _storages(value: object) -> Iterator[torch.UntypedStorage]:
-    if isinstance(value, torch.Tensor) and memory.is_usual(value):
+    if isinstance(value, torch.Tensor) and is_usual(value):
         with contextlib.suppress(RuntimeError):  # Some, such as lazy ones, have no storage.
             yield value.untyped_storage()
     elif isinstance(value, torch.Tensor):

@@ -49,10 +49,9 @@ class Chunk:
 
     def __init__(self, spans: Sequence[Span], marks: Sequence[Mark], run: int) -> None:
         self.spans, self.run = spans, run
-        everything = list(events.walk(spans))
+        everything = sorted(events.walk(spans), key=lambda span: span.start_ns)
         self.size = len(everything)
         markers = [span for span in everything if span.name.startswith(MARKER)]
-        markers.sort(key=lambda marker: marker.start_ns)
         self._starts = [marker.start_ns for marker in markers]
         self.segments: list[HostSegment] = []
         for marker, end_ns in zip(markers, [*self._starts[1:], _NEVER], strict=False):
@@ -63,13 +62,13 @@ class Chunk:
         self.kernels: list[Kernel] = []
         #: The launch times of nbtime's own kernels.
         self.own_launches: list[int] = []
-        for span in sorted((s for s in everything if s.kind is Kind.KERNEL), key=_start):
+        for span in (span for span in everything if span.kind is Kind.KERNEL):
             launched_ns = span.start_ns if span.launched_ns is None else span.launched_ns
             if place := self.place_at(launched_ns):
                 self.kernels.append(Kernel(span, launched_ns, place))
             else:
                 self.own_launches.append(launched_ns)
-        self.driver_calls = sorted((s for s in everything if s.kind is Kind.DRIVER), key=_start)
+        self.driver_calls = [span for span in everything if span.kind is Kind.DRIVER]
 
     @property
     def has_kernel_records(self) -> bool:
@@ -106,7 +105,3 @@ class Chunk:
                 if before == bisect.bisect(launches, call.end_ns):
                     return True
         return False
-
-
-def _start(span: Span) -> int:
-    return span.start_ns

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -109,9 +109,7 @@ class Profile:
         self._running: Any = None
         # The profiler waits for the current device, and would initialize it even if it is unused.
         choose = getattr(devices.backend(recorded[0]), "device", None) if recorded else None
-        self._on_device = (
-            functools.partial(choose, recorded[0]) if choose else contextlib.nullcontext
-        )
+        self._on_device = partial(choose, recorded[0]) if choose else contextlib.nullcontext
         undo.keep_item(*private.profiler_flag_place())
         undo.push(self._stop)
 
@@ -191,9 +189,8 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
         return operands.setdefault(operand, operand)
 
     def span_of(event: Any) -> Span:
-        span = Span(
-            event.name, Kind.LABEL, event.start_time_ns, event.duration_time_ns, event.start_tid
-        )
+        times = event.start_time_ns, event.duration_time_ns
+        span = Span(event.name, Kind.LABEL, *times, event.start_tid)
         span.children = [span_of(child) for child in _torch_events(event.children)]
         by_id[event.correlation_id] = span
         listed = on_host.pop((event.correlation_id, event.start_time_ns), None)

@@ -53,14 +53,12 @@ class Recording:
     def run(self, call: Callable[[], Any]) -> Any:
         if self._run_frame:  # Another reader has started this run.
             return call()
-        undo, thread_clock = self._session.undo, self._thread_clock
+        undo, clock = self._session.undo, self._thread_clock
         with undo.scope():
             with self._session.pause():
                 undo.set_attribute(self, "_run_frame", sys._getframe())
                 # First, so that other observers see a restart before the switch that triggers it.
-                undo.set_attribute(
-                    thread_clock, "observers", [self._switch, *thread_clock.observers]
-                )
+                undo.set_attribute(clock, "observers", [self._switch, *clock.observers])
                 restarts.keep_blocks_unrecorded(undo)
                 restarts.Interrupter(undo, self._is_overdue, self._restart_if_safe)
                 self.runs += 1

@@ -37,10 +37,8 @@ def is_safe(frame: types.FrameType | None, outermost: types.FrameType | None) ->
         return False
     while frame and frame is not outermost:
         path = frame.f_code.co_filename
-        is_torch_inside = path.startswith(objects.TORCH_FOLDER) and not path.startswith(
-            _PLAIN_PARTS
-        )
-        if is_torch_inside or _is_called_by_an_operator(frame.f_code):
+        in_torch = path.startswith(objects.TORCH_FOLDER) and not path.startswith(_PLAIN_PARTS)
+        if in_torch or _is_called_by_an_operator(frame.f_code):
             return False
         frame = frame.f_back
     return frame is not None

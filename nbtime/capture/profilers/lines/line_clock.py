@@ -22,7 +22,7 @@ class _ThreadMarks(threading.local):
 
 
 class LineClock:
-    """Adds the time from `start(counter)` to the next `charge(now)` to that counter.
+    """Adds the time from `start(counter)` to the next `add_time(now)` to that counter.
 
     It also notes which counter was current as each autograd node was made, for the backward pass.
     """
@@ -39,12 +39,9 @@ class LineClock:
         self._device_timer = DeviceTimer(used.with_events) if used.with_events else None
         self._event: Any = None
         self._laps = 0
+        self.has_events = self._device_timer is not None
         self.waits = bool(used.used) and not self.has_events
         self.read = self._wait_and_read if self.waits else clock
-
-    @property
-    def has_events(self) -> bool:
-        return self._device_timer is not None
 
     @property
     def marks(self) -> NodeOwners:

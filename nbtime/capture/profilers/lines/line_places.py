@@ -42,7 +42,7 @@ class LinePlace(TreeNode):
 class Callee:
     """A function as called from one place, in one stage."""
 
-    def __init__(self, code: types.CodeType, caller: LinePlace, stage: int) -> None:
+    def __init__(self, caller: LinePlace, stage: int) -> None:
         self.caller, self.stage = caller, stage
         #: By an instruction's offset: its line's counter, and whether the line starts anew there.
         self.steps: dict[int, tuple[TimeCounter, bool]] = {}
@@ -67,13 +67,10 @@ class LinePlaces:
         key = stage, id(code)
         if key not in caller.callees:
             self.functions[id(code)] = code
-            is_own_line = caller.line is not None and caller.line is self.lines.get(
-                (code.co_filename, code.co_firstlineno)
-            )
-            is_part = code.co_name in _COMPREHENSIONS or (
-                is_own_line and line_sources.is_anonymous(code)
-            )
-            caller.callees[key] = None if is_part else Callee(code, caller, stage)
+            first_line = self.lines.get((code.co_filename, code.co_firstlineno))
+            is_inline = first_line and first_line is caller.line and line_sources.is_anonymous(code)
+            is_part = is_inline or code.co_name in _COMPREHENSIONS
+            caller.callees[key] = None if is_part else Callee(caller, stage)
         return caller.callees[key]
 
     def step(self, callee: Callee, frame: types.FrameType) -> tuple[TimeCounter, bool]:
@@ -90,11 +87,9 @@ class LinePlaces:
 
     def counter(self, callee: Callee, frame: types.FrameType) -> TimeCounter:
         """The counter of the frame's current line."""
-        where = frame.f_code.co_filename, frame.f_lineno
-        if where not in self.lines:
-            self.lines[where] = CodePosition(
-                frame.f_code, frame.f_lineno, line_sources.text(*where)
-            )
+        code, number = frame.f_code, frame.f_lineno
+        if (where := (code.co_filename, number)) not in self.lines:
+            self.lines[where] = CodePosition(code, number, line_sources.text(*where))
         line = self.lines[where]
         lines = callee.caller.lines | {line}
         if (line, lines) not in self._places:

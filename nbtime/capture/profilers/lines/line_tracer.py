@@ -16,35 +16,35 @@ from nbtime.capture.core import devices
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks import compiled_regions, recursion_limit, torch_events
 from nbtime.capture.hooks.patches import RESUMABLE, PatchSet
-from nbtime.capture.profilers.lines import line_sources
+from nbtime.capture.profilers.lines import line_places, line_sources
 from nbtime.capture.profilers.lines.line_clock import LineClock
-from nbtime.capture.profilers.lines.line_places import (
-    FORWARD,
-    Callee,
-    LinePlaces,
-    backward_of,
-    first_caller,
-    place_of,
-)
+from nbtime.capture.profilers.lines.line_places import FORWARD, Callee, LinePlaces
 from nbtime.capture.torch_private import features, private
 from nbtime.capture.tracing import backward
 from nbtime.capture.tracing.nodes import TimeCounter
 
 Trace = Callable[[FrameType, str, Any], Any]
-_WORK_STARTERS = (
-    (threading.Thread, "start"),
-    (ThreadPoolExecutor, "submit"),
-    (BaseProcess, "start"),
-)
+_WORK_STARTERS = {threading.Thread: "start", ThreadPoolExecutor: "submit", BaseProcess: "start"}
 
 
 class Unseen(enum.Enum):
-    """What a run did that cannot be followed."""
+    """What a run did that cannot be followed, each with the text of its note."""
 
-    COMPILED = enum.auto()
-    ELSEWHERE = enum.auto()
-    DISPLACED = enum.auto()
-    FORGOTTEN = enum.auto()
+    COMPILED = (
+        "Lines inside compiled code cannot be seen. Their time goes to the line that calls it."
+    )
+    ELSEWHERE = (
+        "Lines that run on other threads or in other processes are not listed. Waiting for them is "
+        "charged to the line that waits."
+    )
+    DISPLACED = (
+        "Something else, such as a debugger, took over Python's trace function during the run. All "
+        "that followed is charged to the last line seen."
+    )
+    FORGOTTEN = (
+        "The graph was too long to remember which lines made all of it. Its oldest part is charged "
+        "to the line that starts the backward pass."
+    )
 
 
 class _TraceFunction(threading.local):
@@ -86,9 +86,8 @@ class LineTracer:
         with session.undo.scope():
             with session.pause():
                 self._watch()
-            session.undo.set_attribute(
-                session, "on_pause", functools.partial(self._pause, session.on_pause)
-            )
+            on_pause = functools.partial(self._pause, session.on_pause)
+            session.undo.set_attribute(session, "on_pause", on_pause)
             session.undo.set_attribute(_thread, "trace", self._trace)
             session.undo.push_hook(lambda: sys.settrace(earlier))
             try:
@@ -111,7 +110,7 @@ class LineTracer:
         self._awaits_compiler = not features.compiler_is_loaded()
         compiled_regions.watch(undo, self._compiled_code_starts, self._compiled_code_ends)
         torch_events.backward_passes(undo, self._backward)
-        for cls, name in _WORK_STARTERS:
+        for cls, name in _WORK_STARTERS.items():
             PatchSet().add_attribute(cls, name, self._flagging(getattr(cls, name))).apply(undo)
 
     def _flagging(self, start_work: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,16 +124,14 @@ class LineTracer:
 
     @contextlib.contextmanager
     def _pause(self, others: Callable[[], Any]) -> Iterator[None]:
-        if not (_thread.trace and self.clock.is_running):
-            with others():
-                yield
-            return
-        self.clock.stop()
+        if is_running := _thread.trace and self.clock.is_running:
+            self.clock.stop()
         try:
             with others():
                 yield
         finally:
-            self.clock.resume(self.clock.counter)
+            if is_running:
+                self.clock.resume(self.clock.counter)
 
     def _trace_function(self) -> Trace:
         is_users, frame_starts = self._is_users, self._frame_starts
@@ -164,9 +161,9 @@ class LineTracer:
             self._is_users[code.co_filename] = line_sources.is_users(frame)
         if not self._is_users[code.co_filename]:
             return outer, None
-        caller = place_of(outer)
+        caller = line_places.place_of(outer)
         if outer is self._node_counter:
-            caller = first_caller(code, caller)
+            caller = line_places.first_caller(code, caller)
         if (callee := self.places.callee(code, caller, outer.stage)) is None:
             return outer, None
         # A generator resumes in the middle of a line, of which Python says nothing.
@@ -175,10 +172,10 @@ class LineTracer:
 
     def _follow(self, callee: Callee, outer: TimeCounter) -> Trace:
         clock, steps, learn = self.clock, callee.steps, self.places.step
-        read, charge, start = clock.read, clock.add_time, clock.start
+        read, add_time, start = clock.read, clock.add_time, clock.start
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
-            charge(read())
+            add_time(read())
             if event == "line":
                 counter, is_new = steps.get(frame.f_lasti) or learn(callee, frame)
                 counter.calls += is_new
@@ -208,7 +205,7 @@ class LineTracer:
         if not (_thread.trace and clock.is_running):
             return run()
         self.saw_backward = True
-        rest, node_counter, handles = backward_of(outer), self._node_counter, []
+        rest, node_counter, handles = line_places.backward_of(outer), self._node_counter, []
         try:
             self._passes += 1
             with self._session.pause():

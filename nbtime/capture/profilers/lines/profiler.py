@@ -16,23 +16,6 @@ from nbtime.results.lines import LineTable, SourceLine
 
 #: The table gets a note if its sum differs from the unobserved time by more than this factor.
 HEAVY_OBSERVING = 1.15
-_UNSEEN = {
-    Unseen.COMPILED: (
-        "Lines inside compiled code cannot be seen. Their time goes to the line that calls it."
-    ),
-    Unseen.ELSEWHERE: (
-        "Lines that run on other threads or in other processes are not listed. Waiting for them is "
-        "charged to the line that waits."
-    ),
-    Unseen.DISPLACED: (
-        "Something else, such as a debugger, took over Python's trace function during the run. All "
-        "that followed is charged to the last line seen."
-    ),
-    Unseen.FORGOTTEN: (
-        "The graph was too long to remember which lines made all of it. Its oldest part is charged "
-        "to the line that starts the backward pass."
-    ),
-}
 _NO_LINES = (
     "No line of your own code ran. Installed packages and code with no source are not listed."
 )
@@ -61,16 +44,13 @@ class LineProfiler(Profiler):
         value = self._tracer.run(call)
         self._observed.append(session.clock() - start)
         with session.pause():
-            self._collect()
+            for place in self._tracer.places.all():
+                for counter in (place.counters[FORWARD], place.counters[BACKWARD]):
+                    if counter.calls or counter.host_s:
+                        self._calls[place.line] += counter.calls
+                        self._spent[counter].append(self._tracer.clock.seconds(counter))
+                    counter.clear()
         return value
-
-    def _collect(self) -> None:
-        for place in self._tracer.places.all():
-            for counter in (place.counters[FORWARD], place.counters[BACKWARD]):
-                if counter.calls or counter.host_s:
-                    self._calls[place.line] += counter.calls
-                    self._spent[counter].append(self._tracer.clock.seconds(counter))
-                counter.clear()
 
     def _sums(self) -> tuple[_Sums, _Sums]:
         """Each line's self time, and its total with the lines that it calls."""
@@ -83,33 +63,31 @@ class LineProfiler(Profiler):
                 whole[line, counter.stage] += seconds
         return own, whole
 
-    def _row(
-        self, line: CodePosition, function: str, listing: int, own: _Sums, whole: _Sums
-    ) -> SourceLine:
-        has_backward = self._tracer.saw_backward
-        return SourceLine(
-            file=line_sources.file_name(line.code.co_filename),
-            line=line.number,
-            code=line.text.strip(),
-            function=function,
-            calls=per_run(self._calls[line], len(self._observed)),
-            self_s=own[line, FORWARD] + own[line, BACKWARD],
-            total_s=whole[line, FORWARD] + whole[line, BACKWARD],
-            forward_s=whole[line, FORWARD],
-            backward_s=whole[line, BACKWARD] if has_backward else None,
-            backward_self_s=own[line, BACKWARD] if has_backward else None,
-            listing=listing,
-        )
-
     def result(self) -> LineTable:
         places, (own, whole) = self._tracer.places, self._sums()
+
+        def row(line: CodePosition, function: str, listing: int) -> SourceLine:
+            return SourceLine(
+                file=line_sources.file_name(line.code.co_filename),
+                line=line.number,
+                code=line.text.strip(),
+                function=function,
+                calls=per_run(self._calls[line], len(self._observed)),
+                self_s=own[line, FORWARD] + own[line, BACKWARD],
+                total_s=whole[line, FORWARD] + whole[line, BACKWARD],
+                forward_s=whole[line, FORWARD],
+                backward_s=whole[line, BACKWARD] if self._tracer.saw_backward else None,
+                backward_self_s=own[line, BACKWARD] if self._tracer.saw_backward else None,
+                listing=listing,
+            )
+
         functions = list(places.functions.values())
         lines_of: dict[int, list[CodePosition]] = collections.defaultdict(list)
         for line in places.lines.values():
             lines_of[id(line_sources.home(line.code, functions))].append(line)
         table = LineTable(
             rows=[
-                self._row(line, places.functions[key].co_name, listing, own, whole)
+                row(line, places.functions[key].co_name, listing)
                 for listing, (key, lines) in enumerate(lines_of.items())
                 for line in sorted(lines, key=lambda line: line.number)
             ],
@@ -141,9 +119,9 @@ class LineProfiler(Profiler):
                 "unobserved time. Either the runs vary, or a line waits for something that goes on "
                 "while nbtime works, and reads too low.",
             )
-        for kind, text in _UNSEEN.items():
+        for kind in Unseen:
             if kind in self._tracer.unseen:
-                yield Note(Code.UNSEEN_LINES, text, kind.name.lower())
+                yield Note(Code.UNSEEN_LINES, kind.value, kind.name.lower())
         if device != self._known_device:
             yield Note(
                 Code.LAUNCH_TIMES,

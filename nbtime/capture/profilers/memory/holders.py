@@ -70,7 +70,7 @@ def _named_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, 
 
 
 def _with_graphs(
-    variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+    variables: Iterable[tuple[str, Any]], on_graph: Callable[[list[Any]], None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     roots = []
     for name, tensor in _named_tensors(variables):
@@ -80,7 +80,7 @@ def _with_graphs(
     nodes: set[Any] = set()
     hooks: dict[int, object] = {}
     for name, root in roots:
-        on_graph(root)
+        on_graph([root])
         for node in autograd_graph.nodes([root], nodes):
             leaf = saved_tensors.leaf_of(node)
             gradients = [one.grad for one in leaf if one.grad is not None]
@@ -89,9 +89,9 @@ def _with_graphs(
 
 
 def find(
-    wanted: Set[int], variables: Iterable[tuple[str, Any]], on_graph: Callable[[Any], None]
+    wanted: Set[int], variables: Iterable[tuple[str, Any]], on_graph: Callable[[list[Any]], None]
 ) -> dict[int, str]:
-    """The shortest path to each wanted storage. `on_graph` is called with each graph's root."""
+    """The shortest path to each wanted storage. `on_graph` is called with each graph's roots."""
     found: dict[int, str] = {}
     for name, tensor in _with_graphs(variables, on_graph) if wanted else ():
         for _, storage in storages_of(tensor):

@@ -9,15 +9,8 @@ import torch
 from nbtime.capture.core import devices
 from nbtime.capture.profilers.places import Place
 from nbtime.capture.torch_private import private
-from nbtime.results.allocations import (
-    ROLES,
-    AllocationLog,
-    DeviceTotal,
-    Resident,
-    Role,
-    Site,
-    Storage,
-)
+from nbtime.results import allocations
+from nbtime.results.allocations import AllocationLog, DeviceTotal, Resident, Role, Site, Storage
 
 _device_name = functools.cache(str)
 
@@ -86,19 +79,14 @@ class Totals:
         return live
 
     def add_resident(
-        self,
-        storage: torch.UntypedStorage,
-        key: int,
-        role: Role,
-        arrives_now: bool,
-        device: str = "",
+        self, storage: torch.UntypedStorage, key: int, role: Role, is_new: bool, device: str = ""
     ) -> LiveStorage | None:
         if not (nbytes := storage.nbytes()):
             return None
-        now = self._clock() if arrives_now else None
+        now = self._clock() if is_new else None
         live = self.add(storage, key, nbytes, device or _device_name(storage.device), now)
         if len(self._log.residents) < self._log.limit:
-            position = self.events if arrives_now else 0
+            position = self.events if is_new else 0
             live.entry = Resident(nbytes, live.usage.name, role, position, now or 0.0)
             self._log.residents.append(live.entry)
         return live
@@ -131,7 +119,7 @@ class Totals:
 
     def _total(self, usage: DeviceUsage) -> DeviceTotal:
         alive = [live for live in list(self.live.values()) if live.usage is usage]
-        roles = dict.fromkeys(ROLES, 0)
+        roles = dict.fromkeys(allocations.ROLES, 0)
         for live in (*usage.gone, *alive):
             roles[live.role] += live.nbytes if live.arrival <= usage.peak_arrival else 0
         # An input first seen during the run that outlives the code was most likely there before.

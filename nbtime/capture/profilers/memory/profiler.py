@@ -30,6 +30,7 @@ from nbtime.results.allocations import AllocationLog, Saver, Site, Storage
 MAX_ENTRIES = 1_000_000
 #: What an operator's results can be: never new, new or an argument's, and so on.
 _NEVER_NEW, _MAYBE_NEW, _MAYBE_RESIZED, _ADOPTED = range(4)
+_dtype_name = functools.cache(tensor_info.dtype_name)
 
 
 @functools.cache
@@ -74,10 +75,8 @@ class AllocationWatcher(private.DispatchMode):
         super().__init__()
         self.log = AllocationLog(limit=MAX_ENTRIES)
         self._tracer, self._lock, self._is_logging = tracer, threading.RLock(), True
-        self._thread_clock, self._outside = (
-            tracer.thread_clock,
-            tracer.roots.outside.counters[OUTSIDE],
-        )
+        self._thread_clock = tracer.thread_clock
+        self._outside = tracer.roots.outside.counters[OUTSIDE]
         self._start = session.now()
         self._clock = lambda: session.clock() - session.paused_s - self._start
         self._totals = Totals(self.log, self._clock)
@@ -147,11 +146,8 @@ class AllocationWatcher(private.DispatchMode):
         for key in self._dropped():
             if live := self._live.get(key):
                 self._totals.destroyed(live)
-        if (
-            kind == _MAYBE_NEW
-            and self._thread_clock.counter is self._outside
-            and self._is_on_main_thread_clock()
-        ):
+        may_take_input = kind == _MAYBE_NEW and self._thread_clock.counter is self._outside
+        if may_take_input and self._tracer.thread_clock_here() is self._thread_clock:
             self._roles.count_operands(_tensors(args))
         sizes = self._sizes(args, kwargs) if kind == _MAYBE_RESIZED else {}
         result = call(*args, **kwargs)
@@ -189,9 +185,6 @@ class AllocationWatcher(private.DispatchMode):
         pairs = (p for t in _tensors([*args, *kwargs.values()]) for p in storages_of(t))
         return {private.storage_id(storage): storage.nbytes() for _, storage in pairs}
 
-    def _is_on_main_thread_clock(self) -> bool:
-        return self._tracer.thread_clock_here() is self._thread_clock
-
     def _site(self) -> int:
         stack, counter = self._stacks.take(), self._thread_clock.counter
         if threading.get_ident() != self._thread:
@@ -210,12 +203,7 @@ class AllocationWatcher(private.DispatchMode):
         return number
 
     def _created(
-        self,
-        tensor: torch.Tensor,
-        storage: torch.UntypedStorage,
-        key: int,
-        references: int,
-        op: str,
+        self, tensor: torch.Tensor, storage: torch.UntypedStorage, key: int, refs: int, op: str
     ) -> None:
         nbytes, log = storage.nbytes(), self.log
         if not nbytes:
@@ -225,19 +213,10 @@ class AllocationWatcher(private.DispatchMode):
         live, event = totals.add(storage, key, nbytes, device, now), totals.events
         live.site = site = log.sites[number]
         if event < log.limit:
+            layout = tuple(tensor.shape), tensor.stride(), _dtype_name(tensor.dtype), device
+            cls = type(tensor).__name__
             live.entry = Storage(
-                tuple(tensor.shape),
-                tensor.stride(),
-                _dtype_name(tensor.dtype),
-                device,
-                type(tensor).__name__,
-                nbytes,
-                references,
-                op,
-                number,
-                event,
-                now,
-                role="temporaries",
+                *layout, cls, nbytes, refs, op, number, event, now, role="temporaries"
             )
             log.storages.append(live.entry)
         site.count += 1
@@ -254,7 +233,7 @@ class AllocationWatcher(private.DispatchMode):
         log, totals = self.log, self._totals
         self._roles.count_saved_by(value)
         survivors = {key: live for key, live in self._live.copy().items() if live.site}
-        for key, name in holders.find(survivors.keys(), variables, self._kept_by_graph).items():
+        for key, name in holders.find(survivors.keys(), variables, self._roles.count_saved).items():
             if isinstance(entry := survivors[key].entry, Storage):
                 entry.holder = name
         log.devices, log.passes = totals.by_device(), self._roles.passes
@@ -267,15 +246,10 @@ class AllocationWatcher(private.DispatchMode):
         log.notes += _notes(log, totals.events, self._ran_uncompiled)
         return log
 
-    def _kept_by_graph(self, root: Any) -> None:
-        self._roles.count_saved([root])
-
 
 def _notes(log: AllocationLog, events: int, ran_uncompiled: bool) -> Iterator[Note]:
-    yield Note(
-        Code.UNSEEN_TEMPORARIES,
-        "Temporaries inside an operator are not seen, and do not count toward the peak.",
-    )
+    text = "Temporaries inside an operator are not seen, and do not count toward the peak."
+    yield Note(Code.UNSEEN_TEMPORARIES, text)
     if ran_uncompiled:
         text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
         yield Note(Code.RAN_UNCOMPILED, text)
@@ -283,23 +257,17 @@ def _notes(log: AllocationLog, events: int, ran_uncompiled: bool) -> Iterator[No
         text = "This torch cannot show what is saved for backward, which counts as temporaries."
         yield Note(Code.UNSEEN_ACTIVATIONS, text)
     if any(total.device == "meta" for total in log.devices):
-        yield Note(
-            Code.META_BYTES, "Meta tensors take no memory: their bytes are what they would take."
-        )
+        text = "Meta tensors take no memory: their bytes are what they would take."
+        yield Note(Code.META_BYTES, text)
     if len(places := sorted({storage.device for storage in log.storages})) > 1:
-        yield Note(
-            Code.SEVERAL_DEVICES,
-            f"Each device has its own total. Other figures add up {units.listing(places)}.",
-        )
+        text = f"Each device has its own total. Other figures add up {units.listing(places)}."
+        yield Note(Code.SEVERAL_DEVICES, text)
     if events > log.limit:
         yield Note(
             Code.LOG_LIMIT,
             f"The log stopped listing after {log.limit:,} of {events:,} entries. "
             "The peak and the totals count them all.",
         )
-
-
-_dtype_name = functools.cache(tensor_info.dtype_name)
 
 
 class AllocationProfiler(Profiler):

@@ -69,18 +69,16 @@ class MemoryRoles:
         self._first_node = private.next_node_number()
         self._open: list[tuple[Phase, float]] = []
         self.passes: list[Pass] = []
-        self.on_backward: Callable[[], None] | None = None
+        self.on_backward: Callable[[], None] = lambda: None
 
-    def _count(
-        self, found: Iterable[Any], role: Role, arrives_now: bool = False
-    ) -> list[LiveStorage]:
+    def _count(self, found: Iterable[Any], role: Role, now: bool = False) -> list[LiveStorage]:
         """Give the tensors' storages a role. Those that the log has not seen made are residents."""
         counted, totals = [], self._totals
         for tensor in found:
             for _, storage in storages_of(tensor):
                 key = private.storage_id(storage)
                 if not (live := totals.live.get(key)):
-                    is_new = arrives_now and not self._was_there_before(storage)
+                    is_new = now and not self._was_there_before(storage)
                     live = totals.add_resident(storage, key, role, is_new)
                 if live:
                     counted.append(live)
@@ -116,11 +114,9 @@ class MemoryRoles:
             parameters += [tensor for _, tensor in members.registered(module, private.PARAMETERS)]
             buffers += [tensor for _, tensor in members.registered(module, private.BUFFERS)]
             others += [v for v in vars(module).values() if type(v) is torch.Tensor]
-        for module in members.walk(model):
             self._count_packed(module)
-        self._count_leaves(
-            [p for p in parameters if not torch.nn.parameter.is_lazy(p)], "parameters"
-        )
+        initialised = [tensor for tensor in parameters if not torch.nn.parameter.is_lazy(tensor)]
+        self._count_leaves(initialised, "parameters")
         # What forward leaves on a module has another use, such as being saved for backward.
         self._count([*buffers, *(t for t in others if not self._is_logged(t))], "buffers")
 
@@ -129,10 +125,8 @@ class MemoryRoles:
         for packed in vars(module).values():
             if objects.is_a(packed, private.SCRIPT_OBJECT) and id(packed) not in self._packed:
                 with private_state.plain_torch():
-                    nbytes = _packed_bytes(module)
-                    self._packed[id(packed)] = stand_in = torch.UntypedStorage(
-                        nbytes, device="meta"
-                    )
+                    stand_in = torch.UntypedStorage(_packed_bytes(module), device="meta")
+                self._packed[id(packed)] = stand_in
                 key = private.storage_id(stand_in)
                 if live := self._totals.add_resident(stand_in, key, "parameters", False, "cpu"):
                     _assign_role(live, "parameters")
@@ -210,9 +204,7 @@ class MemoryRoles:
                     self._totals.saved(live, place_of(maker))
 
     def count_saved_by(self, value: object) -> None:
-        self.count_saved(
-            [autograd_graph.grad_fn_of(tensor) for _, tensor in objects.tensors_in(value)]
-        )
+        self.count_saved([autograd_graph.grad_fn_of(t) for _, t in objects.tensors_in(value)])
 
     def _starts(self, phase: Phase) -> None:
         self._open.append((phase, self._clock()))
@@ -244,8 +236,7 @@ class MemoryRoles:
         self.count_saved_by(value)
 
     def backward_starts(self, roots: list[Any]) -> None:
-        if self.on_backward:
-            self.on_backward()
+        self.on_backward()
         if self._old_gradients:
             self._update_gradients()
         self.count_saved(roots)

@@ -57,10 +57,9 @@ def add_to(table: OpTable, clock: Clock) -> None:
 def _ceiling(clock: Clock, name: str, dtype: str | None, is_conv: bool) -> Ceiling | None:
     device = torch.device(name)
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    timer = _WorkTimer(clock, device, threads)
-    if devices.is_capturing(device) or (call_s := _attempt(_call_s, timer)) is None:
-        return None
-    if call_s < IMPOSSIBLE_CALL_S:
+    timer = _Timer(clock, device, threads)
+    call_s = None if devices.is_capturing(device) else _attempt(_call_s, timer)
+    if call_s is None or call_s < IMPOSSIBLE_CALL_S:
         return None
     precision = _precision(device, dtype, is_conv)
     as_conv = precision != _precision(device, dtype, is_conv=False)
@@ -103,7 +102,7 @@ def _attempt(measure: Callable[..., float], *conditions: Any) -> float | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WorkTimer:
+class _Timer:
     """Times work on one device. It is also the key under which measurements are cached."""
 
     clock: Clock
@@ -130,7 +129,7 @@ class _WorkTimer:
 
 
 @functools.lru_cache(maxsize=64)
-def _call_s(timer: _WorkTimer) -> float:
+def _call_s(timer: _Timer) -> float:
     """The overhead of one operator call, measured on a single element."""
     with scratch.workspace(timer.device):
         work = functools.partial(torch.neg, torch.ones(1, dtype=torch.float32, device=timer.device))
@@ -138,23 +137,21 @@ def _call_s(timer: _WorkTimer) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def _bytes_per_s(timer: _WorkTimer) -> float:
+def _bytes_per_s(timer: _Timer) -> float:
     nbytes = min(max(2 * devices.cache_bytes(timer.device), MIN_COPY_BYTES), MAX_COPY_BYTES)
     scratch.require(timer.device, 2 * nbytes)  # Smaller buffers would measure the cache.
     with scratch.workspace(timer.device):
         return 2 * nbytes / _copy_s(timer, nbytes)
 
 
-def _copy_s(timer: _WorkTimer, nbytes: int) -> float:
+def _copy_s(timer: _Timer, nbytes: int) -> float:
     source, target = torch.ones(2, nbytes // 4, dtype=torch.float32, device=timer.device)
     work = functools.partial(target.copy_, source)
     return timer.best(work, timer.once(work))
 
 
 @functools.lru_cache(maxsize=256)
-def _flops_per_s(
-    timer: _WorkTimer, dtype_name: str, _precision: str | None, as_conv: bool
-) -> float:
+def _flops_per_s(timer: _Timer, dtype_name: str, _precision: str | None, as_conv: bool) -> float:
     dtype: torch.dtype = getattr(torch, dtype_name)
     largest = LARGEST_SIDE_ON_CPU if timer.device.type == "cpu" else LARGEST_SIDE
     each = 2 * (flops.COMPLEX_FACTOR if dtype.is_complex else 1)
@@ -171,17 +168,11 @@ def _flops_per_s(
             side *= 2
 
 
-def _product_s(
-    timer: _WorkTimer, side: int, dtype: torch.dtype, as_conv: bool, is_last: bool
-) -> float:
+def _product_s(timer: _Timer, side: int, dtype: torch.dtype, as_conv: bool, is_last: bool) -> float:
     """Time one square matmul. The data is random, as zeros draw less power and run faster."""
     generator = torch.Generator(timer.device).manual_seed(0)
-    left, right = (
-        torch.empty(side, side, dtype=dtype, device=timer.device).uniform_(
-            -1, 1, generator=generator
-        )
-        for _ in range(2)
-    )
+    blanks = (torch.empty(side, side, dtype=dtype, device=timer.device) for _ in range(2))
+    left, right = (blank.uniform_(-1, 1, generator=generator) for blank in blanks)
     work: Callable[[], object]
     if as_conv:  # The same product, as a 1×1 convolution of channels-last images.
         images = left.view(-1, 8, 8, side).permute(0, 3, 1, 2)

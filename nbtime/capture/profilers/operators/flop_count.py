@@ -1,10 +1,9 @@
 """Counts the FLOPs of one call with its nested calls, and says whether the count is partial."""
 
-import enum
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nbtime.capture.profilers.kineto import events
 from nbtime.capture.profilers.kineto.events import Kind, Span
@@ -23,19 +22,6 @@ class Count(NamedTuple):
 
 
 _NOTHING, _UNKNOWN = Count(), Count(is_partial=True)
-
-
-class _Arithmetic(enum.Enum):
-    """What an operator's name says of its arithmetic."""
-
-    #: Elementwise work and the like, which is not counted by convention.
-    PLAIN = enum.auto()
-    #: It multiplies matrices, by itself or through other operators.
-    PRODUCT = enum.auto()
-    #: It may do any amount of arithmetic besides that of the operators that it calls.
-    OPAQUE = enum.auto()
-
-
 _TORCHS_OWN = frozenset(
     "aten prim prims profiler quantized _quantized sparse mkl mkldnn mkldnn_prepacked onednn "
     "inductor c10d _c10d_functional _c10d_functional_autograd c10d_functional _dtensor fsdp".split()
@@ -59,22 +45,27 @@ _REAL = re.compile(r"b?float(8_\w+|16|32|64)")
 
 
 @functools.lru_cache(maxsize=4096)
-def _arithmetic(name: str) -> _Arithmetic:
+def _arithmetic(name: str) -> Literal["plain", "product", "opaque"]:
+    """What an operator's name says of its arithmetic.
+
+    Plain work is elementwise or the like, and by convention not counted. A product multiplies
+    matrices, itself or through others. Opaque ones may do any amount besides what they call.
+    """
     namespace, _, short = name.partition("::")
     if namespace not in _TORCHS_OWN:
-        return _Arithmetic.OPAQUE
+        return "opaque"
     if name in flops.FORMULAS:
-        return _Arithmetic.PRODUCT
+        return "product"
     if _NO_PRODUCT.search(short):
-        return _Arithmetic.PLAIN
+        return "plain"
     words = short.split("_")
     if any(map(_OPAQUE_WORD.fullmatch, words)):
-        return _Arithmetic.OPAQUE
-    return _Arithmetic.PRODUCT if any(map(_PRODUCT_WORD.fullmatch, words)) else _Arithmetic.PLAIN
+        return "opaque"
+    return "product" if any(map(_PRODUCT_WORD.fullmatch, words)) else "plain"
 
 
 def has_products(name: str) -> bool:
-    return _arithmetic(name) is _Arithmetic.PRODUCT or name in _HOLD_PRODUCTS
+    return _arithmetic(name) == "product" or name in _HOLD_PRODUCTS
 
 
 def count(span: Span) -> Count:
@@ -97,10 +88,10 @@ def _count(span: Span, formulas: Mapping[str, user_formulas.Formula]) -> Count:
         found = user_formulas.count(formula, span.name, span.arguments)
         return Count(found, is_partial=found is None)
     arithmetic = _arithmetic(span.name)
-    if arithmetic is _Arithmetic.PRODUCT:
+    if arithmetic == "product":
         return _product(span, formulas)
     inside = _total(schemas.called(span), formulas) if span.children else _NOTHING
-    return _as_partial(inside) if arithmetic is _Arithmetic.OPAQUE else inside
+    return _as_partial(inside) if arithmetic == "opaque" else inside
 
 
 def _total(spans: Iterable[Span], formulas: Mapping[str, user_formulas.Formula]) -> Count:

@@ -137,13 +137,8 @@ def _recurrent_layer(steps: Operand, from_input: Operand, from_state: Operand, *
 
 FUSED_ATTENTION = [
     f"_scaled_dot_product_{kind}"
-    for kind in (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
+    for kind in "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention "
+    "fused_attention_overrideable".split()
 ]
 _BY_NAMES: dict[str, Formula] = {
     "mm bmm _scaled_mm": _matrices,

@@ -1,6 +1,6 @@
 """Sums the chunks of a profile into the rows of an operator table."""
 
-import collections
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
@@ -46,10 +46,8 @@ class OperatorSums:
     def __init__(self) -> None:
         #: Whether times are those of kernels. The first chunk shows, by nbtime's own kernels.
         self.kernel_times: bool | None = None
-        self._sums: dict[tuple[Signature, Place], OperatorSum] = collections.defaultdict(
-            OperatorSum
-        )
-        self._gaps: dict[Place, OperatorSum] = collections.defaultdict(OperatorSum)
+        self._sums: dict[tuple[Signature, Place], OperatorSum] = defaultdict(OperatorSum)
+        self._gaps: dict[Place, OperatorSum] = defaultdict(OperatorSum)
 
     def add(self, chunk: Chunk) -> None:
         if self.kernel_times is None:
@@ -70,7 +68,7 @@ class OperatorSums:
                 length_ns = segment.end_ns - segment.start_ns - segment.marker_ns
                 self._gaps[segment.place].spent[chunk.run] += length_ns
         for region in _compiled(chunk.spans):
-            own_ns: collections.Counter[Place | None] = collections.Counter()
+            own_ns: Counter[Place | None] = Counter()
             for segment in chunk.segments_between(region.start_ns, region.end_ns):
                 own_ns[segment.place] += segment.end_ns - segment.start_ns - segment.marker_ns
             for operator in _outermost(region.children):
@@ -112,7 +110,7 @@ class OperatorSum:
     #: The device that holds the bytes; None if several do.
     device: str | None = None
     #: Nanoseconds in each run.
-    spent: collections.Counter[int] = field(default_factory=collections.Counter)
+    spent: Counter[int] = field(default_factory=Counter)
 
     def add(self, span: Span, run: int, spent_ns: int) -> None:
         self.calls += 1

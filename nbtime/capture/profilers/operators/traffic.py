@@ -1,8 +1,7 @@
 """The fewest bytes that one call must move: each operand read once, each result written once."""
 
-import enum
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -21,31 +20,19 @@ class Traffic(NamedTuple):
 _NONE = Traffic(0)
 
 
-class _Method(enum.Enum):
-    """How an operator's bytes are found."""
-
-    #: It only describes or allocates memory.
-    FREE = enum.auto()
-    RULE = enum.auto()
-    #: It leaves all its work to other operators.
-    WRAPPER = enum.auto()
-    UNKNOWN = enum.auto()
+def _in_aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
 
 
-_ALLOCATORS = frozenset(
-    f"aten::{name}"
-    for name in "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
-)
+_ALLOCATORS = _in_aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 #: Their schemas do not say that they touch no data.
-_FREE = _ALLOCATORS | {
-    f"aten::{name}"
-    for name in "_unsafe_view unsafe_split unsafe_split_with_sizes is_same_size set_".split()
-}
+_FREE = _ALLOCATORS | _in_aten(
+    "_unsafe_view unsafe_split unsafe_split_with_sizes is_same_size set_"
+)
 #: These have kernels of their own, which only call another operator.
-_WRAPPERS = frozenset(
-    f"aten::{name}"
-    for name in "_to_copy zeros ones full rand randn randint zeros_like ones_like full_like "
-    "rand_like randn_like randint_like new_zeros new_ones new_full scalar_tensor".split()
+_WRAPPERS = _in_aten(
+    "_to_copy zeros ones full rand randn randint zeros_like ones_like full_like "
+    "rand_like randn_like randint_like new_zeros new_ones new_full scalar_tensor"
 )
 #: In evaluation these return their input, and call nothing.
 _DROPOUTS = frozenset(
@@ -62,33 +49,32 @@ def _is_view(overload: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _method(name: str) -> _Method:
+def _method(name: str) -> Literal["free", "rule", "wrapper", "unknown"]:
+    """How to find its bytes. A free one only describes or allocates; a wrapper calls others."""
     # `diff` passes on two views of one tensor, which would count twice.
     if not name.startswith("aten::") or name == "aten::diff":
-        return _Method.UNKNOWN
+        return "unknown"
     if name in _FREE:
-        return _Method.FREE
+        return "free"
     if traffic_rules.rule_for(name):
-        return _Method.RULE
+        return "rule"
     overloads = schemas.overloads(name)
-    if name in _WRAPPERS:
-        return _Method.WRAPPER
-    is_view = any(map(_is_view, overloads))
-    if any(map(private.is_composite, overloads)):  # Even a view, such as `reshape`, may copy.
-        return _Method.WRAPPER
-    return _Method.FREE if is_view else _Method.UNKNOWN
+    # Even a view, such as `reshape`, may copy.
+    if name in _WRAPPERS or any(map(private.is_composite, overloads)):
+        return "wrapper"
+    return "free" if any(map(_is_view, overloads)) else "unknown"
 
 
 def of(span: Span) -> Traffic | None:
     """The memory traffic of one call; None if it is unknown."""
-    method = _method(span.name) if span.kind is Kind.OPERATOR else _Method.UNKNOWN
-    if method is _Method.FREE:
+    method = _method(span.name) if span.kind is Kind.OPERATOR else "unknown"
+    if method == "free":
         return _NONE
-    if method is _Method.UNKNOWN:
+    if method == "unknown":
         return None
     if span.children and (inner := schemas.passed_on(span)):
         return _of_inner_call(span, inner[0]) if len(inner) == 1 else None
-    if method is _Method.WRAPPER:
+    if method == "wrapper":
         return _of_wrapper(span)
     if span.name in _DROPOUTS and not span.children:
         return _NONE

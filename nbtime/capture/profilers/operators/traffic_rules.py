@@ -136,9 +136,8 @@ def _overwrite(call: _Call) -> int:
     if not call.is_inplace:
         raise _NotKnown
     target, *sources = call.operands
-    return stored_bytes(target) + sum(
-        stored_bytes(s) for s in sources if s.shape or not target.shape
-    )
+    read = sum(stored_bytes(source) for source in sources if source.shape or not target.shape)
+    return read + stored_bytes(target)
 
 
 def _for_each(call: _Call) -> int:
@@ -398,12 +397,11 @@ def rule_for(name: str) -> Rule | None:
         return _RULES[base]
     if base.startswith("_foreach_"):
         return _for_each
-    overloads = schemas.overloads(f"aten::{base}")
-    is_elementwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
     # These have the tag, but return one bool, two tensors, and double precision.
-    return (
-        _elementwise if is_elementwise and base not in ("equal", "frexp", "float_power") else None
-    )
+    if base in ("equal", "frexp", "float_power"):
+        return None
+    overloads = schemas.overloads(f"aten::{base}")
+    return _elementwise if any(torch.Tag.pointwise in one.tags for one in overloads) else None
 
 
 def apply(name: str, pairs: Sequence[tuple[Any, Any]]) -> int | None:

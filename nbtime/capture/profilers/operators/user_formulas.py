@@ -88,9 +88,8 @@ def _as_called(name: str, arguments: tuple[Any, ...]) -> tuple[list[Any], dict[s
 def _result(overload: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """What the operator returns, from its fake implementation. The real one must never run."""
     given = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
-    has_fake = overload.namespace == "aten" or overload.has_kernel_for_dispatch_key(
-        torch.DispatchKey.Meta
-    )
+    meta = torch.DispatchKey.Meta
+    has_fake = overload.namespace == "aten" or overload.has_kernel_for_dispatch_key(meta)
     if not has_fake or not any(isinstance(item, torch.Tensor) for item in given):
         return _Unrecorded()
     try:

@@ -67,14 +67,11 @@ class TimelineProfiler(Profiler):
     def _notes(self) -> Iterator[Note]:
         timed = [clock.device for clock in self._log.device_clocks]
         for device in self.target.used.used:
-            if device in timed:
-                continue
-            why = (
-                "was found only during the run. Name it with the device option"
-                if devices.has_events(device)
-                else "has no event clock"
-            )
-            yield Note(Code.LAUNCH_TIMES, f"The timeline has no track for {device}, which {why}.")
+            if device not in timed:
+                late = "was found only during the run. Name it with the device option"
+                why = late if devices.has_events(device) else "has no event clock"
+                text = f"The timeline has no track for {device}, which {why}."
+                yield Note(Code.LAUNCH_TIMES, text)
         if self.target.tracer.missed_other_threads or self.target.tracer.has_workers:
             yield Note(Code.OTHER_THREADS, "Modules called on other threads have no spans.")
 

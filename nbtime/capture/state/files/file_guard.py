@@ -6,13 +6,13 @@ import os
 import sys
 import tempfile
 import threading
-import types
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtime.capture.core import objects
 from nbtime.capture.core.objects import is_a
-from nbtime.capture.core.session import Undo
+from nbtime.capture.core.session import ContextFactory, Undo
 from nbtime.capture.hooks.threads import Threads
 from nbtime.capture.state.files import writers
 from nbtime.capture.state.files.backups import Backups
@@ -50,15 +50,8 @@ def _is_ignored(path: str) -> bool:
     return os.path.join(path, "").startswith(prefixes) or f"{os.sep}__pycache__" in path
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _is_library_managed() -> bool:
-    for frame in _frames():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if not objects.is_library_file(frame.f_code.co_filename):
             return False
         if str(frame.f_globals.get("__name__")).startswith(_MANAGERS):
@@ -85,12 +78,7 @@ def _absolute(access: Access) -> str | None:
 class FileGuard:
     """Backs files up before the code writes them. `paused` stops the clock and takes a lock."""
 
-    def __init__(
-        self,
-        undo: Undo,
-        threads: Threads,
-        paused: Callable[[], contextlib.AbstractContextManager[object]],
-    ) -> None:
+    def __init__(self, undo: Undo, threads: Threads, paused: ContextFactory) -> None:
         self._patches, self._threads, self._paused = Undo(), threads, paused
         #: Those of the set-up, if there is one, and those of the variants.
         self._layers: list[Backups] = []
@@ -144,7 +132,7 @@ class FileGuard:
     def _is_queue_worker(self) -> bool:
         """Whether the current thread, which was already running, uses a queue of the code's."""
         wanted = {id(channel) for channel in self._channels if hasattr(channel, "put")}
-        for frame in _frames() if wanted else ():
+        for frame, _ in traceback.walk_stack(sys._getframe()) if wanted else ():
             if not objects.is_library_file(frame.f_code.co_filename):
                 named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
                 values = [*named, *objects.local_variables(frame).values()]

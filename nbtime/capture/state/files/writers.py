@@ -148,9 +148,7 @@ def _replacements() -> dict[int, tuple[object, object]]:
     if importlib.util.find_spec("safetensors"):  # The timed code may be about to import it.
         with contextlib.suppress(ImportError, AttributeError):
             readers[importlib.import_module("safetensors").serialize_file] = _second_argument
-    patches = {
-        id(function): (function, _PatchedFunction(function, r)) for function, r in readers.items()
-    }
+    patches = {id(one): (one, _PatchedFunction(one, read)) for one, read in readers.items()}
     return {**patches, id(_FILE_IO): (_FILE_IO, _FileIO)}
 
 

@@ -24,21 +24,15 @@ ROW_WORDS = 509
 _ROW_BYTES = 8 * ROW_WORDS
 #: Up to this size, host memory is read directly. Making a tensor of it would take far longer.
 DIRECT_BYTES = 2**16
-_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 #: A storage, and the first and the one-past-last byte of a tensor in it.
 Extent = tuple[torch.UntypedStorage, int, int]
-
-
-def is_usual(tensor: torch.Tensor) -> bool:
-    """Whether it has one storage and evenly spaced elements, like nearly every tensor."""
-    return type(tensor) in _USUAL_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def extents(tensor: torch.Tensor) -> list[Extent]:
     """Where a tensor's own data lies; nowhere for meta tensors, wrappers and opaque tensors."""
     found = []
     try:
-        if not (is_plain := is_usual(tensor)) and storages.is_wrapper(tensor):
+        if not (is_plain := storages.is_usual(tensor)) and storages.is_wrapper(tensor):
             return []
         for part in [tensor] if is_plain else storages.sparse_parts(tensor) or [tensor]:
             storage = part.untyped_storage()

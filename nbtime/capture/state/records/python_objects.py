@@ -13,7 +13,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
@@ -257,7 +257,7 @@ class Variables(Record):
 
     __slots__ = ("_names",)
 
-    def __init__(self, value: dict[str, Any], names: Set[str]) -> None:
+    def __init__(self, value: dict[str, Any], names: Iterable[str]) -> None:
         self._names = tuple(names)
         super().__init__(value)
 

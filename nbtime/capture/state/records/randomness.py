@@ -39,8 +39,6 @@ def _comparable(state: Any) -> Any:
 class RandomState(Record):
     """A generator of random numbers."""
 
-    __slots__ = ()
-
     def read(self) -> State:
         generator = self.value
         if is_a(generator, torch.Generator):
@@ -75,8 +73,6 @@ class RandomState(Record):
 
 class DeviceRandomState(RandomState):
     """The default generators of the accelerators."""
-
-    __slots__ = ()
 
     def read(self) -> State:
         backends = {module: module.get_rng_state_all() for module in devices.started_backends()}

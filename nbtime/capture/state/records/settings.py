@@ -75,9 +75,7 @@ def _find(path: str) -> Any:
 
 
 def _attribute(owner: object, name: str) -> _Setting:
-    return _Setting(
-        functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
-    )
+    return _Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
 def _set_sparse_checks(is_on: bool) -> None:
@@ -136,8 +134,6 @@ def _device_settings() -> list[_Setting]:
 
 
 class Settings(Record):
-    __slots__ = ()
-
     def read(self) -> State:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Some say that they are deprecated.
@@ -156,8 +152,6 @@ class Settings(Record):
 
 class CompilerSettings(Record):
     """The compiler's settings that differ from their defaults; none until it is loaded."""
-
-    __slots__ = ()
 
     def read(self) -> State:
         return private_state.config_overrides(), private_state.chosen_stance()

@@ -13,7 +13,7 @@ from nbtime.capture.torch_private import private, private_state
 
 def description(tensor: torch.Tensor) -> State:
     """A tensor's layout, which differs once it is reshaped, cast, moved or given other data."""
-    if memory.is_usual(tensor):
+    if storages.is_usual(tensor):
         place = private.storage_id(tensor.untyped_storage()), tensor.storage_offset()
         return tensor.dtype, place, tensor.shape, tensor.stride()
     places = tuple((private.storage_id(s), start) for s, start, _ in memory.extents(tensor))
@@ -81,11 +81,10 @@ class StoredGradient:
     @staticmethod
     def suits(gradient: Any) -> bool:
         """Whether its bytes and layout are all there is to it."""
-        if type(gradient) is not torch.Tensor or not memory.is_usual(gradient):
+        if type(gradient) is not torch.Tensor or not storages.is_usual(gradient):
             return False
-        return not (
-            vars(gradient) or gradient.requires_grad or gradient.is_conj() or gradient.is_neg()
-        )
+        has_flags = gradient.requires_grad or gradient.is_conj() or gradient.is_neg()
+        return not (vars(gradient) or has_flags)
 
     def load(self) -> torch.Tensor:
         storage = self._load()
