@@ -1,15 +1,15 @@
 """Joining the results of a job's ranks into one sweep."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results import grid, ranks
-from nbtime.results.base import Point, Value
+from nbtime.results.base import Value
 from nbtime.results.operators import OpTable
 from nbtime.results.sweep import Sweep, SweepCell
 from nbtime.results.timing import Timing
@@ -30,32 +30,25 @@ def _thinned_tree(tree: ModuleTree, runs: int) -> ModuleTree:
         return tree
     kept = [(2 * number + 1) * count // (2 * runs) for number in range(runs)]
     rows = [
-        dataclasses.replace(
+        replace(
             row,
             self_samples=[row.self_samples[i] for i in kept if row.self_samples],
             wait_samples=[row.wait_samples[i] for i in kept if row.wait_samples],
         )
         for row in tree.rows
     ]
-    return dataclasses.replace(tree, rows=rows)
+    return replace(tree, rows=rows)
 
 
 def as_sweep(result: Gatherable, rank_count: int) -> Sweep | TreeSweep:
     """One rank's result, as it is sent to the others."""
     if isinstance(result, Sweep):
         return result
-    about: dict[str, Any] = {
-        "notes": result.notes,
-        "environment": result.environment,
-        "source": result.source,
-    }
+    about = {name: getattr(result, name) for name in ("notes", "environment", "source")}
     if isinstance(result, Timing):
-        log, bare = (
-            result.allocations,
-            dataclasses.replace(result, operators=None, allocations=None),
-        )
+        bare = replace(result, operators=None, allocations=None)
         cell = SweepCell(point={}, variant=result.variant, timing=bare)
-        if log:
+        if log := result.allocations:
             cell.peak_bytes, cell.total_peak_bytes = log.peak_bytes, log.total_peak_bytes
         parts: dict[str, Any] = {"operators": result.operators, "allocations": log}
         return Sweep(axes={}, variants=[result.variant], cells=[cell], **about, **parts)
@@ -64,10 +57,8 @@ def as_sweep(result: Gatherable, rank_count: int) -> Sweep | TreeSweep:
         result = TreeSweep(axes={}, variants=["main"], cells=[only], **about)
     row_count = rank_count * sum(len(cell.tree.rows) for cell in result.cells if cell.tree)
     runs = max(MAX_SAMPLES // max(row_count, 1), MIN_RUNS)
-    cells = [
-        dataclasses.replace(c, tree=c.tree and _thinned_tree(c.tree, runs)) for c in result.cells
-    ]
-    return dataclasses.replace(result, cells=cells)
+    cells = [replace(c, tree=c.tree and _thinned_tree(c.tree, runs)) for c in result.cells]
+    return replace(result, cells=cells)
 
 
 def _check_alike(by_rank: Mapping[int, Sweep | TreeSweep]) -> None:
@@ -104,9 +95,8 @@ def _shared_notes(by_rank: Mapping[int, Sweep | TreeSweep]) -> Iterator[Note]:
     for (code, topic, _), texts in groups.items():
         (first, text), *others = texts.items()
         if len(set(texts.values())) > 1:
-            text = (
-                f"Rank {first} · {text} ({_ranks_text([rank for rank, _ in others])}: a like note.)"
-            )
+            rest = _ranks_text([rank for rank, _ in others])
+            text = f"Rank {first} · {text} ({rest}: a like note.)"
         elif len(texts) < len(by_rank):
             text = f"{_ranks_text(list(texts))} · {text}"
         yield Note(code, text, topic)
@@ -130,24 +120,20 @@ def _operators(by_rank: Mapping[int, Sweep], axis: str) -> OpTable | None:
 
     def placed(attribute: str) -> list[Any]:
         return [
-            dataclasses.replace(row, where={**row.where, axis: rank})
+            replace(row, where={**row.where, axis: rank})
             for rank, table in tables.items()
             for row in getattr(table, attribute)
         ]
 
     first = next(iter(tables.values()), None)
-    return first and dataclasses.replace(first, rows=placed("rows"), gaps=placed("gaps"))
-
-
-def _cell_of(sweep: Sweep | TreeSweep, finding: Finding) -> SweepCell | TreeCell:
-    cells: Sequence[SweepCell | TreeCell] = sweep.cells
-    return next(c for c in cells if (c.variant, c.point) == (finding.variant, finding.where))
+    return first and replace(first, rows=placed("rows"), gaps=placed("gaps"))
 
 
 def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
-    result = _cell_of(sweep, finding).result
+    cells: Sequence[SweepCell | TreeCell] = sweep.cells
+    cell = next(c for c in cells if (c.variant, c.point) == (finding.variant, finding.where))
     excess = f"{units.seconds(finding.value)} more"
-    if isinstance(result, ModuleTree):
+    if isinstance(result := cell.result, ModuleTree):
         is_between = finding.module == ranks.BETWEEN_CALLS
         whole_s = result.total_s + (result.between_s or 0.0) if is_between else result.total_s
         share = units.percent(finding.value / whole_s)
@@ -161,9 +147,9 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
             what += ", in the first call, which alone was timed"
     else:
         what = f"a call takes {excess} than on the others"
-    point: Point = ranks.without_rank(sweep, finding.where)
+    point = grid.describe(ranks.without_rank(sweep, finding.where))
     variant = finding.variant if len(sweep.variants) > 1 else ""
-    place = " at ".join(filter(None, (variant, grid.describe(point))))
+    place = " at ".join(filter(None, (variant, point)))
     return f"Rank {finding.between[0]} is a straggler{f' ({place})' if place else ''}: {what}."
 
 
@@ -210,7 +196,7 @@ def join(by_rank: Mapping[int, Sweep | TreeSweep]) -> Sweep | TreeSweep:
         "variants": list(dict.fromkeys(name for sweep in sweeps for name in sweep.variants)),
         "environment": _environment(sweeps),
         "cells": [
-            dataclasses.replace(cell, point={**cell.point, axis: rank})
+            replace(cell, point={**cell.point, axis: rank})
             for rank, sweep in by_rank.items()
             for cell in sweep.cells
         ],
@@ -219,6 +205,6 @@ def join(by_rank: Mapping[int, Sweep | TreeSweep]) -> Sweep | TreeSweep:
         logs = [sweep.allocations for sweep in timed.values() if sweep.allocations]
         fields["allocations"] = max(logs, key=lambda log: log.total_peak_bytes or 0, default=None)
         fields["operators"] = _operators(timed, axis)
-    joined = dataclasses.replace(first, **fields)
+    joined = replace(first, **fields)
     joined.notes = leading_first([*_verdicts(joined), *_shared_notes(by_rank)])
     return joined

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 from nbtime.results.operators import row_key
@@ -20,7 +20,7 @@ class _Node:
     #: The path below the parent.
     name: str
     seconds_per_call: float
-    children: list["_Node"] = field(default_factory=list)
+    children: list["_Node"]
 
 
 def _roots(tree: ModuleTree) -> list[_Node]:
@@ -71,10 +71,8 @@ def _likeliest(old: Sequence[_Node], new: Sequence[_Node]) -> Iterator[tuple[int
 
 def _align(old: Sequence[_Node], new: Sequence[_Node]) -> Iterator[tuple[_Node, _Node]]:
     """Pair the members of a list, whose numbers change when one is inserted or removed."""
-    if [node.row.type for node in old] == [node.row.type for node in new]:
-        yield from zip(old, new, strict=True)
-        return
-    anchors = list(_likeliest(old, new))
+    has_same_types = [node.row.type for node in old] == [node.row.type for node in new]
+    anchors = [] if has_same_types else list(_likeliest(old, new))
     if len(old) == len(new):
         # Replacing a member in place is a simpler explanation than one that shifts its neighbours.
         replaced = sum(a.row.type != b.row.type for a, b in zip(old, new, strict=True))
@@ -122,14 +120,13 @@ def later_model(row: Row, renamed: dict[str | None, str | None]) -> str | None:
     return renamed.get(row.model, row.model) if has_variable else row.model
 
 
-def _later_key(row: Row, renamed: dict[str | None, str | None]) -> RowKey:
-    return row_key(later_model(row, renamed), row.path, row.kind == "region")
-
-
 def match(before: ModuleTree, after: ModuleTree) -> dict[RowKey, RowKey]:
     """For each row that both trees have, its later key by its earlier one."""
     renamed = renamed_models(before, after)
-    earlier = {_later_key(node.row, renamed): node for node in _roots(before)}
+    earlier = {
+        row_key(later_model(node.row, renamed), node.row.path, node.row.kind == "region"): node
+        for node in _roots(before)
+    }
     pending = [(earlier[node.row.key], node) for node in _roots(after) if node.row.key in earlier]
     matches = {}
     while pending:

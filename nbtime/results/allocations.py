@@ -82,10 +82,7 @@ class Storage:
 
 @dataclass(slots=True)
 class Resident:
-    """A storage that the log did not see being made.
-
-    It comes and goes just before the events of these positions.
-    """
+    """A storage not seen being made. It comes and goes just before the events at its positions."""
 
     nbytes: int
     device: str
@@ -229,8 +226,5 @@ def changes(log: AllocationLog, device: str) -> list[tuple[Storage | Resident, b
 def alive_at_peak(log: AllocationLog) -> list[Storage]:
     """The logged storages at the main device's peak."""
     peak = log.devices[0].peak_event if log.devices else log.peak_event
-    return [
-        storage
-        for storage in log.storages
-        if storage.created <= peak and (storage.destroyed is None or storage.destroyed > peak)
-    ]
+    made = (storage for storage in log.storages if storage.created <= peak)
+    return [storage for storage in made if storage.destroyed is None or storage.destroyed > peak]

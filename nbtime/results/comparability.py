@@ -21,6 +21,7 @@ _SWITCHES = {"autocast": "autocast setting", "cold": "cold option"}
 BUSY = 0.05
 #: With these notes, the median call is not all of the work.
 _UNEVEN_WORK = (Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC)
+_REPEAT = f"measure with repeat={verdicts.FEW_RUNS} or more"
 
 
 def cell_pairs(before: Sweep, after: Sweep) -> list[tuple[SweepCell | None, SweepCell | None]]:
@@ -45,16 +46,13 @@ def machine_drift(before: Result, after: Result) -> float:
     return new / old if old > 0 and new > 0 and is_on_cpu else 1.0
 
 
-def was_busy(result: Result) -> bool:
-    return _figure(result, "cpu_wait") > BUSY
-
-
 def is_the_machines_doing(verdict: Verdict, before: Result, after: Result) -> bool:
     """Whether a busy machine could explain the verdict.
 
     Threads that wait for one another can lose any amount of time to a busy machine.
     """
-    return was_busy(after) if verdict == "slower" else verdict == "faster" and was_busy(before)
+    slower = after if verdict == "slower" else before
+    return verdict in ("slower", "faster") and _figure(slower, "cpu_wait") > BUSY
 
 
 def _pairs(before: Result, after: Result) -> list[tuple[Result, Result]]:
@@ -65,10 +63,9 @@ def _pairs(before: Result, after: Result) -> list[tuple[Result, Result]]:
 
 
 def busy_notes(before: Result, after: Result) -> Iterator[Note]:
-    for which, results in zip(
-        ("earlier", "later"), zip(*_pairs(before, after), strict=True), strict=False
-    ):
-        if (waited := max(_figure(result, "cpu_wait") for result in results)) > BUSY:
+    pairs = _pairs(before, after)
+    for side, which in enumerate(("earlier", "later")):
+        if (waited := max((_figure(pair[side], "cpu_wait") for pair in pairs), default=0)) > BUSY:
             yield Note(
                 Code.BUSY_MACHINE,
                 f"The machine was busy during the {which} run: the code waited for a CPU "
@@ -76,7 +73,9 @@ def busy_notes(before: Result, after: Result) -> Iterator[Note]:
             )
 
 
-def drift_notes(before: Result, after: Result) -> Iterator[Note]:
+def condition_notes(before: Result, after: Result) -> Iterator[Note]:
+    yield from _differences(before, after, _MACHINE | _SOFTWARE)
+    yield from busy_notes(before, after)
     drifts = [machine_drift(*pair) for pair in _pairs(before, after)]
     drift = max(drifts, key=lambda one: abs(math.log(one)), default=1.0)
     if (factor := max(drift, 1 / drift)) > 1 + BUSY:
@@ -85,12 +84,6 @@ def drift_notes(before: Result, after: Result) -> Iterator[Note]:
             f"The machine itself was {units.ratio(factor)} {'slower' if drift > 1 else 'faster'} "
             "during the later run, and no verdict rests on that.",
         )
-
-
-def condition_notes(before: Result, after: Result) -> Iterator[Note]:
-    yield from _differences(before, after, _MACHINE | _SOFTWARE)
-    yield from busy_notes(before, after)
-    yield from drift_notes(before, after)
 
 
 def backward_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
@@ -141,12 +134,13 @@ def _differences(
 
 
 def _remedy_for_few_runs(result: Result) -> str | None:
-    more = f"measure with repeat={verdicts.FEW_RUNS} or more"
     if isinstance(result, ModuleTree):
         if max((len(row.self_samples) for row in result.rows), default=0) >= verdicts.MIN_RUNS:
             return None
-        return "call the decorated model for longer" if result.accumulated else more
-    return more if isinstance(result, Timing) and not verdicts.can_judge(result.summary) else None
+        return "call the decorated model for longer" if result.accumulated else _REPEAT
+    return (
+        _REPEAT if isinstance(result, Timing) and not verdicts.can_judge(result.summary) else None
+    )
 
 
 def _name(cell: SweepCell) -> str:
@@ -165,8 +159,5 @@ def _sweep_obstacles(before: Sweep, after: Sweep) -> Iterator[Note]:
     if lost:
         yield Note(Code.UNMATCHED_POINTS, f"Measured before but not after: {units.listing(lost)}.")
     if few:
-        yield Note(
-            Code.NOT_COMPARED,
-            f"The spread is unknown for {units.listing(few)}: measure with "
-            f"repeat={verdicts.FEW_RUNS} or more, or give records an iqr_s and a time above 0.",
-        )
+        remedy = f"{_REPEAT}, or give records an iqr_s and a time above 0"
+        yield Note(Code.NOT_COMPARED, f"The spread is unknown for {units.listing(few)}: {remedy}.")

@@ -32,8 +32,7 @@ _AFTER_POINT = re.compile(r"( and [\d,]+ more points?)? · (.*)", re.DOTALL)
 
 
 def code_by_wording(note: str) -> Code:
-    found = (code for words, code in _CODES_BY_WORDING.items() if words in note)
-    return next(found, Code.OTHER)
+    return next((code for words, code in _CODES_BY_WORDING.items() if words in note), Code.OTHER)
 
 
 def _notes_of(cell: SweepCell | TreeCell) -> Sequence[str]:

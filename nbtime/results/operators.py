@@ -22,13 +22,12 @@ NO_OPERATOR = "(no operator)"
 RowKey = tuple[str | None, str | None]
 _COLUMNS = OPERATOR.recorded()
 _FIGURES = _COLUMNS[_COLUMNS.index("calls") :]
+#: In these, a group's figure is more than the value that each of its rows has.
+_SUMS = ("calls", "time_s", "flops", "bytes")
 
 
 def row_key(model: str | None, path: str | None, is_region: bool) -> RowKey:
-    """The key of a tree's row.
-
-    A region outside modules may have the name of a phase or an optimizer.
-    """
+    """A tree row's key. A region outside modules may have the name of a phase or an optimizer."""
     return (None, model) if is_region and path is None else (model, path)
 
 
@@ -85,10 +84,8 @@ class Operator:
     def bound(self) -> Bound | None:
         if self._does_no_work:
             return "overhead"
-        floors = self._floors()
-        return (
-            self.ceiling.bound(floors, self.calls, self.time_s) if self.ceiling and floors else None
-        )
+        ceiling, floors = self.ceiling, self._floors()
+        return ceiling.bound(floors, self.calls, self.time_s) if ceiling and floors else None
 
     @property
     def efficiency(self) -> float | None:
@@ -106,14 +103,8 @@ class Total:
         counted = [row.flops for row in rows if row.flops is not None]
         self.flops = sum(counted) if counted else None
         self.flops_partial = any(row.flops_partial for row in rows)
-
-    @property
-    def flops_per_s(self) -> float | None:
-        return self.flops / self.time_s if self.flops and self.time_s else None
-
-    @property
-    def bytes(self) -> float | None:
-        return _sum_if_known([row.bytes for row in self.rows])
+        self.flops_per_s = self.flops / self.time_s if self.flops and self.time_s else None
+        self.bytes = _sum_if_known([row.bytes for row in rows])
 
     @property
     def bound(self) -> Bound | None:
@@ -199,7 +190,9 @@ class OpTable(Result):
         # The figures keep the names that they have in the whole table, beside all of its axes.
         named = grid.beside(first.where, figures(total))
         sums = {name: value for name, value in named.items() if name not in first.where}
-        differing = {n: value for n, value in sums.items() if n not in key or _is_sum(n)}
+        differing = {
+            n: value for n, value in sums.items() if n not in key or n.rstrip("_") in _SUMS
+        }
         return grid.beside(key, differing)
 
 
@@ -207,11 +200,6 @@ _BLANK = Operator(
     op="", shapes=(), strides=(), dtype=None, axis=None, inplace=False, model=None, module=None,
     phase="forward", calls=0, time_s=0.0, flops=None,
 )  # fmt: skip
-
-
-def _is_sum(column: str) -> bool:
-    """Whether a group's figure is more than the value that each of its rows has."""
-    return column.rstrip("_") in ("calls", "time_s", "flops", "bytes")
 
 
 def figures(row: Operator | Total) -> Record:

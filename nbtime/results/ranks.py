@@ -41,9 +41,7 @@ def without_rank(sweep: Grid, point: Point) -> Point:
     return {name: value for name, value in point.items() if name != sweep.rank_axis}
 
 
-def _finding(
-    sweep: Grid, cell: grid.GridCell, excess_s: float, module: str | None = None
-) -> Finding:
+def _finding(sweep: Grid, cell: grid.GridCell, excess_s: float, module: str | None) -> Finding:
     rank = int(cell.point[sweep.rank_axis or ""])
     where = dict(cell.point)
     return Finding("straggler", cell.variant, (rank, rank), excess_s, where=where, module=module)
@@ -54,10 +52,7 @@ def communicates(timing: Timing) -> bool:
 
 
 def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.GridCell, Timing]]) -> Iterator[Finding]:
-    """The stragglers among the ranks' timings.
-
-    A timing cannot tell work from waiting, so code that communicates has no straggler here.
-    """
+    """The stragglers among timings. Code that communicates has none: waiting looks like work."""
     if len(timed) < 2 or any(communicates(timing) for _, timing in timed):
         return
     medians = numpy.array([timing.median for _, timing in timed])
@@ -66,7 +61,7 @@ def slow_timings(sweep: Grid, timed: Sequence[tuple[grid.GridCell, Timing]]) -> 
         cell, timing = timed[position]
         is_clear = stragglers.is_clear(timing.median, usual_s, timing.samples, [], usual_s)
         if is_clear and timing.median - usual_s >= MIN_TIMING_EXCESS_S:
-            yield _finding(sweep, cell, timing.median - usual_s)
+            yield _finding(sweep, cell, timing.median - usual_s, module=None)
 
 
 @dataclass
@@ -90,16 +85,14 @@ class RankTrees:
 
     @classmethod
     def of(cls, cells: Sequence[grid.GridCell], trees: Sequence[ModuleTree]) -> "RankTrees":
-        columns: dict[RowKey, int] = {}
-        rows: list[Row] = []
-        places = []
-        for tree in trees:
-            keys = [row.key for row in tree.rows]
-            for key, row in zip(keys, tree.rows, strict=True):
-                if key not in columns:
-                    columns[key] = len(rows)
-                    rows.append(row)
-            places.append([columns[key] for key in keys])
+        keys = [[row.key for row in tree.rows] for tree in trees]
+        firsts: dict[RowKey, Row] = {}
+        for tree, own in zip(trees, keys, strict=True):
+            for key, row in zip(own, tree.rows, strict=True):
+                firsts.setdefault(key, row)
+        rows = list(firsts.values())
+        columns = {key: column for column, key in enumerate(firsts)}
+        places = [[columns[key] for key in own] for own in keys]
         between = len(rows) if all(tree.between_samples for tree in trees) else None
         if between is not None:
             rows.append(Row(kind="phase", model=BETWEEN_CALLS))
@@ -157,12 +150,9 @@ class RankTrees:
         usual = stragglers.usual(calls)
         return list(map(int, numpy.flatnonzero(abs(calls - usual) <= SAME_CALLS * usual)))
 
-    @property
-    def has_unseen_waiting(self) -> bool:
-        return any(Code.WAITING_UNKNOWN in map(code_of, tree.notes) for tree in self.trees)
-
     def slow_ranks(self, sweep: Grid) -> list[Finding]:
-        in_rows = () if self.has_unseen_waiting else self._slow_in_rows(sweep)
+        has_unseen_waiting = any(Code.WAITING_UNKNOWN in map(code_of, t.notes) for t in self.trees)
+        in_rows = () if has_unseen_waiting else self._slow_in_rows(sweep)
         found = [*in_rows, *self._slow_between_calls(sweep)]
         return sorted(found, key=lambda finding: -finding.value)
 

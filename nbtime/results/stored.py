@@ -8,6 +8,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +30,8 @@ from nbtime.units import is_number
 FORMAT_VERSION = 1
 MAX_BYTES = 256_000_000
 _LARGEST = 1e300
-_AnyResult = (
-    Timing
-    | Sweep
-    | ModuleTree
-    | TreeSweep
-    | OpTable
-    | AllocationLog
-    | LineTable
-    | Timeline
-    | Comparison
-)
+_Profile = OpTable | AllocationLog | LineTable | Timeline
+_AnyResult = Timing | Sweep | ModuleTree | TreeSweep | _Profile | Comparison
 _Reader = Callable[[Any], Any]
 _ROW_FIELDS = [field.name for field in dataclasses.fields(Row)]
 _read_row = operator.attrgetter(*_ROW_FIELDS)
@@ -96,18 +88,13 @@ def _parse(data: bytes) -> Result:
     if not is_number(version) or version < 1:
         raise _Malformed("it has no valid format version")
     if version > FORMAT_VERSION:
-        raise _Malformed(
-            f"its format version {version} is newer than this nbtime reads "
-            f"({FORMAT_VERSION}); upgrade nbtime"
-        )
+        problem = f"its format version {version} is newer than this nbtime reads ({FORMAT_VERSION})"
+        raise _Malformed(f"{problem}; upgrade nbtime")
     return typing.cast(Result, _inside("result", _reader(_AnyResult), document.get("result")))
 
 
 def _plain(value: Any, is_brief: bool) -> Any:
-    """The value as JSON data.
-
-    A brief row leaves out its unset fields, which halves the file of a large job.
-    """
+    """The value as JSON data. Brief rows omit unset fields, which halves a large job's file."""
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     if value is None or isinstance(value, _WHOLE_OR_TEXT):
@@ -117,7 +104,7 @@ def _plain(value: Any, is_brief: bool) -> Any:
     if isinstance(value, dict):
         # Pairs, because order matters (the first axis is x) and formatters may sort an object.
         return [[name, _plain(item, is_brief)] for name, item in value.items()]
-    if not dataclasses.is_dataclass(value):
+    if not is_dataclass(value):
         return value
     if is_brief and isinstance(value, Row):
         pairs = zip(_ROW_FIELDS, _read_row(value), _UNSET_ROW, strict=True)
@@ -147,9 +134,8 @@ def _restore_notes(result: Result, stored: dict[str, Any]) -> None:
         origins = _inside("note_origins", _reader(list[list[Origin]]), stored["note_origins"])
     elif isinstance(result, Sweep | TreeSweep):
         origins = migrations.note_origins(result)
-    result.notes = [
-        Note(code, text, origins=own) for code, text, own in zip(codes, texts, origins, strict=True)
-    ]
+    notes = zip(codes, texts, origins, strict=True)
+    result.notes = [Note(code, text, origins=own) for code, text, own in notes]
 
 
 def _inside(name: str, read: _Reader, value: Any) -> Any:
@@ -178,9 +164,7 @@ def _reader(hint: Any) -> _Reader:
     if origin is dict:
         return functools.partial(_read_pairs, _reader(arguments[1]))
     options: tuple[Any, ...] = arguments if origin in (types.UnionType, typing.Union) else (hint,)
-    if classes := {
-        c.__name__: c for c in options if isinstance(c, type) and dataclasses.is_dataclass(c)
-    }:
+    if classes := {c.__name__: c for c in options if isinstance(c, type) and is_dataclass(c)}:
         return functools.partial(_read_object, classes, types.NoneType in options)
     if compound := [option for option in options if typing.get_origin(option)]:
         read = _reader(compound[0])
@@ -200,9 +184,9 @@ def _read_scalar(options: tuple[type, ...], value: Any) -> Any:
         return value
     if str in options and float in options and value in ({"float": "inf"}, {"float": "-inf"}):
         return float(value["float"])
-    if type(value) is float and value.is_integer() and int in options and float not in options:
+    if kind is float and value.is_integer() and int in options and float not in options:
         return int(value)
-    if type(value) not in options and not (type(value) is int and float in options):
+    if kind not in options and not (kind is int and float in options):
         names = " or ".join("null" if o is types.NoneType else o.__name__ for o in options)
         raise _Malformed(f"should be {names}")
     if isinstance(value, int | float) and not abs(value) < _LARGEST:

@@ -116,9 +116,8 @@ def _fit(segment: Sequence[Reading]) -> Fit | None:
     residuals = [y - intercept - slope * x for x, y in zip(xs, ys, strict=True)]
     by_residuals = math.hypot(*residuals) / math.sqrt(len(tail) - 2) / leverage
     # More samples do not shrink this part: a busy machine shifts all of a point's samples at once.
-    shifts = [
-        d * r.time.iqr / 2 / r.time.median for d, r in zip(offsets, tail, strict=True) if r.time.iqr
-    ]
+    times = [reading.time for reading in tail]
+    shifts = [d * t.iqr / 2 / t.median for d, t in zip(offsets, times, strict=True) if t.iqr]
     error = max(by_residuals, math.hypot(*shifts) / leverage**2)
     return (_with_error(slope, error), (tail[0].x, tail[-1].x)) if error <= MAX_ERROR else None
 
@@ -137,9 +136,8 @@ def _breaks(run: Sequence[Reading]) -> Iterator[tuple[int, Literal["cliff", "dro
         beside = slopes[max(i - 1, 0) : i] + slopes[i + 1 : i + 2]
         if not beside:
             continue
-        most, least = (
-            slope * math.log(x1 / x0) for slope in (max(1.0, *beside), min(0.0, *beside))
-        )
+        step = math.log(x1 / x0)
+        most, least = max(1.0, *beside) * step, min(0.0, *beside) * step
         change = math.log(b.median / a.median)
         if change - math.log(CLIFF) > most and _exceeds(b.band[0], a.band[1], most):
             yield i + 1, "cliff"
@@ -187,9 +185,8 @@ def crossovers(first: str, second: str, contests: Sequence[Contest]) -> Iterator
     """Where the faster variant changes, within one regime. `contests` are sorted by x."""
     for _, group in groupby(contests, key=lambda c: (c.first.regime, c.second.regime)):
         run = list(group)
-        clear = [
-            (c.first.x, math.log(c.ratio.value)) for c in run if c.ratio.value and _is_clear(c)
-        ]
+        leads = ((c.first.x, c.ratio.value) for c in run if _is_clear(c))
+        clear = [(x, math.log(ratio)) for x, ratio in leads if ratio]
         # A lead that the times at the largest size do not show is no finding.
         last = run[-1].second.time.median - run[-1].first.time.median
         while clear and clear[-1][1] * last < 0:

@@ -30,10 +30,8 @@ class Summary:
         return None if self.q1 is None or self.q3 is None else self.q3 - self.q1
 
     def times(self, factor: float) -> "Summary":
-        ends = (
-            None if one is None else one * factor for one in (self.q1, self.q3, self.min, self.max)
-        )
-        q1, q3, least, most = ends
+        ends = self.q1, self.q3, self.min, self.max
+        q1, q3, least, most = (None if end is None else end * factor for end in ends)
         return Summary(self.median * factor, q1, q3, least, most, self.runs)
 
     @property
@@ -91,9 +89,8 @@ def typical(totals: Sequence[float]) -> list[int]:
     """The positions of the runs within Tukey's fences."""
     q1, q3 = summarize(totals).band
     reach = 1.5 * (q3 - q1)
-    return [i for i, total in enumerate(totals) if q1 - reach <= total <= q3 + reach] or [
-        *range(len(totals))
-    ]
+    inside = [i for i, total in enumerate(totals) if q1 - reach <= total <= q3 + reach]
+    return inside or list(range(len(totals)))
 
 
 def heavy_tail(samples: Sequence[float]) -> list[int]:

@@ -41,14 +41,11 @@ def is_same(ratio: float) -> bool:
 
 
 def _judge(value: float, low: float, high: float, margin: float) -> Ratio:
-    verdict: Verdict
     if low > margin:
-        verdict = "slower"
-    elif high < 1 / margin:
-        verdict = "faster"
-    else:
-        verdict = "same" if is_same(low) and is_same(high) else "unclear"
-    return Ratio(value, low, high, verdict)
+        return Ratio(value, low, high, "slower")
+    if high < 1 / margin:
+        return Ratio(value, low, high, "faster")
+    return Ratio(value, low, high, "same" if is_same(low) and is_same(high) else "unclear")
 
 
 def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
@@ -57,9 +54,7 @@ def paired(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
     if not ratios:
         return Ratio(None)
     interval = median_interval(ratios)
-    if interval is None:
-        return Ratio(median(ratios))
-    return _judge(median(ratios), *interval, DEAD_ZONE)
+    return _judge(median(ratios), *interval, DEAD_ZONE) if interval else Ratio(median(ratios))
 
 
 def beside_medians(baseline: Sequence[float], other: Sequence[float]) -> Ratio:

@@ -1,9 +1,9 @@
 """Removes the author's folders from a result, for a file that others will read."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from nbtime.notes import Note, code_of, origins_of
@@ -24,7 +24,7 @@ def _without_folders(text: str) -> str:
 
 
 def _portable_note(note: str) -> Note:
-    origins = (dataclasses.replace(o, text=_without_folders(o.text)) for o in origins_of(note))
+    origins = (replace(o, text=_without_folders(o.text)) for o in origins_of(note))
     return Note(code_of(note), _without_folders(note), getattr(note, "topic", ""), origins)
 
 
@@ -43,7 +43,7 @@ def _short_names(files: Iterable[str]) -> dict[str, str]:
 
 def _in_files(items: list[Any]) -> list[Any]:
     names = _short_names({item.file for item in items})
-    return [dataclasses.replace(item, file=names[item.file]) for item in items]
+    return [replace(item, file=names[item.file]) for item in items]
 
 
 def of(value: _Holder) -> _Holder:
@@ -62,7 +62,5 @@ def of(value: _Holder) -> _Holder:
         new.rows = _in_files(value.rows)
     elif isinstance(value, ModuleTree) and value.graph_breaks:
         breaks = _in_files(value.graph_breaks)
-        new.graph_breaks = [
-            dataclasses.replace(b, reason=_without_folders(b.reason)) for b in breaks
-        ]
+        new.graph_breaks = [replace(b, reason=_without_folders(b.reason)) for b in breaks]
     return new  # type: ignore[no-any-return]

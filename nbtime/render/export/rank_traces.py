@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from nbtime.errors import UsageError
 from nbtime.render.export import targets, trace
@@ -17,7 +16,6 @@ from nbtime.results.tree_sweep import TreeCell, TreeSweep
 #: Each rank's process and its threads have their numbers within a range of this size.
 _NUMBERS_PER_RANK = 1000
 _ALIGNMENT = "The ranks are aligned by their machines' calendar clocks, which may differ."
-_Event = dict[str, Any]
 
 
 def timelines(result: Result) -> dict[int, Timeline]:
@@ -32,7 +30,7 @@ def timelines(result: Result) -> dict[int, Timeline]:
     }
 
 
-def _events(by_rank: dict[int, Timeline]) -> Iterator[tuple[int, list[_Event]]]:
+def _events(by_rank: dict[int, Timeline]) -> Iterator[tuple[int, list[trace.Event]]]:
     first = min((t.started_s for t in by_rank.values() if t.started_s is not None), default=0.0)
     for rank, timeline in by_rank.items():
         after_s = 0.0 if timeline.started_s is None else timeline.started_s - first
@@ -47,7 +45,7 @@ def dumps(result: Result) -> str:
     return trace.document(every, about)
 
 
-def _as_kineto(events: list[_Event]) -> Iterator[_Event]:
+def _as_kineto(events: list[trace.Event]) -> Iterator[trace.Event]:
     """The events with the categories and streams of Kineto, which Holistic Trace Analysis needs."""
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     correlations = itertools.count(1)
@@ -60,10 +58,9 @@ def _as_kineto(events: list[_Event]) -> Iterator[_Event]:
             yield {**event, "args": known}
         elif tracks[event["tid"]] != HOST:
             yield {**event, "cat": "gpu_user_annotation"}
-        elif event["cat"] == "run":
-            yield {**event, "cat": "user_annotation", "name": "ProfilerStep#0"}
         else:
-            yield {**event, "cat": "user_annotation"}
+            name = "ProfilerStep#0" if event["cat"] == "run" else event["name"]
+            yield {**event, "cat": "user_annotation", "name": name}
 
 
 def is_folder(result: Result, path: PathLike) -> bool:
@@ -76,21 +73,18 @@ def is_folder(result: Result, path: PathLike) -> bool:
 
 def write_folder(result: Result, path: PathLike) -> None:
     by_rank, folder = timelines(result), Path(path).expanduser()
+    refusal = f"Cannot save to {os.fspath(path)!r}"
     if not by_rank:
-        raise UsageError(
-            f"Cannot save to {os.fspath(path)!r}: a name with no suffix is a folder of timelines, "
-            "and this result has none. Measure with timeline=True."
-        )
+        problem = "a name with no suffix is a folder of timelines, and this result has none"
+        raise UsageError(f"{refusal}: {problem}. Measure with timeline=True.")
     names = {rank: f"rank-{rank}.json" for rank in by_rank}
     if folder.is_file() or not folder.absolute().parent.is_dir():
         problem = "it is a file" if folder.is_file() else f"{folder.parent} does not exist"
-        raise UsageError(f"Cannot save to {os.fspath(path)!r}: {problem}.")
+        raise UsageError(f"{refusal}: {problem}.")
     present = {file.name for ending in ("*.json", "*.gz") for file in folder.glob(ending)}
     if others := sorted(present - set(names.values())):
-        raise UsageError(
-            f"Cannot save to {os.fspath(path)!r}: it holds {others[0]}, which would be read as one "
-            "of these ranks. Name a new folder."
-        )
+        problem = f"it holds {others[0]}, which would be read as one of these ranks"
+        raise UsageError(f"{refusal}: {problem}. Name a new folder.")
     folder.mkdir(exist_ok=True)
     for rank, events in _events(by_rank):
         # It looks for the rank as text, with the usual spaces.

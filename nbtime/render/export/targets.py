@@ -38,12 +38,9 @@ def check(path: PathLike, suffixes: Sequence[str] = SUFFIXES) -> Path:
 
 
 def checked(paths: PathLike | Iterable[PathLike] | None) -> list[Path]:
-    if paths is None:
-        return []
-    return [
-        check(p)
-        for p in (paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths])
-    ]
+    if isinstance(paths, Iterable) and not isinstance(paths, str):
+        return list(map(check, paths))
+    return [] if paths is None else [check(paths)]
 
 
 def write(target: Path, content: str | bytes) -> None:

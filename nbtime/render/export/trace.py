@@ -9,22 +9,20 @@ from nbtime.results.timeline import Interval, Timeline, by_track
 #: An eighth of a microsecond is exact both in binary and in nanoseconds. So a slice stays inside
 #: its parent however a reader adds `ts` and `dur`.
 TICKS_PER_MICROSECOND = 8
-_PROCESS = 1
+Event = dict[str, Any]
 
 
 def dumps(timeline: Timeline) -> str:
     about = {**timeline.environment, "source": timeline.source, "notes": timeline.notes}
-    return document(list(events(timeline, _PROCESS, "nbtime")), about)
+    return document(list(events(timeline, process=1, name="nbtime")), about)
 
 
-def document(every_event: list[dict[str, Any]], about: dict[str, Any]) -> str:
+def document(every_event: list[Event], about: dict[str, Any]) -> str:
     whole = {"traceEvents": every_event, "displayTimeUnit": "ms", "otherData": about}
     return json.dumps(whole, separators=(",", ":")) + "\n"
 
 
-def events(
-    timeline: Timeline, process: int, name: str, after_s: float = 0.0
-) -> Iterator[dict[str, Any]]:
+def events(timeline: Timeline, process: int, name: str, after_s: float = 0.0) -> Iterator[Event]:
     """One process, with a thread for each track. Its run starts `after_s` into the trace."""
     yield metadata("process_name", process, 0, name=name)
     offset = _ticks(after_s)
@@ -46,7 +44,7 @@ def events(
             }
 
 
-def metadata(about: str, process: int, thread: int, **values: object) -> dict[str, Any]:
+def metadata(about: str, process: int, thread: int, **values: object) -> Event:
     return {"ph": "M", "name": about, "pid": process, "tid": thread, "args": values}
 
 

@@ -16,22 +16,10 @@ from nbtime.render.views.blocks import Selection
 from nbtime.render.views.comparison import module_columns
 from nbtime.render.views.operators import module_name, operands, operator_name
 from nbtime.render.views.sweep import interval_text
-from nbtime.results import grid
+from nbtime.results import columns, grid
 from nbtime.results.allocations import AllocationLog, Site
 from nbtime.results.base import Record, Result
-from nbtime.results.columns import (
-    ALLOCATION,
-    CHANGE,
-    LINE,
-    OPERATOR,
-    SPAN,
-    TIMING,
-    TITLES_BY_ALIAS,
-    TREE,
-    Column,
-    ColumnSet,
-    axis_column,
-)
+from nbtime.results.columns import TITLES_BY_ALIAS, Column, ColumnSet, axis_column
 from nbtime.results.comparison import Comparison
 from nbtime.results.lines import LineTable
 from nbtime.results.operators import OpTable, RowKey
@@ -70,13 +58,13 @@ class ListedRows:
     """A result's rows as unformatted values, and the columns that its table has by default."""
 
     known: ColumnSet
-    rows: list[ListedRow]
     #: The default columns: those that say which row it is, then its main figures, then those
     #: that a narrow page goes without, last first. None of these includes the axes.
     names: list[str]
     figures: list[str]
     extras: list[str]
     axes: list[str] = field(default_factory=list)
+    rows: list[ListedRow] = field(default_factory=list)
     #: The variants, if they can stand side by side.
     variants: list[str] = field(default_factory=list)
     #: The variant that ratios are to.
@@ -92,10 +80,11 @@ class ListedRows:
             column += "_"
         return column
 
-    def columns(self) -> list[Column]:
+    def columns(self, only: Iterable[str] | None = None) -> list[Column]:
+        """The columns that the rows have, or those of them with the keys `only`, in that order."""
         keys = dict.fromkeys(key for row in self.rows for key in (*row.record, *row.shown))
-        defaults = map(self.key, [*self.names, *self.figures])
-        return list(map(self._column, keys or [*self.axes, *defaults]))
+        known = list(keys) or [*self.axes, *map(self.key, [*self.names, *self.figures])]
+        return [self._column(key) for key in (known if only is None else only) if key in known]
 
     def _column(self, key: str) -> Column:
         if key in self.axes:
@@ -117,14 +106,8 @@ class ListedRows:
 def _timing(timing: Timing) -> ListedRows:
     extras = [*_RATES, "total_peak_bytes", "peak_bytes", "device_s", "kernel_s", "runs"]
     extras += ["first_call_s", "device"]
-    return ListedRows(
-        TIMING, [ListedRow(timing.to_records()[0])], ["variant"], ["median_s", "iqr_s"], extras
-    )
-
-
-def _has_paired_ratio(sweep: Sweep) -> bool:
-    pairs = paired_and_plain_ratios(sweep, sweep.cells)
-    return any(units.ratio(paired) != units.ratio(plain) for paired, plain in pairs)
+    rows = [ListedRow(timing.to_records()[0])]
+    return ListedRows(columns.TIMING, ["variant"], ["median_s", "iqr_s"], extras, rows=rows)
 
 
 def _sweep(sweep: Sweep, kind: str | None) -> ListedRows:
@@ -132,10 +115,10 @@ def _sweep(sweep: Sweep, kind: str | None) -> ListedRows:
     figures = ["median_s", *plotted.get(kind or "", [])]
     extras = ["ratio", *_RATES, "total_peak_bytes", "pays_after", "iqr_s", "device_s", "kernel_s"]
     extras += [] if sweep.axes else ["interval", "verdict"]
-    listing = ListedRows(
-        TIMING, [], [], figures, extras, list(sweep.axes), sweep.variants, sweep.variants[0]
-    )
-    listing.has_paired_ratio = _has_paired_ratio(sweep)
+    listing = ListedRows(columns.TIMING, [], figures, extras, list(sweep.axes))
+    listing.variants, listing.baseline = sweep.variants, sweep.variants[0]
+    pairs = paired_and_plain_ratios(sweep, sweep.cells)
+    listing.has_paired_ratio = any(units.ratio(a) != units.ratio(b) for a, b in pairs)
     if not sweep.axes:
         listing.names, listing.variants = ["variant"], []
     pays_after = {id(one.cell): payoff.briefly(one) for one in payoff.payoffs(sweep)}
@@ -164,9 +147,8 @@ def _add_tree(
 
 
 def _tree(tree: ModuleTree, depth: int | None) -> ListedRows:
-    listing = ListedRows(
-        TREE, [], ["module", "type"], ["total_s", "share", "self_s"], [*_TREE_EXTRAS]
-    )
+    figures = ["total_s", "share", "self_s"]
+    listing = ListedRows(columns.TREE, ["module", "type"], figures, [*_TREE_EXTRAS])
     listing.spare = ["share", "self_s", "type"]
     _add_tree(listing, tree, tree.to_records(), depth)
     if all(row.backward_s is None for row in tree.rows):
@@ -175,12 +157,10 @@ def _tree(tree: ModuleTree, depth: int | None) -> ListedRows:
 
 
 def _tree_sweep(sweep: TreeSweep, selection: Selection, depth: int | None) -> ListedRows:
-    extras = ["share", "exponent"] if selection.findings else ["share"]
-    extras += ["wait_s"]
+    extras = ["share", "exponent", "wait_s"] if selection.findings else ["share", "wait_s"]
     extras += ["self_s", "backward_s", "status"] if len(sweep.variants) == 1 else []
-    listing = ListedRows(
-        TREE, [], ["module", "type"], ["total_s"], extras, list(sweep.axes), sweep.variants
-    )
+    listing = ListedRows(columns.TREE, ["module", "type"], ["total_s"], extras, list(sweep.axes))
+    listing.variants = sweep.variants
     listing.spare = ["type"]
     records = iter(sweep.to_records())
     for cell in sweep.cells:
@@ -205,9 +185,9 @@ def _comparison(comparison: Comparison) -> ListedRows:
     if not isinstance(after, ModuleTree):
         axes = list(after.axes) if isinstance(after, Sweep) else []
         rows = [ListedRow(record) for _, record in pairs]
-        return ListedRows(CHANGE, rows, ["variant"], figures, [], axes, spare=spare)
+        return ListedRows(columns.CHANGE, ["variant"], figures, [], axes, rows, spare=spare)
     extras = ["self_change_s", "shared_before_s", "shared_after_s", "type"]
-    listing = ListedRows(CHANGE, [], ["module"], figures, extras, spare=spare)
+    listing = ListedRows(columns.CHANGE, ["module"], figures, extras, spare=spare)
     for change, record in pairs:
         listing.add(record, module_columns(change))
     return listing
@@ -216,23 +196,19 @@ def _comparison(comparison: Comparison) -> ListedRows:
 def _operators(table: OpTable) -> ListedRows:
     axes = list(table.rows[0].where) if table.rows else []
     extras = ["calls", "flops_per_s", "bound", "efficiency", "flops", "bytes"]
+    figures = ["time_s", "share"]
     if table.by:
-        listing = ListedRows(
-            OPERATOR, [], [], ["time_s", "share"], extras, [a for a in table.by if a in axes]
-        )
+        grouped_axes = [name for name in table.by if name in axes]
+        listing = ListedRows(columns.OPERATOR, [], figures, extras, grouped_axes)
         listing.names = [name for name in table.by if name not in axes]
         whole_s = sum(row.time_s for row in table.rows)
         for total, record in zip(table.groups(), table.to_records(), strict=True):
             # A figure may have yielded its name to an axis, or to a column that is grouped by.
-            shown = {
-                name: record.get(f"{name}_") for name in ("time_s", *extras) if f"{name}_" in record
-            }
+            shown = {n: record[f"{n}_"] for n in ("time_s", *extras) if f"{n}_" in record}
             listing.add(record, {**shown, "share": total.time_s / whole_s if whole_s else None})
         return listing
     extras = ["phase", *extras, "dtype", "axis"]
-    listing = ListedRows(
-        OPERATOR, [], ["op", "module", "operands"], ["time_s", "share"], extras, axes
-    )
+    listing = ListedRows(columns.OPERATOR, ["op", "module", "operands"], figures, extras, axes)
     listing.spare = ["operands", "share"]
     if all(row.phase == "forward" for row in table.rows):
         extras.remove("phase")
@@ -262,14 +238,13 @@ def _allocations_by_line(log: AllocationLog) -> ListedRows:
     records.sort(key=lambda record: -record["allocated_bytes"])
     rows, figures = list(map(ListedRow, records)), ["tensors", "allocated_bytes", "alive_bytes"]
     spare = ["alive_bytes", "tensors"]
-    return ListedRows(ALLOCATION, rows, ["line", "code"], figures, [], spare=spare)
+    return ListedRows(columns.ALLOCATION, ["line", "code"], figures, [], rows=rows, spare=spare)
 
 
 def _lines(table: LineTable) -> ListedRows:
     extras = ["calls", "backward_s", "function"]
-    listing = ListedRows(
-        LINE, [], ["file", "line", "code"], ["self_s", "total_s"], extras, spare=["total_s"]
-    )
+    listing = ListedRows(columns.LINE, ["file", "line", "code"], ["self_s", "total_s"], extras)
+    listing.spare = ["total_s"]
     for row, record in zip(table.rows, table.to_records(), strict=True):
         function = line_views.function_name(table, row)
         listing.add(record, {"file": line_views.short_file(row.file), "function": function})
@@ -277,7 +252,6 @@ def _lines(table: LineTable) -> ListedRows:
 
 
 def _of_records(result: Result, selection: Selection, depth: int | None) -> ListedRows:
-    """A row for each record that is shown."""
     match result:
         case Timing():
             return _timing(result)
@@ -293,12 +267,12 @@ def _of_records(result: Result, selection: Selection, depth: int | None) -> List
             return _operators(result)
         case AllocationLog():
             rows = list(map(ListedRow, result.to_records()))
-            return ListedRows(ALLOCATION, rows, ["id", "status"], ["nbytes"], [])
+            return ListedRows(columns.ALLOCATION, ["id", "status"], ["nbytes"], [], rows=rows)
         case LineTable():
             return _lines(result)
         case Timeline():
             rows, extras = list(map(ListedRow, result.to_records())), ["track", "phase", "kind"]
-            return ListedRows(SPAN, rows, ["name"], ["start_s", "duration_s"], extras)
+            return ListedRows(columns.SPAN, ["name"], ["start_s", "duration_s"], extras, rows=rows)
     raise TypeError(f"{type(result).__name__} is not an nbtime result")
 
 
@@ -341,8 +315,6 @@ def _named(known: list[Column], names: Sequence[str], others: list[Column]) -> l
         if not _find(others, name):
             raise _unknown_column([*others, *known], name)
     if missing:
-        raise UsageError(
-            f"The column {missing[0]!r} is a total by line, and cannot stand beside the columns "
-            "of single allocations."
-        )
+        problem = "is a total by line, and cannot stand beside the columns of single allocations"
+        raise UsageError(f"The column {missing[0]!r} {problem}.")
     return list(dict.fromkeys(filter(None, found.values())))

@@ -1,13 +1,11 @@
-"""Fitting a table to a page: by wrapping, by leaving extras out, and then in several parts.
-
-Widths are in em.
-"""
+"""Fits a table to a width in em: by wrapping, by leaving extras out, and then by splitting it."""
 
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
@@ -82,8 +80,7 @@ def wrap(text: str, width: float, measure: Measure) -> list[str]:
     return lines
 
 
-@dataclass
-class _Need:
+class _Need(NamedTuple):
     """A column's widths: the least, a roomy one, with no cell wrapped, and with nothing wrapped."""
 
     column: TableColumn

@@ -1,10 +1,10 @@
 """A column of figures, written in one unit."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtime import units
 from nbtime.results.columns import TIME_UNITS, Unit
@@ -28,8 +28,7 @@ _SCALES: dict[Unit, dict[str, float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     unit: str
     write: Callable[[Any], str]
 
@@ -59,16 +58,13 @@ def _unit(quantity: Unit, values: Sequence[Any], preferred: str | None) -> str:
     return next((u for u, size in scales.items() if typical >= 0.9995 * size), list(scales)[-1])
 
 
-def _in_unit(quantity: Unit, size: float) -> Callable[[float], str]:
-    def write(value: float) -> str:
-        if quantity == "change" and value:
-            return ("+" if value > 0 else "−") + significant(abs(value) / size)
-        if quantity == "instant" and value >= 1e-6:
-            return f"{value / size:,.{max(round(math.log10(size / 1e-6)), 0)}f}"
-        is_count = size == 1 and quantity in ("bytes", "FLOPs", "parameters")
-        return _number(value) if is_count else significant(value / size)
-
-    return write
+def _in_unit(quantity: Unit, size: float, value: float) -> str:
+    if quantity == "change" and value:
+        return ("+" if value > 0 else "−") + significant(abs(value) / size)
+    if quantity == "instant" and value >= 1e-6:
+        return f"{value / size:,.{max(round(math.log10(size / 1e-6)), 0)}f}"
+    is_count = size == 1 and quantity in ("bytes", "FLOPs", "parameters")
+    return _number(value) if is_count else significant(value / size)
 
 
 def format_of(
@@ -81,7 +77,7 @@ def format_of(
     if quantity in _SCALES:
         is_time = quantity in TIME_UNITS
         name = unit if unit and is_time else _unit(quantity, values, beside if is_time else None)
-        return Format(name, _in_unit(quantity, _SCALES[quantity][name]))
+        return Format(name, functools.partial(_in_unit, quantity, _SCALES[quantity][name]))
     if quantity == "share":
         return Format("%", lambda share: "<0.1" if 0 < share < 0.0005 else f"{100 * share:.1f}")
     writers: dict[Unit, Callable[[Any], str]] = {

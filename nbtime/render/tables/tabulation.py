@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from nbtime import units
 from nbtime.notes import Code, code_of
-from nbtime.render.tables import listings, quantities
+from nbtime.render.tables import listings
 from nbtime.render.tables.listings import ListedRow, ListedRows
+from nbtime.render.tables.quantities import Format, format_of
 from nbtime.render.views import blocks
 from nbtime.render.views import sweep as sweep_views
 from nbtime.render.views.blocks import FindingText, Selection, Table, TableColumn
@@ -88,53 +89,41 @@ class _CellWriter:
         reasons = dict.fromkeys(row.error for row in listing.rows if row.error)
         self._reasons = {reason: number for number, reason in enumerate(reasons, 1)}
 
-    def columns(
-        self, spec: Column, variants: Sequence[str | None], fails: bool
-    ) -> list[TableColumn]:
+    def columns(self, spec: Column, variants: list[str | None], fails: bool) -> list[TableColumn]:
         """A column for each variant, or one for None. With `fails`, they show what failed."""
         values = [row.value(spec.name) for row in self._listing.rows]
-        form = quantities.format_of(spec.unit, values, self._unit, self._first_unit)
+        form = format_of(spec.unit, values, self._unit, self._first_unit)
         if spec.unit in TIME_UNITS:
             self._first_unit = self._first_unit or form.unit
         heading = f"{spec.title} ({form.unit})" if form.unit else spec.title
         heading = form.unit if spec.unit.endswith("/s") else heading
-        is_words = spec.unit in TEXT_UNITS and not all(
-            value is None or units.is_number(value) for value in values
-        )
+        has_text = any(value is not None and not units.is_number(value) for value in values)
+        is_words = spec.unit in TEXT_UNITS and has_text
         made = []
         for variant in variants:
             column = TableColumn(spec, heading if variant is None else variant, [], is_words)
             column.group = "" if variant is None else heading
             for line in self._lines:
                 row = next(iter(line.values())) if variant is None else line.get(variant)
-                column.cells.append(self._cell(column, spec, form, row, fails))
+                column.cells.append(self._cell(column, form, row, fails))
             column.legend = list(dict.fromkeys(column.legend))
             made.append(column)
         return made
 
-    def _cell(
-        self,
-        column: TableColumn,
-        spec: Column,
-        form: quantities.Format,
-        row: ListedRow | None,
-        fails: bool,
-    ) -> str:
-        value = row.value(spec.name) if row else None
+    def _cell(self, column: TableColumn, form: Format, row: ListedRow | None, fails: bool) -> str:
+        value = row.value(column.spec.name) if row else None
         if row and row.error and fails and value is None:
             return f"{'skipped' if row.skipped else 'failed'} ({self._reasons[row.error]})"
         if row is None or value is None:
             return "" if column.is_words else units.UNKNOWN
-        mark = row.marks.get(spec.name, "{}")
+        mark = row.marks.get(column.spec.name, "{}")
         if mark in _MARKS:
             column.legend.append(_MARKS[mark])
         return mark.format(units.printable(form.write(value)))
 
     def reasons(self) -> list[str]:
-        return [
-            f"({number}) {units.clip(grid.reason(reason), MAX_REASON_CHARACTERS)}"
-            for reason, number in self._reasons.items()
-        ]
+        texts = (units.clip(grid.reason(error), MAX_REASON_CHARACTERS) for error in self._reasons)
+        return [f"({number}) {text}" for number, text in enumerate(texts, 1)]
 
 
 def _says_something(listing: ListedRows, key: str, variant: str | None = None) -> bool:
@@ -143,9 +132,8 @@ def _says_something(listing: ListedRows, key: str, variant: str | None = None) -
 
 
 def _present(listing: ListedRows, columns: Sequence[str]) -> list[Column]:
-    known = {spec.name: spec for spec in listing.columns()}
-    keys = (key for key in map(listing.key, columns) if key in known)
-    return [known[key] for key in keys if _says_something(listing, key)]
+    found = listing.columns(map(listing.key, columns))
+    return [spec for spec in found if _says_something(listing, spec.name)]
 
 
 def _with_names(listing: ListedRows, named: list[Column], leading: list[Column]) -> list[Column]:
@@ -162,8 +150,7 @@ def _with_names(listing: ListedRows, named: list[Column], leading: list[Column])
 
 
 def _axes(listing: ListedRows, held: Point) -> list[Column]:
-    known = {spec.name: spec for spec in listing.columns()}
-    return [known[axis] for axis in listing.axes if axis in known and axis not in held]
+    return listing.columns(axis for axis in listing.axes if axis not in held)
 
 
 def for_records(
@@ -173,7 +160,7 @@ def for_records(
     # A file of records has no title to name its slice in.
     names_axes = any(spec.name in listing.axes for spec in named)
     leading = _axes(listing, _held(result, listing, selection) if names_axes else {})
-    variant = [spec for spec in listing.columns() if spec.name == "variant" and listing.variants]
+    variant = listing.columns(["variant"] if listing.variants else [])
     return _with_names(listing, named, [*leading, *variant])
 
 
@@ -182,8 +169,7 @@ def _ranked(listing: ListedRows, named: list[Column], held: Point) -> dict[Colum
     leading, present = _axes(listing, held), functools.partial(_present, listing)
     if named:
         return dict.fromkeys(_with_names(listing, named, leading), 0)
-    known = {spec.name: spec for spec in listing.columns()}
-    main = [known[key] for key in map(listing.key, listing.figures[:1]) if key in known]
+    main = listing.columns(map(listing.key, listing.figures[:1]))
     ranked = dict.fromkeys([*leading, *present(listing.names), *main, *present(listing.figures)], 0)
     for rank, spec in enumerate(present(listing.extras), 1):
         ranked.setdefault(spec, rank)

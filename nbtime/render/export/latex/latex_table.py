@@ -42,20 +42,14 @@ def _boxed(text: str, room: float, align: str, anchor: str, hang: float = 0) -> 
     """The text as it is if it fits, or else wrapped, with its later lines set in by `hang`."""
     if width(text) <= room + page_fitting.ROUNDING:
         return escaped(text)
-    return (
-        rf"\parbox[{anchor}]{{{room:.2f}em}}{{{align}\strut {_breakable(text, room - hang)}\strut}}"
-    )
+    words = _breakable(text, room - hang)
+    return rf"\parbox[{anchor}]{{{room:.2f}em}}{{{align}\strut {words}\strut}}"
 
 
-def _decimals(cell: str) -> str | None:
-    """A figure's point and what follows it. None for any other cell."""
-    figure = _FIGURE.fullmatch(cell)
-    return figure and re.sub(r"\d", "0", figure[1] or "")
-
-
-def _pads(column: TableColumn) -> list[str]:
-    """The padding that each figure needs for the decimal points to align."""
-    decimals = [None if column.is_words or column.is_key else _decimals(c) for c in column.cells]
+def _pads(cells: list[str]) -> list[str]:
+    """The padding that each figure needs for the decimal points to align. Other cells need none."""
+    figures = map(_FIGURE.fullmatch, cells)
+    decimals = [figure and re.sub(r"\d", "0", figure[1] or "") for figure in figures]
     longest = max(filter(None, decimals), key=len, default="")
     return ["" if own is None else longest[len(own) :] for own in decimals]
 
@@ -63,8 +57,8 @@ def _pads(column: TableColumn) -> list[str]:
 def _padded(column: TableColumn) -> TableColumn:
     """The column with clean text. A cell's padding follows a tab, which no clean text holds."""
     cells = [clean(cell) for cell in column.cells]
-    pads = _pads(dataclasses.replace(column, cells=cells))
-    cells = [f"{cell}\t{pad}" if pad else cell for cell, pad in zip(cells, pads, strict=True)]
+    if not (column.is_words or column.is_key):
+        cells = [f"{c}\t{pad}" if pad else c for c, pad in zip(cells, _pads(cells), strict=True)]
     heading, group = clean(column.heading), clean(column.group)
     return dataclasses.replace(column, heading=heading, group=group, cells=cells)
 
@@ -75,9 +69,8 @@ def _measure(cell: str) -> float:
 
 def _cell(cell: str, room: float) -> str:
     text, _, pad = cell.partition("\t")
-    return _boxed(text, room, rf"\raggedright\hangindent{HANG}em", "t", HANG) + (
-        rf"\phantom{{{pad}}}" if pad else ""
-    )
+    boxed = _boxed(text, room, rf"\raggedright\hangindent{HANG}em", "t", HANG)
+    return boxed + (rf"\phantom{{{pad}}}" if pad else "")
 
 
 def _head(part: list[TableColumn]) -> list[str]:
@@ -86,21 +79,12 @@ def _head(part: list[TableColumn]) -> list[str]:
         cells, rules = [], ""
         for group, start, end in page_fitting.groups(part):
             text = _boxed(group, page_fitting.span(part[start:end]), r"\centering", "b")
-            cells.append(
-                rf"\multicolumn{{{end - start}}}{{c{'@{}' * (end == len(part))}}}{{{text}}}"
-            )
-            trim = "l" if end == len(part) else "lr"
+            align, trim = ("c@{}", "l") if end == len(part) else ("c", "lr")
+            cells.append(rf"\multicolumn{{{end - start}}}{{{align}}}{{{text}}}")
             rules += rf"\cmidrule({trim}){{{start + 1}-{end}}}" if group else ""
         lines.append(" & ".join(cells) + rf" \\ {rules}")
-    headings = (
-        _boxed(
-            column.heading,
-            column.width,
-            r"\raggedright" if column.is_words else r"\raggedleft",
-            "b",
-        )
-        for column in part
-    )
+    aligns = {True: r"\raggedright", False: r"\raggedleft"}
+    headings = (_boxed(c.heading, c.width, aligns[c.is_words], "b") for c in part)
     return [*lines, " & ".join(headings) + r" \\", r"\midrule"]
 
 
@@ -110,9 +94,7 @@ def _row(cells: Sequence[str], part: list[TableColumn]) -> str:
 
 def _height(cells: Sequence[str], part: list[TableColumn]) -> int:
     pairs = zip(cells, [column.width for column in part], strict=True)
-    wrapped = (
-        (cell, room - HANG) for cell, room in pairs if _measure(cell) > room + page_fitting.ROUNDING
-    )
+    wrapped = ((c, room - HANG) for c, room in pairs if _measure(c) > room + page_fitting.ROUNDING)
     return max((len(page_fitting.wrap(cell, room, _measure)) for cell, room in wrapped), default=1)
 
 
@@ -170,13 +152,9 @@ def _is_printed(note: str) -> bool:
 
 def _left_out(table: Table, parts: list[list[TableColumn]]) -> list[str]:
     kept = {(column.rank, column.spare) for part in parts for column in part}
-    left_out = (c for c in table.columns if (c.rank, c.spare) not in kept)
-    names = dict.fromkeys(column.group or column.heading for column in left_out)
-    return (
-        [f"Left out for lack of room, unless named in columns=: {', '.join(names)}"]
-        if names
-        else []
-    )
+    left_out = [c for c in table.columns if (c.rank, c.spare) not in kept]
+    names = ", ".join(dict.fromkeys(column.group or column.heading for column in left_out))
+    return [f"Left out for lack of room, unless named in columns=: {names}"] if left_out else []
 
 
 def to_latex(table: Table, inches: float | None = None) -> str:
@@ -194,9 +172,8 @@ def to_latex(table: Table, inches: float | None = None) -> str:
     if any(len(pages) > 1 for _, pages in paged):
         needs += " With longtable it fills each page."
     comments = [needs, *_left_out(table, parts), *(n for n in table.notes if not _is_printed(n))]
-    start = [
-        rf"\par\begingroup\small\raggedright\setlength{{\tabcolsep}}{{{page_fitting.GAP / 2}em}}%"
-    ]
+    padding = page_fitting.GAP / 2
+    start = [rf"\par\begingroup\small\raggedright\setlength{{\tabcolsep}}{{{padding}em}}%"]
     if any(latex_text.MISSING in line for line in body):
         start.append(latex_text.MISSING_DEFINITION + "%")
     return "\n".join([*(f"% {clean(line)}" for line in comments), *start, *body, "\\endgroup\n"])

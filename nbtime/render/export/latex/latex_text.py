@@ -80,10 +80,7 @@ def clean(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """The text as LaTeX.
-
-    Hyphens and quotes that follow each other stay apart, as they were typed.
-    """
+    """The text as LaTeX. Hyphens and quotes that follow each other stay apart, as typed."""
     runs = re.split(r"(?<=[-–—])(?=[-–—])|(?<=['’,])(?=['’,])", text)
     return "{}".join("".join(map(_spelling, run)) for run in runs)
 

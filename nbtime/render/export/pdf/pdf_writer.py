@@ -101,10 +101,7 @@ class _Cell:
 
 
 class PdfWriter:
-    """Writes text, tables and figures to PDF pages.
-
-    A page holds one figure at most, which is laid out just as in a file of its own.
-    """
+    """Writes PDF pages. Each holds one figure at most, laid out as in a file of its own."""
 
     def __init__(self, pdf: PdfPages, title: str) -> None:
         self._pdf, self._title, self._number = pdf, title, 0
@@ -152,10 +149,7 @@ class PdfWriter:
             self._down += step
 
     def table(self, columns: Sequence[TableColumn], points: float) -> None:
-        """Writes a table.
-
-        The header repeats on each page, and columns that do not fit follow below.
-        """
+        """Writes a table, with its header on each page. Columns that do not fit follow below."""
         plain, bold = Style(points), Style(points, bold=True)
         columns = [
             replace(c, heading=bold.drawable(c.heading), cells=list(map(plain.drawable, c.cells)))
@@ -177,11 +171,9 @@ class PdfWriter:
         def cells(texts: Sequence[str], style: Style) -> list[_Cell]:
             made, left = [], MARGIN + page_fitting.GAP * em / 2
             for text, column in zip(texts, part, strict=True):
-                room = column.width
-                made.append(
-                    _Cell(style.wrap(text, room * em), left, room * em, not column.is_words)
-                )
-                left += (room + page_fitting.GAP) * em
+                room = column.width * em
+                made.append(_Cell(style.wrap(text, room), left, room, not column.is_words))
+                left += (column.width + page_fitting.GAP) * em
             return made
 
         def height(row: list[_Cell]) -> float:
