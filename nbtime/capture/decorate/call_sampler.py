@@ -26,15 +26,7 @@ from nbtime.capture.decorate.model_steps import UNKNOWN_GAP, Gap
 from nbtime.capture.decorate.model_tracer import ModelTracer
 from nbtime.capture.decorate.wrappers import WrapperSet
 from nbtime.capture.torch_private import private
-from nbtime.capture.tracing.nodes import (
-    BACKWARD,
-    FIRST,
-    LATER,
-    OUTSIDE,
-    ModuleNodes,
-    TimeCounter,
-    TreeNode,
-)
+from nbtime.capture.tracing.nodes import BACKWARD, FIRST, LATER, ModuleNodes, TimeCounter, TreeNode
 from nbtime.capture.tracing.thread_clock import NEVER_READY, Call, CountersByRoot, ThreadClock
 
 #: One for each measurement under way. Between calls, these must find every model unchanged.
@@ -141,8 +133,8 @@ class CallSampler:
         return _LazyCounters(places, self._sampled)
 
     def call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
-        thread_clock = self._tracer.local.thread_clock
-        if thread_clock.is_skipping:
+        clock = self._tracer.local.thread_clock
+        if clock.is_skipping:
             return call(*args, **kwargs)
         is_training = getattr(self._model(), "training", None)
         is_recomputing = private.backward_pass_id() != -1
@@ -155,55 +147,45 @@ class CallSampler:
             series.number += 1
             series.calls += 1
             self._latest = series
-        elif root := self._root_in_use(thread_clock):
-            return self._time(thread_clock, root, places, call, args, kwargs)
+        elif root := self._root_in_use(clock):
+            return self._time(root, places, call, args, kwargs)
         elif is_new_work and self._tracer.can_time(args, kwargs):
             user = object()
             try:
-                if root := self._choose(thread_clock, key, user):
-                    return self._time(thread_clock, root, places, call, args, kwargs)
+                if root := self._choose(clock, key, user):
+                    return self._time(root, places, call, args, kwargs)
             finally:
                 self._leave(user)
         try:
-            thread_clock.is_skipping = True
+            clock.is_skipping = True
             return call(*args, **kwargs)
         finally:
-            thread_clock.is_skipping = False
+            clock.is_skipping = False
 
-    def _root_in_use(self, thread_clock: ThreadClock) -> TreeNode | None:
+    def _root_in_use(self, clock: ThreadClock) -> TreeNode | None:
         """The root of the counters in use, within a timed call or its backward pass."""
-        pass_id = private.backward_pass_id()
-        if pass_id == -1 and thread_clock.pass_id != -1:
-            self._end_failed_pass(thread_clock)
-        counter = thread_clock.counter
-        is_current = (
-            thread_clock.is_inside or counter.stage != BACKWARD or pass_id == thread_clock.pass_id
-        )
+        if clock.pass_id != -1:
+            self._end_failed_pass()
+        counter, pass_id = clock.counter, private.backward_pass_id()
+        is_current = clock.is_inside or counter.stage != BACKWARD or pass_id == clock.pass_id
         return counter.node.root if counter.node and is_current else None
 
-    def _time(
-        self,
-        thread_clock: ThreadClock,
-        root: TreeNode,
-        places: ModuleNodes,
-        call: Call,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        sampled, outer = self._sampled.get(root), thread_clock.counter_root
+    def _time(self, root: TreeNode, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
+        clock, sampled = self._tracer.local.thread_clock, self._sampled.get(root)
+        places, outer = sampled.places(places) if sampled else places, clock.counter_root
         try:
-            thread_clock.counter_root = root
-            return self._tracer.call(
-                sampled.places(places) if sampled else places, call, args, kwargs
-            )
+            clock.counter_root = root
+            return self._tracer.call(places, call, args, kwargs)
         finally:
-            thread_clock.counter_root = outer
+            clock.counter_root = outer
 
-    def _choose(self, thread_clock: ThreadClock, key: _Key, user: object) -> TreeNode | None:
+    def _choose(self, clock: ThreadClock, key: _Key, user: object) -> TreeNode | None:
         """Count a call from outside. If it is to be timed, the root of its counters."""
         places = key[0]
         with self._lock:
-            self._end_gap(thread_clock)
+            if self._gap:
+                self._tracer.steps.end_gap(clock.now(), clock.device_timer, self._gap)
+                self._gap = None
             if private.is_in_function_forward():
                 self._checkpointed.add(places)
             series = self._latest = self._series.get(key) or self._start_series(key, places)
@@ -231,29 +213,27 @@ class CallSampler:
         self._series[key] = _Series(sampled, number=0, due=timed_call(0, self._every))
         return self._series[key]
 
-    def _end_gap(self, thread_clock: ThreadClock) -> None:
-        if self._gap:
-            self._tracer.steps.end_gap(thread_clock.clock(), thread_clock.device_timer, self._gap)
-            self._gap = None
-
     def skip_gap(self) -> None:
         self._gap = None
 
-    def pass_starts(self, thread_clock: ThreadClock, is_nested: bool) -> None:
+    def pass_starts(self, clock: ThreadClock, is_nested: bool) -> None:
         with self._lock:
             self._calls_overlap |= self._latest is not None and not self._is_watching
-            self._users.add((thread_clock, is_nested))
+            self._users.add((clock, is_nested))
             self.update_wrappers()
 
-    def pass_ended(self, thread_clock: ThreadClock, is_nested: bool) -> None:
-        self._leave((thread_clock, is_nested))
+    def pass_ended(self, clock: ThreadClock, is_nested: bool) -> None:
+        self._leave((clock, is_nested))
 
-    def _end_failed_pass(self, thread_clock: ThreadClock) -> None:
-        if thread_clock.counter.stage == BACKWARD:
-            thread_clock.abandon()
-        thread_clock.pass_id = -1
+    def _end_failed_pass(self) -> None:
+        if private.backward_pass_id() != -1:
+            return
+        clock = self._tracer.local.thread_clock
+        if clock.counter.stage == BACKWARD:
+            clock.abandon()
+        clock.pass_id = -1
         for is_nested in (False, True):
-            self.pass_ended(thread_clock, is_nested)
+            self.pass_ended(clock, is_nested)
 
     def _leave(self, user: object) -> None:
         with self._lock:
@@ -262,17 +242,12 @@ class CallSampler:
 
     def update_wrappers(self) -> None:
         with self._lock:
-            self.wrapper_set.set_enabled(
-                bool(self._users) or (self._is_watching and not measurements)
-            )
+            is_watching = self._is_watching and not measurements
+            self.wrapper_set.set_enabled(bool(self._users) or is_watching)
 
     def clones(self) -> list[tuple[TreeNode, TreeNode]]:
         """Each node that has sampled counters, with each of its clones."""
-        return [
-            pair
-            for sampled in list(self._sampled.values())
-            for pair in sampled.clones.copy().items()
-        ]
+        return [pair for one in list(self._sampled.values()) for pair in one.clones.copy().items()]
 
     def add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> SamplingTotals:
         """Add the estimates for all calls to `nodes[each node]`."""
@@ -311,7 +286,7 @@ class CallSampler:
         latest = next((key for key, one in self._series.items() if one is self._latest), None)
         flags = self._is_watching, self._has_skipped, self._calls_overlap, self._seen_late
         sampled, kept = self._sampled.copy(), self.wrapper_set.kept.copy()
-        self._end_failed_passes()
+        self._end_failed_pass()
 
         def restore() -> None:
             with self._lock:
@@ -322,17 +297,9 @@ class CallSampler:
                     del self._sampled[root]
                 self.wrapper_set.reset(kept)
                 self.wrapper_set.is_released = False
-                self._end_failed_passes()
+                self._end_failed_pass()
 
         return restore
-
-    def _end_failed_passes(self) -> None:
-        if private.backward_pass_id() == -1:
-            self._end_failed_pass(self._tracer.local.thread_clock)
-
-
-def counters_of(node: TreeNode) -> tuple[TimeCounter, ...]:
-    return *node.counters, node.inclusive, node.waiting
 
 
 class SampledCounters:
@@ -355,7 +322,8 @@ class SampledCounters:
         clone.root = clone.parent.root if clone.parent else clone
         clone.children = []
         clone.counters = tuple(TimeCounter(clone, counter.stage) for counter in node.counters)
-        clone.inclusive, clone.waiting = TimeCounter(clone, OUTSIDE), TimeCounter(clone, OUTSIDE)
+        clone.inclusive = TimeCounter(clone, node.inclusive.stage)
+        clone.waiting = TimeCounter(clone, node.waiting.stage)
         if self.clones.setdefault(node, clone) is clone and clone.parent:
             clone.parent.children.append(clone)
 
@@ -372,10 +340,10 @@ class SampledCounters:
         for node, clone in list(self.clones.items()):
             total = nodes[node]
             total.output = total.output or clone.output
-            targets = list(counters_of(total))
+            targets = list(total.all_counters)
             targets[FIRST] = targets[LATER]
             calls = dict.fromkeys(targets, 0)
-            for counter, target in zip(counters_of(clone), targets, strict=True):
+            for counter, target in zip(clone.all_counters, targets, strict=True):
                 calls[target] += counter.calls
                 target.host_s += counter.host_s * weight
                 target.lag_s += counter.lag_s * weight
@@ -388,11 +356,10 @@ def clone_tree(nodes: list[TreeNode]) -> dict[TreeNode, TreeNode]:
     sampled = SampledCounters(nodes[0])
     for node in nodes:
         clone = sampled.clone(node)
-        for counter, same in zip(counters_of(node), counters_of(clone), strict=True):
+        for counter, same in zip(node.all_counters, clone.all_counters, strict=True):
             same.calls, same.host_s, same.lag_s = counter.calls, counter.host_s, counter.lag_s
-    for node in nodes:
-        sampled.clones[node].first_place = sampled.clones[node.first_place]
-    return {node: sampled.clones[node] for node in nodes}
+        clone.first_place = sampled.clone(node.first_place)
+    return sampled.clones
 
 
 #: A stride is judged by how evenly its samples cover these cycles, and these parts of a block.

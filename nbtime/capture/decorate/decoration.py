@@ -13,11 +13,13 @@ import torch
 
 from nbtime.analysis import diagnosis
 from nbtime.capture.core import environment, session
-from nbtime.capture.decorate import call_sampler, collective_patches, estimate_notes, wrappers
-from nbtime.capture.decorate.call_sampler import CallSampler, SamplingTotals
+from nbtime.capture.decorate import collective_patches, estimate_notes, wrappers
+from nbtime.capture.decorate.call_sampler import CallSampler, SamplingTotals, clone_tree
 from nbtime.capture.decorate.model_steps import Gap
 from nbtime.capture.decorate.model_tracer import ModelTracer, SideOutputs, StepDetector
 from nbtime.capture.decorate.windows import Times, Windows
+from nbtime.capture.decorate.wrappers import Wrap
+from nbtime.capture.hooks import patches
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members, nodes, parameters, rows
 from nbtime.capture.tracing.nodes import FIRST, LATER, ModuleNodes, TimeCounter, TreeNode
@@ -92,24 +94,20 @@ class Decoration:
         self._tracer.side_outputs = SideOutputs(model).tensors
         self._tracer.step_detector = StepDetector(next((p for p in held if p.requires_grad), None))
 
-    def _call_wrap(self, module: torch.nn.Module, places: ModuleNodes) -> tuple[str, wrappers.Wrap]:
+    def _call_wrap(self, module: torch.nn.Module, places: ModuleNodes) -> tuple[str, Wrap]:
         """The attribute that each call of the module goes through, and what to put there."""
         if members.bypassing_class(module):
             return "forward", self._method_wrap(module, "forward", places)
         find, local, sampler = weakref.ref(module), self._tracer.local, self._sampler
-        slow, counters_by_root = (
-            (sampler or self._tracer).call,
-            sampler.counters_by_root(places) if sampler else None,
-        )
+        slow = (sampler or self._tracer).call
+        by_root = sampler.counters_by_root(places) if sampler else None
 
         def wrap(inner: Call | None, slot: object) -> Call:
-            return TimedCall(find, inner, places, local, slow, slot, counters_by_root).call
+            return TimedCall(find, inner, places, local, slow, slot, by_root).call
 
         return private.CALL_SLOT, wrap
 
-    def _method_wrap(
-        self, module: torch.nn.Module, name: str, places: ModuleNodes
-    ) -> wrappers.Wrap:
+    def _method_wrap(self, module: torch.nn.Module, name: str, places: ModuleNodes) -> Wrap:
         find: wrappers.Find = weakref.ref(module)
         tracer = self._sampler or self._tracer
         unbound = inspect.getattr_static(type(module), name, None)
@@ -121,11 +119,8 @@ class Decoration:
                 if torch.compiler.is_dynamo_compiling() and function and not inner:
                     return function(find(), *args, **kwargs)  # torch 2.6 cannot trace the look-up.
                 call = inner or wrappers.class_method(find(), name)
-                if torch.compiler.is_dynamo_compiling():
-                    return call(*args, **kwargs)
-                if (compiler := private.swap_frame_compiler(None)) is None:
+                if not torch.compiler.is_dynamo_compiling() and patches.is_eager():
                     return tracer.call(places, call, args, kwargs)
-                private.swap_frame_compiler(compiler)
                 return call(*args, **kwargs)
 
             return timed
@@ -160,9 +155,7 @@ class Decoration:
         for device_timer in list(self._tracer.device_timers.values()):
             device_timer.read(wait=True)
         clones = [clone for _, clone in self._sampler.clones()] if self._sampler else []
-        return [
-            counter for node in self._nodes + clones for counter in call_sampler.counters_of(node)
-        ]
+        return [counter for node in self._nodes + clones for counter in node.all_counters]
 
     def _add_estimates(self, nodes: dict[TreeNode, TreeNode]) -> SamplingTotals:
         if self._sampler:
@@ -197,7 +190,6 @@ class Decoration:
         saved = [(a, a.calls, a.host_s, a.lag_s) for a in self._all_counters()]
         entries, windows = self._entries, copy.copy(self._windows)
         restore_steps = self._tracer.steps.checkpoint()
-
         sampler, tally, outline = self._sampler, self._tally, (self._nodes, self._modules)
         restore_sampler = sampler.checkpoint() if sampler else lambda: None
 
@@ -226,17 +218,13 @@ class Decoration:
         self._all_counters()
         tracer = self._tracer
         self._nodes[0].name = name
-        placed = [
-            (n, module) for n, find in self._modules.items() if (module := find()) is not None
-        ]
+        placed = [(node, m) for node, find in self._modules.items() if (m := find()) is not None]
         if len(placed) == len(self._modules):  # Lazy modules have parameters once they are called.
             parameters.count(placed)
         with self._lock:
             means = self._windows.read(self._entries, self._timed_so_far)
         windows = numpy.array(means).reshape(-1, len(self._nodes), 2)
-        totals = (
-            call_sampler.clone_tree(self._nodes) if self._sampler else {n: n for n in self._nodes}
-        )
+        totals = clone_tree(self._nodes) if self._sampler else {n: n for n in self._nodes}
         tracer.look_for_step()
         tally, nodes = self._add_estimates(totals), list(totals.values())
         entries = self._entries + tally.estimated
@@ -251,7 +239,7 @@ class Decoration:
         root_calls = nodes[0].counters[FIRST].calls + nodes[0].counters[LATER].calls
         runs = root_calls or entries
         timed_runs = runs - tally.estimated_runs if root_calls else self._entries
-        notes = estimate_notes.of_sampling(tally, name, runs, timed_runs)
+        notes: list[str] = list(estimate_notes.of_sampling(tally, name, runs, timed_runs))
         if private.compiler_counts()[0] != self._graphs_before:
             notes.append(estimate_notes.of_compiling(placed))
         notes += estimate_notes.of_new_modules(model, (module for _, module in placed))

@@ -1,7 +1,7 @@
 """The notes on what a decorated model's tree estimates or leaves out."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -11,7 +11,6 @@ from nbtime.capture.decorate.call_sampler import SamplingTotals
 from nbtime.capture.decorate.model_tracer import ModelTracer
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import nodes
-from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.notes import Code, Note
 
 NOTHING_RECORDED = Note(
@@ -21,37 +20,29 @@ NOTHING_RECORDED = Note(
 )
 
 
-def of_sampling(tally: SamplingTotals, name: str, runs: int, timed_runs: int) -> list[str]:
-    notes: list[str] = []
+def of_sampling(tally: SamplingTotals, name: str, runs: int, timed_runs: int) -> Iterator[Note]:
     if tally.estimated:
         of_runs = f"{timed_runs:,} of {runs:,} calls" if timed_runs < runs else "only some calls"
-        notes.append(
-            Note(
-                Code.ESTIMATED,
-                f"Times and counts are estimates for all calls: {of_runs} were timed. Work that "
-                "few calls do may be missed or overrated, and there are no steps.",
-            )
+        yield Note(
+            Code.ESTIMATED,
+            f"Times and counts are estimates for all calls: {of_runs} were timed. Work that "
+            "few calls do may be missed or overrated, and there are no steps.",
         )
     if tally.left_out:
-        notes.append(
-            Note(
-                Code.NOT_SAMPLED,
-                f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of "
-                "that kind has been timed so far. Run more calls, or lower every.",
-            )
+        yield Note(
+            Code.NOT_SAMPLED,
+            f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of "
+            "that kind has been timed so far. Run more calls, or lower every.",
         )
     if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
-        notes.append(
-            Note(
-                Code.NOT_SAMPLED,
-                f"Also called directly: {units.listing(late)}. Such calls count from when one "
-                "followed a timed call; any before that are left out.",
-            )
+        yield Note(
+            Code.NOT_SAMPLED,
+            f"Also called directly: {units.listing(late)}. Such calls count from when one "
+            "followed a timed call; any before that are left out.",
         )
-    return notes
 
 
-def of_compiling(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> Note:
+def of_compiling(placed: nodes.Placed) -> Note:
     """The note for a model that was decorated before some code was compiled."""
     wrapper = private.compiled_module_class()
     users = gc.get_referrers(wrapper) if wrapper else []
@@ -62,39 +53,29 @@ def of_compiling(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> Note:
         for node, module in placed
         if not node.opaque and (id(module) in wrapped or nodes.opacity(module))
     ]
-    if not stopped:
-        return Note(
-            Code.UNSEEN_COMPILED,
-            "Code was compiled after decorate(). Calls made from compiled code are not counted.",
+    text = "Code was compiled after decorate(). Calls made from compiled code are not counted."
+    if stopped:
+        text = (
+            f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under them "
+            "stopped counting the compiled calls. Decorate the compiled model to time it whole."
         )
-    return Note(
-        Code.UNSEEN_COMPILED,
-        f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under "
-        "them stopped counting the compiled calls. Decorate the compiled model to time it whole.",
-    )
+    return Note(Code.UNSEEN_COMPILED, text)
 
 
-def of_new_modules(model: torch.nn.Module, wrapped: Iterable[torch.nn.Module]) -> list[str]:
+def of_new_modules(model: torch.nn.Module, wrapped: Iterable[torch.nn.Module]) -> Iterator[Note]:
     known = set(map(id, wrapped))
-    added = [n.path or "" for n, m in nodes.outline(model, "") if id(m) not in known]
-    if not added:
-        return []
-    return [
-        Note(
+    if added := [n.path or "" for n, m in nodes.outline(model, "") if id(m) not in known]:
+        yield Note(
             Code.ADDED_LATER,
             "Added after decorate() and counted as the parent's own time: "
             f"{units.listing(added)}. Call nbtime.decorate again to include them.",
         )
-    ]
 
 
-def of_devices(tracer: ModelTracer) -> list[str]:
-    if len(tracer.device_timers) >= len(tracer.used.used) and not tracer.used.unwaitable:
-        return []
-    return [
-        Note(
+def of_devices(tracer: ModelTracer) -> Iterator[Note]:
+    if len(tracer.device_timers) < len(tracer.used.used) or tracer.used.unwaitable:
+        yield Note(
             Code.LAUNCH_TIMES,
             f"{tracer.used.name} has no timing events, so these are the host's launch "
             "times. %modeltree on a statement waits for the device, where nbtime can.",
         )
-    ]

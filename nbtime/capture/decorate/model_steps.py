@@ -5,22 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
 from nbtime.capture.tracing.device_timer import DeviceTimer
 from nbtime.capture.tracing.nodes import StepPart, TreeNode
-from nbtime.capture.tracing.steps.step_log import (
-    PartTimes,
-    StepLog,
-    StepSegment,
-    add_times,
-    as_step,
-    join_segments,
-    top_module,
-    zero_times,
-)
+from nbtime.capture.tracing.steps import step_log
+from nbtime.capture.tracing.steps.step_log import PartTimes, StepLog, StepSegment, add_times
 from nbtime.results.tree import Step
 
 #: This many of the latest gaps are kept. They are averaged in at least MIN_WINDOWS windows, so that
@@ -51,15 +43,6 @@ class Gap:
 UNKNOWN_GAP = Gap(math.nan, math.nan)
 
 
-def _window_means(seconds: Sequence[float]) -> list[float]:
-    """The means of equally long windows, of which the last ends with the latest gap."""
-    if len(seconds) < MIN_WINDOWS:
-        return []
-    size = min(GAP_WINDOW, len(seconds) // MIN_WINDOWS)
-    starts = range(len(seconds) % size, len(seconds), size)
-    return [fmean(seconds[start : start + size]) for start in starts]
-
-
 class ModelSteps(StepLog):
     """The latest steps of a decorated model. The time before a call belongs to that call's step."""
 
@@ -81,15 +64,7 @@ class ModelSteps(StepLog):
         self._is_in_gap = True
         self._then(functools.partial(self._end_call, node, records_gradients))
 
-    def backward_ended(self) -> None:
-        self._then(self._end_backward)
-
-    def weights_changed(self) -> None:
-        """Join the calls that trained the weights into one step."""
-        self._then(self._join_training_calls)
-
     def wait_starts(self, now: float, device_timer: DeviceTimer | None) -> bool:
-        """Start timing a collective between the model's calls. Returns whether it is timed."""
         is_timed = self._is_in_gap and self._part is StepPart.IDLE
         if is_timed:
             self.switch(StepPart.WAITING, now, device_timer)
@@ -118,8 +93,7 @@ class ModelSteps(StepLog):
         self._then(hand_over)
 
     def _take(self) -> PartTimes:
-        times = self._times
-        self._times = zero_times()
+        times = super()._take()
         own_s, wait_s = times[StepPart.IDLE], times[StepPart.WAITING]
         self._between += Gap(own_s + wait_s, wait_s)
         self._own_gap_s += own_s
@@ -138,21 +112,23 @@ class ModelSteps(StepLog):
         while len(self._segments) > (STEPS_KEPT + 1) * len(self._counts):
             self._segments.popleft()
 
-    def _end_backward(self) -> None:
+    @step_log.queued
+    def backward_ended(self) -> None:
         if self._segments:
             segment = self._segments.pop()
             times = add_times(segment.times, self._take())
             self._segments.append(StepSegment(segment.end, times, segment.records_gradients, True))
 
-    def _join_training_calls(self) -> None:
+    @step_log.queued
+    def weights_changed(self) -> None:
+        """Join the calls that trained the weights into one step."""
         joined = []
         while self._segments and self._segments[-1].records_gradients:
-            joined.append(segment := self._segments.pop())
+            segment = self._segments.pop()
+            joined.append(segment.times)
             self._counts[segment.end] -= 1
         if joined:
-            self._segments.append(
-                StepSegment(None, functools.reduce(add_times, (p.times for p in joined)))
-            )
+            self._segments.append(StepSegment(None, functools.reduce(add_times, joined)))
             self._counts[None] += 1
 
     def read(self) -> tuple[list[Step], Gap]:
@@ -160,20 +136,24 @@ class ModelSteps(StepLog):
         self._settle(wait=True)
         with self._settling:
             # Once the model trains, its other calls are validation, and are of no step.
-            top = (
-                None if self._counts[None] else top_module(filter(None, self._counts), self._counts)
-            )
+            top = None if self._counts[None] else step_log.top_module(self._counts)
             segments = (segment for segment in self._segments if top or segment.end is None)
-            ends, latest = self._counts[top], join_segments(segments, top)[-STEPS_KEPT:]
+            ends, latest = self._counts[top], step_log.join_segments(segments, top)[-STEPS_KEPT:]
         unseen = {"optimizer_s": None, "data_s": None}
-        steps = [as_step(i, times) | unseen for i, times in enumerate(latest, ends - len(latest))]
+        numbered = enumerate(latest, ends - len(latest))
+        steps = [step_log.as_step(i, times) | unseen for i, times in numbered]
         return steps if len(steps) > 1 else [], self._between
 
     def own_gaps(self) -> list[float]:
         """The loop's own time before a call from outside, as means over recent windows."""
         self._settle(wait=True)
         with self._settling:
-            return _window_means(list(self._own_gaps))
+            gaps = list(self._own_gaps)
+        if len(gaps) < MIN_WINDOWS:
+            return []
+        size = min(GAP_WINDOW, len(gaps) // MIN_WINDOWS)
+        starts = range(len(gaps) % size, len(gaps), size)  # The last ends with the latest gap.
+        return [fmean(gaps[start : start + size]) for start in starts]
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that restores the present steps. The time until then is left out."""
@@ -185,6 +165,6 @@ class ModelSteps(StepLog):
             self._settle(wait=True)
             self._segments, self._counts, self._between = segments.copy(), counts.copy(), between
             self._own_gaps, self._own_gap_s, self._is_in_gap = own_gaps.copy(), 0.0, False
-            self._times, self._last = zero_times(), None
+            self._times, self._last = step_log.zero_times(), None
 
         return restore

@@ -1,7 +1,6 @@
 """Timing a decorated model's calls, and the backward passes they lead to, in any thread."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -16,27 +15,13 @@ from nbtime.capture.hooks import recursion_limit
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import backward, collectives, members
 from nbtime.capture.tracing.device_timer import DeviceTimer
-from nbtime.capture.tracing.nodes import (
-    BACKWARD,
-    FIRST,
-    LATER,
-    OUTSIDE,
-    ModuleNodes,
-    TimeCounter,
-    TreeNode,
-)
-from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock
+from nbtime.capture.tracing.nodes import BACKWARD, FIRST, LATER, OUTSIDE, ModuleNodes, TimeCounter
+from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock, ThreadState
 
 _CONTAINERS = (list, tuple, dict)
 _REGISTRIES = (private.PARAMETERS, private.CHILDREN)
 #: Of a container, only this many of the latest items are looked at.
 MAX_ITEMS = 64
-
-
-class _ModelThreadState(threading.local):
-    def __init__(self, clock: Callable[[], float], steps: ModelSteps) -> None:
-        self.thread_clock = ThreadClock(clock)
-        self.thread_clock.steps = steps
 
 
 class StepDetector:
@@ -99,8 +84,8 @@ def _can_time(device: torch.device | None) -> bool:
 
 
 class PassListener(Protocol):
-    def pass_starts(self, thread_clock: ThreadClock, is_nested: bool) -> None: ...
-    def pass_ended(self, thread_clock: ThreadClock, is_nested: bool) -> None: ...
+    def pass_starts(self, clock: ThreadClock, is_nested: bool) -> None: ...
+    def pass_ended(self, clock: ThreadClock, is_nested: bool) -> None: ...
 
 
 class ModelTracer:
@@ -109,7 +94,7 @@ class ModelTracer:
     def __init__(self, clock: Callable[[], float], on_entry: Callable[[], None]) -> None:
         self.steps = ModelSteps()
         self.step_detector = StepDetector()
-        self.local = _ModelThreadState(clock, self.steps)
+        self.local = ThreadState(clock, self.steps)
         self.device_timers: dict[torch.device, DeviceTimer] = {}
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
@@ -120,24 +105,24 @@ class ModelTracer:
         self._backward = functools.cache(functools.partial(_BackwardHooks, self))
 
     def call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
-        thread_clock = self.local.thread_clock
-        if thread_clock.is_inside:
-            counter = thread_clock.counter_for(places.pick(thread_clock.counter))
-            return self._run(thread_clock, counter, call, args, kwargs)
+        clock = self.local.thread_clock
+        if clock.is_inside:
+            counter = clock.counter_for(places.pick(clock.counter))
+            return self._run(clock, counter, call, args, kwargs)
         device = self._device(args, kwargs)
         if not _can_time(device):
             return call(*args, **kwargs)
         recomputing = private.backward_pass_id() != -1
-        if not recomputing and thread_clock.counter.stage == BACKWARD:
-            thread_clock.abandon()
-        if thread_clock.counter is thread_clock.idle:
+        if not recomputing and clock.counter.stage == BACKWARD:
+            clock.abandon()
+        if clock.counter is clock.idle:
             self._on_entry()
             collective_patches.add(self)
-            thread_clock.device_timer = self._device_timer(device)
+            clock.device_timer = self._device_timer(device)
             self.look_for_step()
-        node = places.pick(thread_clock.counter)
-        counter = node.counters[BACKWARD] if recomputing else thread_clock.counter_for(node)
-        outer, outer_marks = thread_clock.counter, thread_clock.marks
+        node = places.pick(clock.counter)
+        counter = node.counters[BACKWARD] if recomputing else clock.counter_for(node)
+        outer, outer_marks = clock.counter, clock.marks
         marks = NodeOwners() if torch.is_grad_enabled() else None
         if outer_marks:
             outer_marks.add(None)
@@ -145,22 +130,22 @@ class ModelTracer:
         try:
             recursion_limit.widen(entry)
             # Each model call inside a method is an entry of its own, hooked before the method ends.
-            thread_clock.is_inside = counter.stage != OUTSIDE
-            thread_clock.marks = marks
-            thread_clock.is_quick = thread_clock.is_inside and thread_clock.is_plain
-            value = self._run(thread_clock, counter, call, args, kwargs)
+            clock.is_inside = counter.stage != OUTSIDE
+            clock.marks = marks
+            clock.is_quick = clock.is_inside and clock.is_plain
+            value = self._run(clock, counter, call, args, kwargs)
         finally:
-            thread_clock.marks = outer_marks
-            thread_clock.is_quick = thread_clock.is_inside = False
+            clock.marks = outer_marks
+            clock.is_quick = clock.is_inside = False
             recursion_limit.narrow(entry)
             if outer_marks:
                 outer_marks.add(outer)
             if counter.stage in (FIRST, LATER):
                 self.steps.model_call_ended(node, marks is not None)
         if marks:
-            self._backward(thread_clock.device_timer, recomputing).hook(value, marks)
-        if thread_clock.device_timer:
-            thread_clock.device_timer.read()
+            self._backward(clock.device_timer, recomputing).hook(value, marks)
+        if clock.device_timer:
+            clock.device_timer.read()
         return value
 
     def can_time(self, args: Any, kwargs: Any) -> bool:
@@ -174,17 +159,17 @@ class ModelTracer:
             self.steps.weights_changed()
 
     def _run(
-        self, thread_clock: ThreadClock, counter: TimeCounter, call: Call, args: Any, kwargs: Any
+        self, clock: ThreadClock, counter: TimeCounter, call: Call, args: Any, kwargs: Any
     ) -> Any:
-        node: TreeNode | None = counter.node
+        node = counter.node
         if not node or node.kind != "method" or counter.stage == BACKWARD:
-            return thread_clock.run(counter, call, args, kwargs)
-        device_timer = thread_clock.device_timer
-        start, event = thread_clock.clock(), device_timer.event() if device_timer else None
+            return clock.run(counter, call, args, kwargs)
+        device_timer = clock.device_timer
+        start, event = clock.now(), device_timer.event() if device_timer else None
         try:
-            return thread_clock.run(counter, call, args, kwargs)
+            return clock.run(counter, call, args, kwargs)
         finally:
-            spent = thread_clock.clock() - start
+            spent = clock.now() - start
             node.inclusive.host_s += spent
             if device_timer:
                 device_timer.lap(node.inclusive, spent, event, is_last=True)
@@ -243,31 +228,31 @@ class _BackwardHooks:
         self._local.thread_clock.entered = edges.token
 
     def _enter(self, counter: TimeCounter, grads: object) -> None:
-        thread_clock = self._local.thread_clock
-        if thread_clock.pass_id != (pass_id := private.backward_pass_id()):
-            self._begin(thread_clock, pass_id)
-        thread_clock.switch(counter)
+        clock = self._local.thread_clock
+        if clock.pass_id != (pass_id := private.backward_pass_id()):
+            self._begin(clock, pass_id)
+        clock.switch(counter)
 
-    def _begin(self, thread_clock: ThreadClock, pass_id: int) -> None:
-        if thread_clock.counter.stage == BACKWARD and not self._is_nested:
-            thread_clock.abandon()  # An error ended the last pass.
-        resume = thread_clock.counter
-        outer_pass, outer_resume = thread_clock.pass_id, thread_clock.resume
-        if resume is thread_clock.idle:
-            thread_clock.device_timer = self._device_timer
-        thread_clock.pass_id, thread_clock.resume = pass_id, resume
+    def _begin(self, clock: ThreadClock, pass_id: int) -> None:
+        if clock.counter.stage == BACKWARD and not self._is_nested:
+            clock.abandon()  # An error ended the last pass.
+        resume = clock.counter
+        outer_pass, outer_resume = clock.pass_id, clock.resume
+        if resume is clock.idle:
+            clock.device_timer = self._device_timer
+        clock.pass_id, clock.resume = pass_id, resume
         if listener := self._tracer.pass_listener:
-            listener.pass_starts(thread_clock, self._is_nested)
+            listener.pass_starts(clock, self._is_nested)
 
         def end() -> None:
-            thread_clock.switch(resume)
-            thread_clock.pass_id, thread_clock.resume = outer_pass, outer_resume
+            clock.switch(resume)
+            clock.pass_id, clock.resume = outer_pass, outer_resume
             if resume.stage != BACKWARD:
                 self._tracer.step_detector.saw_backward()
                 self._tracer.steps.backward_ended()
-                collectives.until_pass_returns(thread_clock, self._tracer.steps)
+                collectives.until_pass_returns(clock, self._tracer.steps)
             if listener:
-                listener.pass_ended(thread_clock, self._is_nested)
+                listener.pass_ended(clock, self._is_nested)
 
         private.after_backward_pass(end)
 
@@ -275,7 +260,7 @@ class _BackwardHooks:
 class _ExitHooks:
     """Hooks that see a pass leave one call's graph. They hold no tensor and die with it."""
 
-    def __init__(self, local: _ModelThreadState, found: backward.Borders) -> None:
+    def __init__(self, local: ThreadState, found: backward.Borders) -> None:
         self._local = local
         self.token = object()
         #: The counter of the call's last node, once that has run.
@@ -294,32 +279,26 @@ class _ExitHooks:
             handle.remove()
 
     def _leave_last(self, *grads: object) -> None:
-        thread_clock = self._local.thread_clock
-        if (
-            thread_clock.pass_id == private.backward_pass_id()
-            and thread_clock.counter is not thread_clock.resume
-        ):
-            self._last, thread_clock.entered = thread_clock.counter, None
-            thread_clock.switch(thread_clock.resume)
+        clock = self._local.thread_clock
+        if clock.pass_id == private.backward_pass_id() and clock.counter is not clock.resume:
+            self._last, clock.entered = clock.counter, None
+            clock.switch(clock.resume)
 
     def _leave(self, grads: object) -> None:
         """For a pass that skips the last node."""
-        thread_clock = self._local.thread_clock
-        if (
-            thread_clock.entered is self.token
-            and thread_clock.pass_id == private.backward_pass_id()
-        ):
-            thread_clock.entered = None
-            thread_clock.switch(thread_clock.resume)
+        clock = self._local.thread_clock
+        if clock.entered is self.token and clock.pass_id == private.backward_pass_id():
+            clock.entered = None
+            clock.switch(clock.resume)
 
     def _enter_leaf(self, grads: object) -> None:
         if self._last and self._local.thread_clock.pass_id == private.backward_pass_id():
             self._local.thread_clock.switch(self._last)
 
     def _leave_leaf(self, *grads: object) -> None:
-        thread_clock = self._local.thread_clock
-        if thread_clock.counter is self._last:
-            thread_clock.switch(thread_clock.resume)
+        clock = self._local.thread_clock
+        if clock.counter is self._last:
+            clock.switch(clock.resume)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

@@ -64,8 +64,18 @@ def decorate_class(cls: type[torch.nn.Module], methods: Iterable[str], every: in
     """Decorate each instance of `cls` and of its later subclasses, once it is fully built."""
     private.require(private.Feature.DECORATE)
     names = _names(methods)
-    every = check_every(every)
-    _watch_instances(cls, lambda instance: decorate(instance, names, every))
+    built = functools.partial(decorate, methods=names, every=check_every(every))
+    inherited = vars(cls).get("__init_subclass__")
+
+    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
+        if inherited:
+            inherited.__get__(None, subclass)(**kwargs)
+        else:
+            super(cls, subclass).__init_subclass__(**kwargs)
+        type.__setattr__(subclass, "__init__", _Init(subclass, built))
+
+    type.__setattr__(cls, "__init__", _Init(cls, built))
+    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))
 
 
 def find(model: object) -> tuple[torch.nn.Module, Decoration] | None:
@@ -143,18 +153,3 @@ def _inherited_init(owner: Any) -> Callable[..., None]:
         super(owner, self).__init__(*args, **kwargs)
 
     return init
-
-
-def _watch_instances(cls: type, built: Built) -> None:
-    """Call `built` with each new instance of the class or a later subclass, after `__init__`."""
-    inherited = vars(cls).get("__init_subclass__")
-
-    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
-        if inherited:
-            inherited.__get__(None, subclass)(**kwargs)
-        else:
-            super(cls, subclass).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-        type.__setattr__(subclass, "__init__", _Init(subclass, built))
-
-    type.__setattr__(cls, "__init__", _Init(cls, built))
-    type.__setattr__(cls, "__init_subclass__", classmethod(init_subclass))

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from nbtime.capture.core import objects
+from nbtime.capture.hooks.patches import Call
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members
 
-Call = Callable[..., Any]
 #: Makes what is to run now, given what ran before (None for the class's own) and the attachment.
 Wrap = Callable[[Call | None, object], Call]
+Layers = dict[object, Wrap]
 Find = Callable[[], Any]
 
 
@@ -29,7 +30,7 @@ class TimedSlot(functools.partial[Any]):
 
     module: Find
     replaced: Call | None
-    layers: dict[object, Wrap]
+    layers: Layers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter([self.replaced]),)  # A copy gets what stood here before.
@@ -57,7 +58,7 @@ class TimedMethod:
 
     def __init__(self, module: Find, name: str, replaced: Call | None) -> None:
         self.module, self.name, self.replaced = module, name, replaced
-        self.layers: dict[object, Wrap] = {}
+        self.layers: Layers = {}
         self.timed: Call | None = None
 
     @private.never_compiled
@@ -165,16 +166,7 @@ def _shares_attributes(module: torch.nn.Module) -> bool:
     return sys.getrefcount(vars(module)) > 2  # The module's reference, and the argument.
 
 
-def _hide_attachments(module: torch.nn.Module) -> None:
-    if not isinstance(vars(module), _Attributes):
-        own = _Attributes(vars(module))
-        own.module_class = type(module)
-        object.__setattr__(module, "__dict__", own)
-
-
-def _place(
-    module: torch.nn.Module, name: str, replaced: Call | None, layers: dict[object, Wrap]
-) -> None:
+def _place(module: torch.nn.Module, name: str, replaced: Call | None, layers: Layers) -> None:
     if not layers and replaced is None:
         vars(module).pop(name, None)
     elif not layers:
@@ -186,13 +178,16 @@ def _place(
         slot.module, slot.replaced, slot.layers = weakref.ref(module), replaced, layers
         vars(module)[name] = slot
     else:
-        _hide_attachments(module)
+        if not isinstance(vars(module), _Attributes):
+            own = _Attributes(vars(module))
+            own.module_class = type(module)
+            object.__setattr__(module, "__dict__", own)
         method = TimedMethod(weakref.ref(module), name, replaced)
         method.layers, method.timed = layers, _layered(method, replaced, layers)
         vars(module)[name] = method
 
 
-def _layered(attachment: object, call: Call | None, layers: dict[object, Wrap]) -> Call | None:
+def _layered(attachment: object, call: Call | None, layers: Layers) -> Call | None:
     for wrap in layers.values():
         call = wrap(call, attachment)
     return call
@@ -229,7 +224,7 @@ class WrapperSet:
         return is_new
 
     def reset(self, kept: set[object]) -> None:
-        """Set which slots stay in, and make the next `turn` check every slot."""
+        """Set which slots stay in, and make the next `set_enabled` check every slot."""
         self.kept, self._is_on = set(kept), None
 
     def set_enabled(self, on: bool) -> None:
@@ -248,7 +243,7 @@ class WrapperSet:
         self._is_on = on
 
     def release(self) -> None:
-        """Restore every slot, and ignore later calls of `turn`."""
+        """Restore every slot, and ignore later calls of `set_enabled`."""
         self.reset(self.kept)
         self.set_enabled(True)
         self.is_released = True
@@ -258,16 +253,11 @@ class WrapperSet:
 _switched: members.ByModule[Find] = members.ByModule()
 
 
-def _restore_slot(module: torch.nn.Module) -> None:
-    if find_slot := _switched.get(module):
-        _switched.remove(module)
-        if (slot := find_slot()) and vars(module).get(private.CALL_SLOT, slot) is None:
-            vars(module)[private.CALL_SLOT] = slot
-
-
 def attach(module: torch.nn.Module, name: str, owner: object, wrap: Wrap) -> None:
-    if name == private.CALL_SLOT:
-        _restore_slot(module)
+    if name == private.CALL_SLOT and (find_slot := _switched.get(module)):
+        _switched.remove(module)
+        if (slot := find_slot()) and vars(module).get(name, slot) is None:
+            vars(module)[name] = slot
     present: Any = vars(module).get(name)
     if not objects.is_a(present, Attachment):
         _place(module, name, present, {owner: wrap})

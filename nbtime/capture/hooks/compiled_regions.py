@@ -1,11 +1,11 @@
 """Callbacks for when a thread enters compiled code from eager code, and when it returns."""
 
 import importlib.abc
-import importlib.machinery
 import sys
 import threading
 import types
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from typing import Any
 
 from nbtime.capture.core.session import Undo
@@ -31,11 +31,9 @@ def watch(undo: Undo, entered: Callable[[], object], left: Callable[[], object])
         if features.compiler_is_loaded():
             _patch(patches)
         else:
-            loading = _CompilerLoading(patches)
-            patches.push(
-                lambda: sys.meta_path.remove(loading) if loading in sys.meta_path else None
-            )
-            sys.meta_path.insert(0, loading)
+            hook = _CompilerLoading(patches)
+            patches.push(lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None)
+            sys.meta_path.insert(0, hook)
     undo.add_to(_listeners, (entered, left))
 
 
@@ -78,9 +76,7 @@ class _CompilerLoading(importlib.abc.MetaPathFinder):
         self._patches = patches
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = name == features.COMPILER and importlib.machinery.PathFinder.find_spec(
-            name, path
-        )
+        spec: Any = name == features.COMPILER and PathFinder.find_spec(name, path)
         if not spec:
             return None
         load = spec.loader.exec_module

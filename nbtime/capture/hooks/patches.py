@@ -159,20 +159,20 @@ def _forwarding_code(cell_count: int) -> types.CodeType:
     )
     names: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), names)
-    code: types.CodeType = private.never_compiled(names["enclosing"](*range(cell_count))).__code__
-    return code
+    patched: types.FunctionType = names["enclosing"](*range(cell_count))
+    return private.never_compiled(patched).__code__
 
 
 def _dispatcher(handler: Handler, original: Call) -> Call:
     @private.never_compiled
     def dispatch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return handler(original, args, kwargs) if _is_eager() else original(*args, **kwargs)
+        return handler(original, args, kwargs) if is_eager() else original(*args, **kwargs)
 
     return dispatch
 
 
 @private.never_compiled
-def _is_eager() -> bool:
+def is_eager() -> bool:
     """False while dynamo traces the caller, and when compiled code calls it."""
     if is_dynamo_compiling():
         return False
@@ -202,7 +202,7 @@ class _Method:
 
     @private.never_compiled
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.handler is None or not _is_eager():
+        if self.handler is None or not is_eager():
             return self._original(*args, **kwargs)
         return self.handler(self._original, args, kwargs)
 

@@ -29,9 +29,7 @@ class Threads:
         self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._futures: weakref.WeakSet[concurrent.futures.Future[Any]] = weakref.WeakSet()
         session.undo.set_attribute(session, "is_on_worker", self._is_on_worker)
-        patches = PatchSet().add_attribute(threading.Thread, "start", self._followed_start())
-        patches.add_attribute(ThreadPoolExecutor, "submit", self._followed_submit())
-        patches.apply(session.undo)
+        self._patches().apply(session.undo)
 
     @property
     def is_followed(self) -> bool:
@@ -69,8 +67,8 @@ class Threads:
         finally:
             self._local.is_followed = False
 
-    def _followed_start(self) -> Callable[..., Any]:
-        start = threading.Thread.start
+    def _patches(self) -> PatchSet:
+        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
         def followed_start(thread: threading.Thread) -> None:
             # A pool's workers are followed task by task.
@@ -85,11 +83,6 @@ class Threads:
                 self._started.add(thread)
             start(thread)
 
-        return followed_start
-
-    def _followed_submit(self) -> Callable[..., Any]:
-        submit = ThreadPoolExecutor.submit
-
         def followed_submit(
             pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any
         ) -> Any:
@@ -103,4 +96,5 @@ class Threads:
             self._futures.add(future)
             return future
 
-        return followed_submit
+        patches = PatchSet().add_attribute(threading.Thread, "start", followed_start)
+        return patches.add_attribute(ThreadPoolExecutor, "submit", followed_submit)

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.core.session import Undo
-from nbtime.capture.hooks.patches import Call, PatchSet
+from nbtime.capture.hooks.patches import Call, PatchSet, is_eager
 from nbtime.capture.torch_private import private, private_state
 
 StepListener = Callable[[torch.optim.Optimizer], None]
@@ -32,25 +32,20 @@ def module_calls(
 
     `on_unknown` returns None to leave the call alone. This swaps the code of `Module.__call__`,
     which reaches modules made during the run and leaves nothing on any of them. Forward hooks would
-    switch fused paths off, and Python 3.13 stops optimising a class that is changed a thousand
-    times.
+    switch fused paths off, and Python 3.13 slows a class that is changed a thousand times.
     """
     slot, plain = private.CALL_SLOT, private.PLAIN_CALL
 
     @private.never_compiled
     def find_call(module: torch.nn.Module) -> Any:
         call = None
-        if not is_dynamo_compiling() and (call := known.get(id(module))) is None:
-            if (compiler := private.swap_frame_compiler(None)) is None:
-                call = on_unknown(module)
-            else:
-                private.swap_frame_compiler(compiler)
+        if not is_dynamo_compiling() and (call := known.get(id(module))) is None and is_eager():
+            call = on_unknown(module)
         return call or getattr(module, slot) or getattr(module, plain)
 
     patches = PatchSet(eager_only=True)
-    patches.add_code(
-        private.MODULE_CALL, _watched_call.__code__, _nbtime_find_call=find_call
-    ).apply(undo)
+    patches.add_code(private.MODULE_CALL, _watched_call.__code__, _nbtime_find_call=find_call)
+    patches.apply(undo)
 
 
 def compiled_writes(undo: Undo, before: Callable[[Sequence[torch.Tensor]], None]) -> None:
@@ -100,9 +95,7 @@ def _step_starts(
     if is_dynamo_compiling():
         return None
     _notify(_before_step, optimizer)
-    compiler = private.swap_frame_compiler(None)
-    if compiler is not None:  # A new closure would make a compiled step compile again.
-        private.swap_frame_compiler(compiler)
+    if not is_eager():  # A new closure would make a compiled step compile again.
         return None
     for wrap in _closure_wraps:
         if callable(kwargs.get("closure")):

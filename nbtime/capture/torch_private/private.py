@@ -21,6 +21,8 @@ _ALL_MEASURING = (Feature.TIMING, *_TRACERS, Feature.DECORATE)
 #: The features that look at storages, and those that watch operators with a dispatch mode.
 _STORAGES = (Feature.ALLOCATIONS, Feature.REPEATS)
 _MODES = (Feature.ALLOCATIONS, Feature.LARGE_TENSORS)
+#: The features that record operators.
+_PROFILERS = (Feature.OPERATORS, Feature.ALLOCATIONS)
 #: Only a tree has a form with no backward pass in it.
 _BACKWARD_TRACERS = (Feature.BACKWARD, Feature.DECORATE, Feature.OPERATORS, Feature.ALLOCATIONS)
 #: A decorated model may be compiled at any later time.
@@ -47,12 +49,7 @@ BUFFERS = _module_attribute("_buffers", *_ALL_MEASURING).attribute
 #: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _own_hooks = [_module_attribute(name) for name in HOOKS]
-_global_hooks = [
-    Name("torch.nn.modules.module:_global_forward_hooks"),
-    Name("torch.nn.modules.module:_global_forward_pre_hooks"),
-    Name("torch.nn.modules.module:_global_backward_hooks"),
-    Name("torch.nn.modules.module:_global_backward_pre_hooks"),
-]
+_global_hooks = [Name(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
 GLOBAL_HOOKS = tuple(name.get(None) for name in _global_hooks)
 _HOOKS_ARE_KNOWN = not any(name.is_missing for name in _own_hooks + _global_hooks)
 
@@ -95,13 +92,12 @@ def is_making_graph() -> bool:
 
 # Autograd and optimizers
 
+_node_class = functools.partial(getattr, torch.autograd.function, "BackwardCFunction")
 #: The attribute of `torch.autograd` through which both `backward` and `grad` start the engine.
 RUN_BACKWARD = Name("torch.autograd:_engine_run_backward", Feature.REPEATS, *_TRACERS).attribute
 #: The method that gives a node's sequence number.
 NODE_NUMBER = Name(
-    "torch.autograd.graph:Node._sequence_nr",
-    *_BACKWARD_TRACERS,
-    owner=lambda: torch.autograd.function.BackwardCFunction,
+    "torch.autograd.graph:Node._sequence_nr", *_BACKWARD_TRACERS, owner=_node_class
 ).attribute
 #: The sequence number of a node that accumulates a leaf's gradient, or that raises an error.
 LEAF_NUMBER = 2**64 - 1
@@ -126,9 +122,7 @@ def is_in_function_forward() -> bool:
 _TENSOR_HOOKS = Name("torch:Tensor._backward_hooks", Feature.DECORATE).attribute
 #: The method by which a node takes on a tensor's hooks. It costs a twentieth of `register_prehook`.
 SHARE_HOOKS = Name(
-    "torch.autograd.graph:Node._register_hook_dict",
-    Feature.DECORATE,
-    owner=lambda: torch.autograd.function.BackwardCFunction,
+    "torch.autograd.graph:Node._register_hook_dict", Feature.DECORATE, owner=_node_class
 ).attribute
 
 
@@ -186,8 +180,7 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    base: torch.Tensor | None = getattr(tensor, _VIEW_BASE)
-    return base
+    return cast("torch.Tensor | None", getattr(tensor, _VIEW_BASE))
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -228,11 +221,7 @@ _DIRECT_CALL = Name("torch._ops:OpOverload._op", owner=_an_overload).attribute
 _SCHEMA = Name(
     "torch._ops:OpOverload._schema", Feature.OPERATORS, *_MODES, owner=_an_overload
 ).attribute
-
-
-_dispatcher_has = Name(
-    "torch._C:_dispatch_has_kernel", Feature.ALLOCATIONS, Feature.OPERATORS
-).get()
+_dispatcher_has = Name("torch._C:_dispatch_has_kernel", *_PROFILERS).get()
 
 
 def is_composite(overload: Any) -> bool:
@@ -312,7 +301,7 @@ def without_modes() -> Iterator[None]:
 
 
 profiler_is_running: Callable[[], bool] = Name(
-    "torch._C:_autograd._profiler_enabled", Feature.OPERATORS, Feature.ALLOCATIONS
+    "torch._C:_autograd._profiler_enabled", *_PROFILERS
 ).get()
 profiler_marker: Callable[[str], Any] = Name(
     "torch._C:_profiler._RecordFunctionFast", Feature.OPERATORS
@@ -445,8 +434,7 @@ def stance_place() -> tuple[dict[str, Any], str]:
 
 def compiled_module_class() -> type | None:
     """The class of `torch.compile(module)`; None until something loads the compiler."""
-    wrapper: type | None = _compiled_module.get(None)
-    return wrapper
+    return cast("type | None", _compiled_module.get(None))
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
@@ -471,10 +459,8 @@ def compiler_counts() -> tuple[int, int]:
     """How many graphs were compiled so far, and how often the compiler gave up recompiling."""
     counts = _counters.get({})
     refusals = counts.get("unimplemented", {}).items()
-    limits = sum(
-        n for why, n in refusals if "limit" in why and ("compile" in why or "cache" in why)
-    )
-    return counts.get("stats", {}).get("unique_graphs", 0), limits
+    limits = (n for why, n in refusals if "limit" in why and ("compile" in why or "cache" in why))
+    return counts.get("stats", {}).get("unique_graphs", 0), sum(limits)
 
 
 # Keeping the compiler off nbtime's own frames
@@ -487,15 +473,9 @@ def _frame_name(name: str, *features: Feature) -> Name:
 def _code_skipper() -> Callable[[Any], object]:
     if skip := _frame_name("skip_code").get(None):  # torch 2.6
         return cast(Callable[[Any], object], skip)
-    parts = [
-        _frame_name(name, *_NEAR_COMPILED_CODE).get(None)
-        for name in (
-            "set_code_exec_strategy",
-            "_FrameExecStrategy",
-            "_FrameAction.SKIP",
-            "_FrameAction.DEFAULT",
-        )
-    ]
+    actions = ("_FrameAction.SKIP", "_FrameAction.DEFAULT")
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", *actions)
+    parts = [_frame_name(name, *_NEAR_COMPILED_CODE).get(None) for name in names]
     if any(part is None for part in parts):
         return lambda code: None
     set_strategy, strategy, this_frame, its_calls = parts

@@ -104,9 +104,8 @@ def inductor_setting(options: dict[str, Any], name: str) -> Any:
     """A setting as code with these options finds it; None if this torch has no such setting."""
     if name in options:
         return options[name]
-    return functools.reduce(
-        lambda owner, word: getattr(owner, word, None), name.split("."), _inductor_config.owner()
-    )
+    config = _inductor_config.owner()
+    return functools.reduce(lambda owner, word: getattr(owner, word, None), name.split("."), config)
 
 
 def static_fake_mode() -> Any:

@@ -40,7 +40,6 @@ COMPILERS_MARKS = (
 COUNT_WRITES = Name("torch._C:_increment_version", Feature.LARGE_TENSORS)
 #: The method that counts a tensor's references in C++. Without it nothing is freed early.
 USE_COUNT = Name("torch:Tensor._use_count")
-#: The function that counts the references to a storage.
 STORAGE_USE_COUNT = Name("torch._C:_storage_Use_Count")
 #: The methods of torch's C++ classes that write to a path, which is their first argument.
 FILE_WRITERS = (
@@ -116,9 +115,7 @@ def print_options() -> object:
 
 def global_hook_namespaces() -> list[dict[str, Any]]:
     """The namespaces of the global module and optimizer hooks, whose names start `_global_`."""
-    return [
-        vars(sys.modules[name]) for name in ("torch.nn.modules.module", "torch.optim.optimizer")
-    ]
+    return [vars(sys.modules[m]) for m in ("torch.nn.modules.module", "torch.optim.optimizer")]
 
 
 def _override_reader(entry: Any) -> Callable[[], Any]:

@@ -19,6 +19,7 @@ from nbtime.capture.tracing.thread_clock import NodeOwners
 
 #: Fewer marks than the first are never trimmed, and at most the second outlast a trim.
 FEW_MARKS, MAX_MARKS = 20_000, 200_000
+_KEY = "nbtime"
 number_of = operator.methodcaller(private.NODE_NUMBER)
 
 
@@ -36,8 +37,7 @@ class Borders:
 
 def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     """The nodes at which backward enters a segment. A hot path, so it walks the graph itself."""
-    leaf, owners = private.LEAF_NUMBER, marks.owners
-    numbers = marks.numbers
+    leaf, numbers, owners = private.LEAF_NUMBER, marks.numbers, marks.owners
     found, lowest = Borders(), leaf
     # Calling the method by its name takes less than half the time of `number_of`.
     starts, count, method = found.starts, len(numbers), private.NODE_NUMBER
@@ -110,9 +110,6 @@ class Trimmer:
         kept = kept[max(0, min(in_use, len(kept) - FEW_MARKS // 2), len(kept) - MAX_MARKS) :]
         numbers[:], owners[:] = [numbers[i] for i in kept], [owners[i] for i in kept]
         self._limit = max(FEW_MARKS, 2 * len(kept))
-
-
-_KEY = "nbtime"
 
 
 def _roots(value: object) -> set[Any]:

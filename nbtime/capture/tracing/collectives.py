@@ -34,39 +34,30 @@ def methods() -> list[tuple[type, str]]:
     return [*found, (torch.Future, "wait")] if peers.is_distributed() else found
 
 
-def timed(thread_clock: ThreadClock, call: Call, args: Any, kwargs: Any) -> Any:
+def timed(clock: ThreadClock, call: Call, args: Any, kwargs: Any) -> Any:
     """Make the call, and count it as waiting in the clock's current row."""
-    node, device_timer = thread_clock.counter.node, thread_clock.device_timer
-    if node is None and thread_clock.steps:
-        return _between_calls(thread_clock, thread_clock.steps, call, args, kwargs)
-    if node is None or thread_clock in _thread.waiting:
+    node, device_timer = clock.counter.node, clock.device_timer
+    if node is None and (steps := clock.steps) and steps.wait_starts(clock.now(), device_timer):
+        try:
+            return call(*args, **kwargs)
+        finally:
+            steps.wait_ends(clock.now(), clock.device_timer)
+    if node is None or clock in _thread.waiting:
         return call(*args, **kwargs)
-    start, event = thread_clock.clock(), device_timer.event() if device_timer else None
+    start, event = clock.now(), device_timer.event() if device_timer else None
     try:
-        _thread.waiting.add(thread_clock)
+        _thread.waiting.add(clock)
         return call(*args, **kwargs)
     finally:
-        _thread.waiting.discard(thread_clock)
-        spent, counter = thread_clock.clock() - start, node.waiting
+        _thread.waiting.discard(clock)
+        spent, counter = clock.now() - start, node.waiting
         counter.calls += 1
         counter.host_s += spent
         if device_timer and event is not None:
             device_timer.lap(counter, spent, event, is_last=True)
 
 
-def _between_calls(
-    thread_clock: ThreadClock, steps: StepLog, call: Call, args: Any, kwargs: Any
-) -> Any:
-    is_timed = steps.wait_starts(thread_clock.clock(), thread_clock.device_timer)
-    try:
-        return call(*args, **kwargs)
-    finally:
-        if is_timed:
-            steps.wait_ends(thread_clock.clock(), thread_clock.device_timer)
-
-
-def until_pass_returns(thread_clock: ThreadClock, steps: StepLog) -> None:
+def until_pass_returns(clock: ThreadClock, steps: StepLog) -> None:
     """From a backward pass's callback, time the later ones: DDP's waits for the gradients."""
-    clock = thread_clock.clock
-    if peers.is_distributed() and steps.wait_starts(clock(), thread_clock.device_timer):
-        private.after_backward_pass(lambda: steps.wait_ends(clock(), thread_clock.device_timer))
+    if peers.is_distributed() and steps.wait_starts(clock.now(), clock.device_timer):
+        private.after_backward_pass(lambda: steps.wait_ends(clock.now(), clock.device_timer))

@@ -23,9 +23,7 @@ class DeviceTimer:
         self.device = device
         self._stream, self._can_capture = devices.stream_finder(device), devices.can_capture(device)
         self._pool: list[Any] = []
-        self._laps: collections.deque[tuple[TimeCounter, float, Any, Any, bool]] = (
-            collections.deque()
-        )
+        self._laps = collections.deque[tuple[TimeCounter, float, Any, Any, bool]]()
         self._reading = threading.Lock()
 
     @property

@@ -17,6 +17,7 @@ from nbtime.results.tree import Evidence, RowKind, Status
 #: A node has a counter for each stage: during a model's first call, during its later calls, in a
 #: backward pass, and outside any model. Stages are not the phases of a training step.
 FIRST, LATER, BACKWARD, OUTSIDE = range(4)
+Placed = list[tuple["TreeNode", torch.nn.Module]]
 
 
 class StepPart(enum.IntEnum):
@@ -33,10 +34,8 @@ def _part(node: TreeNode | None, stage: int) -> StepPart:
         return StepPart.IDLE
     if stage != OUTSIDE:
         return StepPart.BACKWARD if stage == BACKWARD else StepPart.FORWARD
-    if node.kind == "phase":
-        return {"data": StepPart.DATA, "loss": StepPart.FORWARD}.get(
-            node.name or "", StepPart.OTHER
-        )
+    if node.kind == "phase" and node.name in ("data", "loss"):
+        return StepPart.DATA if node.name == "data" else StepPart.FORWARD
     return StepPart.OPTIMIZER if node.kind == "optimizer" else StepPart.OTHER
 
 
@@ -114,6 +113,10 @@ class TreeNode:
         """The module that this node is, or is a region of."""
         return next((node for node in self.lineage() if node.kind == "module"), None)
 
+    @property
+    def all_counters(self) -> tuple[TimeCounter, ...]:
+        return *self.counters, self.inclusive, self.waiting
+
     def walk(self) -> Iterator[TreeNode]:
         """This node and all under it, parents first."""
         todo = [self]
@@ -155,15 +158,13 @@ def type_name(module: torch.nn.Module) -> str:
 
 def outline(
     model: torch.nn.Module, name: str, under: TreeNode | None = None, opens_compiled: bool = False
-) -> list[tuple[TreeNode, torch.nn.Module]]:
+) -> Placed:
     """A node for every path to every module, parents first, each with its module.
 
     `name` is the model's variable or, `under` another node, its path.
     """
-    placed: list[tuple[TreeNode, torch.nn.Module]] = []
-    todo: list[tuple[torch.nn.Module, str, TreeNode | None, set[int]]] = [
-        (model, name, under, set())
-    ]
+    placed: Placed = []
+    todo = [(model, name, under, set[int]())]
     sequences: set[TreeNode] = set()
     while todo:
         module, path, parent, above = todo.pop()
@@ -209,8 +210,8 @@ class ModuleNodes:
             nearest = [node for rank, node in ranked if rank == best]
             # Equally near places alternate where they are run in order, as in
             # Sequential(act, linear, act). Under several names a module has the first.
-            in_order = [node for node in nearest if node.is_in_sequence]
-            self._nearest[caller.node] = nearest if in_order == nearest else nearest[:1]
+            is_in_order = all(node.is_in_sequence for node in nearest)
+            self._nearest[caller.node] = nearest if is_in_order else nearest[:1]
         stages = (BACKWARD,) if caller.stage == BACKWARD else (FIRST, LATER)
         nearest = self._nearest[caller.node]
         return min(nearest, key=lambda node: sum(node.counters[stage].calls for stage in stages))

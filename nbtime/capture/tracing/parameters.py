@@ -1,22 +1,20 @@
 """Counting the parameter elements in and under each node. A count that cannot be read is None."""
 
 import collections
-from collections.abc import Sequence
 
 import torch
 
 from nbtime.capture.core import objects
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import members
-from nbtime.capture.tracing.nodes import TreeNode
+from nbtime.capture.tracing.nodes import Placed, TreeNode
 
 _NEVER_PACKED = objects.PLAIN | {dict, set, collections.OrderedDict}
 
 
-def count(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> None:
+def count(placed: Placed) -> None:
     """Set the nodes' counts. A helper's parameters are its own, as in `model.parameters()`."""
-    sizes: dict[int, int] = {}
-    trainable: set[int] = set()
+    found: dict[int, torch.Tensor] = {}
     holders: dict[int, set[TreeNode]] = {}
     unknown: set[TreeNode] = set()
     for node, top in placed:
@@ -28,14 +26,13 @@ def count(placed: Sequence[tuple[TreeNode, torch.nn.Module]]) -> None:
                 if torch.nn.parameter.is_lazy(parameter):
                     _add_with_owners(unknown, node)
                 else:
-                    sizes[id(parameter)] = parameter.numel()
-                    if parameter.requires_grad:
-                        trainable.add(id(parameter))
+                    found[id(parameter)] = parameter
                     _add_with_owners(holders.setdefault(id(parameter), set()), node)
     for key, nodes in holders.items():
+        size, is_trainable = found[key].numel(), found[key].requires_grad
         for node in nodes:
-            node.parameters = (node.parameters or 0) + sizes[key]
-            node.trainable = (node.trainable or 0) + (sizes[key] if key in trainable else 0)
+            node.parameters = (node.parameters or 0) + size
+            node.trainable = (node.trainable or 0) + (size if is_trainable else 0)
     for node in unknown:
         node.parameters = node.trainable = None
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,14 +32,10 @@ def _named(module: object, names: Iterable[str]) -> list[Labelled]:
     return [(getattr(module, name, None), name) for name in names]
 
 
-def _with_subclasses(cls: type[object]) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _with_subclasses(subclass)
-
-
-def _overrides(cls: type, name: str) -> list[Any]:
-    return [vars(member)[name] for member in _with_subclasses(cls) if name in vars(member)]
+def _overrides(cls: type[object], name: str) -> list[Any]:
+    """The definitions of a method in a class and in all its subclasses."""
+    own = [vars(cls)[name]] if name in vars(cls) else []
+    return own + [found for sub in cls.__subclasses__() for found in _overrides(sub, name)]
 
 
 def batches() -> list[Any]:
@@ -54,11 +50,9 @@ def loader_lifecycle() -> list[Any]:
 
 
 def _generators(models: Iterable[torch.nn.Module]) -> list[Labelled]:
-    classes: set[type] = {type(model) for model in models}
     # A pipeline or a trainer may hold its model where no search finds it.
-    classes.add(
-        getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", object)
-    )
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", object)
+    classes: set[type] = {*map(type, models), mixin}
     return [(inspect.getattr_static(cls, "generate", None), "generate") for cls in classes]
 
 

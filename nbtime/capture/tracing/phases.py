@@ -31,7 +31,7 @@ class Phases:
     """
 
     def __init__(self, clocks: ThreadClocks, roots: Roots) -> None:
-        self._clocks, self._thread_clock, self._roots = clocks, clocks.main, roots
+        self._clocks, self._clock, self._roots = clocks, clocks.main, roots
         #: Whether a phase is running, so that the modules it calls are part of it.
         self.is_inside = False
         #: How many batches DataLoaders have given.
@@ -60,7 +60,7 @@ class Phases:
         return node.counters[OUTSIDE]
 
     def may_start(self) -> bool:
-        counter = self._thread_clock.counter
+        counter = self._clock.counter
         if counter.stage != OUTSIDE or self.is_inside or counter.node is None:
             return False
         return counter.node.kind != "optimizer" and self._clocks.is_tracing_thread()
@@ -72,17 +72,17 @@ class Phases:
             if phase == "communication":
                 return self._collective(call, args, kwargs)
             return call(*args, **kwargs)
-        thread_clock, outer = self._thread_clock, self._thread_clock.counter
+        clock, outer = self._clock, self._clock.counter
         counter = self.counter(phase, type(args[0]).__name__ if label is None else label)
         if counter is outer and phase == "sampling":  # One `generate` calls another.
             return call(*args, **kwargs)
         counter.calls += 1
         try:
             self.is_inside = phase != "sampling"
-            thread_clock.switch(counter)
+            clock.switch(counter)
             value = call(*args, **kwargs)
         finally:
-            thread_clock.switch(outer)
+            clock.switch(outer)
             self.is_inside = False
         if phase == "sampling":
             self._roots.phase_node(phase).new_tokens = phase_calls.new_tokens(args, kwargs, value)
@@ -91,7 +91,7 @@ class Phases:
     def _collective(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
         """Time a collective inside another row, where it is not a phase."""
         if self._clocks.may_switch():
-            return collectives.timed(self._thread_clock, call, args, kwargs)
+            return collectives.timed(self._clock, call, args, kwargs)
         return call(*args, **kwargs)
 
     def _next_batch(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:
@@ -101,48 +101,48 @@ class Phases:
                 return call(*args, **kwargs)
             finally:
                 self.elsewhere.is_loading = False
-        start = self._thread_clock.clock()
+        start = self._clock.now()
         batch = self._loader_call(call, args, kwargs)
         self.batches += 1
         node = self._roots.phase_node("data")
         node.counters[OUTSIDE].uncounted -= 1
-        self._waited_s[private.has_workers(args[0])] += self._thread_clock.clock() - start
+        self._waited_s[private.has_workers(args[0])] += self._clock.now() - start
         node.evidence = "no workers" if self._waited_s[False] > self._waited_s[True] else None
         return batch
 
     def _batch_starts(self) -> None:
-        if isinstance(steps := self._thread_clock.steps, RunSteps):
-            self._thread_clock.update_steps()
+        if isinstance(steps := self._clock.steps, RunSteps):
+            self._clock.update_steps()
             steps.batch_starts()
 
     def next_batch_of(self, iterator: Iterator[Any], label: str) -> Any:
         """Time a batch from any loader but a DataLoader. Modules it calls keep their rows."""
-        thread_clock, outer, batches = self._thread_clock, self._thread_clock.counter, self.batches
+        clock, outer, batches = self._clock, self._clock.counter, self.batches
         self._batch_starts()
         try:
-            thread_clock.switch(self.counter("data", ""))
+            clock.switch(self.counter("data", ""))
             batch = next(iterator)
         finally:
-            thread_clock.switch(outer)
+            clock.switch(outer)
         if self.batches == batches:
             self.counter("data", label).calls += 1
         return batch
 
     def seconds_outside(self) -> float:
         """The host time on the current counter, up to now."""
-        self._thread_clock.switch(counter := self._thread_clock.counter)
+        self._clock.switch(counter := self._clock.counter)
         return counter.host_s
 
     def move_to_data(self, seconds: float, batches: int, label: str) -> None:
         """Move time to `data`, once a loop's first items turn out to be batches."""
         data = self.counter("data", label if batches else "")
         data.calls += batches
-        if not self._thread_clock.device_timer:  # A device's time between events cannot be divided.
+        if not self._clock.device_timer:  # A device's time between events cannot be divided.
             seconds = min(seconds, self.seconds_outside())
-            self._thread_clock.counter.host_s -= seconds
+            self._clock.counter.host_s -= seconds
             data.host_s += seconds
-            if isinstance(steps := self._thread_clock.steps, RunSteps):
-                self._thread_clock.update_steps()
+            if isinstance(steps := self._clock.steps, RunSteps):
+                self._clock.update_steps()
                 steps.move_to_data(seconds)
 
     def _loader_call(self, call: Call, args: _Args, kwargs: _Keywords) -> Any:

@@ -43,7 +43,7 @@ def _is_users(frame: types.FrameType | None) -> bool:
 class Regions:
     def __init__(self, session: Session, clocks: ThreadClocks, roots: Roots) -> None:
         self._session, self._roots = session, roots
-        self._thread_clock, self._is_ours = clocks.main, clocks.may_switch
+        self._clock, self._is_ours = clocks.main, clocks.may_switch
         self._open: list[_OpenRegion] = []
 
     def handlers(self) -> list[tuple[Any, Handler]]:
@@ -53,8 +53,8 @@ class Regions:
         self._open.clear()
 
     def _enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        value, thread_clock = call(*args, **kwargs), self._thread_clock
-        outer = thread_clock.counter
+        value, clock = call(*args, **kwargs), self._clock
+        outer = clock.counter
         if not (outer.node and _is_users(sys._getframe(patches.FRAMES + 1)) and self._is_ours()):
             return value
         if node := self._roots.region(args[0].name, outer.node):
@@ -62,12 +62,12 @@ class Regions:
             counter.calls += 1
             # A block in a dataset is still part of loading data.
             counter.part = StepPart.OTHER if outer.part is StepPart.IDLE else outer.part
-            thread_clock.switch(counter)
+            clock.switch(counter)
             is_outermost = not any(opened.counter.node is node for opened in self._open)
             spanned = [node] if is_outermost else []
             if outer.node.kind == "phase":
                 spanned.append(outer.node)
-            timer = thread_clock.device_timer
+            timer = clock.device_timer
             totals = [(n.inclusive, timer and timer.event()) for n in spanned]
             self._open.append(_OpenRegion(args[0], counter, outer, self._session.now(), totals))
         return value
@@ -80,14 +80,14 @@ class Regions:
 
     def _close(self, position: int) -> None:
         """Close a block. A generator can hold one open, so it need not be the latest."""
-        closed, thread_clock = self._open.pop(position), self._thread_clock
+        closed, clock = self._open.pop(position), self._clock
         later = self._open[position:]
         if later and later[0].outer is closed.counter:
             later[0].outer = closed.outer
-        elif thread_clock.counter is closed.counter:
-            thread_clock.switch(closed.outer)
+        elif clock.counter is closed.counter:
+            clock.switch(closed.outer)
         spent = self._session.now() - closed.start_s
         for total, event in closed.totals:
             total.host_s += spent
-            if thread_clock.device_timer and event is not None:
-                thread_clock.device_timer.lap(total, spent, event, is_last=True)
+            if clock.device_timer and event is not None:
+                clock.device_timer.lap(total, spent, event, is_last=True)

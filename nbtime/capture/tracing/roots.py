@@ -10,7 +10,7 @@ import torch
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.tracing import members, nodes, parameters
-from nbtime.capture.tracing.nodes import ModuleNodes, TreeNode
+from nbtime.capture.tracing.nodes import ModuleNodes, Placed, TreeNode
 from nbtime.results.tree import PHASES
 
 #: Regions beyond this many names, as with one for each step, stay part of their parent.
@@ -58,7 +58,7 @@ class Roots:
     def start_run(self) -> None:
         self._from_earlier_runs = set(self._owners)
         for node in self.nodes():
-            for counter in (*node.counters, node.inclusive, node.waiting):
+            for counter in node.all_counters:
                 counter.clear()
 
     def phase_node(self, name: str) -> TreeNode:
@@ -105,11 +105,11 @@ class Roots:
         """Give rows to a module that is being called. Returns the modules that got new ones."""
         # With no code to read, as in `allocations()`, any variable may be the model.
         known = self._reach.modules or self._variables(torch.nn.Module)
-        holders = [(_visible(model), model) for _, model in known]
-        holders = [(inside, model) for inside, model in holders if id(module) in inside]
-        if self.opens_compiled and not holders:
+        # The insides of compiled and scripted modules do not count, at first.
+        holders = [(set(map(id, members.walk(model, nodes.opacity))), model) for _, model in known]
+        if self.opens_compiled and not any(id(module) in inside for inside, _ in holders):
             holders = [(set(map(id, members.walk(model))), model) for _, model in known]
-            holders = [(inside, model) for inside, model in holders if id(module) in inside]
+        holders = [(inside, model) for inside, model in holders if id(module) in inside]
         model = max(holders, key=lambda pair: len(pair[0]))[1] if holders else module
         name = self._name(model)
         if caller := caller and caller.module:
@@ -128,9 +128,7 @@ class Roots:
             return self._place(top, placed)
         return self._place(self._adopt(top, model), placed)
 
-    def _place(
-        self, top: TreeNode, placed: list[tuple[TreeNode, torch.nn.Module]]
-    ) -> list[torch.nn.Module]:
+    def _place(self, top: TreeNode, placed: Placed) -> list[torch.nn.Module]:
         """Map the modules of an outline to the nodes of `top`, which has the same structure."""
         placed = [(node, module) for node, (_, module) in zip(_outlined(top), placed, strict=True)]
         if self.counts_parameters:
@@ -147,9 +145,7 @@ class Roots:
         if not any(self._path_to(node, helper) for node in caller.lineage()):
             return []
         ways = [(node, self._path_to(node, helper)) for node in caller.root.walk()]
-        return [
-            module for node, way in ways if way for module in self._attach_helper(helper, node, way)
-        ]
+        return [new for node, way in ways if way for new in self._attach_helper(helper, node, way)]
 
     def _path_to(self, node: TreeNode, helper: torch.nn.Module) -> str | None:
         holder = self._modules[node]() if node.kind == "module" else None
@@ -185,9 +181,7 @@ class Roots:
             variables = {id(value) for _, value in self._variables(object)}
             former = self._owners[earlier]()
             is_gone = former is None or id(former) not in variables
-            is_unused = not any(
-                counter.calls for node in earlier.walk() for counter in node.counters
-            )
+            is_unused = not any(one.calls for node in earlier.walk() for one in node.counters)
             if is_gone and is_unused and _signature(earlier) == _signature(root):
                 root = earlier
                 break
@@ -230,17 +224,8 @@ def _outlined(top: TreeNode) -> Iterator[TreeNode]:
     while todo:
         node = todo.pop()
         yield node
-        todo += [
-            child
-            for child in reversed(node.children)
-            if not child.is_helper and child.kind == "module"
-        ]
+        todo += [n for n in reversed(node.children) if not n.is_helper and n.kind == "module"]
 
 
 def _signature(top: TreeNode) -> list[tuple[str, str | None, str | None]]:
     return [(node.kind, node.path, node.type) for node in _outlined(top)]
-
-
-def _visible(model: torch.nn.Module) -> set[int]:
-    """The ids of a model's modules, leaving out the insides of compiled and scripted ones."""
-    return set(map(id, members.walk(model, nodes.opacity)))

@@ -70,10 +70,22 @@ def build(
             sums[above] += sums[i]
             if not reading[above, :, CALLS].any():
                 entries[above] = numpy.maximum(entries[above], entries[i])
-    rows = []
+    rows: dict[TreeNode, Row] = {}
     for node, runs, *numbers in zip(nodes, samples, reading, sums, entries, strict=True):
         own, total, counts = (table.tolist() for table in numbers)
-        row = _identity(node)
+        row = rows[node] = Row(
+            kind=node.kind,
+            model=node.root.name,
+            path=node.path,
+            parent=node.parent.path if node.parent else None,
+            type=node.type,
+            parameters=node.parameters,
+            trainable_parameters=node.trainable,
+            output=node.output,
+            status=node.opaque,
+            evidence=node.evidence,
+            new_tokens=node.new_tokens,
+        )
         if node.kind == "outside" or any(line[CALLS] or line[SECONDS] for line in total):
             _fill(row, node, own, total)
             row.self_samples = list(runs) if row.self_s is not None else []
@@ -86,30 +98,26 @@ def build(
                 row.later_call_s = total[LATER][SECONDS] / counts[1]
         else:
             row.calls, row.status, row.output = 0, "not called", None
-        rows.append(row)
-    _mark_fused(nodes, rows, position)
-    kept = _without_idle_extras(nodes, rows)
+    _mark_fused(rows)
+    kept = _without_idle_extras(rows)
     _mark_shared(kept)
     _add_waits(kept, waits or {})
-    rows = list(kept.values())
-    totals = folding.total_samples(rows)
-    for row in rows:
+    totals = folding.total_samples(table := list(kept.values()))
+    for row in table:
         if totals[row.key] and row.kind != "method":
             row.iqr_s = stats.summarize(totals[row.key]).iqr
-    return rows
+    return table
 
 
-def _without_idle_extras(nodes: Sequence[TreeNode], rows: list[Row]) -> dict[TreeNode, Row]:
+def _without_idle_extras(rows: dict[TreeNode, Row]) -> dict[TreeNode, Row]:
     """Drop the helpers, phases and regions that have no time.
 
     Many modules may hold one helper, as through a shared config, and only those that call it keep
     it. A phase or region may have occurred in the first run only.
     """
-    pairs = list(zip(nodes, rows, strict=True))
-    extras = (pair for pair in pairs if pair[0].is_helper or pair[0].kind in _PASSING_KINDS)
-    tops = [node for node, row in extras if row.total_s is None]
-    idle = {node for top in tops for node in top.walk()}
-    return {node: row for node, row in pairs if node not in idle}
+    extras = (node for node in rows if node.is_helper or node.kind in _PASSING_KINDS)
+    idle = {node for top in extras if rows[top].total_s is None for node in top.walk()}
+    return {node: row for node, row in rows.items() if node not in idle}
 
 
 def _add_waits(rows: dict[TreeNode, Row], waits: Mapping[TreeNode, CollectiveWait]) -> None:
@@ -133,26 +141,9 @@ def _mark_shared(rows: dict[TreeNode, Row]) -> None:
     places: dict[TreeNode, list[Row]] = defaultdict(list)
     for node, row in rows.items():
         places[node.first_place].append(row)
-    for same in places.values():
-        if len(same) > 1:
-            for row in same:
-                row.shared_as = same[0].name
-
-
-def _identity(node: TreeNode) -> Row:
-    return Row(
-        kind=node.kind,
-        model=node.root.name,
-        path=node.path,
-        parent=node.parent.path if node.parent else None,
-        type=node.type,
-        parameters=node.parameters,
-        trainable_parameters=node.trainable,
-        output=node.output,
-        status=node.opaque,
-        evidence=node.evidence,
-        new_tokens=node.new_tokens,
-    )
+    for node, row in rows.items():
+        if len(same := places[node.first_place]) > 1:
+            row.shared_as = same[0].name
 
 
 def _fill(row: Row, node: TreeNode, own: list[list[float]], total: list[list[float]]) -> None:
@@ -183,10 +174,10 @@ def _fill(row: Row, node: TreeNode, own: list[list[float]], total: list[list[flo
         row.total_s = row.forward_s + (row.backward_s or 0.0)
 
 
-def _mark_fused(nodes: Sequence[TreeNode], rows: list[Row], position: dict[TreeNode, int]) -> None:
-    for node, row in zip(nodes, rows, strict=True):
+def _mark_fused(rows: dict[TreeNode, Row]) -> None:
+    for node, row in rows.items():
         if node.may_fuse and row.calls:
-            inside = [rows[position[child]] for child in node.walk() if child is not node]
+            inside = [rows[child] for child in node.walk() if child is not node]
             if all(child.total_s is None for child in inside):
                 for child in inside:
                     child.calls, child.status = None, "fused"

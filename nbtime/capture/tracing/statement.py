@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import itertools
 import sys
 import threading
 import types
@@ -18,32 +17,19 @@ from torch.compiler import is_dynamo_compiling
 from nbtime.capture.core import devices
 from nbtime.capture.core.session import Session, Undo, without_collection
 from nbtime.capture.hooks import recursion_limit, torch_events
-from nbtime.capture.hooks.patches import Handler, PatchSet
+from nbtime.capture.hooks.patches import Call, Handler, PatchSet
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private
-from nbtime.capture.tracing import backward, evidence, members, phase_calls
+from nbtime.capture.tracing import backward, evidence, members, nodes, phase_calls
 from nbtime.capture.tracing.device_timer import DeviceTimer
-from nbtime.capture.tracing.nodes import (
-    BACKWARD,
-    OUTSIDE,
-    ModuleNodes,
-    StepPart,
-    TimeCounter,
-    TreeNode,
-)
+from nbtime.capture.tracing.nodes import BACKWARD, OUTSIDE, ModuleNodes, TimeCounter, TreeNode
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.regions import Regions
 from nbtime.capture.tracing.roots import Roots
 from nbtime.capture.tracing.steps import iterations
 from nbtime.capture.tracing.steps.loops import DataLoops
 from nbtime.capture.tracing.steps.step_log import RunSteps
-from nbtime.capture.tracing.thread_clock import (
-    Call,
-    NodeOwners,
-    ThreadClock,
-    ThreadClocks,
-    TimedCall,
-)
+from nbtime.capture.tracing.thread_clock import NodeOwners, ThreadClock, ThreadClocks, TimedCall
 
 MAX_UNREAD_EVENTS = 20_000
 
@@ -51,21 +37,21 @@ MAX_UNREAD_EVENTS = 20_000
 class _Closure:
     """An optimizer's closure, whose time goes where it would have gone outside the optimizer."""
 
-    def __init__(self, closure: Call, thread_clock: ThreadClock, counter: TimeCounter) -> None:
-        self._closure, self._thread_clock, self._counter = closure, thread_clock, counter
+    def __init__(self, closure: Call, clock: ThreadClock, counter: TimeCounter) -> None:
+        self._closure, self._clock, self._counter = closure, clock, counter
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_closure"), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = self._thread_clock.counter
-        if optimizer is self._thread_clock.idle:  # The optimizer kept it beyond the run.
+        optimizer = self._clock.counter
+        if optimizer is self._clock.idle:  # The optimizer kept it beyond the run.
             return self._closure(*args, **kwargs)
-        self._thread_clock.switch(self._counter)
+        self._clock.switch(self._counter)
         try:
             return self._closure(*args, **kwargs)
         finally:
-            self._thread_clock.switch(optimizer)
+            self._clock.switch(optimizer)
 
 
 class StatementTracer:
@@ -105,7 +91,7 @@ class StatementTracer:
         self._waits_after_backward = False
         self._gradients = evidence.Gradients()
         # Changing a class would make compiled code that uses it compile again.
-        models = [] if reach.has_compiled_code else [model for _, model in reach.modules]
+        models = [] if reach.has_compiled_code else self._models
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
         #: Classes with a `__call__` of their own, which bypasses the patch on `Module`'s.
         self._class_calls = {cls: self._class_call(cls) for cls in set(classes) if cls}
@@ -124,13 +110,13 @@ class StatementTracer:
 
     def use_device(self, used: devices.Devices) -> None:
         """Time by the device's events or, where it has none, by waiting for it at each switch."""
-        device, thread_clock = used.with_events, self.thread_clock
-        timer = thread_clock.device_timer
+        device, clock = used.with_events, self.thread_clock
+        timer = clock.device_timer
         if device and not (timer and timer.device == device):
-            thread_clock.device_timer = DeviceTimer(device)
+            clock.device_timer = DeviceTimer(device)
         elif not device and used.used:
-            thread_clock.device_timer, thread_clock.observers = None, [lambda _: used.wait()]
-        thread_clock.is_quick = thread_clock.is_quick and thread_clock.is_plain
+            clock.device_timer, clock.observers = None, [lambda _: used.wait()]
+        clock.is_quick = clock.is_quick and clock.is_plain
 
     def leave_device_alone(self) -> None:
         """Neither record events nor wait at switches, until the session's undo scope ends."""
@@ -139,7 +125,7 @@ class StatementTracer:
 
     def start(self) -> None:
         """Start a run on cleared counters. It ends when the session's undo scope does."""
-        undo, thread_clock = self._session.undo, self.thread_clock
+        undo, clock = self._session.undo, self.thread_clock
         with self._session.pause():
             self.roots.start_run()
             if not self._is_patched:
@@ -150,11 +136,11 @@ class StatementTracer:
                 self.on_start()
         self._stepping.clear()
         undo.push(self._stop)
-        undo.set_attribute(self._session, "on_pause", self._pause)
-        thread_clock.marks = self._local.marks = NodeOwners()
-        self.trimmer = backward.Trimmer(thread_clock.marks)
-        thread_clock.is_quick = thread_clock.is_plain
-        thread_clock.switch(self.roots.outside.counters[OUTSIDE])
+        undo.set_attribute(self._session, "on_pause", clock.stopped)
+        clock.marks = self._local.marks = NodeOwners()
+        self.trimmer = backward.Trimmer(clock.marks)
+        clock.is_quick = clock.is_plain
+        clock.switch(self.roots.outside.counters[OUTSIDE])
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
@@ -180,10 +166,7 @@ class StatementTracer:
     def _patch_phases(self) -> None:
         undo = self._session.undo
         if not self._phase_patches:
-            handlers = itertools.chain(
-                self._phases.handlers(self._models), self._regions.handlers(), self._handlers()
-            )
-            patches = PatchSet(eager_only=True).add_functions(handlers)
+            patches = PatchSet(eager_only=True).add_functions(self._handlers())
             self._phase_patches = patches.add_methods(self._phases.method_handlers)
         self._phase_patches.apply(undo)
         # This comes second, so that it leaves alone a function whose code is already swapped.
@@ -200,6 +183,8 @@ class StatementTracer:
         self._session.undo.set_attribute(self.thread_clock, "steps", self.steps)
 
     def _handlers(self) -> Iterator[tuple[Any, Handler]]:
+        yield from self._phases.handlers(self._models)
+        yield from self._regions.handlers()
         for function in (threading.Condition.wait, threading.Thread.join):
             yield function, self._wait_for_thread
         if self._reach.calls_forward:
@@ -208,27 +193,26 @@ class StatementTracer:
 
     def _wait_for_thread(self, call: Call, args: Any, kwargs: Any) -> Any:
         """Leave out a wait for workers, whose time is already in their modules' rows."""
-        counter, start = self.thread_clock.counter, self.thread_clock.clock()
+        counter, start = self.thread_clock.counter, self.thread_clock.now()
         try:
             return call(*args, **kwargs)
         finally:
             is_plain_wait = counter.node and counter.node.kind in ("outside", "module")
             if self.has_workers and is_plain_wait and self._clocks.is_tracing_thread():
-                waited = self.thread_clock.clock() - start
+                waited = self.thread_clock.now() - start
                 counter.host_s -= 0.0 if self.thread_clock.device_timer else waited
 
     def _forward(self, call: Call, args: Any, kwargs: Any) -> Any:
         """For `model.forward(x)`, which bypasses `Module.__call__`."""
-        module, thread_clock = args[0] if args else None, self.thread_clock_here()
-        if thread_clock and isinstance(module, torch.nn.Module):
+        module, clock = args[0] if args else None, self.thread_clock_here()
+        if clock and isinstance(module, torch.nn.Module):
             known = self.roots.places(module)
-            is_being_timed = known and thread_clock.counter.node in known.nodes
+            is_being_timed = known and clock.counter.node in known.nodes
             if not is_being_timed and (places := self._places(module)):
                 return self._call(places, call, args, kwargs)
         return call(*args, **kwargs)
 
     def run(self, call: Callable[[], Any]) -> Any:
-        """Trace one call."""
         with self._session.undo.scope():
             self._session.undo.set_attribute(self, "_run_frame", sys._getframe())
             self.start()
@@ -240,38 +224,28 @@ class StatementTracer:
         self.thread_clock.abandon()
         self.thread_clock.marks, self.thread_clock.is_quick = None, False
 
-    @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
-        thread_clock = self.thread_clock
-        outer = thread_clock.counter
-        thread_clock.switch(thread_clock.idle)
-        try:
-            yield
-        finally:
-            thread_clock.switch(outer)
-
     def _timing_clock(self) -> ThreadClock | None:
         """The clock on which to time a module call that starts now, if any."""
-        if (thread_clock := self.thread_clock_here()) is None:
+        if (clock := self.thread_clock_here()) is None:
             self.missed_other_threads = True
             return None
-        counter = thread_clock.counter
+        counter = clock.counter
         opaque = counter.node and counter.node.opaque
         is_open = opaque == "compiled" and self.roots.opens_compiled
         if opaque and not is_open and counter.stage != BACKWARD:
             return None
-        if thread_clock is self.thread_clock:
-            return None if self._phases.is_inside else thread_clock
-        return None if getattr(self._phases.elsewhere, "is_loading", False) else thread_clock
+        if clock is self.thread_clock:
+            return None if self._phases.is_inside else clock
+        return None if getattr(self._phases.elsewhere, "is_loading", False) else clock
 
     def _places(self, module: torch.nn.Module) -> ModuleNodes | None:
         """The places of a module that is about to be called; None if it is not to be timed."""
         self.saw_module = True
         if self.on_module:
             self.on_module(module)
-        if (thread_clock := self._timing_clock()) is None:
+        if (clock := self._timing_clock()) is None:
             return None
-        caller = thread_clock.counter.node
+        caller = clock.counter.node
         if (wrappers := self.roots.wrapped.get(module)) and caller in wrappers.nodes:
             return None  # It shares its wrapper's row.
         return self.places_of(module, caller)
@@ -315,21 +289,21 @@ class StatementTracer:
 
     def _call(self, places: ModuleNodes, call: Call, args: Any, kwargs: Any) -> Any:
         """The slow path of a module call, which every outermost call takes."""
-        if (thread_clock := self._timing_clock()) is None:
+        if (clock := self._timing_clock()) is None:
             return call(*args, **kwargs)
-        node, is_entry = places.pick(thread_clock.counter), thread_clock.counter.stage == OUTSIDE
-        if thread_clock is not self.thread_clock:
-            return self._call_on_worker(thread_clock, node, call, args, kwargs)
+        node, is_entry = places.pick(clock.counter), clock.counter.stage == OUTSIDE
+        if clock is not self.thread_clock:
+            return self._call_on_worker(clock, node, call, args, kwargs)
         if is_entry and self._loops:
             self._loops.model_starts()
         if is_entry and self.listener:
             with self._session.pause():
                 self.listener.model_starts(self.roots.module_at(node.root), (args, kwargs))
-        marks, thread_clock.marks = thread_clock.marks, self._local.marks
+        marks, clock.marks = clock.marks, self._local.marks
         try:
-            value = thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
+            value = clock.run(clock.counter_for(node), call, args, kwargs)
         finally:
-            thread_clock.marks = marks
+            clock.marks = marks
             if is_entry:
                 self._model_call_ended(node)
         if is_entry and self.listener:
@@ -341,21 +315,21 @@ class StatementTracer:
         return value
 
     def _call_on_worker(
-        self, thread_clock: ThreadClock, node: TreeNode, call: Call, args: Any, kwargs: Any
+        self, clock: ThreadClock, node: TreeNode, call: Call, args: Any, kwargs: Any
     ) -> Any:
-        self.has_workers, is_entry = True, thread_clock.counter.stage == OUTSIDE
+        self.has_workers, is_entry = True, clock.counter.stage == OUTSIDE
         if not is_entry:
-            return thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
+            return clock.run(clock.counter_for(node), call, args, kwargs)
         if self.listener:
-            with self._clocks.paused(thread_clock):
+            with self._clocks.paused(clock):
                 self.listener.model_starts(self.roots.module_at(node.root), (args, kwargs))
-        thread_clock.marks = marks = NodeOwners()
-        thread_clock.device_timer = self.thread_clock.device_timer
+        clock.marks = marks = NodeOwners()
+        clock.device_timer = self.thread_clock.device_timer
         try:
-            value = thread_clock.run(thread_clock.counter_for(node), call, args, kwargs)
+            value = clock.run(clock.counter_for(node), call, args, kwargs)
         finally:
-            thread_clock.marks = thread_clock.device_timer = None
-        with self._clocks.paused(thread_clock):
+            clock.marks = clock.device_timer = None
+        with self._clocks.paused(clock):
             self._has_tags |= backward.tag((args, kwargs), value, marks)
             if self.listener:
                 self.listener.model_ended(value)
@@ -383,42 +357,40 @@ class StatementTracer:
 
     def _backward(self, roots: list[Any], run: Callable[[], Any]) -> Any:
         """Run a backward pass with hooks on the nodes at which it moves to another module."""
-        if (thread_clock := self.thread_clock_here()) is None:
+        if (clock := self.thread_clock_here()) is None:
             return run()
         self.saw_backward = True
-        outer, marks, was_quick = thread_clock.counter, thread_clock.marks, thread_clock.is_quick
+        outer, marks, was_quick = clock.counter, clock.marks, clock.is_quick
         # A pass inside a pass, as in reentrant checkpointing, belongs to the module that starts it.
         rest = outer if outer.stage == BACKWARD else self.roots.outside.counters[BACKWARD]
         handles = []
         try:
-            with self._clocks.paused(thread_clock):
+            with self._clocks.paused(clock):
                 private.require(private.Feature.BACKWARD)  # Reading the code can miss a pass.
                 found = backward.borders(roots, self._local.marks)
                 starts = found.starts + [(node, rest) for node in found.older]
                 if self._has_tags:
                     starts = list(backward.owners(roots, self.maker_of, rest))
                 for node, counter in starts:
-                    enter = functools.partial(self._enter, thread_clock, counter)
+                    enter = functools.partial(self._enter, clock, counter)
                     handles.append(node.register_prehook(enter))
                 if self.sees_phases and self._waits_after_backward and outer.stage == OUTSIDE:
-                    handles += [
-                        root.register_prehook(self._await_collectives) for root in roots[:1]
-                    ]
-                if outer.stage == OUTSIDE and thread_clock is self.thread_clock:
+                    handles += [r.register_prehook(self._await_collectives) for r in roots[:1]]
+                if outer.stage == OUTSIDE and clock is self.thread_clock:
                     self.trimmer.see(found)
                 if self.listener and outer.stage != BACKWARD:
                     self.listener.backward_starts(roots)
                 self._gradients.are_used()
-            thread_clock.is_quick = False
-            thread_clock.switch(rest)
+            clock.is_quick = False
+            clock.switch(rest)
             return run()
         finally:
-            thread_clock.marks, thread_clock.is_quick = marks, was_quick
-            thread_clock.switch(outer)
-            with self._clocks.paused(thread_clock):
+            clock.marks, clock.is_quick = marks, was_quick
+            clock.switch(outer)
+            with self._clocks.paused(clock):
                 for handle in handles:
                     handle.remove()
-                if thread_clock.steps and outer.stage == OUTSIDE:
+                if clock.steps and outer.stage == OUTSIDE:
                     self.steps.backward_ended()
                 if self.listener and outer.stage != BACKWARD:
                     self.listener.backward_ended()
@@ -436,45 +408,44 @@ class StatementTracer:
 
         private.after_backward_pass(waiting_starts)
 
-    def _enter(self, thread_clock: ThreadClock, counter: TimeCounter, grads: object) -> None:
-        thread_clock.marks = self._local.marks if thread_clock is self.thread_clock else None
-        thread_clock.switch(counter)
+    def _enter(self, clock: ThreadClock, counter: TimeCounter, grads: object) -> None:
+        clock.marks = self._local.marks if clock is self.thread_clock else None
+        clock.switch(counter)
 
     def optimizer_row(self, optimizer: torch.optim.Optimizer) -> TreeNode:
-        node = self.roots.find_optimizer(optimizer)
-        if node is None:
+        if (node := self.roots.find_optimizer(optimizer)) is None:
             with self._clocks.paused():
                 node = self.roots.add_optimizer(optimizer)
                 node.evidence = evidence.of_optimizer(optimizer)
         return node
 
     def _step_starts(self, optimizer: torch.optim.Optimizer) -> None:
-        if (thread_clock := self.thread_clock_here()) is None:
+        if (clock := self.thread_clock_here()) is None:
             self.missed_other_threads = True
             return
         if self.listener:
-            with self._clocks.paused(thread_clock):
+            with self._clocks.paused(clock):
                 self.listener.step_starts(optimizer)
         counter = self.optimizer_row(optimizer).counters[OUTSIDE]
         # A subclass's step may call its parent's.
-        counter.calls += thread_clock.counter is not counter
-        self._stepping[thread_clock].append(thread_clock.counter)
-        thread_clock.switch(counter)
+        counter.calls += clock.counter is not counter
+        self._stepping[clock].append(clock.counter)
+        clock.switch(counter)
 
     def _step_ends(self, optimizer: torch.optim.Optimizer) -> None:
-        if (thread_clock := self.thread_clock_here()) and self._stepping[thread_clock]:
-            row = thread_clock.counter.node
-            thread_clock.switch(self._stepping[thread_clock].pop())
-            if thread_clock.steps and thread_clock.counter.part is not StepPart.OPTIMIZER:
+        if (clock := self.thread_clock_here()) and self._stepping[clock]:
+            row = clock.counter.node
+            clock.switch(self._stepping[clock].pop())
+            if clock.steps and clock.counter.part is not nodes.StepPart.OPTIMIZER:
                 with self._session.pause():
                     self.steps.optimizer_stepped(row, iterations.position(self._run_frame))
             if self.listener:
-                with self._clocks.paused(thread_clock):
+                with self._clocks.paused(clock):
                     self.listener.step_ended(optimizer)
 
     def _wrap_closure(self, closure: Call) -> Call:
-        if (thread_clock := self.thread_clock_here()) and self._stepping[thread_clock]:
-            return _Closure(closure, thread_clock, self._stepping[thread_clock][-1])
+        if (clock := self.thread_clock_here()) and self._stepping[clock]:
+            return _Closure(closure, clock, self._stepping[clock][-1])
         return closure
 
 

@@ -12,21 +12,14 @@ from torch.compiler import is_dynamo_compiling
 
 from nbtime.capture.core import tensor_info
 from nbtime.capture.core.session import Session
+from nbtime.capture.hooks.patches import Call
 from nbtime.capture.torch_private import private
 from nbtime.capture.torch_private.private import CALL_SLOT, PLAIN_CALL, next_node_number
+from nbtime.capture.tracing import nodes
 from nbtime.capture.tracing.device_timer import DeviceTimer
-from nbtime.capture.tracing.nodes import (
-    BACKWARD,
-    FIRST,
-    LATER,
-    OUTSIDE,
-    ModuleNodes,
-    TimeCounter,
-    TreeNode,
-)
+from nbtime.capture.tracing.nodes import BACKWARD, OUTSIDE, ModuleNodes, TimeCounter, TreeNode
 from nbtime.capture.tracing.steps.step_log import StepLog
 
-Call = Callable[..., Any]
 CountersByRoot = dict[TreeNode | None, tuple[TimeCounter, ...]]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
@@ -42,8 +35,7 @@ _NO_ATTRIBUTES: dict[str, Any] = {}
 class NodeOwners:
     """Which counter made which autograd nodes, by autograd's sequence numbers.
 
-    An entry, or mark, says that the nodes from its number up to the next entry's belong to its
-    owner.
+    An entry, or mark, says that the nodes from its number up to the next entry's are its owner's.
     """
 
     __slots__ = ("numbers", "owners")
@@ -61,13 +53,13 @@ class ThreadClock:
     """One thread's timeline: the counter on which time is running, and since when."""
 
     __slots__ = (
-        *("clock", "idle", "counter", "since", "marks", "is_quick", "is_inside"),
+        *("now", "idle", "counter", "since", "marks", "is_quick", "is_inside"),
         *("device_timer", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
         *("entered", "counter_root", "is_skipping"),
     )
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.now = now
         self.counter = self.idle = TimeCounter(None, OUTSIDE)
         self.since = 0.0
         self.marks: NodeOwners | None = None
@@ -100,7 +92,7 @@ class ThreadClock:
         """Add the time since the last switch to the current counter, and start `counter`."""
         for observer in self.observers:
             observer(counter)
-        now, left = self.clock(), self.counter
+        now, left = self.now(), self.counter
         spent = now - self.since
         left.host_s += spent
         self.since, self.counter = now, counter
@@ -114,10 +106,19 @@ class ThreadClock:
             elif counter is not self.idle:
                 self.event = self.device_timer.event()
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        outer = self.counter
+        self.switch(self.idle)
+        try:
+            yield
+        finally:
+            self.switch(outer)
+
     def update_steps(self) -> None:
         """Bring the step log up to now."""
         if self.steps:
-            self.steps.switch(self.counter.part, self.clock(), self.device_timer)
+            self.steps.switch(self.counter.part, self.now(), self.device_timer)
 
     def abandon(self) -> None:
         """Stop, and drop the time of a counter that an error left running."""
@@ -129,7 +130,7 @@ class ThreadClock:
         """The counter for a call of `node` that starts now."""
         stage = self.counter.stage
         if stage == OUTSIDE and node.kind == "module":
-            stage = LATER if node.counters[FIRST].calls else FIRST
+            stage = nodes.LATER if node.counters[nodes.FIRST].calls else nodes.FIRST
         return node.counters[stage]
 
     def run(self, counter: TimeCounter, call: Call, args: Any, kwargs: Any) -> Any:
@@ -149,9 +150,10 @@ class ThreadClock:
         return value
 
 
-class _ThreadState(threading.local):
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.thread_clock = ThreadClock(clock)
+class ThreadState(threading.local):
+    def __init__(self, now: Callable[[], float], steps: StepLog | None = None) -> None:
+        self.thread_clock = ThreadClock(now)
+        self.thread_clock.steps = steps
         #: Autograd numbers its nodes per thread.
         self.marks = NodeOwners()
 
@@ -161,7 +163,7 @@ class ThreadClocks:
 
     def __init__(self, session: Session) -> None:
         self._session, self._lock = session, threading.RLock()
-        self.local = _ThreadState(session.clock)
+        self.local = ThreadState(session.clock)
         self.main = self.local.thread_clock
 
     def is_tracing_thread(self) -> bool:
@@ -179,19 +181,12 @@ class ThreadClocks:
         return self.current() is self.main
 
     @contextlib.contextmanager
-    def paused(self, thread_clock: ThreadClock | None = None) -> Iterator[None]:
+    def paused(self, clock: ThreadClock | None = None) -> Iterator[None]:
         """Keep nbtime's own work out of one thread's time, by default this thread's."""
-        thread_clock = thread_clock or self.current() or self.main
-        outer = thread_clock.counter
-        with self._lock, self._session.pause():
-            if thread_clock is self.main:
-                yield
-                return
-            thread_clock.switch(thread_clock.idle)
-            try:
-                yield
-            finally:
-                thread_clock.switch(outer)
+        clock = clock or self.current() or self.main
+        stopped = contextlib.nullcontext() if clock is self.main else clock.stopped()
+        with self._lock, self._session.pause(), stopped:  # The session's pause stops `main`.
+            yield
 
 
 class TimedCall:
@@ -202,14 +197,11 @@ class TimedCall:
     at once.
 
     For a decorated model, `slot` is the `TimedSlot` that holds this in the module's `__dict__`; a
-    module that takes over that `__dict__` calls it too. `counters_by_root` gives its counters for
+    module that takes over that `__dict__` calls it too. `by_root` gives its counters for
     each `ThreadClock.counter_root`.
     """
 
-    __slots__ = (
-        *("_local", "_counters_by_root", "_find", "_may_skip_hooks", "_inner", "_places", "_slow"),
-        "_slot",
-    )
+    __slots__ = ("_local", "_by_root", "_find", "_may_skip", "_inner", "_places", "_slow", "_slot")
 
     def __init__(
         self,
@@ -219,16 +211,14 @@ class TimedCall:
         local: Any,
         slow: Callable[[ModuleNodes, Call, Any, Any], Any],
         slot: Any = None,
-        counters_by_root: CountersByRoot | None = None,
+        by_root: CountersByRoot | None = None,
     ) -> None:
         self._find: Any = find
         self._slot = slot
         self._inner, self._places, self._local, self._slow = inner, places, local, slow
-        self._may_skip_hooks = inner is None and private.may_skip_hooks(find())
+        self._may_skip = inner is None and private.may_skip_hooks(find())
         counters = NEVER_READY if places.nodes[1:] else places.nodes[0].counters
-        self._counters_by_root: CountersByRoot = (
-            {None: counters} if counters_by_root is None else counters_by_root
-        )
+        self._by_root: CountersByRoot = {None: counters} if by_root is None else by_root
 
     @private.never_compiled
     def _slow_call(self, args: Any, kwargs: Any) -> Any:
@@ -256,13 +246,13 @@ class TimedCall:
             and (borrowed := self._slot.call_of_copy())
         ):
             return borrowed(*args, **kwargs)
-        thread_clock = self._local.thread_clock
-        outer = thread_clock.counter
-        counter = self._counters_by_root[thread_clock.counter_root][outer.stage]
-        if not (thread_clock.is_quick and counter.is_ready):
+        clock = self._local.thread_clock
+        outer = clock.counter
+        counter = self._by_root[clock.counter_root][outer.stage]
+        if not (clock.is_quick and counter.is_ready):
             return self._slow_call(args, kwargs)
         if (
-            not self._may_skip_hooks
+            not self._may_skip
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
             or (_GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4)
         ):
@@ -270,27 +260,27 @@ class TimedCall:
         else:  # torch would go straight to `forward` too. Doing so here saves a call.
             call = module.forward
         counter.calls += 1
-        if thread_clock.device_timer:
-            thread_clock.switch(counter)
+        if clock.device_timer:
+            clock.switch(counter)
             try:
                 return call(*args, **kwargs)
             finally:
-                thread_clock.switch(outer)
-        marks = thread_clock.marks
+                clock.switch(outer)
+        marks = clock.marks
         if marks:
             marks.numbers.append(next_node_number())
             marks.owners.append(counter)
-        now = thread_clock.clock()
-        outer.host_s += now - thread_clock.since
-        thread_clock.since = now
-        thread_clock.counter = counter
+        now = clock.now()
+        outer.host_s += now - clock.since
+        clock.since = now
+        clock.counter = counter
         try:
             return call(*args, **kwargs)
         finally:
-            now = thread_clock.clock()
-            counter.host_s += now - thread_clock.since
-            thread_clock.since = now
-            thread_clock.counter = outer
+            now = clock.now()
+            counter.host_s += now - clock.since
+            clock.since = now
+            clock.counter = outer
             if marks:
                 marks.numbers.append(next_node_number())
                 marks.owners.append(outer)

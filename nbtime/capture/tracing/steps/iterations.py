@@ -74,10 +74,6 @@ class Loop:
 Crossed = tuple[Loop, ...]
 
 
-def starts_a_step(crossed: Crossed) -> bool:
-    return not all(loop.is_inner for loop in crossed)
-
-
 class _LoopState(NamedTuple):
     """A loop at the moment of a step. Without a counter, its iteration never changes."""
 

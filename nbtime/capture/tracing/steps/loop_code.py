@@ -105,10 +105,8 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _fingerprint(code: types.CodeType) -> object:
-    constants = [
-        _fingerprint(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts
-    ]
-    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+    consts = [_fingerprint(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, consts
 
 
 def _compiled(tree: ast.Module, like: types.CodeType) -> list[types.CodeType]:
@@ -149,7 +147,5 @@ def reading_through(reader: Reader, code: types.CodeType) -> types.CodeType | No
     if not has_loop or (new := _with_placeholder(code, code.co_filename)) is None:
         return None
     constants = (reader if type(c) is str and c == _PLACEHOLDER else c for c in new.co_consts)
-    names: dict[str, Any] = {
-        n: getattr(code, n) for n in ("co_name", "co_qualname") if hasattr(code, n)
-    }
+    names = {n: getattr(code, n) for n in ("co_name", "co_qualname") if hasattr(code, n)}
     return new.replace(co_consts=tuple(constants), **names)

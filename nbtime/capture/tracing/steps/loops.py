@@ -46,13 +46,10 @@ class _Loop:
     pending: int = 0
 
 
-class _Items:
+class _Items(Iterator[Any]):
     def __init__(self, loops: "DataLoops", loop: _Loop, iterator: Iterator[Any]) -> None:
         self._loops, self._loop, self._iterator = loops, loop, iterator
         loops.running.append(loop)
-
-    def __iter__(self) -> "_Items":
-        return self
 
     def __next__(self) -> Any:
         return self._loops.next_item(self._loop, self._iterator)
@@ -70,29 +67,28 @@ class DataLoops:
     """
 
     def __init__(
-        self, thread_clock: ThreadClock, phases: Phases, functions: Iterable[types.FunctionType]
+        self, clock: ThreadClock, phases: Phases, functions: Iterable[types.FunctionType]
     ) -> None:
-        self._thread_clock, self._phases = thread_clock, phases
+        self._clock, self._phases = clock, phases
         self.running: list[_Loop] = []
         self._of_batches: set[object] = set()
         self._is_reading = False
         self.patches = PatchSet(eager_only=True)
         for function in functions:
-            is_wanted = (
-                not function.__code__.co_flags & RESUMABLE and function.__name__ != "forward"
-            )
-            if is_wanted and (code := loop_code.reading_through(self._read, function.__code__)):
-                self.patches.add_code(function, code)
+            code = function.__code__
+            is_wanted = not code.co_flags & RESUMABLE and function.__name__ != "forward"
+            if is_wanted and (rewritten := loop_code.reading_through(self._read, code)):
+                self.patches.add_code(function, rewritten)
 
     def _read(self, place: object, iterable: Any, is_statement: bool) -> Any:
-        steps = self._thread_clock.steps
+        steps = self._clock.steps
         if not (self._phases.may_start() and isinstance(steps, RunSteps)):
             return iterable
         if not (hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")):
             return iterable  # The loop itself says what is wrong.
         loop = loop_code.next_loop(sys._getframe(1)) if is_statement else None
         if loop and loop in steps.iterations.loops:
-            self._thread_clock.update_steps()
+            self._clock.update_steps()
             steps.loop_starts(loop)
         is_loader = is_a(iterable, torch.utils.data.DataLoader)
         if _may_take_time(iterable):

@@ -1,8 +1,7 @@
 """Cutting time into steps, and each step into its parts.
 
 A step is an iteration of the user's loop in which optimizers step or, with none, a call of the top
-model. That is known only at the end, so time is kept in segments, each with the event that ended
-it.
+model. That is known only at the end, so time is kept in segments, each with what ended it.
 """
 
 from __future__ import annotations
@@ -11,13 +10,12 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 from nbtime.capture.tracing.device_timer import DeviceTimer
 from nbtime.capture.tracing.nodes import FIRST, LATER, StepPart, TreeNode
-from nbtime.capture.tracing.steps import iterations
-from nbtime.capture.tracing.steps.iterations import Crossed, LoopIterations
+from nbtime.capture.tracing.steps.iterations import Crossed, LoopIterations, Position
 from nbtime.capture.tracing.steps.loop_code import LoopId
 from nbtime.results.tree import Step
 
@@ -25,7 +23,8 @@ from nbtime.results.tree import Step
 FIRST_KEPT, LATEST_KEPT = 1000, 9000
 _PARTS = len(StepPart)
 PartTimes = list[float]
-#: The part that ended, and the fields of that moment.
+_Method = TypeVar("_Method", bound=Callable[..., None])
+#: The part that ended, and when: on the host's clock, and as an event of a device's timer.
 _Switch = tuple[StepPart, float, DeviceTimer | None, Any]
 
 
@@ -43,13 +42,6 @@ class StepSegment:
     before_loops: dict[LoopId, PartTimes] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class _Moment:
-    host_s: float
-    device_timer: DeviceTimer | None
-    event: Any
-
-
 def zero_times() -> PartTimes:
     return [0.0] * _PARTS
 
@@ -58,20 +50,16 @@ def add_times(first: PartTimes, second: PartTimes) -> PartTimes:
     return [a + b for a, b in zip(first, second, strict=True)]
 
 
-def top_module(
-    ends: Iterable[TreeNode], counts: collections.Counter[TreeNode | None]
-) -> TreeNode | None:
+def top_module(counts: collections.Counter[TreeNode | None]) -> TreeNode | None:
     """The outermost module called, in the model that takes longest of those called repeatedly."""
 
     @functools.cache
     def seconds(root: TreeNode) -> float:
         return sum(node.counters[stage].seconds for node in root.walk() for stage in (FIRST, LATER))
 
-    repeated = [node for node in ends if counts[node] > 1]
     # Of equals, the last to be called ends the step.
-    return max(
-        reversed(repeated), key=lambda n: (seconds(n.root), -n.depth, counts[n]), default=None
-    )
+    repeated = [node for node in reversed(counts) if node and counts[node] > 1]
+    return max(repeated, key=lambda n: (seconds(n.root), -n.depth, counts[n]), default=None)
 
 
 def join_segments(segments: Iterable[StepSegment], top: TreeNode | None) -> list[PartTimes]:
@@ -101,11 +89,13 @@ def as_step(index: int, times: PartTimes) -> Step:
     }
 
 
-class StepLog:
-    """Time by step part, on the device's clock where there is one.
+def queued(method: _Method) -> _Method:
+    """Defer a `StepLog` method until the times before it are known: a device's come late."""
+    return cast(_Method, lambda log, *args: log._then(functools.partial(method, log, *args)))
 
-    A device's times are known only later, so the actions that need them are queued as well.
-    """
+
+class StepLog:
+    """Time by step part, on the device's clock where there is one."""
 
     #: How many items may be queued when none of them needs a device.
     _BATCH = 0
@@ -113,9 +103,8 @@ class StepLog:
     def __init__(self) -> None:
         self._part = StepPart.IDLE
         self._times = zero_times()
-        self._last: _Moment | None = None
-        self._waiting: collections.deque[_Switch | Callable[[], None]]
-        self._waiting = collections.deque()
+        self._last: _Switch | None = None
+        self._waiting = collections.deque[_Switch | Callable[[], None]]()
         self._settling = threading.RLock()
         self._uses_events = False
 
@@ -126,9 +115,10 @@ class StepLog:
         self._uses_events = event is not None
         self._waiting.append((left, now, device_timer if self._uses_events else None, event))
 
+    @queued
     def skip(self) -> None:
         """Leave out the time since the last switch."""
-        self._then(lambda: setattr(self, "_last", None))
+        self._last = None
 
     def wait_starts(self, now: float, device_timer: DeviceTimer | None) -> bool:
         """Start timing a collective that is in no row. Returns False if such are not timed."""
@@ -153,22 +143,22 @@ class StepLog:
                 item = self._waiting[0]
                 if callable(item):
                     item()
-                elif not self._add(item[0], _Moment(*item[1:]), wait):
+                elif not self._add(item, wait):
                     return
                 self._waiting.popleft()
 
-    def _add(self, part: StepPart, moment: _Moment, wait: bool) -> bool:
-        """Add the time up to `moment`, unless the device has not got there yet."""
-        last, device_timer = self._last, moment.device_timer
-        if last and device_timer and last.device_timer is device_timer:
-            seconds = device_timer.between(last.event, moment.event, wait)
-            if seconds is None:
+    def _add(self, switch: _Switch, wait: bool) -> bool:
+        """Add the time up to `switch`, unless the device has not got there yet."""
+        part, now, timer, event = switch
+        _, then, last_timer, last_event = self._last or (part, now, None, None)
+        if timer and timer is last_timer:
+            if (seconds := timer.between(last_event, event, wait)) is None:
                 return False
-            device_timer.give_back(last.event)
-            self._times[part] += max(seconds, 0.0)
-        elif last:
-            self._times[part] += max(moment.host_s - last.host_s, 0.0)
-        self._last = moment
+            timer.give_back(last_event)
+        else:
+            seconds = now - then
+        self._times[part] += max(seconds, 0.0)
+        self._last = switch
         return True
 
     def _take(self) -> PartTimes:
@@ -193,35 +183,42 @@ class RunSteps(StepLog):
         self._trained: set[TreeNode] = set()
         self._is_training = False
 
+    @queued
     def model_call_ended(self, node: TreeNode, is_of_step: bool, is_in_eval_mode: bool) -> None:
         """`is_of_step`: it recorded gradients, or ran in the loop of the latest step."""
-        self._then(functools.partial(self._end_call, node, is_of_step, is_in_eval_mode))
+        self._has_called_model = True
+        if is_of_step:
+            self._trained.add(node)
+            self._is_training = True
+        elif is_in_eval_mode and node in self._trained:
+            self._leave_out_validation()
+            self._has_called_model = True  # What follows it, up to the next batch, goes too.
+        if not self._counts[None]:
+            self._keep(segment := StepSegment(node, self._take()))
+            self._before_optimizer = add_times(self._before_optimizer, segment.times)
 
     def batch_starts(self) -> None:
         self._then(self._leave_out_validation)
 
+    @queued
     def move_to_data(self, seconds: float) -> None:
-        def move() -> None:
-            moved = min(seconds, self._times[StepPart.OTHER])
-            self._times[StepPart.OTHER] -= moved
-            self._times[StepPart.DATA] += moved
+        moved = min(seconds, self._times[StepPart.OTHER])
+        self._times[StepPart.OTHER] -= moved
+        self._times[StepPart.DATA] += moved
 
-        self._then(move)
-
+    @queued
     def backward_ended(self) -> None:
-        self._then(self._end_backward)
+        if self._first and not self._counts[None]:
+            self._extend_latest(times := self._take())
+            self._before_optimizer = add_times(self._before_optimizer, times)
 
+    @queued
     def loop_starts(self, loop: LoopId) -> None:
         """Set aside the time before the start of a loop that has held a step before."""
+        earlier = self._before_loops.get(loop, zero_times())
+        self._before_loops[loop] = add_times(earlier, self._take())
 
-        def set_aside() -> None:
-            self._before_loops[loop] = add_times(
-                self._before_loops.get(loop, zero_times()), self._take()
-            )
-
-        self._then(set_aside)
-
-    def optimizer_stepped(self, optimizer: object, position: iterations.Position) -> None:
+    def optimizer_stepped(self, optimizer: object, position: Position) -> None:
         self._then(functools.partial(self._end_step, self.iterations.add_step(optimizer, position)))
 
     def _leave_out_validation(self) -> None:
@@ -238,23 +235,6 @@ class RunSteps(StepLog):
         segment = (self._latest or self._first)[-1]
         segment.times, segment.ends_in_backward = add_times(segment.times, times), True
 
-    def _end_call(self, node: TreeNode, is_of_step: bool, is_in_eval_mode: bool) -> None:
-        self._has_called_model = True
-        if is_of_step:
-            self._trained.add(node)
-            self._is_training = True
-        elif is_in_eval_mode and node in self._trained:
-            self._leave_out_validation()
-            self._has_called_model = True  # What follows it, up to the next batch, goes too.
-        if not self._counts[None]:
-            self._keep(segment := StepSegment(node, self._take()))
-            self._before_optimizer = add_times(self._before_optimizer, segment.times)
-
-    def _end_backward(self) -> None:
-        if self._first and not self._counts[None]:
-            self._extend_latest(times := self._take())
-            self._before_optimizer = add_times(self._before_optimizer, times)
-
     def _end_step(self, crossed: Crossed) -> None:
         times, before_loops, self._before_loops = self._take(), self._before_loops, {}
         if not self._counts[None]:
@@ -269,44 +249,37 @@ class RunSteps(StepLog):
         self._has_called_model, self._is_training = False, False
 
     def _join_iterations(
-        self, segments: Iterable[StepSegment], within_iterations: set[Crossed]
-    ) -> list[StepSegment]:
-        """Join the segments of each iteration. Time between two training loops is of no step."""
+        self, segments: Iterable[StepSegment], inner: set[Crossed], top: TreeNode | None
+    ) -> list[PartTimes]:
+        """The times of each step. Time between two training loops is of no step."""
         joined: list[StepSegment] = []
         for segment in segments:
             times = segment.times
             for loop, before in segment.before_loops.items():
                 if all(one.is_inner for one in self.iterations.loops[loop]):
                     times = add_times(times, before)
-            if joined and segment.crossed in within_iterations:
+            if joined and segment.crossed in inner:
                 joined[-1] = StepSegment(None, add_times(joined[-1].times, times))
             else:
-                joined.append(
-                    StepSegment(segment.end, times, ends_in_backward=segment.ends_in_backward)
-                )
-        return joined
+                joined.append(replace(segment, times=times))
+        return join_segments(joined, top)
 
     def steps(self) -> list[Step]:
         """The run's steps; empty unless there are several."""
         self._settle(wait=True)
         if self._counts.total() < 2:
             return []
-        top = top_module(filter(None, self._counts), self._counts)
-        within_iterations = {one for one in self._crossings if not iterations.starts_a_step(one)}
-        count = self._counts[top] - sum(self._crossings[one] for one in within_iterations)
+        top = top_module(self._counts)
+        # These crossings stay within one step.
+        inner = {crossed for crossed in self._crossings if all(loop.is_inner for loop in crossed)}
+        count = self._counts[top] - sum(self._crossings[crossed] for crossed in inner)
         if self._counts.total() <= FIRST_KEPT + LATEST_KEPT:
-            segments = [*self._first, *self._latest]
-            first, latest = (
-                join_segments(self._join_iterations(segments, within_iterations), top),
-                [],
-            )
+            first, latest = self._join_iterations([*self._first, *self._latest], inner, top), []
         else:
-            first, latest = (
-                join_segments(self._join_iterations(p, within_iterations), top)
-                for p in (self._first, self._latest)
-            )
-            if within_iterations:  # These may lack their end, or their start.
+            first = self._join_iterations(self._first, inner, top)
+            latest = self._join_iterations(self._latest, inner, top)
+            if inner:  # These may lack their end, or their start.
                 first = first[:-1]
-            latest = latest if len(self._counts) == 1 and not within_iterations else latest[1:]
+            latest = latest if len(self._counts) == 1 and not inner else latest[1:]
         numbered = [*enumerate(first), *enumerate(latest, count - len(latest))]
         return [as_step(index, times) for index, times in numbered] if count > 1 else []
