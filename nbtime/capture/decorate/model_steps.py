@@ -93,7 +93,7 @@ class ModelSteps(StepLog):
         self._then(hand_over)
 
     def _take(self) -> PartTimes:
-        times = super()._take()
+        times, self._times = self._times, step_log.zero_times()
         own_s, wait_s = times[StepPart.IDLE], times[StepPart.WAITING]
         self._between += Gap(own_s + wait_s, wait_s)
         self._own_gap_s += own_s

@@ -91,7 +91,7 @@ def as_step(index: int, times: PartTimes) -> Step:
 
 def queued(method: _Method) -> _Method:
     """Defer a `StepLog` method until the times before it are known: a device's come late."""
-    return cast(_Method, lambda log, *args: log._then(functools.partial(method, log, *args)))
+    return cast(_Method, lambda self, *args: self._then(functools.partial(method, self, *args)))
 
 
 class StepLog:
