@@ -3,69 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from nbtime.version import __version__
+from nbtime.version import __version__ as __version__
 
-if _typing.TYPE_CHECKING:
-    from nbtime.analysis.compare import compare
-    from nbtime.analysis.loading import load
-    from nbtime.api import (
-        allocations,
-        decorate,
-        measure,
-        operators,
-        profile,
-        report,
-        reset,
-        sweep,
-        timeit,
-        tree,
-        undecorate,
-    )
-    from nbtime.errors import UsageError
-    from nbtime.gathering import gather
-    from nbtime.results.allocations import AllocationLog
-    from nbtime.results.comparison import Comparison
-    from nbtime.results.latest import last
-    from nbtime.results.lines import LineTable
-    from nbtime.results.operators import OpTable
-    from nbtime.results.sweep import Sweep
-    from nbtime.results.timeline import Timeline
-    from nbtime.results.timing import Timing
-    from nbtime.results.tree import ModuleTree
-    from nbtime.results.tree_sweep import TreeSweep
-
-__all__ = [
-    "AllocationLog",
-    "Comparison",
-    "LineTable",
-    "ModuleTree",
-    "OpTable",
-    "Sweep",
-    "Timeline",
-    "Timing",
-    "TreeSweep",
-    "UsageError",
-    "__version__",
-    "allocations",
-    "compare",
-    "decorate",
-    "gather",
-    "last",
-    "load",
-    "measure",
-    "operators",
-    "profile",
-    "report",
-    "reset",
-    "sweep",
-    "timeit",
-    "tree",
-    "undecorate",
-]
-
-
-#: The module of each public name, apart from those in `api`.
-_MODULES = {
+#: The module of each public name. It is loaded on first use, which keeps `%load_ext` quick.
+_HOMES = {
     "AllocationLog": "results.allocations",
     "Comparison": "results.comparison",
     "LineTable": "results.lines",
@@ -76,23 +17,52 @@ _MODULES = {
     "Timing": "results.timing",
     "TreeSweep": "results.tree_sweep",
     "UsageError": "errors",
+    "__version__": "version",
     "compare": "analysis.compare",
     "gather": "gathering",
     "last": "results.latest",
     "load": "analysis.loading",
+    **dict.fromkeys(["allocations", "measure", "operators", "profile", "sweep", "timeit"], "api"),
+    **dict.fromkeys(["decorate", "report", "reset", "tree", "undecorate"], "api"),
 }
 
-if not _typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
+    from nbtime.analysis.compare import compare as compare
+    from nbtime.analysis.loading import load as load
+    from nbtime.api import allocations as allocations
+    from nbtime.api import decorate as decorate
+    from nbtime.api import measure as measure
+    from nbtime.api import operators as operators
+    from nbtime.api import profile as profile
+    from nbtime.api import report as report
+    from nbtime.api import reset as reset
+    from nbtime.api import sweep as sweep
+    from nbtime.api import timeit as timeit
+    from nbtime.api import tree as tree
+    from nbtime.api import undecorate as undecorate
+    from nbtime.errors import UsageError as UsageError
+    from nbtime.gathering import gather as gather
+    from nbtime.results.allocations import AllocationLog as AllocationLog
+    from nbtime.results.comparison import Comparison as Comparison
+    from nbtime.results.latest import last as last
+    from nbtime.results.lines import LineTable as LineTable
+    from nbtime.results.operators import OpTable as OpTable
+    from nbtime.results.sweep import Sweep as Sweep
+    from nbtime.results.timeline import Timeline as Timeline
+    from nbtime.results.timing import Timing as Timing
+    from nbtime.results.tree import ModuleTree as ModuleTree
+    from nbtime.results.tree_sweep import TreeSweep as TreeSweep
+else:
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
-        """Load a public name on first use, which keeps `%load_ext nbtime` quick."""
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'nbtime' has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"nbtime.{_MODULES.get(name, 'api')}"), name)
+        return getattr(_importlib.import_module(f"nbtime.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_HOMES)
 
 
 def load_ipython_extension(shell: _typing.Any) -> None:

@@ -18,7 +18,7 @@ from nbtime.capture.benchmark.timings import TimingCollector
 from nbtime.capture.benchmark.trees import TreeCollector
 from nbtime.capture.core import objects
 from nbtime.capture.decorate import decoration, registry
-from nbtime.capture.distributed import named_group
+from nbtime.capture.distributed import coordinator
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
 from nbtime.notes import OF_ALL_VARIANTS, code_of, leads
@@ -93,7 +93,7 @@ def measure(
     Args:
         fn: the function to time, which takes no arguments
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, Mapping) or options.sweeps_threads:
             raise UsageError(
@@ -142,7 +142,7 @@ def sweep(
         setup: gets the point as keywords and returns the variants' arguments, of which a tuple
             is unpacked. Without it the variants get the point as keywords
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         program = Functions(variants, _callers_variables(), setup, each, options.amounts)
         measurement, grid = Measurement(options), _axes(axes)
@@ -185,7 +185,7 @@ def profile(
         axes: each axis's values by its name; the first is x
         setup: as in `sweep`
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
             raise UsageError(

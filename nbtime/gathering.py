@@ -7,7 +7,7 @@ from torch import distributed
 
 from nbtime.analysis import gathering
 from nbtime.capture.core import session
-from nbtime.capture.distributed import named_group, peers
+from nbtime.capture.distributed import coordinator, peers
 from nbtime.errors import UsageError
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
@@ -27,7 +27,7 @@ def _payload(result: object, rank_count: int) -> Sweep | TreeSweep | str:
 
 
 def _members(group: Any) -> list[int]:
-    named_group.check(group)
+    coordinator.check(group)
     if not peers.is_distributed():
         return [0]
     return distributed.get_process_group_ranks(group or distributed.group.WORLD)

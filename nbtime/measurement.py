@@ -15,7 +15,7 @@ from nbtime.capture.benchmark.runner import Runner
 from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.core import session
 from nbtime.capture.core.session import Undo
-from nbtime.capture.distributed import named_group
+from nbtime.capture.distributed import coordinator
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
@@ -83,7 +83,7 @@ class Measurement:
 
         Any other result gets the `notes` among its notes.
         """
-        with named_group.refusing_together(self._options.group):
+        with coordinator.refusing_together(self._options.group):
             runner = Runner(program, axes, self._options, collector)
             is_sweep = as_sweep or bool(runner.axes) or len(program.variants) > 1
             if is_sweep and self._options.vs is not None:

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import phase_calls
-from tests import zoo
 
 MS = 1e-3
 DIVERTED = (
@@ -189,5 +188,5 @@ def small_gpt2():
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
-class ClockPerThread(zoo.FakeClock, threading.local):
+class ClockPerThread(FakeClock, threading.local):
     """What one thread spends does not pass for the others, so that their times stay exact."""

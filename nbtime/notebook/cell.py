@@ -14,8 +14,7 @@ import torch
 from nbtime.capture.benchmark.program import BoundVariant, Program
 from nbtime.capture.core import objects
 from nbtime.capture.core.session import Undo
-from nbtime.capture.state.bytecode import names_in
-from nbtime.capture.state.reach import Scope
+from nbtime.capture.state.reach import Scope, names_in
 from nbtime.capture.tracing.steps import loop_code
 from nbtime.errors import UsageError
 from nbtime.notebook.parsing import marker_warnings, ranges

@@ -10,7 +10,7 @@ from nbtime import api
 from nbtime.capture.benchmark.collector import Collector
 from nbtime.capture.benchmark.timings import TimingCollector
 from nbtime.capture.benchmark.trees import TreeCollector
-from nbtime.capture.distributed import named_group
+from nbtime.capture.distributed import coordinator
 from nbtime.errors import UsageError, add_hint
 from nbtime.measurement import Measurement, check_earlier_tree
 from nbtime.notebook import host
@@ -77,7 +77,7 @@ class Command:
         keywords = self._line.keywords()
         if "group" in keywords:
             keywords["group"] = ranges.evaluate(keywords["group"], self._variables, "--group")
-        with named_group.refusing_together(keywords.get("group")):
+        with coordinator.refusing_together(keywords.get("group")):
             if "vs" in keywords:
                 keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
                 check_earlier_tree(keywords["vs"])

@@ -16,10 +16,13 @@ from torch import distributed
 from nbtime import units
 from nbtime.capture.core import devices
 from nbtime.capture.core.session import Undo
+from nbtime.capture.distributed import failures, peers
 from nbtime.capture.distributed.catch_up import CollectiveCounter
 from nbtime.capture.distributed.consensus import Consensus
 from nbtime.capture.distributed.failures import FailureScope
 from nbtime.capture.distributed.peers import is_distributed
+from nbtime.capture.distributed.rank_group import RankGroup
+from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
 from nbtime.options import Options
 
@@ -310,3 +313,35 @@ def _device_for(group: Any, used: devices.Devices) -> torch.device | None:
     current = (d for d in used.used if d == devices.indexed(torch.device(d.type)))
     choices = (torch.device("cpu"), own, *current, *used.used)
     return next((device for device in choices if device and device.type in backends), None)
+
+
+def check(group: object) -> None:
+    if group is None:
+        return
+    if not peers.is_distributed():
+        raise UsageError("group needs a distributed job: call init_process_group first.")
+    if type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError(
+            f"Rank {distributed.get_rank()} is not in this group: only its members may pass it."
+        )
+    if not isinstance(group, distributed.ProcessGroup):
+        raise UsageError(
+            "group must be a process group, such as torch.distributed.group.WORLD or "
+            f"mesh.get_group(name), not {type(group).__name__}."
+        )
+    try:
+        peers.members(group)
+    except (ValueError, KeyError, TypeError):  # The last is from torch 2.6.
+        raise UsageError("group was destroyed, or is no part of this distributed job.") from None
+
+
+@contextlib.contextmanager
+def refusing_together(group: object) -> Iterator[None]:
+    """Wraps the checks of a request. If one fails, the group's other ranks raise on starting."""
+    check(group)
+    try:
+        yield
+    except Exception as error:
+        if group is not None:
+            RankGroup(group, lambda: None).cancel(failures.of(error, FailureScope.RUN))
+        raise

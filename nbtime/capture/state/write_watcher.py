@@ -76,7 +76,7 @@ class WriteWatcher(private.DispatchMode):
         self._listener: Listener | None = listener
         self._patches, self._thread = self._raw_access_patches(), threading.get_ident()
         undo.push_hook(self._stop)
-        undo.add_to(threads.contexts, self._on_another_thread)
+        undo.add_to(threads.contexts, self.on_this_thread)
         torch_events.compiled_writes(undo, self._announce)
         self._patches.apply(undo)
         # Not `eager_only`: compiled code on another thread must leave the patches in place.
@@ -152,11 +152,3 @@ class WriteWatcher(private.DispatchMode):
             return resize(storage, size)
 
         return patches.add_attribute(torch.UntypedStorage, "resize_", watched_resize)
-
-    @contextlib.contextmanager
-    def _on_another_thread(self) -> Iterator[None]:
-        try:
-            self.switch_on_beneath()
-            yield
-        finally:
-            self.switch_off()

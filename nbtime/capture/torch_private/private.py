@@ -283,6 +283,14 @@ class DispatchMode(_Mode):
         for mode in reversed(above[:-1]):
             _push_mode(mode)
 
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        try:
+            self.switch_on_beneath()
+            yield
+        finally:
+            self.switch_off()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False

@@ -127,7 +127,7 @@ def private_words(path):
             "sys",
             "self._earlier",
         ):
-            yield from filter(is_private, [node.attr])
+            yield from filter(is_private, {node.attr} - {"_replace"})  # That is a NamedTuple's.
         elif isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 words = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")

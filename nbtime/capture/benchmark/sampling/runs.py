@@ -1,5 +1,6 @@
 """Sampling for trees: whole runs of a statement, traced and untraced."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -7,15 +8,15 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from nbtime.capture.benchmark.point import PointRun
-from nbtime.capture.benchmark.sampling import weights
 from nbtime.capture.benchmark.sampling.rounds import PRECISION, Rounds, Sampler, StopRule
+from nbtime.capture.benchmark.sampling.work_log import WorkLog
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.distributed.coordinator import RestartSampling
 from nbtime.capture.tracing import rows
 from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.results.tree import Step
-from nbtime.stats.summary import is_tight
+from nbtime.stats.summary import is_tight, typical
 
 #: A comparison needs a spread, so this many runs may take up to three times the budget.
 MIN_RUNS = 5
@@ -59,7 +60,7 @@ class _RunSampler(Sampler):
         if self.variant.is_sustained:  # Consecutive runs make whole cycles, and have no outliers.
             return dict.fromkeys(range(count), 1 / max(count, 1))
         work = self.variant.work
-        return weights.of_runs(work, self.log_indices, self.samples, calls or [0] * count)
+        return of_runs(work, self.log_indices, self.samples, calls or [0] * count)
 
     def dry_run(self) -> None:
         """Make a run before all samples, and discard it."""
@@ -158,7 +159,42 @@ def _sample(
         rounds.run_while(lambda: rounds.count < MIN_RUNS and rounds.elapsed < 3 * point.budget)
     # A rare step may have fallen into untraced runs only.
     for _ in range(MAX_RUNS):
-        lacking = (weights.lacks_a_kind(m.variant.work, m.log_indices) for m in live_traced())
+        lacking = (lacks_a_kind(m.variant.work, m.log_indices) for m in live_traced())
         if not rounds.any(any(lacking)):
             break
         rounds.run_one()
+
+
+def _kinds(work: WorkLog | None) -> list[Hashable]:
+    """For each run, the backward passes and optimizer steps that it made."""
+    return [frozenset(events.items()) for _, events in work.samples] if work else []
+
+
+def lacks_a_kind(work: WorkLog | None, indices: Sequence[int]) -> bool:
+    """Whether a kind of run keeps coming, and never at one of these indices in the work log."""
+    kinds = _kinds(work)
+    recurring = {kind for kind, count in collections.Counter(kinds).items() if count > 1}
+    return bool(recurring - {kinds[index] for index in indices})
+
+
+def of_runs(
+    work: WorkLog | None, indices: Sequence[int], totals: Sequence[float], calls: Sequence[Hashable]
+) -> dict[int, float]:
+    """The weight of each run that is no outlier, by position. The weights add up to 1.
+
+    Only runs of one kind that made the same module `calls` are outliers to each other.
+    """
+    kinds = _kinds(work)
+    period = (work and work.period()) or 1
+    frequency = collections.Counter(kinds[len(kinds) % period :] or kinds)
+    of_kind = collections.Counter(kinds[index] for index in indices)
+    groups: dict[tuple[Hashable, Hashable], list[int]] = collections.defaultdict(list)
+    for position, index in enumerate(indices):
+        groups[kinds[index], calls[position]].append(position)
+    weights = {}
+    for (kind, _), members in groups.items():
+        kept = [members[i] for i in typical([totals[position] for position in members])]
+        share = max(frequency[kind], 1) * len(members) / of_kind[kind]
+        weights.update(dict.fromkeys(kept, share / len(kept)))
+    total = sum(weights.values())
+    return {position: weights[position] / total for position in sorted(weights)}

@@ -1,6 +1,5 @@
 """The allocation log: a dispatch mode sees storages appear, and weak references see them go."""
 
-import contextlib
 import functools
 import sys
 import threading
@@ -94,16 +93,8 @@ class AllocationWatcher(private.DispatchMode):
         self._ran_uncompiled = False
         self._run_uncompiled(session.undo)
         session.undo.push_hook(self._stop)
-        session.undo.add_to(session.worker_contexts, self._on_worker)
+        session.undo.add_to(session.worker_contexts, self.on_this_thread)
         self.switch_on()
-
-    @contextlib.contextmanager
-    def _on_worker(self) -> Iterator[None]:
-        try:
-            self.switch_on_beneath()
-            yield
-        finally:
-            self.switch_off()
 
     def restart_clock(self) -> None:
         self._start += self._clock()
