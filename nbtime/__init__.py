@@ -20,7 +20,7 @@ _HOMES = {
     "__version__": "version",
     "compare": "analysis.compare",
     "gather": "gathering",
-    "last": "results.latest",
+    "last": "results.base",
     "load": "analysis.loading",
     **dict.fromkeys(["allocations", "measure", "operators", "profile", "sweep", "timeit"], "api"),
     **dict.fromkeys(["decorate", "report", "reset", "tree", "undecorate"], "api"),
@@ -43,8 +43,8 @@ if _typing.TYPE_CHECKING:
     from nbtime.errors import UsageError as UsageError
     from nbtime.gathering import gather as gather
     from nbtime.results.allocations import AllocationLog as AllocationLog
+    from nbtime.results.base import last as last
     from nbtime.results.comparison import Comparison as Comparison
-    from nbtime.results.latest import last as last
     from nbtime.results.lines import LineTable as LineTable
     from nbtime.results.operators import OpTable as OpTable
     from nbtime.results.sweep import Sweep as Sweep

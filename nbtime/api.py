@@ -309,6 +309,6 @@ def report(
         path: its suffix chooses the format
         title: the report's heading
     """
-    from nbtime.render.export import report as reports
+    from nbtime.render.export import save
 
-    reports.write(results, path, title)
+    save.save_report(results, path, title)

@@ -27,7 +27,7 @@ def _payload(result: object, rank_count: int) -> Sweep | TreeSweep | str:
 
 
 def _members(group: Any) -> list[int]:
-    coordinator.check(group)
+    coordinator.check_group(group)
     if not peers.is_distributed():
         return [0]
     return distributed.get_process_group_ranks(group or distributed.group.WORLD)

@@ -10,9 +10,9 @@ from pathlib import Path
 from nbtime.analysis.compare import compare
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.point import Listener
 from nbtime.capture.benchmark.program import Program
 from nbtime.capture.benchmark.runner import Runner
-from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.core import session
 from nbtime.capture.core.session import Undo
 from nbtime.capture.distributed import coordinator
@@ -20,7 +20,7 @@ from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
 from nbtime.render.export import partial, targets
-from nbtime.results import latest
+from nbtime.results import base
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -97,7 +97,7 @@ class Measurement:
             result.notes += notes
         result = self.deliver(result)
         if runner.exit:
-            latest.set_last(result)
+            base.set_last(result)
             self._audience.exits(runner.exit)
         return result
 
@@ -114,7 +114,7 @@ class Measurement:
                 audience.sweep_stops(None)
                 raise
             result = _stopped_sweep(runner, points) if is_sweep else self._stopped_point(runner)
-            latest.set_last(result)
+            base.set_last(result)
             if is_interrupt:
                 add_hint(error, "What was measured so far is in nbtime.last().")
             with _interrupt_deferred():
@@ -143,7 +143,7 @@ class Measurement:
                 self._audience.receive(result)
                 self._save(result)
         except KeyboardInterrupt as interrupt:
-            latest.set_last(result)
+            base.set_last(result)
             add_hint(interrupt, "The result is complete, and is in nbtime.last().")
             raise
         return result
@@ -153,7 +153,7 @@ class Measurement:
             try:
                 result.save(path, kind=self._figure_kind(result))
             except BaseException as error:
-                latest.set_last(result)
+                base.set_last(result)
                 if isinstance(error, OSError):
                     self._audience.cannot_write(path, error)
                 raise

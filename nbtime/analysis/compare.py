@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding, matching
-from nbtime.analysis.fusion import Sharing
+from nbtime.analysis.folding import Sharing
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of
 from nbtime.results import comparability

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding
-from nbtime.analysis.fusion import Sharing
+from nbtime.analysis.folding import Sharing
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.results.base import Result
 from nbtime.results.comparability import BUSY

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from nbtime.capture.benchmark.point import Status
 from nbtime.capture.benchmark.runner import Runner
-from nbtime.capture.benchmark.status import Status
 from nbtime.capture.core import session
 from nbtime.errors import UsageError, one_line
 from nbtime.measurement import Audience
@@ -13,7 +13,7 @@ from nbtime.notebook.output import Output
 from nbtime.notebook.widgets import live
 from nbtime.notebook.widgets.progress import Progress, ProgressDisplay, StatusLine
 from nbtime.options import Options
-from nbtime.results import grid, latest
+from nbtime.results import base, grid
 from nbtime.results.base import Point, Result
 
 
@@ -53,7 +53,7 @@ class CellAudience(Audience):
             self._display.clear()
 
     def receive(self, result: Result) -> None:
-        latest.set_last(result)
+        base.set_last(result)
         if self._options.store:
             self._shell.user_ns[self._options.store] = result
         runner, sweep, self._runner = self._runner, None, None

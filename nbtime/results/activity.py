@@ -4,19 +4,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtime.results.allocations import Frame
-from nbtime.results.operators import Phase, RowKey, row_key
+from nbtime.results.operators import InTreeRow, Phase
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Placed:
+class _Placed(InTreeRow):
     model: str | None
     module: str | None
     phase: Phase
     in_region: bool = False
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from nbtime import units
 from nbtime.results.base import Record, Result
 from nbtime.results.columns import ALLOCATION
-from nbtime.results.operators import Phase, RowKey, row_key
+from nbtime.results.operators import InTreeRow, Phase
 
 #: What memory is used for. A storage with several uses has the first of them.
 Role = Literal[
@@ -32,7 +32,7 @@ class Frame:
 
 
 @dataclass(slots=True)
-class Site:
+class Site(InTreeRow):
     """One stack within one module, with totals that stay right past the log's limit."""
 
     #: The innermost frame comes last.
@@ -44,10 +44,6 @@ class Site:
     nbytes: int = 0
     kept_bytes: int = 0
     in_region: bool = False
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
     @property
     def line(self) -> Frame | None:
@@ -119,17 +115,13 @@ class Pass:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saver:
+class Saver(InTreeRow):
     """The most that one row of a tree kept for backward at a time, by itself."""
 
     model: str | None
     module: str | None
     in_region: bool
     nbytes: int
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
 
 @dataclass(kw_only=True, repr=False)

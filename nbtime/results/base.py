@@ -139,3 +139,20 @@ class Grid(Result):
         from nbtime.notebook.display import show
 
         show(self)
+
+
+_latest: Result | None = None
+
+
+def set_last(result: Result) -> None:
+    global _latest
+    _latest = result
+
+
+def last() -> Result | None:
+    """The latest magic's result, or None before the first.
+
+    A function's result lands here too when it cannot be returned: after a failed save, an
+    interrupt, or an error in one variant of a sweep.
+    """
+    return _latest

@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from nbtime import units
 from nbtime.errors import UsageError
@@ -31,8 +31,14 @@ def row_key(model: str | None, path: str | None, is_region: bool) -> RowKey:
     return (None, model) if is_region and path is None else (model, path)
 
 
+class InTreeRow:
+    @property
+    def row_key(self: Any) -> RowKey:
+        return row_key(self.model, self.module, self.in_region)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Operator:
+class Operator(InTreeRow):
     """The calls of one operator with one signature, per run of the code."""
 
     op: str
@@ -56,10 +62,6 @@ class Operator:
     bytes: int | float | None = None
     device: str | None = None
     ceiling: Ceiling | None = None
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
     @property
     def flops_per_s(self) -> float | None:

@@ -5,7 +5,7 @@ import sys
 
 from pytest import approx
 
-from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.point import Status
 from nbtime.notebook.widgets.progress import StatusLine
 from tests.shell import Publisher
 from tests.zoo import MS

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from nbtime import units
-from nbtime.capture.core.tensor_info import dtype_name
+from nbtime.capture.core.objects import dtype_name
 from nbtime.errors import UsageError
 from nbtime.notes import Note
 from nbtime.results.base import Value

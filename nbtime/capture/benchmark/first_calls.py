@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.point import PointRun, Status
 from nbtime.capture.benchmark.sampling.work_log import WorkLog
-from nbtime.capture.benchmark.status import Status
 from nbtime.capture.benchmark.values import same_values
 from nbtime.capture.benchmark.variant import VariantRun
-from nbtime.capture.core import devices, objects, tensor_info
+from nbtime.capture.core import devices, objects
 from nbtime.capture.hooks import torch_events
 from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError
@@ -109,7 +108,7 @@ class FirstCalls:
         if variant.used.add(found):
             variant.used.wait()
             end = session.now()
-        variant.first_call, variant.outputs = end - start, tensor_info.describe(outputs)
+        variant.first_call, variant.outputs = end - start, objects.describe(outputs)
         graphs, limits = private.compiler_counts()
         variant.compiled |= graphs > counts[0]
         if variant.compiled:  # Reading the code does not find what a library compiles.

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtime.analysis import levels
 from nbtime.capture.benchmark import profiling
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.core import devices, scratch, session
@@ -14,6 +14,7 @@ from nbtime.capture.distributed.coordinator import Coordinator
 from nbtime.errors import UsageError
 from nbtime.options import Options
 from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog, Storage, changes
 from nbtime.results.base import Point
 from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
 from nbtime.stats import capacity
@@ -87,7 +88,7 @@ class ExtraSizes:
             return None
         if not (timing and (log := timing.allocations)):
             return None
-        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
+        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels_of(log)}
         self.sweep.further.append(SweepCell(point=point, variant=variant, **memory))
         return float(timing.median)
 
@@ -114,3 +115,24 @@ def next_size(measured: Sequence[Measured], limit: int, room: int) -> int | None
     growth = GROWTH if is_exact else CAREFUL_GROWTH
     size = int(min(growth * latest, most)) // unit * unit
     return size if size > latest else None
+
+
+#: A place with more allocations keeps only its highest total.
+MAX_PER_PLACE = 1000
+
+
+def levels_of(log: AllocationLog) -> dict[str, list[int]]:
+    """For each place, the main device's total after each allocation there."""
+    found: dict[str, list[int]] = defaultdict(list)
+    total = 0
+    for item, comes in changes(log, log.devices[0].device):
+        total += item.nbytes if comes else -item.nbytes
+        if comes and isinstance(item, Storage):
+            site = log.sites[item.site]
+            found[f"{site.model} {site.module} {site.phase} {item.op}"].append(total)
+    if max(map(max, found.values()), default=0) != log.total_peak_bytes:
+        found["peak"] = [log.total_peak_bytes or 0]
+    return {
+        place: totals if len(totals) <= MAX_PER_PLACE else [max(totals)]
+        for place, totals in found.items()
+    }

@@ -7,16 +7,15 @@ import itertools
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from nbtime import units
 from nbtime.capture.benchmark.program import BoundVariant, Program
 from nbtime.capture.benchmark.sampling import resets
-from nbtime.capture.benchmark.status import Listener, Status
 from nbtime.capture.benchmark.variant import VariantRun
-from nbtime.capture.core import devices, environment, objects, tensor_info
+from nbtime.capture.core import devices, environment, objects
 from nbtime.capture.core.machine import Machine
 from nbtime.capture.core.session import Session
 from nbtime.capture.decorate import registry
@@ -30,6 +29,21 @@ from nbtime.errors import RankError, UsageError, add_hint
 from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.base import Value
+
+
+class Status(NamedTuple):
+    #: Such as "running the first call".
+    doing: str
+    #: While sampling: the finished rounds, and how many were asked for.
+    samples: int | None = None
+    wanted: int | None = None
+    #: An estimate if a count was asked for, and otherwise what remains of the budget.
+    left_s: float | None = None
+
+
+#: Called only outside timed spans, and with the session's clock stopped.
+Listener = Callable[[Status], None]
+
 
 _Result = TypeVar("_Result")
 _CUDA_GRAPH = Note(
@@ -199,7 +213,7 @@ class PointRun:
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
         owners = tuple(f"{name}." for name, _ in (*reach.modules, *reach.training_state))
         held = [(name, tensor) for name, tensor in reach.tensors if not name.startswith(owners)]
-        variant.inputs = tensor_info.describe(named or held[:3])
+        variant.inputs = objects.describe(named or held[:3])
         if not self.guard:  # The code may be about to free these.
             reach.found, reach.tensors = {}, []
         return variant

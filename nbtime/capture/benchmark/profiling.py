@@ -13,8 +13,7 @@ import torch
 
 from nbtime import units
 from nbtime.capture.benchmark.first_calls import FirstCalls
-from nbtime.capture.benchmark.point import PointRun
-from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.point import PointRun, Status
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.core import devices, environment, objects
 from nbtime.capture.core.session import Session

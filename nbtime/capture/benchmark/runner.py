@@ -17,9 +17,8 @@ from nbtime.capture.benchmark import axes as axes_module
 from nbtime.capture.benchmark import fitting, profiling
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.benchmark.collector import Collector
-from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.point import Listener, PointRun
 from nbtime.capture.benchmark.program import Program
-from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.core import devices, environment, session
 from nbtime.capture.distributed import coordinator, peers

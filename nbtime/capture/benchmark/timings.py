@@ -6,7 +6,8 @@ from statistics import fmean, median
 from typing import Any
 
 from nbtime import units
-from nbtime.analysis import diagnosis, levels, operator_notes
+from nbtime.analysis import diagnosis, operator_notes
+from nbtime.capture.benchmark import fitting
 from nbtime.capture.benchmark.collector import Collector, copy_profile
 from nbtime.capture.benchmark.first_calls import FirstCalls
 from nbtime.capture.benchmark.point import PointRun
@@ -143,7 +144,7 @@ def _move_profiles_to_sweep(sweep: Sweep, cell: SweepCell, timing: Timing) -> No
         cell.peak_bytes, cell.total_peak_bytes = log.peak_bytes, log.total_peak_bytes
         cell.logged_uncompiled = Code.RAN_UNCOMPILED in map(code_of, log.notes)
         if sweep.fit_bytes is not None:
-            cell.levels = levels.of(log)
+            cell.levels = fitting.levels_of(log)
         if log.total_peak_bytes == max(c.total_peak_bytes or 0 for c in [*sweep.cells, cell]):
             place = grid.describe(where if sweep.variants[1:] else cell.point or where)
             text = f"This is the log with the sweep's highest peak: {place}."

@@ -12,10 +12,9 @@ import torch
 from nbtime.analysis import diagnosis, operator_notes
 from nbtime.capture.benchmark.collector import Collector, copy_profile
 from nbtime.capture.benchmark.first_calls import FirstCalls, devices_of
-from nbtime.capture.benchmark.point import PointRun
+from nbtime.capture.benchmark.point import PointRun, Status
 from nbtime.capture.benchmark.profiling import ProfilerRuns
 from nbtime.capture.benchmark.sampling.runs import Run, TracedSampler, UntracedSampler, sample_runs
-from nbtime.capture.benchmark.status import Status
 from nbtime.capture.benchmark.variant import VariantRun, call_notes
 from nbtime.capture.compiled.compiled_tracer import CompiledTracer
 from nbtime.capture.core import objects

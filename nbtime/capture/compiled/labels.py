@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from nbtime.analysis.fusion import Sharing
+from nbtime.analysis.folding import Sharing
 from nbtime.capture.compiled.placement import full_name
 from nbtime.capture.tracing.nodes import TreeNode
 from nbtime.results.tree import ModuleTree, Row, RowKey

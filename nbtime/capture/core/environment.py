@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from nbtime.capture.core import devices
-from nbtime.capture.core.tensor_info import dtype_name
+from nbtime.capture.core.objects import dtype_name
 from nbtime.results.base import Value
 from nbtime.version import __version__
 

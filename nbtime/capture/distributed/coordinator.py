@@ -315,7 +315,7 @@ def _device_for(group: Any, used: devices.Devices) -> torch.device | None:
     return next((device for device in choices if device and device.type in backends), None)
 
 
-def check(group: object) -> None:
+def check_group(group: object) -> None:
     if group is None:
         return
     if not peers.is_distributed():
@@ -338,7 +338,7 @@ def check(group: object) -> None:
 @contextlib.contextmanager
 def refusing_together(group: object) -> Iterator[None]:
     """Wraps the checks of a request. If one fails, the group's other ranks raise on starting."""
-    check(group)
+    check_group(group)
     try:
         yield
     except Exception as error:

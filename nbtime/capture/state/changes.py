@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state import adoption, ownership, unrestored
+from nbtime.capture.state.reach import Reach, Scope
 from nbtime.capture.state.records import python_objects, randomness, settings, tensors
 from nbtime.capture.state.records.memory import Memory
 from nbtime.capture.state.records.python_objects import Attributes, Record, State
@@ -129,3 +130,33 @@ def _size(values: list[Any]) -> Size:
             elements += value.size
     nodes = itertools.islice(autograd_graph.nodes(roots), 10 * _MAX_OBJECTS)
     return Size(elements=elements, nodes=len(list(nodes)))
+
+
+#: For each variable and each name in it: types, shapes and plain values, but no tensor's numbers.
+Outline = dict[tuple[str, str], object]
+
+
+def outline_of(variables: Mapping[str, Any]) -> Outline:
+    found = Reach([Scope(variables)]).found.values()
+    return {
+        (one.root, one.name): _description(one.value)
+        for one in found
+        if one.name and not one.name.endswith(".grad") and not is_a(one.value, type)
+    }
+
+
+def _description(value: Any) -> object:
+    if is_a(value, torch.Tensor):
+        shape = None if torch.nn.parameter.is_lazy(value) else objects.shape_of(value)
+        return shape, value.dtype, value.device, value.requires_grad
+    container = python_objects.of_container(value)
+    parts = [*objects.attributes(value).values(), *(container.saved if container else ())]
+    return type(value), hash(tuple(p if type(p) in objects.PLAIN else None for p in parts))
+
+
+def outline_differences(before: Outline, after: Outline) -> list[str]:
+    changed: dict[str, dict[str, None]] = {}
+    for root, name in {**before, **after}:
+        if before.get((root, name)) != after.get((root, name)):
+            changed.setdefault(root, {})[name] = None
+    return unrestored.summary_of(changed)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from nbtime.capture.core import tensor_info
+from nbtime.capture.core import objects
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks.patches import Call
 from nbtime.capture.torch_private import private
@@ -145,7 +145,7 @@ class ThreadClock:
         wants_output = self.describes_outputs and counter.stage != BACKWARD
         # Under torch.jit.trace, reading a shape would add to the graph.
         if node and node.output is None and wants_output and not private.is_script_tracing():
-            node.output = tensor_info.output_label(value)
+            node.output = objects.output_label(value)
         counter.is_ready = True
         return value
 

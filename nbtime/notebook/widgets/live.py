@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from nbtime import units
+from nbtime.capture.benchmark.point import Status
 from nbtime.capture.benchmark.runner import Runner
-from nbtime.capture.benchmark.status import Status
 from nbtime.capture.core import session
 from nbtime.capture.core.environment import Modes
-from nbtime.capture.state import outline
+from nbtime.capture.state import changes
 from nbtime.notebook import host
 from nbtime.notebook.widgets.progress import StatusLine, describe
 from nbtime.results import grid
@@ -38,7 +38,7 @@ class LiveSweep:
         self._modes = Modes()
         self._asked_for: list[Point] = []
         runner.program.pin(runner.reads - set(runner.result.axes))
-        self._outline = outline.of(runner.program.pinned())
+        self._outline = changes.outline_of(runner.program.pinned())
 
     def next_size(self) -> float | None:
         return self._runner.next_size()
@@ -77,7 +77,7 @@ class LiveSweep:
         announce("Waiting for the running cell …")
         with host.between_cells(), self._modes.entered():
             variables = self._runner.program.pinned()
-            if changed := outline.differences(self._outline, outline.of(variables)):
+            if changed := changes.outline_differences(self._outline, changes.outline_of(variables)):
                 self._runner.note_change(changed)
             try:
                 for number, point in enumerate(points, 1):
@@ -85,5 +85,5 @@ class LiveSweep:
                     announce(f"{words} …")
                     self._runner.measure([point], listener=_status_listener(words, announce))
             finally:
-                self._outline = outline.of(variables)
+                self._outline = changes.outline_of(variables)
                 self._runner.forget_errors()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtime import units
-from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.point import Status
 from nbtime.notebook import host
 from nbtime.notebook.output import Output
 from nbtime.render import html

@@ -6,8 +6,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.analysis import folding, headline, trimming
-from nbtime.analysis.folding import Branch
-from nbtime.analysis.fusion import Sharing
+from nbtime.analysis.folding import Branch, Sharing
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, Tree, TreeLine, View

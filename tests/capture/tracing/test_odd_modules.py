@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.core import objects, tensor_info
+from nbtime.capture.core import objects
 from tests.capture.tracing.trees import column, decorated, traced
 from tests.zoo import Calls, Layer, rows
 
@@ -160,4 +160,4 @@ def test_an_outputs_modules_and_caches_are_not_its_shape():
         "[0]",
         "[3].layers[0].keys",
     ]
-    assert [tensor_info.output_label(value) for value in ((X, cache), cache)] == ["2", "3"]
+    assert [objects.output_label(value) for value in ((X, cache), cache)] == ["2", "3"]

@@ -8,8 +8,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from nbtime.capture.benchmark.point import PointRun
-from nbtime.capture.benchmark.status import Status
+from nbtime.capture.benchmark.point import PointRun, Status
 from nbtime.capture.benchmark.variant import VariantRun
 from nbtime.capture.core import machine
 from nbtime.capture.distributed.coordinator import RestartSampling

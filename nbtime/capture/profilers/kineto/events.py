@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from nbtime.capture.core import devices, tensor_info
+from nbtime.capture.core import devices, objects
 from nbtime.capture.core.session import Undo
 from nbtime.capture.profilers.operators import flops
 from nbtime.capture.torch_private import private, private_profiler
@@ -181,7 +181,7 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
             return tuple(plain(item, seen) for item in value)
         if not hasattr(value, "sizes"):
             return value
-        dtype = None if value.dtype is None else tensor_info.dtype_name(value.dtype)
+        dtype = None if value.dtype is None else objects.dtype_name(value.dtype)
         layout, address = str(value.layout).removeprefix("torch."), value.impl_ptr
         sizes, strides = tuple(value.sizes), tuple(value.strides)
         operand = Operand(sizes, strides, dtype, layout, str(value.device), address in seen)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nbtime import units
-from nbtime.capture.core import tensor_info
+from nbtime.capture.core import objects
 from nbtime.capture.core.session import Session, Undo
 from nbtime.capture.core.storages import is_dense, storages_of
 from nbtime.capture.profilers.base import Profiler
@@ -29,7 +29,7 @@ from nbtime.results.allocations import AllocationLog, Saver, Site, Storage
 MAX_ENTRIES = 1_000_000
 #: What an operator's results can be: never new, new or an argument's, and so on.
 _NEVER_NEW, _MAYBE_NEW, _MAYBE_RESIZED, _ADOPTED = range(4)
-_dtype_name = functools.cache(tensor_info.dtype_name)
+_dtype_name = functools.cache(objects.dtype_name)
 
 
 @functools.cache
