@@ -7,16 +7,15 @@ import itertools
 import traceback
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from nbtime import units
 from nbtime.capture.benchmark.program import BoundVariant, Program
 from nbtime.capture.benchmark.sampling import resets
-from nbtime.capture.benchmark.status import Listener, Status
 from nbtime.capture.benchmark.variant import VariantRun
-from nbtime.capture.core import devices, environment, objects, tensor_info
+from nbtime.capture.core import devices, environment, objects
 from nbtime.capture.core.machine import Machine
 from nbtime.capture.core.session import Session
 from nbtime.capture.decorate import registry
@@ -30,6 +29,21 @@ from nbtime.errors import RankError, UsageError, add_hint
 from nbtime.notes import Code, Note
 from nbtime.options import Options
 from nbtime.results.base import Value
+
+
+class Status(NamedTuple):
+    #: Such as "running the first call".
+    doing: str
+    #: While sampling: the finished rounds, and how many were asked for.
+    samples: int | None = None
+    wanted: int | None = None
+    #: An estimate if a count was asked for, and otherwise what remains of the budget.
+    left_s: float | None = None
+
+
+#: Called only outside timed spans, and with the session's clock stopped.
+Listener = Callable[[Status], None]
+
 
 _Result = TypeVar("_Result")
 _CUDA_GRAPH = Note(
@@ -56,7 +70,7 @@ class PointRun:
         listener: Listener | None = None,
     ) -> None:
         self.session, self.program, self.options = session, program, options
-        self.coordinator, self._listener = coordinator, listener
+        self.coordinator, self.listener = coordinator, listener
         self.report(Status("setting up"))
         self.reads: set[str] = set()
         self.variants: list[VariantRun] = []
@@ -68,13 +82,9 @@ class PointRun:
         #: None with `once`, which restores nothing.
         self.guard: StateGuard | None = None
         if not options.once:
+            names, on_copy = program.namespace, self._report_copying
             self.guard = StateGuard(
-                session,
-                self.used,
-                self.threads,
-                program.namespace,
-                registry.checkpoint,
-                self._report_copying,
+                session, self.used, self.threads, names, registry.checkpoint, on_copy
             )
         with coordinator.finding_peers(session.undo):
             bound = self._set_up(point)
@@ -99,15 +109,11 @@ class PointRun:
             variant.close()
         self.program, self.guard, self.interrupt = Program(), None, None
 
-    @property
-    def has_listener(self) -> bool:
-        return self._listener is not None
-
     def report(self, status: Status) -> None:
         """Notify the listener, only between timed spans. Its time is not part of the budget."""
-        if self._listener:
+        if self.listener:
             with self.session.pause():
-                self._listener(status)
+                self.listener(status)
 
     def _report_copying(self, nbytes: int) -> None:
         self.report(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
@@ -193,8 +199,7 @@ class PointRun:
                 variant.exit = SystemExit(ending.code)
                 return None
 
-        until_exit = dataclasses.replace(code, call=call)
-        variant = VariantRun(until_exit, reach, used, call)
+        variant = VariantRun(dataclasses.replace(code, call=call), reach, used, call)
         reached = (one.value for one in reach.found.values())
         found = {value.device for value in reached if objects.is_a(value, torch.Tensor)}
         found |= devices.mentioned(reach.words)
@@ -208,7 +213,7 @@ class PointRun:
         named = [(name, tensor) for name, tensor in reach.tensors if name.isidentifier()]
         owners = tuple(f"{name}." for name, _ in (*reach.modules, *reach.training_state))
         held = [(name, tensor) for name, tensor in reach.tensors if not name.startswith(owners)]
-        variant.inputs = tensor_info.describe(named or held[:3])
+        variant.inputs = objects.describe(named or held[:3])
         if not self.guard:  # The code may be about to free these.
             reach.found, reach.tensors = {}, []
         return variant
@@ -323,9 +328,8 @@ class PointRun:
         if self.coordinator.any(do_differ):
             if has_finished := work.passes_have_changed():
                 self.guard.adopt_records(work.used_up())
-            self._reset_everything(
-                variant, has_finished or work.has_slowed(variant.first_call, later)
-            )
+            hides_new_files = has_finished or work.has_slowed(variant.first_call, later)
+            self._reset_everything(variant, hides_new_files)
             raise RestartSampling
 
     def _reset_everything(self, variant: VariantRun, hides_new_files: bool) -> None:
@@ -356,9 +360,8 @@ class PointRun:
         except UsageError:
             raise
         except Exception as error:
-            if self.interrupt:  # None of the user's code has run since.
-                raise
-            if self.coordinator.aborts_point:
+            # After an interrupt none of the user's code runs, so the error is not the variant's.
+            if self.interrupt or self.coordinator.aborts_point:
                 raise
             if variant.has_made_first_call and not isinstance(error, RankError):
                 add_hint(
