@@ -1,8 +1,10 @@
 """Loads a saved result, and adds the current release's diagnoses."""
 
+from pathlib import Path
+
 from nbtime.analysis import diagnosis
 from nbtime.errors import UsageError
-from nbtime.results import stored
+from nbtime.results import stored, sweep_csv
 from nbtime.results.base import PathLike, Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.note_merger import NoteMerger
@@ -12,11 +14,13 @@ from nbtime.results.tree_sweep import TreeSweep
 
 
 def load(path: PathLike) -> Result:
-    """Open a result saved as JSON. The file is only read as data; no code in it runs.
+    """Open a result saved as .json, or a sweep saved as .csv. No code in the file runs.
 
     Args:
-        path: the .json file
+        path: the file; a spreadsheet may have saved the .csv again
     """
+    if Path(path).suffix.lower() in sweep_csv.SUFFIXES:
+        return sweep_csv.read(path)
     result = stored.read(path)
     if isinstance(result, Comparison):
         _check_keys(result, path)

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from nbtime import units
 from nbtime.analysis.folding import change_levels
+from nbtime.analysis.gathering import straggler_text
 from nbtime.errors import UsageError
+from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
 from nbtime.render.views.blocks import Selection
 from nbtime.results import slices
-from nbtime.results.base import PathLike, Result
+from nbtime.results.base import Grid, PathLike, Result
 from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
-from nbtime.results.tree_sweep import TreeSweep
+from nbtime.results.tree_sweep import TreeSweep, worst_first
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,12 +47,17 @@ def _unit(unit: object) -> str:
     return name
 
 
-def _columns(columns: object) -> tuple[str, ...]:
-    is_list = isinstance(columns, Iterable) and not isinstance(columns, str)
-    names = tuple(columns) if is_list and isinstance(columns, Iterable) else (columns,)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise UsageError(f"columns must be a list of one or more names, not {columns!r}.")
-    return tuple(dict.fromkeys(map(str, names)))
+def _texts(name: str, given: object, noun: str) -> tuple[str, ...]:
+    """One text, or a list of them."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    texts = tuple(given) if is_list and isinstance(given, Iterable) else (given,)
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{name} must be a list of one or more {noun}, not {given!r}.")
+    return tuple(map(str, texts))
+
+
+def _names(name: str, given: object) -> tuple[str, ...]:
+    return () if given is None else tuple(dict.fromkeys(_texts(name, given, "names")))
 
 
 def _to_depth(result: Result, depth: int) -> Result:
@@ -71,35 +78,56 @@ def _to_depth(result: Result, depth: int) -> Result:
     raise UsageError(f"depth is for module trees; this is a {type(result).__name__}.")
 
 
+def _part_of(sweep: Sweep | TreeSweep, choice: slices.Choice) -> Sweep | TreeSweep:
+    part = slices.chosen(sweep, choice)
+    if sweep.rank_axis and part.variants != sweep.variants:
+        slow = (finding for finding in worst_first(sweep) if finding.variant in part.variants)
+        named = [Note(Code.STRAGGLER, straggler_text(sweep, finding)) for finding in slow]
+        part.notes = [*named, *(n for n in part.notes if code_of(n) is not Code.STRAGGLER)]
+    return part
+
+
 def _within(result: Result, where: object) -> Result:
     match result:
-        case Sweep():
-            return slices.narrowed(result, slices.point_of(result, where))
-        case TreeSweep():
-            return slices.narrowed(result, slices.point_of(result, where))
+        case Sweep() | TreeSweep():
+            return _part_of(result, slices.choice_of(result, where))
         case Comparison(before=Sweep() as before, after=Sweep() as after):
-            point = slices.point_of(after, where)
-            rows = [row for row in result.rows if point.items() <= row.key.items()]
+            choice = slices.choice_of(after, where)
             return dataclasses.replace(
-                result, rows=rows, before=before, after=slices.narrowed(after, point)
+                result,
+                rows=[row for row in result.rows if slices.holds(choice, row.key)],
+                before=slices.chosen(before, slices.shared_with(before, choice)),
+                after=slices.chosen(after, choice),
             )
-    raise UsageError(f"where chooses a slice of a sweep; this is a {type(result).__name__}.")
+    raise UsageError(f"where chooses a part of a sweep; this is a {type(result).__name__}.")
 
 
 def _chosen(
     result: Result,
     *,
-    kind: str | None,
+    kind: object,
     size: object,
     where: object,
     findings: bool,
     unit: object,
     depth: int | None,
+    xlabel: object,
+    ylabel: object,
+    scale: object,
     columns: object = None,
 ) -> tuple[Result, Selection]:
     """The part of the result that is asked for, and how to show it. The result is not changed."""
     if isinstance(findings, str):
         raise UsageError(f"findings must be True or False, not {findings!r}.")
+    if not (xlabel is None or isinstance(xlabel, str)):
+        raise UsageError(f"xlabel must be text, not {xlabel!r}.")
+    if scale not in (None, "log", "linear"):
+        raise UsageError(f"scale must be 'log' or 'linear', not {scale!r}.")
+    kinds = _names("kind", kind)
+    ylabels = () if ylabel is None else _texts("ylabel", ylabel, "texts")
+    if len(ylabels) > max(len(kinds), 1):
+        raise UsageError(f"ylabel has {len(ylabels)} texts; give at most one for each kind.")
+    swept = result.after if isinstance(result, Comparison) else result
     if where is not None and where != {}:
         result = _within(result, where)
     if depth is not None:
@@ -107,10 +135,17 @@ def _chosen(
         result = _to_depth(result, depth)
     return result, Selection(
         depth=depth,
-        kind=kind,
+        # A table has the times anyway, and adds the column of its kind.
+        kind=max(kinds, key=lambda name: name != "time", default=None),
+        kinds=kinds if len(kinds) > 1 else (),
+        scale=None if scale is None else str(scale),
+        log=None if scale is None else scale == "log",
+        xlabel=xlabel,
+        ylabels=ylabels,
+        all_variants=tuple(swept.variants) if isinstance(swept, Grid) else (),
         findings=bool(findings),
         unit=None if unit is None else _unit(unit),
-        columns=None if columns is None else _columns(columns),
+        columns=_names("columns", columns) or None,
         size=None if size is None else _size(size),
     )
 

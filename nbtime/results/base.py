@@ -46,43 +46,55 @@ class Result:
         self,
         ax: Axes | None = None,
         *,
-        kind: str | None = None,
+        kind: str | Sequence[str] | None = None,
         size: tuple[float, float] | None = None,
         where: Mapping[str, Any] | None = None,
         findings: bool = True,
         unit: str | None = None,
         depth: int | None = None,
+        xlabel: str | None = None,
+        ylabel: str | Sequence[str] | None = None,
+        scale: str | None = None,
     ) -> Figure:
         """Draw the result, into `ax` if given, and return the figure.
 
         Args:
             ax: the matplotlib Axes to draw into; without one, a figure is made
             kind: a sweep's is time, throughput, ratio or memory; a tree's is icicle, top or steps;
-                lines and timeline draw those parts of a result, and roofline its operators
+                lines and timeline draw those parts of a result, and roofline its operators;
+                a list, such as ["time", "memory"], gives panels side by side
             size: the figure's width and height in inches
-            where: the slice of a sweep to show, such as {"heads": 4}
-            findings: whether fitted exponents, cliffs and crossovers are marked
+            where: the part of a sweep to show, such as {"heads": 4, "variant": ["a", "b"]};
+                ratios are to the first variant that is shown
+            findings: whether growth rates, sudden jumps and lead changes are marked
             unit: s, ms, us or ns, for all times
-            depth: show so many levels below each model
+            depth: how many levels of submodules to show
+            xlabel: your own title for a figure's x axis, as plain text
+            ylabel: the same for y; with several kinds, a list
+            scale: "log" or "linear", for both axes of a figure with lines
         """
         from nbtime.render import result_methods
 
         return result_methods.plot(
-            self, ax, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth
-        )
+            self, ax, kind=kind, size=size, where=where, findings=findings, unit=unit, depth=depth,
+            xlabel=xlabel, ylabel=ylabel, scale=scale,
+        )  # fmt: skip
 
     def save(
         self,
         path: PathLike,
         *,
         caption: bool = True,
-        kind: str | None = None,
+        kind: str | Sequence[str] | None = None,
         size: tuple[float, float] | None = None,
         where: Mapping[str, Any] | None = None,
         findings: bool = True,
         columns: Sequence[str] | None = None,
         unit: str | None = None,
         depth: int | None = None,
+        xlabel: str | None = None,
+        ylabel: str | Sequence[str] | None = None,
+        scale: str | None = None,
     ) -> None:
         """Write a .png, .svg, .pdf, .csv, .md, .tex, .html or .json file.
 
@@ -91,17 +103,21 @@ class Result:
             caption: whether the device and versions go under a figure or table
             kind: for a figure, as in `plot`
             size: a figure's width and height in inches
-            where: the slice of a sweep to show, such as {"heads": 4}
-            findings: whether fitted exponents, cliffs and crossovers are marked and listed
+            where: the part of a sweep to show, such as {"heads": 4, "variant": ["a", "b"]};
+                ratios are to the first variant that is shown
+            findings: whether growth rates, sudden jumps and lead changes are marked and listed
             columns: a table's columns, in order
             unit: s, ms, us or ns, for all the times of a figure or table
-            depth: show so many levels below each model
+            depth: how many levels of submodules to show
+            xlabel: your own title for a figure's x axis, as plain text
+            ylabel: the same for y; with several kinds, a list
+            scale: "log" or "linear", for both axes of a figure with lines
         """
         from nbtime.render import result_methods
 
         result_methods.save(
             self, path, caption, kind=kind, size=size, where=where, findings=findings, unit=unit,
-            depth=depth, columns=columns,
+            depth=depth, columns=columns, xlabel=xlabel, ylabel=ylabel, scale=scale,
         )  # fmt: skip
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ from nbtime.stats.verdicts import DRIFT_MARGIN, Ratio
 
 _READ = [column for column in TIMING.values() if column.when != "never"]
 _WORDS = [column.name for column in _READ if column.is_words and column.name != "variant"]
-_FIGURES = [column.name for column in _READ if not column.is_words]
+FIGURES = [column.name for column in _READ if not column.is_words]
 _TIMES = [column.name for column in _READ if column.unit == "time"]
 _COUNTS = [column.name for column in _READ if column.unit in ("number", "bytes")]
 _INTEGER = re.compile(r"[-+]?\d+")
@@ -31,7 +31,8 @@ _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 #: 2.10 or 007: as a number it would lose a digit, which a version or a code needs.
 _PADDED = re.compile(r"\d+\.\d*[1-9]0+|0\d+")
 #: What pandas and R call the column of row numbers.
-_INDEX = re.compile(r"(Unnamed: \d+)?")
+INDEX = re.compile(r"(Unnamed: \d+)?")
+_AMBIGUOUS = "which can be read in two ways; write numbers like 1024 or 0.5"
 _BOOLEANS = {"true": True, "false": False}
 #: A spreadsheet may save figures with three digits.
 _ROUNDING = 1.01
@@ -145,7 +146,7 @@ def _in_seconds(row: _Row) -> None:
             return
 
 
-def _check_header(names: Iterable[object]) -> None:
+def check_header(names: Iterable[object]) -> None:
     named = list(filter(None, map(_column_name, names)))
     for name in named:
         if named.count(name) > 1:
@@ -187,12 +188,14 @@ def _parsed(value: Value) -> Value:
 
 def _figures(row: _Row, axes: Sequence[str]) -> dict[str, float]:
     figures: dict[str, float] = {}
-    for name in _FIGURES:
+    for name in FIGURES:
         column = free_name(name, axes)
         value = row.values.get(column)
         if value is None or str(value).lower() == "nan":
             continue
         figure = _parsed(value)
+        if isinstance(figure, str) and _WITH_SEPARATOR.fullmatch(figure):
+            raise row.refusal(column, _AMBIGUOUS)
         if not (units.is_number(figure) and figure >= 0):
             raise row.refusal(column, "not a number of 0 or more, such as 0.0012")
         if name in _COUNTS and figure != int(figure):
@@ -219,8 +222,7 @@ def _refuse_ambiguous_numbers(texts: Mapping[str, _Row], column: str, is_own: bo
         if as_thousands == sorted(as_thousands) and as_written != sorted(as_written):
             unclear += dotted
     if unclear:
-        problem = "which can be read in two ways; write numbers like 1024 or 0.5"
-        raise texts[unclear[0]].refusal(column, problem)
+        raise texts[unclear[0]].refusal(column, _AMBIGUOUS)
 
 
 def _labels(rows: Sequence[_Row], column: str, notes: list[str], is_own: bool) -> list[Value]:
@@ -243,7 +245,9 @@ def _labels(rows: Sequence[_Row], column: str, notes: list[str], is_own: bool) -
         if not words:
             return labels
         cause, why = words[0], "is not a plain number"
-    text = f"{column} holds labels, not sizes: {cause!r} in row {texts[cause].number} {why}."
+    text = (
+        f"{column} was read as text, not as numbers: {cause!r} in row {texts[cause].number} {why}."
+    )
     notes.append(Note(Code.READ_AS_LABELS, text))
     return labels
 
@@ -265,8 +269,8 @@ def _axis_names(rows: Sequence[_Row], x: str | None) -> list[str]:
     own = _own_axes(header) or []
     names = [x] if x else []
     for name in header:
-        is_measured = name in ("variant", "error", "verdict", *_FIGURES) and name not in own
-        if name == x or is_measured or _INDEX.fullmatch(name):
+        is_measured = name in ("variant", "error", "verdict", *FIGURES) and name not in own
+        if name == x or is_measured or INDEX.fullmatch(name):
             continue
         is_complete = all(row.values.get(name) is not None for row in rows)
         if is_complete and (name in own or distinct([*names, name]) > distinct(names)):
@@ -295,34 +299,34 @@ def _spelling_notes(entries: Sequence[RecordEntry], rows: Sequence[_Row]) -> Ite
 
 def _left_out_notes(rows: Sequence[_Row], axes: Sequence[str]) -> Iterator[Note]:
     """A note on columns that vary but are no axis, since they may separate experiments."""
-    kept = {"variant", *_WORDS, *_FIGURES}
+    kept = {"variant", *_WORDS, *FIGURES}
     left_out = [
         repr(name)
         for name in rows[0].values
-        if not (name in axes or name.rstrip("_") in kept or _INDEX.fullmatch(name))
+        if not (name in axes or name.rstrip("_") in kept or INDEX.fullmatch(name))
         if len({row.values.get(name) for row in rows} - {None}) > 1
     ]
     if left_out:
         yield Note(
             Code.COLUMNS_LEFT_OUT,
-            f"Columns that vary and are left out: {units.listing(left_out)}. A column is an axis "
-            "only where the rows cannot be told apart without it.",
+            f"These columns vary, and are left out: {units.listing(left_out)}. A column becomes "
+            "an axis only if it is needed to tell rows apart.",
         )
 
 
 def read(
-    records: Iterable[Mapping[str, Any]], x: str | None
+    records: Iterable[Mapping[str, Any]], x: str | None, first_row: int = 1
 ) -> tuple[list[RecordEntry], list[str]]:
     """The rows as entries whose points start with `x`, and notes on how they were read.
 
-    Messages count rows from 1, after any header.
+    Messages count rows from `first_row`.
     """
-    _check_header(getattr(records, "fieldnames", None) or ())
+    check_header(getattr(records, "fieldnames", None) or ())
     if to_dict := getattr(records, "to_dict", None):
         records = to_dict("records")
-    rows = [row for number, raw in enumerate(records, 1) if (row := _row(raw, number, x))]
+    rows = [row for number, raw in enumerate(records, first_row) if (row := _row(raw, number, x))]
     if not rows:
-        raise UsageError("from_records needs at least one row.")
+        raise UsageError("There are no rows with data.")
     axes, is_own = _axis_names(rows, x), _own_axes(list(rows[0].values)) is not None
     entries = [
         RecordEntry({}, _text(r.required("variant")), _figures(r, axes), _words(r)) for r in rows

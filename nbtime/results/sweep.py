@@ -100,7 +100,7 @@ class Sweep(Grid):
             rows: dicts, or a pandas DataFrame
             x: the column of the first axis; None for variants with no axis
         """
-        return _from_entries(*records.read(rows, x))
+        return from_entries(*records.read(rows, x))
 
     @property
     def findings(self) -> list[Finding]:
@@ -214,14 +214,14 @@ def findings_at(sweep: Sweep, where: Point) -> Iterator[Finding]:
         yield dataclasses.replace(finding, where=dict(where))
 
 
-def _from_entries(entries: list[records.RecordEntry], notes: list[str]) -> Sweep:
+def from_entries(entries: list[records.RecordEntry], notes: list[str]) -> Sweep:
     cells = list(map(_reported_cell, entries))
     axes = {name: list(dict.fromkeys(c.point[name] for c in cells)) for name in cells[0].point}
     x = next(iter(axes), None)
     if x is not None and grid.is_numeric(axes[x]):
         axes[x].sort()
     variants = list(dict.fromkeys(cell.variant for cell in cells))
-    _drop_stale_ratios(cells, variants[0])
+    cells = list(_without_stale_ratios(cells, variants[0]))
     return Sweep(axes=axes, variants=variants, cells=cells, notes=notes)
 
 
@@ -248,7 +248,12 @@ def _reported_cell(entry: records.RecordEntry) -> SweepCell:
     return cell
 
 
-def _drop_stale_ratios(cells: list[SweepCell], first: str) -> None:
+def without_given_ratio(cell: SweepCell) -> SweepCell:
+    columns = {name: value for name, value in cell.columns.items() if name not in _RATIO_COLUMNS}
+    return dataclasses.replace(cell, columns=columns)
+
+
+def _without_stale_ratios(cells: list[SweepCell], first: str) -> Iterator[SweepCell]:
     """Keep a given ratio only where it is to the first variant, and the times still bear it out."""
     without_ratio: dict[object, list[SweepCell]] = defaultdict(list)
     for cell in cells:
@@ -257,8 +262,7 @@ def _drop_stale_ratios(cells: list[SweepCell], first: str) -> None:
     for cell in cells:
         baselines = without_ratio[grid.key(cell.point)]
         has_baseline = [baseline.variant for baseline in baselines] == [first]
-        if not (has_baseline and _bears_out(cell, baselines[0])):
-            cell.columns = {k: v for k, v in cell.columns.items() if k not in _RATIO_COLUMNS}
+        yield cell if has_baseline and _bears_out(cell, baselines[0]) else without_given_ratio(cell)
 
 
 def _bears_out(cell: SweepCell, baseline: SweepCell) -> bool:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import nbtime
 from nbtime.render.export.targets import SUFFIXES
-from nbtime.render.views.blocks import PALETTE
+from nbtime.render.plots.chart import SERIES_COLOURS
 from tests import samples
 from tests.tables import every_kind
 
@@ -105,8 +105,8 @@ def test_the_sweep_plot_shows_what_it_found(results):
     ax = results["Sweep"].plot().axes[0]
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
-    assert legend[-2:] == ["failed", "crossover"] or legend[-2:] == ["crossover", "failed"]
-    assert ax.lines[0].get_color() == PALETTE[0]
+    assert legend[-2:] == ["one overtakes another", "failed"]
+    assert ax.lines[0].get_color() == SERIES_COLOURS[0]
 
 
 def test_too_many_lines_become_panels():

@@ -86,12 +86,12 @@ def test_exponents_are_raised_and_findings_can_be_left_out():
     cliffs = sweep(lambda n, k, power: n**power * (9 if n > 2 else 1), slices=[1])
     drawn = legibility.texts(cliffs.plot())
     base, power = next(pair for pair in itertools.pairwise(drawn) if pair[1].text == "2.00")
-    assert base.text == "n" and power.points < base.points
+    assert base.text == "grows as n" and power.points < base.points
     assert power.box.x0 >= base.box.x1 and power.box.y0 > base.box.y0 + base.box.height / 4
-    assert {"cliff 18.0×", "cliff 36.0×"} <= {one.text for one in drawn}
+    assert {"jumps 18.0×", "jumps 36.0×"} <= {one.text for one in drawn}
     plain = cliffs.plot(findings=False)
     assert len(plain.axes[0].lines) == 2
-    assert not any("cliff" in text or text in ("2.00", "fitted range") for text in words(plain))
+    assert not any("jumps" in text or "grow" in text or text == "2.00" for text in words(plain))
 
 
 def test_a_unit_holds_for_every_time():
@@ -174,7 +174,7 @@ def test_a_screen_draws_only_what_differs_between_slices_and_leaves_nothing_behi
     first = shown.png(Selection({"k": 1}))
     with legibility.recording() as drawn:
         second = shown.png(chosen)
-    assert sorted(one.text for one in drawn) == ["1.00", "2.00", "k=2", "n", "n"]
+    assert sorted(one.text for one in drawn) == ["1.00", "2.00", *["grows as n"] * 2, "k=2"]
     assert second == screen.png(result, chosen) != first
     assert second != shown.png(Selection({"k": 2}, at=8))
     assert Image.open(io.BytesIO(second)).width == 952

@@ -70,7 +70,7 @@ def check_sweep(sweep, height):
         names = [sweep.x, *filter(None, map(grid.describe, grid.slices(sweep)))]
         names += sweep.variants if len(sweep.variants) > 1 else []
         assert [name for name in names if not legibility.holds(drawn, name)] == []
-        cliffs = [one for one in drawn if re.match(r"(cliff\s|↑)\S+×", one.text)]
+        cliffs = [one for one in drawn if re.match(r"(jumps\s|↑)\S+×", one.text)]
         assert len(cliffs) == sum(finding.kind == "cliff" for finding in sweep.findings)
 
 

@@ -14,12 +14,13 @@ def _refuse_layout(selection: Selection, suffix: str) -> None:
 
     Those two accept each other's arguments, so that one set serves both.
     """
+    given: dict[str, object]
     given = {"size": selection.size, "columns": selection.columns, "unit": selection.unit}
+    given |= {"xlabel": selection.xlabel, "ylabel": selection.ylabels or None}
+    given |= {"scale": selection.scale, "A list of kinds": selection.kinds or None}
     for name, value in given.items():
         if value is not None:
-            raise UsageError(
-                f"{name} is for figures and tables; it cannot apply to a {suffix} file."
-            )
+            raise UsageError(f"{name} is for figures and tables; leave it out for a {suffix} file.")
 
 
 def save(result: Result, path: PathLike, selection: Selection, caption: bool = True) -> None:

@@ -10,7 +10,7 @@ from nbtime.render import text
 from nbtime.render.export.latex import latex_table
 from nbtime.render.tables import listings, tabulation
 from nbtime.render.views.blocks import Selection, Table, legend
-from nbtime.results.base import Record, Result
+from nbtime.results.base import Grid, Record, Result
 from nbtime.results.columns import TIME_UNITS, Column
 from nbtime.results.records import escaped, time_column
 from nbtime.results.sweep import Sweep
@@ -92,6 +92,8 @@ def content(result: Result, selection: Selection, caption: bool, suffix: str) ->
     if suffix == ".csv":
         return _csv(result, selection)
     table = tabulation.table_of(result, selection, caption)
+    if isinstance(result, Grid) and len(result.variants) == 1 < len(selection.all_variants):
+        table.title = ", ".join(filter(None, (result.variants[0], table.title)))
     if suffix == ".md":
         return _markdown(table)
     return latex_table.to_latex(table, selection.size[0] if selection.size else None)

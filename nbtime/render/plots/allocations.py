@@ -20,9 +20,9 @@ MAX_STEPS = 1500
 #: From the bottom up, the steady roles first; each with its colour and its hatch.
 _STYLES = {
     "parameters": (0, 3),
-    "buffers": (7, 5),
+    "buffers": (5, 5),
     "optimizer": (2, 4),
-    "inputs": (5, 6),
+    "inputs": (4, 6),
     "gradients": (1, 1),
     "activations": (3, 2),
 }
@@ -85,7 +85,7 @@ def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> Plot
             ax.fill_between(times, below, below + heights, step="post", **style)
             below = below + heights
             if heights.max() >= _VISIBLE * levels.sum(axis=1).max():
-                entries.append((Patch(**style), role if log.devices else "made by the code"))
+                entries.append((Patch(**style), role if log.devices else "allocated by the code"))
     peak = log.devices[0] if log.devices else log
     (dot,) = ax.plot(peak.peak_s, peak.peak_bytes, "o", color=chart.ink(ax), markersize=4)
     highest = peak.peak_bytes or 1
@@ -95,8 +95,8 @@ def draw_allocations(ax: Axes, log: AllocationLog, selection: Selection) -> Plot
     ticks.with_units(ax.yaxis, units.size, is_binary=True)
     line = Lettering.inside(ax).line
     return PlotArea(
-        "time while logging",
-        "alive" if device == "cpu" else f"alive on {device}",
+        "time in the profiled run",
+        "memory in use" if device == "cpu" else f"memory in use on {device}",
         [*entries, (dot, f"peak {units.size(peak.peak_bytes)}")],
         HEIGHT_LINES * line,
         LEAST_LINES * line,

@@ -13,8 +13,11 @@ from matplotlib.patches import Patch
 from nbtime import units
 from nbtime.render.plots.layout.lettering import PLAIN as PLAIN
 from nbtime.render.plots.layout.lettering import Lettering, extent
-from nbtime.render.views.blocks import OTHER, PALETTE
+from nbtime.render.views.blocks import BACKWARD, FORWARD, OTHER, Selection
 
+#: For variants, module types and whatever else has no colour of its own. Blue and orange mean
+#: forward and backward, and green and red are verdicts. All read on white and on black.
+SERIES_COLOURS = ("#9061d9", "#96901e", "#aa3366", "#cc77bb", "#447733", "#884499", "#ff5577")
 MARKERS = "osD^vPX*<>"
 DASHES: tuple[Any, ...] = (
     *("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))),
@@ -22,7 +25,8 @@ DASHES: tuple[Any, ...] = (
 )
 #: These tell filled areas apart in greyscale.
 HATCHES = ("", "/////", "...", "\\\\\\\\\\", "xxxx", "||||", "----")
-_PHASES = ("forward", "backward")
+#: Each with its colour and its hatch.
+_PHASES = {"forward": (FORWARD, 0), "backward": (BACKWARD, 1)}
 Entry = tuple[Artist, str]
 
 
@@ -55,18 +59,31 @@ class Plot:
     run: int = 1
     #: The same with ever fewer of its rows, for where there is no room for all.
     briefer: Sequence["Plot"] = ()
+    #: Whether x's title is the user's, to which nothing may be added.
+    has_given_x_title: bool = False
 
 
 def colours() -> Sequence[Any]:
     """The user's colour cycle if their style sets one, else a colour-blind-safe one."""
     cycle = matplotlib.rcParams["axes.prop_cycle"]
     is_default = cycle == matplotlib.rcParamsDefault["axes.prop_cycle"]
-    return PALETTE if is_default else cycle.by_key().get("color", PALETTE)
+    return SERIES_COLOURS if is_default else cycle.by_key().get("color", SERIES_COLOURS)
 
 
 def colour(number: int) -> Any:
     palette = colours()
     return palette[number % len(palette)]
+
+
+def every_variant(shown: Sequence[str], selection: Selection) -> list[str]:
+    """The variants with those left out. A variant's place here gives its colour and marker."""
+    return list(dict.fromkeys([*selection.all_variants, *shown]))
+
+
+def variant_names(shown: Sequence[str], selection: Selection) -> list[str]:
+    """The legend's text for each of `every_variant`: none for one left out, or the only one."""
+    every = every_variant(shown, selection)
+    return [name if name in shown and len(every) > 1 else "" for name in every]
 
 
 def ink(ax: Axes) -> Any:
@@ -86,8 +103,7 @@ def filled(ax: Axes, face: Any, pattern: int) -> dict[str, Any]:
 
 
 def phase(ax: Axes, name: str) -> dict[str, Any]:
-    number = _PHASES.index(name)
-    return filled(ax, colour(number), number)
+    return filled(ax, *_PHASES[name])
 
 
 def phase_entries(ax: Axes, forward: str = "forward") -> list[Entry]:
@@ -99,7 +115,9 @@ def not_a_module(ax: Axes) -> dict[str, Any]:
 
 
 def self_time(depth: int | None) -> str:
-    return "self time" + ("" if depth is None else f", down to depth {depth}")
+    if depth is None:
+        return "time, not counting submodules"
+    return f"time, with submodules below depth {depth} counted in their parents"
 
 
 def short(name: str, width: int = 36) -> str:

@@ -17,7 +17,7 @@ from nbtime.results.comparison import Change, Comparison, change_name
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
 
-_RATIO_TITLE = "time after, over time before"
+_RATIO_TITLE = "time after ÷ time before"
 
 
 def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> Curves:
@@ -26,9 +26,9 @@ def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> 
     for row in comparison.rows:
         point = frozenset((name, row.key.get(name)) for name in after.axes)
         changes[row.key.get("variant") if after.variants[1:] else after.variants[0], point] = row
-    panels = []
+    panels, every = [], chart.every_variant(after.variants, selection)
     for where in grid.slices(after, selection.where):
-        curves = [Curve(number) for number in range(len(after.variants))]
+        curves = [Curve(every.index(variant)) for variant in after.variants]
         for curve, variant in zip(curves, after.variants, strict=True):
             for value in after.axes[x]:
                 change = changes.get((variant, grid.key(where | {x: value})))
@@ -41,7 +41,7 @@ def ratio_curves(comparison: Comparison, after: Sweep, selection: Selection) -> 
         values=after.axes[x],
         y_title=_RATIO_TITLE,
         fmt=units.ratio,
-        series=after.variants if len(after.variants) > 1 else [""],
+        series=chart.variant_names(after.variants, selection),
         panels=panels,
         log=selection.log,
         level=(1.0, "no change"),

@@ -28,7 +28,7 @@ LOG_SPAN = 8
 _SYMBOL_SHARE = 0.1
 #: The least width that the lines themselves take.
 _LEAST_EM = 6
-#: In a narrower panel, an arrow stands for the word cliff.
+#: In a narrower panel, labels go without their words.
 _NARROW_EM = 24
 #: Lines with more points than this have markers on only some.
 _MAX_MARKERS = 24
@@ -97,9 +97,11 @@ class Curves:
     #: A line across all panels, with its name.
     level: tuple[float, str] | None = None
     #: What the exponents describe.
-    fitted: str = "fitted range"
+    fitted: str = "sizes used to estimate growth"
     #: So many panels in a row belong together.
     run: int = 1
+    #: The user's own title for x.
+    x_title: str | None = None
 
     def __post_init__(self) -> None:
         # At a single size, as at names, the points stand side by side and have no line.
@@ -119,7 +121,12 @@ class Curves:
                 self.draw(ax, panel)
             return frame
 
-        return Plot(draw, [panel.title for panel in self.panels], run=self.run)
+        return Plot(
+            draw,
+            [panel.title for panel in self.panels],
+            run=self.run,
+            has_given_x_title=self.x_title is not None,
+        )
 
     def _style(self, ax: Axes, series: int) -> dict[str, Any]:
         scale = Lettering.inside(ax).points / (12 if self._is_narrow else 10)
@@ -164,6 +171,7 @@ class Curves:
             finding.kind in ("slope", "fit") for finding in self._findings
         )
         title = f"{self.x} ({self._symbol})" if is_renamed else self.x
+        title = title if self.x_title is None else self.x_title
         widths = [labels.least_width(first, free) for free, _ in marks]
         least = gutter + max(_LEAST_EM * Lettering.inside(first).points, *widths)
         return PlotArea(title, self.y_title, self._entries(first), least_width=least, fit=fit)
@@ -214,9 +222,14 @@ class Curves:
         if "slope" in kinds:
             keys[self.fitted] = _HALO | {"linewidth": 0.6 * em}
         if "cliff" in kinds and self._is_narrow:
-            keys["cliff"] = {"marker": _ARROW, "linestyle": "", "fillstyle": "none", "mew": 0.6}
+            keys["sudden jump"] = {
+                "marker": _ARROW,
+                "linestyle": "",
+                "fillstyle": "none",
+                "mew": 0.6,
+            }
         if "crossover" in kinds:
-            keys["crossover"] = _RING | {"markersize": 0.8 * em}
+            keys["one overtakes another"] = _RING | {"markersize": 0.8 * em}
         if self.level and self.level[1]:
             keys[self.level[1]] = _LEVEL
         if any(finding.is_prediction and finding.value for finding in self._findings):
@@ -231,22 +244,17 @@ class Curves:
         """A panel's labels: those beside what they name, and those at the ends of the lines."""
         free, at_ends = [], []
         for curve in panel.curves:
-            marker = chart.MARKERS[curve.series % len(chart.MARKERS)] if self.series[1:] else ""
             for found in curve.findings:
-                label = Label("", (0.0, 0.0), chart.colour(curve.series), marker)
+                label = Label("", (0.0, 0.0), chart.colour(curve.series))
                 if found.kind == "slope":
                     last = max(curve.bands, key=self.places.__getitem__)
-                    spot, power = (
-                        (self.places[last], curve.bands[last][0]),
-                        exponent_text(found.value),
-                    )
-                    power = power.replace("-", "−")
-                    at_ends.append(
-                        dataclasses.replace(label, text=self._symbol, spot=spot, exponent=power)
-                    )
+                    spot = self.places[last], curve.bands[last][0]
+                    power = exponent_text(found.value).replace("-", "−")
+                    text = self._symbol if self._is_narrow else f"grows as {self._symbol}"
+                    at_ends.append(dataclasses.replace(label, text=text, spot=spot, exponent=power))
                 elif found.kind == "cliff" and all(x in curve.bands for x in found.between):
                     ends = [(x, curve.bands[x][0]) for x in found.between]
-                    text = ("↑" if self._is_narrow else "cliff ") + _factor(found.value)
+                    text = ("↑" if self._is_narrow else "jumps ") + _factor(found.value)
                     free.append(dataclasses.replace(label, text=text, spot=ends[0], until=ends[1]))
                 elif found.kind == "fit" and self.level:
                     sign = "≈" if found.is_prediction else "="
@@ -323,7 +331,10 @@ class Curves:
 
     def overlaid(self) -> "Curves":
         """All panels in one, each line with its own place in the legend."""
-        pairs = [(panel, curve) for panel in self.panels for curve in panel.curves]
-        names = [", ".join(filter(None, (self.series[c.series], p.title))) for p, c in pairs]
-        curves = [dataclasses.replace(curve, series=i) for i, (_, curve) in enumerate(pairs)]
+        names, curves = [""] * (len(self.panels) * len(self.series)), []
+        for number, panel in enumerate(self.panels):
+            for curve in panel.curves:
+                place = number * len(self.series) + curve.series
+                names[place] = ", ".join(filter(None, (self.series[curve.series], panel.title)))
+                curves.append(dataclasses.replace(curve, series=place))
         return dataclasses.replace(self, series=names, panels=[Panel("", {}, curves)])

@@ -4,10 +4,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
+from matplotlib.axes import Axes
+
 from nbtime import units
 from nbtime.errors import UsageError
 from nbtime.notes import Code, code_of
-from nbtime.render.plots import bars
+from nbtime.render.plots import bars, chart
 from nbtime.render.plots.allocations import draw_allocations
 from nbtime.render.plots.chart import Plot, PlotArea
 from nbtime.render.plots.comparison import draw_comparison, ratio_curves
@@ -49,8 +51,8 @@ _FEWER_ROWS = (10, 8, 6, 4, 3)
 #: The kinds that plot a part of a result: its attribute, its name and the flag that measures it.
 _PARTS = {
     "roofline": ("operators", "operators for a roofline", "ops"),
-    "memory": ("allocations", "log", "memory"),
-    "lines": ("lines", "lines", "lines"),
+    "memory": ("allocations", "memory profile", "memory"),
+    "lines": ("lines", "times by line", "lines"),
     "timeline": ("timeline", "timeline", "timeline"),
 }
 
@@ -63,7 +65,7 @@ def _last_cell(sweep: Sweep | TreeSweep, selection: Selection) -> tuple[Result, 
     cells: Sequence[SweepCell | TreeCell] = sweep.cells
     for cell in reversed(cells):
         if cell.result and grid.within(cell.point, where):
-            variant = cell.variant if len(sweep.variants) > 1 else ""
+            variant = cell.variant if chart.every_variant(sweep.variants, selection)[1:] else ""
             return cell.result, ", ".join(filter(None, (variant, grid.describe(cell.point))))
     return sweep, ""
 
@@ -89,8 +91,8 @@ def _part(result: Result, selection: Selection) -> tuple[Result, Selection, str]
     if isinstance(result, TreeSweep) and kind in _DRAWN[ModuleTree] and kind:
         if len(result.cells) > 1:
             raise UsageError(
-                f"kind={kind!r} draws one tree, and this sweep has {len(result.cells):,}. It needs "
-                "one variant, and a value for each axis in where=."
+                f"kind={kind!r} draws one tree, and this sweep has {len(result.cells):,}. Choose "
+                f"one with where={ ({**result.cells[0].point, 'variant': result.variants[0]})!r}."
             )
         tree, title = _last_cell(result, selection)
         return tree, selection, title
@@ -101,7 +103,9 @@ def _part(result: Result, selection: Selection) -> tuple[Result, Selection, str]
         selection = dataclasses.replace(selection, where={})
     attribute, name, flag = _PARTS[kind]
     if (part := getattr(holder, attribute, None)) is None:
-        raise UsageError(f"This {type(result).__name__} has no {name}: measure with --{flag}.")
+        raise UsageError(
+            f"This {type(result).__name__} has no {name}: measure with --{flag} ({flag}=True)."
+        )
     return part, dataclasses.replace(selection, kind=kind if kind == "roofline" else None), title
 
 
@@ -133,7 +137,7 @@ def where_example(result: Result) -> str:
     return f"where={ ({name: values[0]})!r}"
 
 
-def drawing(result: Result, selection: Selection) -> Plot | Curves:
+def _drawing(result: Result, selection: Selection) -> Plot | Curves:
     result, selection, title = _part(result, selection)
     kind, sweep = selection.kind, _swept(result)
     if isinstance(result, Sweep | TreeSweep) and result.is_by_rank and kind in (None, "time"):
@@ -141,7 +145,11 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
     if isinstance(result, Sweep) and sweep:
         return sweep_curves(result, selection)
     if isinstance(result, TreeSweep) and kind is None:
-        return share_curves(result, selection)
+        curves = share_curves(result, selection)
+        if result.x and len(result.variants) == 1 < len(selection.all_variants):
+            for panel in curves.panels:
+                panel.title = ", ".join(filter(None, (result.variants[0], panel.title)))
+        return curves
     if isinstance(result, Comparison) and isinstance(sweep, Sweep) and kind is None:
         return ratio_curves(result, sweep, selection)
     if isinstance(result, Sweep):
@@ -150,10 +158,10 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
     if draw is None and isinstance(result, OpTable):
         raise UsageError(f"An OpTable plots its times, or roofline; not {kind!r}.")
     if draw is None:
-        choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "one way only"
+        choice = "icicle, top or steps" if isinstance(result, ModuleTree) else "only without a kind"
         if isinstance(result, TreeSweep):
             choice = "without a kind, or one of its trees as icicle, top or steps"
-        raise UsageError(f"A {type(result).__name__} plots {choice}; not {kind!r}.")
+        raise UsageError(f"This {type(result).__name__} plots {choice}; not {kind!r}.")
     if isinstance(result, OpTable):
         title = title or _pooled(result, selection)
     if isinstance(result, AllocationLog):
@@ -164,3 +172,46 @@ def drawing(result: Result, selection: Selection) -> Plot | Curves:
 
     briefer = list(map(plot, _FEWER_ROWS)) if draw in _CAN_BE_BRIEF else []
     return dataclasses.replace(plot(), briefer=briefer)
+
+
+def _titled(plot: Plot, selection: Selection) -> Plot:
+    def draw(axes: Sequence[Axes]) -> PlotArea:
+        area = plot.draw(axes)
+        x_title = area.x_title if selection.xlabel is None else selection.xlabel
+        y_title = next(iter(selection.ylabels), area.y_title)
+        return dataclasses.replace(area, x_title=x_title, y_title=y_title)
+
+    briefer = [_titled(brief, selection) for brief in plot.briefer]
+    is_given = selection.xlabel is not None
+    return dataclasses.replace(plot, draw=draw, briefer=briefer, has_given_x_title=is_given)
+
+
+def drawing(result: Result, selection: Selection) -> Plot | Curves:
+    """The drawing of one kind, with the user's own axis titles and scale."""
+    drawn = _drawing(result, selection)
+    if isinstance(drawn, Plot):
+        own = "log" if selection.kind == "roofline" else "linear"
+        if selection.scale not in (None, own):
+            raise UsageError(
+                f"This plot is always on a {own} scale: leave out scale={selection.scale!r}, "
+                "which is for a sweep's lines."
+            )
+        return _titled(drawn, selection)
+    drawn.x_title, drawn.y_title = selection.xlabel, next(iter(selection.ylabels), drawn.y_title)
+    if selection.scale == "log":
+        drawn.is_y_linear = False
+        curves = (curve for panel in drawn.panels for curve in panel.curves)
+        if any(band[0] <= 0 for curve in curves for band in curve.bands.values()):
+            raise UsageError(
+                f"A log scale cannot show 0, which this plot has ({drawn.y_title}). "
+                "Leave out scale='log'."
+            )
+    return drawn
+
+
+def each_kind(selection: Selection) -> list[Selection]:
+    """A selection for each kind that a figure shows side by side."""
+    return [
+        dataclasses.replace(selection, kind=kind, ylabels=selection.ylabels[number : number + 1])
+        for number, kind in enumerate(selection.kinds or [selection.kind])
+    ]

@@ -49,7 +49,7 @@ def draw_operators(
     rows, frame = bars.lay_out(ax, names, ends, list(map(fmt, ends)))
     ax.barh(rows, ends, bars.THICKNESS, color=chart.colour(0))
     ticks.with_units(ax.xaxis, fmt)
-    title = ("kernel time" if table.kernel_times else "time") + ", all signatures together"
+    title = ("kernel time" if table.kernel_times else "time") + ", summed over all input shapes"
     return dataclasses.replace(frame, x_title=title + bars.of_all(len(groups), len(every)))
 
 
@@ -113,11 +113,11 @@ def draw_roofline(ax: Axes, table: OpTable, selection: Selection) -> PlotArea:
     markers = chart.MARKERS if len(roofs) > 1 else [""]
     keys = [_key(line, marker) for line, marker in zip(lines, markers, strict=False)]
     share = sum(point.time_s for point in points) / sum(row.time_s for row in rows)
-    remarks = [f"drawn: {units.percent(share)} of the operators' time"]
+    remarks = [f"the points cover {units.percent(share)} of the operators' time"]
     if not roofs:
-        remarks.append("no ceiling was measured")
+        remarks.append("this machine's peak was not measured")
     elif any((point.efficiency or 0.0) > 1 for point in points):
-        remarks.append("above a roof: cached or skipped")
+        remarks.append("those above the peak used a cache or skipped work")
     return PlotArea(
         f"FLOPs per byte ({'; '.join(remarks)})",
         entries=list(zip(keys, map(_roof_name, roofs), strict=True)),

@@ -13,7 +13,7 @@ from nbtime.render.plots import chart
 from nbtime.render.plots.chart import Plot, PlotArea
 from nbtime.render.plots.layout import ticks
 from nbtime.render.plots.layout.lettering import Lettering
-from nbtime.render.views.blocks import OTHER, Selection
+from nbtime.render.views.blocks import OTHER, VERDICT_COLOURS, Selection
 from nbtime.results import ranks
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep, worst_first
@@ -73,7 +73,7 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
 
     def draw(axes: Sequence[Axes]) -> PlotArea:
         styles = [chart.filled(axes[0], chart.colour(0), 0), chart.filled(axes[0], OTHER, 1)]
-        mark = Line2D([], [], marker="v", linestyle="", color=chart.colour(4))
+        mark = Line2D([], [], marker="v", linestyle="", color=VERDICT_COLOURS["slower"])
         top, entries = 0.0, dict[str, chart.Entry]()
         for ax, bars in zip(axes, panels, strict=False):
             stacks = dict(zip(bars.ranks, _draw_bars(ax, bars, styles), strict=True))
@@ -97,4 +97,5 @@ def rank_plot(sweep: Sweep | TreeSweep, selection: Selection) -> Plot:
         height = HEIGHT_LINES * Lettering.inside(axes[0]).line
         return PlotArea("rank", f"time per {each}", list(entries.values()), height)
 
-    return Plot(draw, [bars.variant if len(panels) > 1 else "" for bars in panels])
+    is_named = len(panels) > 1 or len(selection.all_variants) > 1
+    return Plot(draw, [bars.variant if is_named else "" for bars in panels])

@@ -20,7 +20,7 @@ from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.columns import TIMING
 from nbtime.results.sweep import Sweep, SweepCell, findings_at, ratios_to_first
-from nbtime.results.timing import Timing
+from nbtime.results.timing import WORK, Timing
 
 #: The findings that can be seen in each kind of plot.
 _MARKED = {
@@ -29,13 +29,24 @@ _MARKED = {
     "ratio": ("crossover",),
     "memory": ("fit",),
 }
-#: A first variant with a longer name is not named on the axis of ratios, only in the legend.
-_MAX_BASE = 16
+_UNCOMPILED = "memory measured without torch.compile"
+_REMEDIES = {
+    "ratio": " A ratio needs two variants, of which the first is the baseline.",
+    "memory": " Measure with --memory (memory=True) for that.",
+}
 HISTOGRAM_LINES = 10
 
 
+def _amounts(cell: SweepCell) -> dict[str, float]:
+    """The work of one call. A cell from a CSV has only its rates."""
+    if cell.reported is None:
+        return cell.timing.work if cell.timing else {}
+    rates = {work: cell.columns.get(f"{work}_per_s") for work in WORK}
+    return {work: r * cell.reported.median for work, r in rates.items() if units.is_number(r)}
+
+
 def _work(sweep: Sweep) -> str | None:
-    given = {work for cell in sweep.cells if cell.timing for work in cell.timing.work}
+    given = {work for cell in sweep.cells for work in _amounts(cell)}
     return next((work for work in ("flops", "bytes", "items") if work in given), None)
 
 
@@ -59,7 +70,9 @@ class _Quantity:
 def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Quantity:
     kind = selection.kind or "time"
     if kind not in kinds(sweep):
-        raise UsageError(f"This sweep plots {', '.join(kinds(sweep))}; not {kind!r}.")
+        raise UsageError(
+            f"This sweep plots {', '.join(kinds(sweep))}; not {kind!r}.{_REMEDIES.get(kind, '')}"
+        )
     times = {id(cell): (s.median, *s.band) for cell in cells if (s := cell.summary)}
     if kind == "time":
         return _Quantity("time per call", ticks.seconds(selection.unit), times)
@@ -67,7 +80,7 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
         has_totals = any(cell.total_peak_bytes is not None for cell in sweep.cells)
         sizes = ((c, c.total_peak_bytes if has_totals else c.peak_bytes) for c in cells)
         peaks = {id(cell): (float(size),) * 3 for cell, size in sizes if size is not None}
-        title = TIMING["total_peak_bytes"].title if has_totals else "peak increase"
+        title = TIMING["total_peak_bytes"].title if has_totals else "extra memory at the peak"
         return _Quantity(title, units.size, peaks)
     bands: dict[int, Band] = {}
     if kind == "ratio":
@@ -76,12 +89,12 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
                 bands[id(cell)] = ratio.value, ratio.low or ratio.value, ratio.high or ratio.value
             elif cell.variant == sweep.variants[0] and cell.summary:
                 bands[id(cell)] = 1.0, 1.0, 1.0
-        first = sweep.variants[0] if len(sweep.variants[0]) <= _MAX_BASE else "the first variant"
-        return _Quantity(f"time over {first}'s", units.ratio, bands)
+        title = f"time relative to {chart.short(sweep.variants[0])} (lower is faster)"
+        return _Quantity(title, units.ratio, bands)
     work = _work(sweep)
     for cell in cells:
         if id(cell) in times and min(time := times[id(cell)]) > 0:
-            amount = cell.timing.work.get(work, 0.0) if work and cell.timing else 1.0
+            amount = _amounts(cell).get(work, 0.0) if work else 1.0
             bands[id(cell)] = amount / time[0], amount / time[2], amount / time[1]
     if work is None:
         return _Quantity("calls per second", units.count, bands)
@@ -90,7 +103,8 @@ def _quantity(sweep: Sweep, cells: list[SweepCell], selection: Selection) -> _Qu
 
 def _panel(sweep: Sweep, where: Point, quantity: _Quantity, selection: Selection) -> Panel:
     """One slice's curves. `sweep` holds only the cells of this slice."""
-    curves = {variant: Curve(number) for number, variant in enumerate(sweep.variants)}
+    every = chart.every_variant(sweep.variants, selection)
+    curves = {variant: Curve(every.index(variant)) for variant in sweep.variants}
     for cell in sweep.cells:
         x = cell.point[sweep.x or ""]
         if id(cell) in quantity.bands:
@@ -114,13 +128,12 @@ def sweep_curves(sweep: Sweep, selection: Selection) -> Curves:
         _panel(dataclasses.replace(sweep, cells=by_slice[grid.key(p)]), p, quantity, selection)
         for p in grid.slices(sweep, selection.where)
     ]
-    is_memory = selection.kind == "memory"
-    uncompiled = {cell.variant for cell in cells if is_memory and cell.logged_uncompiled}
-    series = []
-    for variant in sweep.variants:
-        parts = [variant] if len(sweep.variants) > 1 else []
-        series.append(", ".join([*parts, "logged uncompiled"] if variant in uncompiled else parts))
-    limit = sweep.fit_bytes if is_memory else None
+    series = chart.variant_names(sweep.variants, selection)
+    if "memory" in (selection.kind, *selection.kinds):
+        every = chart.every_variant(sweep.variants, selection)
+        for place in {every.index(cell.variant) for cell in cells if cell.logged_uncompiled}:
+            series[place] = ", ".join(filter(None, (series[place], _UNCOMPILED)))
+    limit = sweep.fit_bytes if selection.kind == "memory" else None
     return Curves(
         x=x,
         values=sweep.axes[x],
@@ -142,12 +155,13 @@ def draw_variants(ax: Axes, sweep: Sweep, selection: Selection) -> PlotArea:
     for cell, band in zip(sweep.cells, bands, strict=True):
         labels.append(quantity.fmt(band[0]) if band else "failed" if cell.error else "unknown")
         if quantity.fmt is units.size and cell.logged_uncompiled:
-            labels[-1] += ", uncompiled"
+            labels[-1] += ", without torch.compile"
     ends = [max(band) if band else 0.0 for band in bands]
     rows, frame = bars.lay_out(ax, [cell.variant for cell in sweep.cells], ends, labels)
-    for number, (row, band) in enumerate(zip(rows, bands, strict=True)):
+    every = chart.every_variant(sweep.variants, selection)
+    for cell, row, band in zip(sweep.cells, rows, bands, strict=True):
         if band:
-            ax.barh(row, band[0], bars.THICKNESS, color=chart.colour(number))
+            ax.barh(row, band[0], bars.THICKNESS, color=chart.colour(every.index(cell.variant)))
             ax.hlines(row, band[1], band[2], color=chart.ink(ax), linewidth=1)
     ticks.with_units(ax.xaxis, quantity.fmt, is_binary=quantity.fmt is units.size)
     return dataclasses.replace(frame, x_title=quantity.title)
@@ -164,7 +178,7 @@ def draw_timing(ax: Axes, timing: Timing, selection: Selection) -> PlotArea:
     ticks.with_units(ax.xaxis, ticks.seconds(selection.unit or suiting, digits=6))
     ticks.with_units(ax.yaxis, units.count, is_whole=True)
     return PlotArea(
-        "time per call" + (f" (the last bar holds {beyond:,} slower)" if beyond else ""),
+        "time per call" + (f" (the last bar includes {beyond:,} off the scale)" if beyond else ""),
         "samples",
         [(line, f"median {ticks.seconds(selection.unit)(timing.median)}")],
         HISTOGRAM_LINES * Lettering.inside(ax).line,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import to_hex, to_rgba
+from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.transforms import Bbox
 
@@ -57,12 +57,9 @@ def _bands(timeline: Timeline, most: int) -> list[layout.Band]:
 
 
 def _styles(ax: Axes) -> dict[str, dict[str, Any]]:
-    """Each category's style: the user's colours, as far as they go, made pale."""
-    cycle = list(chart.colours())
-    palette = [*cycle, *PALETTE[len(cycle) :]]
-    palette[PALETTE.index(OTHER)] = OTHER
+    """Each category's style: its colour in every view, made pale."""
     return {
-        name: chart.filled(ax, layout.pale(to_hex(palette[i])), pattern)
+        name: chart.filled(ax, layout.pale(PALETTE[i]), pattern)
         for pattern, (name, i) in enumerate(layout.CATEGORIES.items())
     }
 
@@ -107,7 +104,7 @@ def _name_crowd(
     examples = {row.name: row for row in level}
     longest = sorted(seconds, key=seconds.__getitem__, reverse=True)
     names = list(dict.fromkeys(units.printable(layout.labels(examples[n])[-1]) for n in longest))
-    count = units.plural(len(level), "span")
+    count = units.plural(len(level), "call")
     choices = [*(f"{count}: {units.listing(names, most)}" for most in (3, 2, 1)), count]
     box, background = (
         Bbox.from_bounds(0, top, total_s, BOX_HEIGHT),
@@ -147,7 +144,7 @@ def draw_timeline(
                         _label(ax, row, top, lettering, fmt)
             if not level:
                 box = Bbox.from_bounds(0, top, total_s, BOX_HEIGHT)
-                choices = ["no module, phase or region ran", "no spans"]
+                choices = ["no module or marked region ran", "nothing ran"]
                 ax.add_artist(labels.Boxed(ax, box, choices, titling, ha="center"))
             top += 1
     ax.set(xlim=(0, 1.015 * total_s), ylim=(top + 0.2, 0), yticks=[])

@@ -17,7 +17,7 @@ from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.layout import labels, ticks
 from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views import steps as step_views
-from nbtime.render.views.blocks import OTHER, Selection
+from nbtime.render.views.blocks import BACKWARD, FORWARD, OTHER, PALETTE, Selection
 from nbtime.results.columns import STEP_PARTS
 from nbtime.results.tree import ModuleTree
 
@@ -31,6 +31,8 @@ LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
 #: Of a level's height: the box, and the strip at its foot that divides forward from backward.
 _BOX, _STRIP = 0.94, 0.24
 _NO_MODULE = "not a module"
+#: For `STEP_PARTS`, as in the timeline.
+_STEP_COLOURS = (FORWARD, BACKWARD, PALETTE[2], PALETTE[3], OTHER)
 STEPS_HEIGHT_LINES = 6.5
 #: Beyond this many steps, a bar is the slowest of several.
 MAX_STEP_BARS = 300
@@ -152,13 +154,13 @@ def _label_cut_bar(
 
 def draw_steps(ax: Axes, tree: ModuleTree, selection: Selection) -> PlotArea:
     if not tree.steps:
-        return chart.nothing(ax, "the run has no more than one step")
+        return chart.nothing(ax, "the code ran fewer than two steps")
     edges, parts, width = _step_bars(tree)
-    styles = [*(chart.filled(ax, chart.colour(i), i) for i in range(4)), chart.filled(ax, OTHER, 4)]
+    styles = [chart.filled(ax, colour, i) for i, colour in enumerate(_STEP_COLOURS)]
     fmt = ticks.seconds(selection.unit)
     names = [part.title for part in STEP_PARTS.values()]
     if step_views.are_tokens(tree):
-        names[-1] = "sampling and other"
+        names[-1] = "choosing the token, and other"
     elif tree.accumulated:
         names[-1] = "between calls"
     entries: list[chart.Entry] = []

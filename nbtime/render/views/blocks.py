@@ -49,6 +49,15 @@ class Selection:
     depth: int | None = None
     #: A figure's width and height in inches.
     size: tuple[float, float] | None = None
+    #: Several kinds, for a figure to show side by side. `kind` is then one of them.
+    kinds: tuple[str, ...] = ()
+    #: "log" or "linear", where the user asked for it by name. It is then refused, not ignored.
+    scale: str | None = None
+    #: The user's own axis titles: one for x, and for y one for each kind, as far as they go.
+    xlabel: str | None = None
+    ylabels: tuple[str, ...] = ()
+    #: The sweep's variants before any was left out. A variant's place here gives its colour.
+    all_variants: tuple[str, ...] = ()
 
 
 @dataclass

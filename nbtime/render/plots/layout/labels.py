@@ -19,15 +19,15 @@ from numpy.typing import NDArray
 
 from nbtime.render.plots import chart
 from nbtime.render.plots.layout.lettering import Lettering, extent
-from nbtime.render.plots.layout.sheet import MIN_POINTS
+from nbtime.render.plots.layout.surround import MIN_POINTS
 
 #: A label stays this far from what it names, and gets a leader when further than the second.
 CLEARANCE, LEADER_FROM = 4.0, 9.0
 #: A label would rather move this far than cover a line or a marker.
 _COVERING = 60.0
 _STEP, _EDGE = 2.5, 1.5
-#: In em: the room for a marker, and how far an exponent is raised.
-_MARKER_EM, _RAISE_EM = 0.95, 0.42
+#: In em: how far an exponent is raised.
+_RAISE_EM = 0.42
 Spot = tuple[float, float]
 _Numbers = NDArray[numpy.float64]
 
@@ -38,8 +38,6 @@ class Label:
     #: What it names, in the units of the data.
     spot: Spot
     colour: Any
-    #: Says whose it is where colour cannot.
-    marker: str = ""
     exponent: str = ""
     #: With this, it names the middle of the segment from `spot` to here.
     until: Spot | None = None
@@ -62,7 +60,6 @@ def _readable(ax: Axes, colour: Any) -> Any:
 def size(ax: Axes, label: Label) -> tuple[float, float]:
     lettering = Lettering.inside(ax)
     width, height = lettering.width(label.text), lettering.height(label.text)
-    width += _MARKER_EM * lettering.points if label.marker else 0.0
     if label.exponent:
         return width + _raised(ax, lettering).width(label.exponent) + 0.3, 1.45 * lettering.points
     return width, height
@@ -85,11 +82,8 @@ class _Tag:
         self._exponent = Text(0, 0, label.exponent, **(_raised(ax, self._type).style | words))
         if chart.is_opaque(ax) and not label.exponent:  # Another label's leader may pass behind.
             self._text.set_bbox({"fc": ax.get_facecolor(), "alpha": 0.7, "lw": 0, "pad": 0})
-        dot = 0.5 * self._type.points
-        self._marker = Line2D([], [], marker=label.marker, markersize=dot, mew=0, ls="", **common)
         self._leader = Line2D([], [], linewidth=0.5, marker="", linestyle="-", **common)
         self._artists: list[Artist] = [self._text, self._leader]
-        self._artists += [self._marker] if label.marker else []
         self._artists += [self._exponent] if label.exponent else []
         for artist in self._artists:
             artist.set_in_layout(False)
@@ -104,11 +98,8 @@ class _Tag:
         room, em = numpy.array(extent(self._ax)), self._type.points
         for artist in self._artists:
             artist.set_visible(True)
-        start = left + (_MARKER_EM * em if self.label.marker else 0.0)
-        base = bottom + 0.25 * em
-        self._marker.set_data([(left + 0.35 * em) / room[0]], [(base + 0.35 * em) / room[1]])
-        end = start + self._type.width(self.label.text)
-        x, side = (end, "right") if self.label.exponent else (start, "left")
+        base, end = bottom + 0.25 * em, left + self._type.width(self.label.text)
+        x, side = (end, "right") if self.label.exponent else (left, "left")
         self._text.set(text=self.label.text, position=(x, base) / room, ha=side)
         after = end + 0.3
         self._exponent.set(position=(after, base + _RAISE_EM * em) / room)

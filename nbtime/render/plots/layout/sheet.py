@@ -3,13 +3,13 @@
 matplotlib's layout engines neither wrap text nor say how tall a figure has to be.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, BboxTransformTo, TransformedBbox
 
@@ -17,14 +17,13 @@ from nbtime.render.plots import chart
 from nbtime.render.plots.chart import Plot
 from nbtime.render.plots.layout import legends, ticks
 from nbtime.render.plots.layout.lettering import PLAIN, Lettering, extent
+from nbtime.render.plots.layout.surround import MIN_POINTS, PAD, Host, Surround, box_in
 
-MIN_POINTS = 6.5
-PAD, TICK, TICK_PAD = 3.0, 2.5, 3.0
+TICK, TICK_PAD = 2.5, 3.0
 #: In em: the width that a panel would like and the least that it takes, and the room for y's ticks.
 _PANEL_EM, _LEAST_PANEL_EM, _TICKS_EM = 12.5, 8.0, 6.0
 #: A panel's height over its width, and its least and greatest heights in lines of text.
 _ASPECT, _LEAST_LINES, _MOST_LINES = 0.68, 3.0, 17.0
-Host = Figure | SubFigure | Axes
 
 
 class Look(NamedTuple):
@@ -102,12 +101,12 @@ class Sheet:
         is_height_fixed: bool,
         caption: str = "",
         other_titles: Sequence[str] = (),
+        with_legend: bool = True,
     ) -> None:
         """`area` is in shares of the host. Room is kept for any of `other_titles` as well."""
         self._host, self._area, self._plot, self._other_titles = host, area, plot, other_titles
         self._figure = host.figure.figure
-        whole = host.transAxes if isinstance(host, Axes) else host.transSubfigure
-        self._box = TransformedBbox(area, whole)
+        self._box = box_in(host, area)
         self._transform = BboxTransformTo(self._box)
         self._width = self._size()[0]
         given = self._size()[1] if is_height_fixed else None
@@ -117,18 +116,9 @@ class Sheet:
             self.axes.append(self._new_axes(look))
         self._frame = plot.draw(self.axes)
         self._type = Lettering(look.points, self._figure.dpi, chart.ink(self.axes[0]))
-        self._texts: list[Text] = []
-        self._heading = self._text(plot.heading, self._type, "top")
-        small = min(look.points, max(MIN_POINTS, look.points - 1.5))
-        self._small = Lettering(small, self._figure.dpi, self._type.ink)
-        self._caption = self._text(caption, self._small, "bottom")
-        self._caption.set_alpha(0.75)
-        self._legend, self._legend_height = None, 0.0
-        if self._frame.entries:
-            room = self._width - 2 * PAD
-            self._legend = legends.add(self.axes[0], self._frame.entries, room, loc="upper left")
-            pixels = self._legend.get_window_extent().height
-            self._legend_height = 1.04 * pixels * 72 / self._figure.dpi + PAD
+        self.entries = self._frame.entries
+        entries = self.entries if with_legend else ()
+        self._surround = Surround(host, area, self.axes[0], plot.heading, entries, caption)
         y_room = 0.6 * given if given else (self._frame.height or 12 * self._type.line) * self._rows
         self._y_title = self._type.wrap(self._frame.y_title, max(y_room, 7 * self._type.line))
         while True:
@@ -156,13 +146,10 @@ class Sheet:
         _style(ax, look)
         return ax
 
-    def _text(self, words: str, lettering: Lettering, side: str) -> Text:
-        wrapped = lettering.wrap(words, self._width - 2 * PAD)
-        text = Text(0, 0, wrapped, transform=self._transform, va=side, **lettering.style)
-        if words:
-            self._texts.append(text)
-            self._host.add_artist(text)
-        return text
+    def share(self, surround: Surround) -> None:
+        """Leaves room for a heading, legend and caption that also serve other sheets."""
+        self._surround = surround
+        self._measure(self._usual_height(self._wide))
 
     def _put(self, ax: Axes, left: float, bottom: float, wide: float, tall: float) -> None:
         width, height = self._size()
@@ -216,9 +203,7 @@ class Sheet:
         along = lettering.width if self._is_turned else lettering.height
         labels = [along(label) for _, label in _shown_ticks(self.axes[0], "x")]
         self._below = TICK + TICK_PAD + max(labels, default=0.0) + lettering.height(self._x_title)
-        caption = self._small.height(self._caption.get_text())
-        self._bottom = PAD + (caption + PAD if caption else 0.0) + self._below
-        self._top = PAD + lettering.height(self._heading.get_text()) + self._legend_height
+        self._top, self._bottom = self._surround.top, self._surround.bottom + self._below
         titles, columns = self._plot.titles, self._columns
         rows = (
             [*titles[i : i + columns], *self._other_titles] for i in range(0, len(titles), columns)
@@ -273,17 +258,7 @@ class Sheet:
             ax.tick_params(labelleft=column == 0, labelbottom=is_lowest)
             self.set_title(ax, title)
         self._place_axis_titles(width, height)
-        self._heading.set_position((PAD / width, 1 - PAD / height))
-        self._caption.set_position((PAD / width, PAD / height))
-        if self._legend:
-            spare = (
-                width - PAD - 1.04 * self._legend.get_window_extent().width * 72 / self._figure.dpi
-            )
-            corner = (
-                max(min(left, spare), PAD) / width,
-                1 - (self._top - self._legend_height) / height,
-            )
-            self._legend.set_bbox_to_anchor(corner, self._transform)
+        self._surround.place(left)
 
     def _place_axis_titles(self, width: float, height: float) -> None:
         """Centres each axis title on the panels, as far as that keeps it on the sheet."""
@@ -303,8 +278,52 @@ class Sheet:
         ax.yaxis.set_label_coords(PAD / width, up / height, self._transform)
 
     def remove(self) -> None:
-        for artist in (*self._texts, *self.axes):
-            artist.remove()
+        self._surround.remove()
+        for ax in self.axes:
+            ax.remove()
+
+
+class SideBySide:
+    """Sheets of equal width in a row, each with its own scales, under one legend."""
+
+    def __init__(
+        self,
+        host: Host,
+        area: Bbox,
+        plots: Sequence[Plot],
+        look: Look,
+        *,
+        is_height_fixed: bool,
+        caption: str = "",
+    ) -> None:
+        self._sheets, width = [], area.width / len(plots)
+        for number, plot in enumerate(plots):
+            part = Bbox.from_bounds(area.x0 + number * width, area.y0, width, area.height)
+            bare = dataclasses.replace(plot, heading="")
+            self._sheets.append(
+                Sheet(host, part, bare, look, is_height_fixed=is_height_fixed, with_legend=False)
+            )
+        entries = {entry[1]: entry for sheet in self._sheets for entry in sheet.entries}
+        heading, first = max((plot.heading for plot in plots), key=len), self._sheets[0].axes[0]
+        surround = Surround(host, area, first, heading, list(entries.values()), caption)
+        for sheet in self._sheets:
+            sheet.share(surround)
+
+    @property
+    def least_height(self) -> float:
+        return max(sheet.least_height for sheet in self._sheets)
+
+    @property
+    def usual_height(self) -> float:
+        return max(sheet.usual_height for sheet in self._sheets)
+
+    def place(self) -> None:
+        for sheet in reversed(self._sheets):  # The legend lines up with the one placed last.
+            sheet.place()
+
+    def remove(self) -> None:
+        for sheet in self._sheets:
+            sheet.remove()
 
 
 def looks(width: float, least: float = MIN_POINTS) -> list[Look]:
@@ -335,6 +354,7 @@ def in_axes(ax: Axes, plot: Plot) -> float:
         low, high = ax.get_xlim()
         ax.set_xlim(low, high + (high - low) * taken / (2 * width))
     remarks = [f"({words})" for words in (plot.heading, *plot.titles) if words]
+    remarks = [] if plot.has_given_x_title else remarks
     ax.set_xlabel(lettering.wrap("   ".join([frame.x_title, *remarks]), width), **PLAIN)
     ax.set_ylabel(lettering.wrap(frame.y_title, height), **PLAIN)
     if frame.entries:
