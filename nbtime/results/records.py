@@ -341,9 +341,16 @@ def read(
         first = first_rows.setdefault((entry.variant, *entry.point.values()), row)
         if first is not row:
             alike = f"variant and {x}" if x else "variant"
+            gaps = (
+                f" Row {one.number} has no value for {name!r}."
+                for name in row.values
+                if name not in TIMING and row.values[name] != first.values.get(name)
+                for one in rows
+                if one.values.get(name) is None
+            )
             raise UsageError(
                 f"Rows {first.number} and {row.number} have the same {alike}, and no "
-                "column that is filled in every row tells them apart."
+                f"column that is filled in every row tells them apart.{next(gaps, '')}"
             )
     return entries, [*notes, *_spelling_notes(entries, rows), *_left_out_notes(rows, axes)]
 

@@ -61,8 +61,7 @@ def _sweep(path: Path) -> Sweep:
         for cells in body
     ]
     first_row = start + 2  # As a spreadsheet numbers it.
-    if _has_decimal_commas(rows, names):
-        _use_decimal_points(rows, names, first_row)
+    _use_decimal_points(rows, names, first_row)
     return from_entries(*records.read(rows, _first_axis(rows, names), first_row))
 
 
@@ -76,24 +75,24 @@ def _names(header: Sequence[str]) -> list[str]:
     return names
 
 
-def _has_decimal_commas(rows: Sequence[_Row], names: Sequence[str]) -> bool:
-    """Whether some measurement has a comma that must be a decimal one, and none such a point."""
+def _use_decimal_points(rows: Sequence[_Row], names: Sequence[str], first_row: int) -> None:
+    """Rewrites decimal commas, if some measurement has one that can be nothing else."""
     cells = ((row[name] or "").strip() for row in rows for name in names if name in _FIGURES)
     clear = [cell for cell in cells if not _MAYBE_THOUSANDS.fullmatch(cell)]
-    return any(map(_WITH_COMMA.fullmatch, clear)) and not any(map(_WITH_POINT.fullmatch, clear))
-
-
-def _use_decimal_points(rows: Sequence[_Row], names: Sequence[str], first_row: int) -> None:
-    numeric = [name for name in dict.fromkeys(names) if name in _FIGURES or name not in _KNOWN]
+    if not any(map(_WITH_COMMA.fullmatch, clear)):
+        return
+    # A spreadsheet keeps the points of the cells that it took for text.
+    is_mixed = any(map(_WITH_POINT.fullmatch, clear))
+    numeric = [name for name in names if name and (name in _FIGURES or name not in _KNOWN)]
     for (number, row), name in itertools.product(enumerate(rows, first_row), numeric):
         cell = (row[name] or "").strip()
+        if _MAYBE_THOUSANDS.fullmatch(cell) and (is_mixed or "." in cell):
+            raise UsageError(
+                f"Row {number}: {name} is {cell!r}, which can be read in two ways in this file. "
+                "Save it without thousands separators, and with one kind of decimal mark."
+            )
         if _WITH_COMMA.fullmatch(cell):
             row[name] = cell.replace(",", ".")
-        elif _MAYBE_THOUSANDS.fullmatch(cell):
-            raise UsageError(
-                f"Row {number}: {name} is {cell!r}, which can be read in two ways in a file with "
-                f"decimal commas; write {cell.replace('.', '')} or {cell.replace('.', ',')}."
-            )
 
 
 def _first_axis(rows: Sequence[_Row], names: Sequence[str]) -> str | None:

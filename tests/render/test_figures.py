@@ -86,7 +86,7 @@ def test_exponents_are_raised_and_findings_can_be_left_out():
     cliffs = sweep(lambda n, k, power: n**power * (9 if n > 2 else 1), slices=[1])
     drawn = legibility.texts(cliffs.plot())
     base, power = next(pair for pair in itertools.pairwise(drawn) if pair[1].text == "2.00")
-    assert base.text == "grows as n" and power.points < base.points
+    assert base.text == "time ~ n" and power.points < base.points
     assert power.box.x0 >= base.box.x1 and power.box.y0 > base.box.y0 + base.box.height / 4
     assert {"jumps 18.0×", "jumps 36.0×"} <= {one.text for one in drawn}
     plain = cliffs.plot(findings=False)
@@ -174,7 +174,7 @@ def test_a_screen_draws_only_what_differs_between_slices_and_leaves_nothing_behi
     first = shown.png(Selection({"k": 1}))
     with legibility.recording() as drawn:
         second = shown.png(chosen)
-    assert sorted(one.text for one in drawn) == ["1.00", "2.00", *["grows as n"] * 2, "k=2"]
+    assert sorted(one.text for one in drawn) == ["1.00", "2.00", "k=2", "time ~ n", "time ~ n"]
     assert second == screen.png(result, chosen) != first
     assert second != shown.png(Selection({"k": 2}, at=8))
     assert Image.open(io.BytesIO(second)).width == 952

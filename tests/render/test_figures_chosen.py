@@ -223,7 +223,7 @@ def test_a_log_scale_is_refused_where_it_would_be_ignored():
 
 def test_a_label_has_no_marker_that_could_pass_for_a_point():
     ax = sweep(heads=[2]).plot().axes[0]
-    assert "grows as n" in words(ax.figure)
+    assert "time ~ n" in words(ax.figure)
     marked = [line for line in ax.lines if line.get_marker()]
     assert [len(line.get_xdata()) for line in marked] == [5, 5, 5]
 

@@ -31,6 +31,7 @@ def load(tmp_path):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace("0.002", "0,002").replace("1.125", "1.1250"),
         re.sub(r"(\d)\.(\d+)", r'"\1,\2"', CLEAN),
         "variant,median_ms,n,p\na,2,512,0.5\na,1125,1024,0.5\na,4,512,0.25\n",
     ],
@@ -66,8 +67,9 @@ def test_a_released_file_loads_with_its_throughput():
         ("n,variant,median_s\n", "no rows with data"),
         ("n,variant,median_s,Median_S\n1,a,1,2\n", "'median_s' twice"),
         ("Title\nn;variant;median_ms\n\n1;a;1,024\n", "Row 4: median_s is '1,024', .* two ways"),
-        ("n;variant;median_s\n1.024;a;0,5\n", "Row 2: n is '1.024', .* write 1024 or 1,024"),
-        ("n;variant;median_s\n1;a;0.5\n2;a;0,5\n", "Row 3: median_s is '0,5'"),
+        ("n;variant;median_s\n1.024;a;0,5\n", "Row 2: n is '1.024', .* thousands separators"),
+        ("n;variant;median_s\n1;a;0.5\n2;a;0,5\n3;a;1,024", "Row 4: median_s is '1,024'"),
+        (CLEAN.replace("512,0.5", "512,"), "Row 2 has no value for 'p'"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_cause(load, content, cause):

@@ -250,7 +250,7 @@ class Curves:
                     last = max(curve.bands, key=self.places.__getitem__)
                     spot = self.places[last], curve.bands[last][0]
                     power = exponent_text(found.value).replace("-", "−")
-                    text = self._symbol if self._is_narrow else f"grows as {self._symbol}"
+                    text = self._symbol if self._is_narrow else f"time ~ {self._symbol}"
                     at_ends.append(dataclasses.replace(label, text=text, spot=spot, exponent=power))
                 elif found.kind == "cliff" and all(x in curve.bands for x in found.between):
                     ends = [(x, curve.bands[x][0]) for x in found.between]

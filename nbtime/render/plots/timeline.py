@@ -104,7 +104,7 @@ def _name_crowd(
     examples = {row.name: row for row in level}
     longest = sorted(seconds, key=seconds.__getitem__, reverse=True)
     names = list(dict.fromkeys(units.printable(layout.labels(examples[n])[-1]) for n in longest))
-    count = units.plural(len(level), "call")
+    count = units.plural(len(level), "span")
     choices = [*(f"{count}: {units.listing(names, most)}" for most in (3, 2, 1)), count]
     box, background = (
         Bbox.from_bounds(0, top, total_s, BOX_HEIGHT),
