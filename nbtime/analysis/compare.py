@@ -41,13 +41,13 @@ MAX_DRIFT = 1.6
 def compare(before: Result, after: Result, margin: float | None = None) -> Comparison:
     """What changed between two timings, two sweeps or two module trees.
 
-    The runs were not interleaved, so a verdict needs a margin for the machine's own drift.
+    They were measured at different times, so a verdict needs a margin for the machine's own drift.
 
     Args:
         before: the earlier result
         after: a later one of the same type
-        margin: the drift to allow, such as 0.1 for 10%. A change is called when it is beyond both
-            this and the runs' own spread. Without it, only large changes are called.
+        margin: the drift to allow, such as 0.1 for 10%. A change counts when it is beyond both
+            this and the runs' typical range. Without it, only large changes count.
     """
     margin = None if margin is None else _checked_margin(margin)
     notes: list[str] = []
@@ -95,8 +95,8 @@ def _verdict_notes(comparison: Comparison) -> Iterator[Note]:
         yield from comparability.obstacles(comparison.before, comparison.after)
         yield from caveats(comparison)
         text = (
-            "A change is called when the medians differ by more than the "
-            f"{margin_text(comparison.margin)} margin, and by more than the runs' own spread."
+            "Faster or slower means that the medians differ by more than the "
+            f"{margin_text(comparison.margin)} margin, and that the typical ranges do not overlap."
         )
         if isinstance(comparison.after, ModuleTree):
             text += f" A module's change must also be {margin_text(MIN_SHARE)} of the whole."
@@ -104,9 +104,9 @@ def _verdict_notes(comparison: Comparison) -> Iterator[Note]:
     elif any(row.verdict == "unclear" for row in comparison.rows):
         yield Note(
             Code.NOT_INTERLEAVED,
-            "These runs were not interleaved, so a change is called only beyond their spread "
-            f"and a {units.ratio(verdicts.DRIFT_MARGIN)} margin for drift. "
-            "Variants in one %%optime cell resolve smaller differences.",
+            "The two results were measured at different times, so only a change of more than "
+            f"{units.ratio(verdicts.DRIFT_MARGIN)} counts as faster or slower. To see smaller "
+            "ones, time both versions as variants in one %%optime cell.",
         )
 
 
@@ -238,15 +238,16 @@ def _tree_notes(before: ModuleTree, after: ModuleTree) -> Iterator[Note]:
     if any(row.kind == "shared" for tree in (before, after) for row in tree.rows):
         yield Note(
             Code.SHARED_KERNELS,
-            "A module's time and ratio leave out the kernels that it shares with others, which "
-            "have rows of their own. It is called faster only if it would be with all of them.",
+            "A module's time leaves out the kernels that it shares with others, which "
+            "have rows of their own. It counts as faster only if it is faster with them too.",
         )
     closed = [Code.COMPILED_ROW in map(code_of, tree.notes) for tree in (before, after)]
     if closed[0] != closed[1]:
         yield Note(
             Code.COMPILED_ROW,
             f"In the {'earlier' if closed[0] else 'later'} tree a compiled module is one row, so "
-            f"the modules in it show as {'added' if closed[0] else 'removed'}. See --compiled.",
+            f"the modules in it show as {'added' if closed[0] else 'removed'}. "
+            "Profile it with --compiled (compiled=True) to see them.",
         )
 
 
@@ -305,7 +306,7 @@ def _traced_runs(tree: ModuleTree) -> list[float]:
     return runs or [seconds_per_run(tree)]
 
 
-def _whole_change(before: ModuleTree, after: ModuleTree, margin: float) -> Change:
+def whole_change(before: ModuleTree, after: ModuleTree, margin: float | None) -> Change:
     """The change of the whole tree, from untraced runs if possible: tracing dilutes a slowdown."""
     trees = (before, after)
     is_untraced = all(len(tree.untraced_samples) >= verdicts.FEW_RUNS for tree in trees)
@@ -366,4 +367,4 @@ def _tree_changes(
     rows.sort(key=lambda change: change.verdict != "slower")
     if before.accumulated != after.accumulated:  # Only one holds the time outside the model.
         return rows
-    return [_whole_change(before, after, margin), *rows]
+    return [whole_change(before, after, margin), *rows]

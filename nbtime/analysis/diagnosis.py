@@ -29,12 +29,12 @@ def _cause(result: Result) -> str:
     """A sentence on why the samples may differ."""
     waited = result.environment.get("cpu_wait")
     if not units.is_number(waited):
-        return "Other programs may be running, or the calls differ."
+        return "The machine may have been busy, or the calls differ."
     if waited > BUSY:
         return (
             f"The machine was busy: the code waited for a CPU {units.percent(waited)} of the time."
         )
-    return "No other program took the CPUs: the calls differ, or the machine's speed does."
+    return "The machine was not busy: either the calls differ, or its speed varies."
 
 
 def _unsteady(samples: Sequence[float], cause: str) -> Iterator[Note]:
@@ -51,13 +51,17 @@ def _unsteady(samples: Sequence[float], cause: str) -> Iterator[Note]:
     elif summary.iqr and summary.iqr > NOISY * summary.median > 0:
         yield Note(
             Code.NOISY,
-            f"Noisy: the middle half of the samples spans "
-            f"{units.percent(summary.iqr / summary.median)} of the median. {cause}",
+            f"Noisy: the typical range is {units.percent(summary.iqr / summary.median)} of the "
+            f"median. {cause}",
         )
 
 
 def unsteady_calls(timing: Timing) -> Iterator[Note]:
-    return _unsteady(timing.samples, _cause(timing))
+    """Noise goes without saying after the note on slow samples, which gives the same cause."""
+    has_tail = any(note.code is Code.HEAVY_TAIL for note in slow_calls(timing))
+    for note in _unsteady(timing.samples, _cause(timing)):
+        if not (has_tail and note.code is Code.NOISY):
+            yield note
 
 
 def unsteady_runs(tree: ModuleTree) -> Iterator[Note]:
@@ -75,12 +79,12 @@ def slow_calls(timing: Timing) -> Iterator[Note]:
         yield Note(
             Code.PERIODIC,
             f"One call in every {gap} is far slower, which the median leaves out: {mean}. "
-            f"-n {gap} (number={gap}) puts a whole cycle in each sample.",
+            f"Use -n {gap} (number={gap}) to put one slow call in each sample.",
         )
     elif Code.PERIODIC not in map(code_of, timing.notes):
         yield Note(
             Code.HEAVY_TAIL,
-            f"Heavy tail: {len(slow):,} of {len(timing.samples):,} samples took over {TAIL_FACTOR} "
+            f"Noisy: {len(slow):,} of {len(timing.samples):,} samples took over {TAIL_FACTOR} "
             f"times the median, and {mean}. {_cause(timing)}",
         )
 
@@ -91,7 +95,7 @@ def slow_runs(tree: ModuleTree) -> Iterator[Note]:
     if len(slow) > 1 and left_out >= len(slow) and fmean(totals) > tree.total_s / (1 - TAIL_SHARE):
         yield Note(
             Code.HEAVY_TAIL,
-            f"Heavy tail: {len(slow):,} of {len(totals):,} runs took over {TAIL_FACTOR} times the "
+            f"{len(slow):,} of {len(totals):,} runs took over {TAIL_FACTOR} times the "
             "median, and were left out as outliers. With them the mean is "
             f"{units.seconds(fmean(totals))}.",
         )
@@ -104,13 +108,13 @@ def busy_host(timing: Timing) -> Iterator[Note]:
     if timing.host_samples and median(timing.host_samples) > LAUNCH_BOUND * wall:
         yield Note(
             Code.LAUNCH_BOUND,
-            "The host was busy for nearly the whole call: the code is launch-bound, or waits for "
-            "the device itself. Device time then includes idle gaps.",
+            "The CPU was busy for nearly the whole call, launching kernels or waiting for them. "
+            "The time on the device therefore includes idle gaps.",
         )
     elif timing.host_samples and device is not None and device < wall / 2 and wall > SHORT_CALL_S:
         yield Note(
             Code.OTHER_STREAM,
-            "Device time covers the current stream only; most of this work ran elsewhere.",
+            "The device's time covers the current stream, but most of this work ran on others.",
         )
 
 
@@ -121,9 +125,9 @@ def launch_bound_models(tree: ModuleTree) -> Iterator[Note]:
     if not tree.activity and host and device and host > LAUNCH_BOUND * device:
         yield Note(
             Code.LAUNCH_BOUND,
-            f"Launch-bound: the host took {units.seconds(host)} to launch {units.seconds(device)} "
-            "of device time (or waited for the device inside modules). Device times include idle "
-            "gaps, so they mostly measure the host; --ops gives kernel times.",
+            f"The CPU took {units.seconds(host)} to launch (or wait for) {units.seconds(device)} "
+            "of work on the device, so these times mostly measure the CPU. Add --ops (ops=True) "
+            "to see the kernels' own times.",
         )
 
 
@@ -135,7 +139,7 @@ def fused_layers(tree: ModuleTree) -> Iterator[Note]:
         yield Note(
             Code.FUSED,
             f"{units.listing(layers)} ran as one fused operator, as TransformerEncoderLayer does "
-            "in eval mode without gradients, so the children have no times of their own.",
+            "in eval mode without gradients, so its submodules have no times of their own.",
         )
 
 
@@ -165,7 +169,7 @@ def method_rows(tree: ModuleTree) -> Iterator[Note]:
     if any(row.kind == "method" and row.calls for row in tree.rows):
         yield Note(
             Code.METHOD_ROW,
-            "A method's forward time includes the modules it calls; its self time does not.",
+            "For a method, the forward column includes the modules it calls; self does not.",
         )
 
 
@@ -177,8 +181,8 @@ def shared_modules(tree: ModuleTree) -> Iterator[Note]:
     if names := [name for name in dict.fromkeys(used) if name and name in outermost]:
         yield Note(
             Code.SHARED_MODULE,
-            f"Shared between several rows: {units.listing(names)}. Each call counts once, in the "
-            "row nearest its caller.",
+            f"Used in several places in the model: {units.listing(names)}. Each call counts once, "
+            "in the row nearest its caller.",
         )
 
 
@@ -207,7 +211,7 @@ def heavy_tracing(tree: ModuleTree) -> Iterator[Note]:
         extra = units.percent(tree.total_s / tree.untraced_s - 1)
         yield Note(
             Code.HEAVY_TRACING,
-            f"Traced runs took {extra} longer, which inflates the rows that are mostly Python.",
+            f"Profiling added {extra} to each run, so small modules look slower than they are.",
         )
 
 

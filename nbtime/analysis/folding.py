@@ -20,6 +20,8 @@ from nbtime.results.tree import ModuleTree, Row, RowKey
 from nbtime.stats.summary import summarize
 
 MIN_GROUP = 3
+#: The lines that a tree may fill on a screen. In a longer tree, like siblings are added up.
+SCREEN_HEIGHT = 26
 #: A sibling this many times slower or faster than its peers' median stays out of their group,
 #: unless the difference is within its own spread or under this share of the whole.
 OUTLIER, MIN_OUTLIER_SHARE = 1.5, 0.001
@@ -248,10 +250,10 @@ class _Grouper:
             if len(run) < MIN_GROUP:
                 children += [self.group(child, list_members) for child in run]
                 continue
-            group = self.group(self.sum_of(f"{run[0].name} … {run[-1].name}", run), False)
+            group = self.group(self.sum_of(f"{run[0].name}–{run[-1].name}", run), False)
             if list_members:
                 members = [self.group(member, True) for member in run]
-                listing = Branch(f"each of the {len(run):,}", Row(kind="module"), members)
+                listing = Branch("one by one", Row(kind="module"), members)
                 listing.is_listing = True
                 group.children.append(listing)
             children.append(group)
@@ -270,27 +272,78 @@ def _top_order(branch: Branch) -> tuple[int, float]:
     return rank, -branch.time if rank == 1 else 0.0
 
 
-def fold(tree: ModuleTree, height: int, list_members: bool = True) -> list[Branch]:
-    """The tree with its costliest branches opened as far as `height` lines allow.
+def _arranged(tree: ModuleTree, height: int, list_members: bool) -> list[Branch]:
+    top = sorted(_gather_shared(nest(tree.rows, tree.depth)), key=_top_order)
+    if len(tree.rows) <= height:
+        return top
+    grouper = _Grouper(tree)
+    return [grouper.group(branch, list_members) for branch in top]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A row as a screen shows it, which may be the sum over like blocks."""
+
+    name: str
+    row: Row
+    keys: list[RowKey]
+    #: Its self time or, where the tree's depth cuts off what is under it, its total.
+    seconds: float
+    has_children: bool
+
+
+def costliest(tree: ModuleTree) -> list[Cost]:
+    """The timed rows that a screen can show, by their own time."""
+    parents = {row.parent_key for row in tree.rows}
+
+    def costs(branches: list[Branch], path: str) -> Iterator[Cost]:
+        for branch in branches:
+            row, name = branch.row, f"{path}.{branch.name}" if path else branch.name
+            is_cut = not branch.children and row.key in parents and tree.depth is not None
+            seconds = row.total_s if is_cut else row.self_s
+            if branch.keys and seconds is not None:
+                is_timed_below = any(child.time for child in branch.children)
+                shown = name if len(branch.keys) > 1 else row.name
+                yield Cost(shown, row, branch.keys, seconds, is_timed_below)
+            yield from costs(branch.children, name if branch.keys else path)
+
+    top = _arranged(tree, SCREEN_HEIGHT, list_members=False)
+    return sorted(costs(top, ""), key=lambda cost: -cost.seconds)
+
+
+def _path_to(branches: list[Branch], keys: set[RowKey]) -> list[Branch] | None:
+    """The branches above the first one that holds any of these rows."""
+    if any(not keys.isdisjoint(branch.keys) for branch in branches):
+        return []
+    for branch in branches:
+        if (below := _path_to(branch.children, keys)) is not None:
+            return [branch, *below]
+    return None
+
+
+def fold(
+    tree: ModuleTree, height: int, list_members: bool = True, in_view: Sequence[RowKey] = ()
+) -> list[Branch]:
+    """The tree opened down to `in_view`, then its costliest branches as far as `height` allows.
 
     With `list_members`, each group ends in a closed fold that holds its members one by one.
     """
-    top = sorted(_gather_shared(nest(tree.rows, tree.depth)), key=_top_order)
-    fits = len(tree.rows) <= height
-    if not fits:
-        grouper = _Grouper(tree)
-        top = [grouper.group(branch, list_members) for branch in top]
+    top, fits = _arranged(tree, height, list_members), len(tree.rows) <= height
     least = 0.0 if fits or tree.depth is not None else MIN_OPEN_SHARE * tree.total_s
     room = height - len(top)
+    for branch in _path_to(top, set(in_view)) or ():
+        branch.is_open = True
+        room -= len(branch.children)
     order = itertools.count()
     queue = [(-branch.time, next(order), branch) for branch in top]
     heapq.heapify(queue)
     while queue:
         branch = heapq.heappop(queue)[2]
         worthwhile = branch.children and branch.time >= least and branch.time > 0
-        if worthwhile and (len(branch.children) <= room or branch in top):
+        if worthwhile and not branch.is_open and (len(branch.children) <= room or branch in top):
             branch.is_open = True
             room -= len(branch.children)
+        if branch.is_open:
             for child in branch.children:
                 heapq.heappush(queue, (-child.time, next(order), child))
     return top

@@ -1,11 +1,16 @@
 """A tree's biggest cost in the user's terms, and the remedy that the evidence supports."""
 
+from collections.abc import Sequence
+
 from nbtime import units
 from nbtime.analysis import folding, utilization
+from nbtime.analysis.folding import Cost
 from nbtime.results.tree import ModuleTree, Row
 
 #: A remedy is worth a sentence when it could save this share of the time.
 MIN_SAVING = 0.1
+#: Two rows are about the same only within this factor, however noisy they are.
+NEARLY = 0.8
 _PHASES = {
     "data": "Waiting for data",
     "transfer": "Copying between devices",
@@ -15,15 +20,15 @@ _PHASES = {
     "zero_grad": "Clearing gradients",
     "sync": "Waiting for the device",
     "communication": "Communication between ranks",
-    "sampling": "Sampling, which is generate's own work between the model's calls,",
+    "sampling": "The work of generate() between the model's calls",
 }
 _REMEDIES = {
     "no workers": "The DataLoader has num_workers=0: workers would save at most {saving}.",
     "not fused": "{type}(…, fused=True) would save at most {saving}, the optimizer's time.",
     "not foreach": "{type}(…, foreach=True) would save at most {saving}, the optimizer's time.",
     "unused gradients": (
-        "{name} is in eval mode, but records gradients that no backward pass uses: "
-        "torch.inference_mode() would save their memory, and at most a part of its {saving}."
+        "{name} is in eval mode but still records gradients, which nothing uses. Run it under "
+        "torch.inference_mode() to save memory, and perhaps some time."
     ),
 }
 
@@ -33,39 +38,52 @@ def _span(row: Row) -> float:
     return row.enclosed_s or row.total_s or 0.0
 
 
-def _cost(tree: ModuleTree, row: Row) -> str:
-    share = units.percent((row.self_s or 0.0) / tree.total_s)
+def _cost(tree: ModuleTree, cost: Cost) -> str:
+    row, share = cost.row, f"{units.percent(cost.seconds / tree.total_s)} of the time"
     if row.kind == "phase":
         return f"{_PHASES.get(row.name, row.name)} takes {share}"
     if row.kind == "region":
-        return f"Biggest cost: the region {row.name}, {share} in self time"
+        return f"Biggest cost: the region {cost.name}, {share}, not counting the modules in it"
+    if row.kind == "outside":
+        return f"Biggest cost: the code outside modules, {share}"
     kind = f" ({row.type})" if row.type else ""
-    below = (child.wait_s or 0.0 for child in tree.rows if child.parent_key == row.key)
-    waits = row.wait_s and row.wait_s - sum(below) > (row.self_s or 0.0) / 2
-    how = ", most of it in collectives" if waits else ""
-    return f"Biggest cost: {row.name}{kind}, {share} in self time{how}"
+    below = (child.wait_s or 0.0 for child in tree.rows if child.parent_key in cost.keys)
+    waits = row.wait_s and row.wait_s - (sum(below) if cost.has_children else 0) > cost.seconds / 2
+    how = ", not counting its submodules" if cost.has_children else ""
+    how += ", most of it in collectives" if waits else ""
+    return f"Biggest cost: {cost.name}{kind}, {share}{how}"
 
 
-def _biggest(tree: ModuleTree) -> str:
-    ranked = folding.by_self_time(tree)
+def _biggest(tree: ModuleTree, ranked: Sequence[Cost]) -> list[str]:
     first, (kind, count) = ranked[0], folding.by_type(tree)[0]
     loading = (row for row in tree.rows if row.kind == "phase" and row.model == "data")
-    if (data := next(loading, None)) and (data.enclosed_s or 0.0) > (first.self_s or 0.0):
+    if (data := next(loading, None)) and (data.enclosed_s or 0.0) > first.seconds:
         share = units.percent(_span(data) / tree.total_s)
-        return f"{_PHASES['data']} takes {share}, with the regions in it."
-    is_tied = len(ranked) > 1 and folding.within_noise(first, ranked[1])
-    tie = f", within noise of {ranked[1].name}" if is_tied else ""
-    if count > 1 and kind.kind in ("module", "method", "optimizer"):
+        return [f"{_PHASES['data']} takes {share} of the time, with the regions in it."]
+    is_tied = len(ranked) > 1 and _are_tied(first, ranked[1])
+    tie = f", about the same as {ranked[1].name}" if is_tied else ""
+    # A type's modules may lie below the depth that is shown.
+    is_more = count > 1 and tree.depth is None and (kind.self_s or 0.0) > 1.001 * first.seconds
+    if is_more and kind.kind in ("module", "method", "optimizer"):
         together = units.percent((kind.self_s or 0.0) / tree.total_s)
-        text = f"Biggest cost: the {count:,} {kind.type} modules, {together} in self time"
-        share = units.percent((first.self_s or 0.0) / tree.total_s)
-        return f"{text}. The costliest single row is {first.name}, with {share}{tie}."
-    text = _cost(tree, first) + tie
-    if first.kind == "outside" and tree.graph_breaks is not None:
-        text += ". That includes a compiled function's own code, and the cost of entering it"
-    elif first.kind == "outside" and tree.lines is None:
-        text += ". --lines shows which lines of yours are behind it"
-    return text + "."
+        text = f"Biggest cost: the {count:,} {kind.type} modules, {together} of the time"
+        if (kind.total_s or 0.0) > 1.01 * (kind.self_s or 0.0):
+            text += ", not counting their submodules"
+        share = units.percent(first.seconds / tree.total_s)
+        own = " of its own" if first.has_children else ""
+        return [f"{text}; the top row is {first.name}, with {share}{own}{tie}."]
+    found = [f"{_cost(tree, first)}{tie}."]
+    if first.row.kind == "outside" and tree.graph_breaks is not None:
+        found.append("That includes a compiled function's own code, and the cost of calling it.")
+    elif first.row.kind == "outside" and tree.lines is None:
+        found.append("Add --lines (lines=True) to see which of your lines take it.")
+    return found
+
+
+def _are_tied(first: Cost, second: Cost) -> bool:
+    are_own = all(cost.seconds == cost.row.self_s for cost in (first, second))
+    is_near = second.seconds > NEARLY * first.seconds
+    return are_own and is_near and folding.within_noise(first.row, second.row)
 
 
 def advice(tree: ModuleTree) -> str | None:
@@ -78,18 +96,21 @@ def advice(tree: ModuleTree) -> str | None:
     return _REMEDIES[row.evidence or ""].format(name=row.name, type=row.type, saving=saving)
 
 
-def _between_calls(tree: ModuleTree) -> str | None:
+def _between_calls(tree: ModuleTree) -> list[str]:
     if not tree.between_s or tree.between_s <= tree.total_s:
-        return None
+        return []
     share = units.percent(tree.between_s / (tree.between_s + tree.total_s))
-    return (
-        f"Most of the time, {share}, passes between the model's calls. "
-        "%%modeltree --once on the loop shows where."
-    )
+    return [
+        f"Most of the time, {share}, is spent between the model's calls.",
+        "Run the loop under %%modeltree --once to see where.",
+    ]
 
 
-def sentences(tree: ModuleTree) -> list[str]:
-    if not (tree.total_s and folding.by_self_time(tree)):
+def sentences(tree: ModuleTree, ranked: Sequence[Cost] | None = None) -> list[str]:
+    """The answer in one sentence, then what follows from it. `ranked` is `folding.costliest`."""
+    ranked = folding.costliest(tree) if ranked is None else ranked
+    if not (tree.total_s and ranked):
         return []
     device = utilization.sentences(tree.activity, tree.untraced_s) if tree.activity else []
-    return list(filter(None, [*device, _between_calls(tree), _biggest(tree), advice(tree)]))
+    found = [*_between_calls(tree), *_biggest(tree, ranked), *device, advice(tree)]
+    return list(filter(None, found))

@@ -34,20 +34,23 @@ def _notes(table: OpTable) -> Iterator[Note]:
     if partial := [row for row in table.rows if row.flops_partial]:
         yield Note(
             Code.PARTIAL_FLOPS,
-            f"The FLOPs of {_names(partial)} cannot be counted, so totals that hold them are "
-            "partial (≥).",
+            f"The FLOPs of {_names(partial)} cannot be counted, so the totals marked ≥ leave them "
+            "out.",
         )
     if above := [row for row in table.rows if (row.efficiency or 0.0) > 1]:
         bounds = {row.bound for row in above}
         causes = {
-            "memory": "the data sat in a cache",
-            "compute": "the kernel skipped work or beat the plain product",
+            "memory": "the data was in a cache",
+            "compute": "the kernel skips work or is faster than a plain matmul",
         }
         why = ", or ".join(cause for bound, cause in causes.items() if bound in bounds)
-        yield Note(Code.ROOFLINE, f"Signatures marked * beat the ceiling, most likely as {why}.")
+        yield Note(
+            Code.ROOFLINE,
+            f"Rows marked * ran faster than this machine's measured peak, probably because {why}.",
+        )
     if unmeasured := [row for row in table.rows if row.ceiling and row.floor_s is None]:
         yield Note(
             Code.ROOFLINE,
-            f"The ceiling for {_names(unmeasured)} could not be measured: memory was short, or "
-            "the dtype has no plain product.",
+            f"This machine's peak could not be measured for {_names(unmeasured)}: there was too "
+            "little memory, or matmul does not support the dtype.",
         )

@@ -80,12 +80,12 @@ def sentence(payoff: Payoff, baseline: str) -> str:
         how = "slower" if payoff.verdict == "slower" else "no faster"
         return f"Compiling {name} never pays{at}: it is {how} than {baseline}."
     if payoff.verdict != "faster" or payoff.saving_s <= 0:
-        return f"Whether compiling {name} pays{at} is unclear, as is its ratio to {baseline}."
-    saves = f"saves {units.seconds(payoff.saving_s)} a call over {baseline}"
+        return f"Whether compiling {name} pays{at} is unclear: it may not beat {baseline}."
+    saves = f"saves {units.seconds(payoff.saving_s)} per call over {baseline}"
     if payoff.cost_s is None:
         return (
-            f"{name} {saves}{at}. It was compiled before its first call here, so when that pays "
-            "is unknown."
+            f"{name} {saves}{at}. It was compiled before this measurement, so the time that "
+            "compiling took is unknown."
         )
     return (
         f"Compiling {name} pays after about {briefly(payoff)}{at}: it adds "

@@ -8,6 +8,8 @@ from nbtime.analysis import folding
 from nbtime.analysis.folding import Branch
 from nbtime.results.tree import Row
 
+NOT_LISTED = "not listed"
+
 
 def _worth(branch: Branch) -> float:
     """A branch's priority: its time or, for a fold with no figures, its slowest row's."""
@@ -41,7 +43,7 @@ def _rest(dropped: list[Branch]) -> Branch:
     rows = [branch.row for branch in dropped if not branch.is_listing]
     row = folding.merge(rows) if rows else Row(kind="module")
     name = f"{len(rows):,} more" if rows else dropped[0].name
-    return Branch(name, row, detail="not listed")
+    return Branch(name, row, detail=NOT_LISTED)
 
 
 def trim(top: list[Branch], limit: int) -> int:

@@ -59,7 +59,7 @@ def sentences(activity: Activity, unobserved_s: float | None) -> list[str]:
         None: "is busy",
         "data": "waits for data",
         "queued": "pauses between kernels that are already launched",
-    }.get(cause, "waits for launches")
+    }.get(cause, "waits for the CPU to launch kernels")
     found = [f"The device {verdict}: {kernels}."]
     if worst and worst.idle_s >= NOTABLE_STALL * profiled_s:
         found.append(f"It is also stalled by {_describe(worst)}.")

@@ -8,7 +8,7 @@ import base64
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from importlib import resources
 from typing import Any
@@ -18,11 +18,11 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from nbtime import units
-from nbtime.render.views import blocks, kinds, timeline_layout
+from nbtime.render.views import blocks, kinds, notes, timeline_layout
 from nbtime.render.views.blocks import Outline, Picture, Table, Tree, TreeLine, View
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
-from nbtime.results.columns import Column
+from nbtime.results.columns import OPERATOR, TREE, Column
 
 #: Gives a picture as a PNG.
 Draw = Callable[[Picture], bytes]
@@ -33,7 +33,8 @@ NAME_CHARACTERS, MAX_NAME_EM = 52, 29.0
 BAR_PIXELS = 80
 #: The bar follows this column, so that it and those before it show in the narrowest window.
 _BAR_AFTER = "total_s"
-_BAR_COLOURS = (blocks.FORWARD, blocks.BACKWARD, blocks.OTHER)
+_BAR_COLOURS = {"forward": blocks.FORWARD, "backward": blocks.BACKWARD, "other": blocks.OTHER}
+_NAME_TOOLTIPS = {"module": TREE["module"].tooltip, OPERATOR["op"].heading: OPERATOR["op"].tooltip}
 
 
 def _swatch(colour: str, pixels: float, gap: int = 0) -> str:
@@ -69,31 +70,43 @@ class _TreeLayout:
         self._characters = [max(map(len, column)) for column in zip(*texts, strict=True)]
         names = [column.name for column in tree.columns]
         self._has_bar = any(any(line.bar) for line, _ in rows) and _BAR_AFTER in names
-        #: The colours of the swatches in the headings, which are the bar's legend.
-        self._keys = {"forward_s": blocks.FORWARD, "backward_s": blocks.BACKWARD}
-        if not (self._has_bar and "backward_s" in names):
-            self._keys = {}
-        ems = list(map(self._em, tree.columns, self._characters))
-        self.figures_em = round(sum(ems) + (8 if self._has_bar else 0) + 0.5, 1)
-        self._layout = "".join(map(self._slot, tree.columns, ems))
+        used = (any(line.bar[i] >= 0.004 for line, _ in rows) for i in range(len(_BAR_COLOURS)))
+        #: The bar's key.
+        self.key = Markup(" &nbsp;").join(
+            Markup(_swatch(colour, 9, gap=4) + name)
+            for (name, colour), is_used in zip(_BAR_COLOURS.items(), used, strict=True)
+            if is_used and self._has_bar
+        )
+        self.name_tooltip = _NAME_TOOLTIPS.get(tree.heading, "What the rows are added up by.")
+        self._ems = list(map(self._em, tree.columns, self._characters))
+        rest_em = (8 if self._has_bar else 0) + 0.5
+        #: The width of all the figures, and of those that show before a click.
+        self.figures_em = round(sum(self._ems) + rest_em, 1)
+        self.first_em = round(sum(self._ems[: len(tree.first_columns)]) + rest_em, 1)
+        self._layout = self._slots(with_tooltips=False)
 
     def _em(self, column: Column, characters: int) -> float:
-        heading = 1.12 * len(column.heading) + (2 if column.name in self._keys else 0)
         gap = 2.0 if column.is_words else 0.9  # Words have a margin, and wider letters.
-        return round(max(characters, heading) * CHARACTER_EM + gap, 1)
+        return round(max(characters, 1.12 * len(column.heading)) * CHARACTER_EM + gap, 1)
 
-    def _slot(self, column: Column, width: float) -> str:
-        if column.is_words:
-            style = f"width:{width - 1:.1f}em;margin-left:1em;text-align:left"
-        else:
+    def _slots(self, with_tooltips: bool) -> str:
+        """A format string for a row. An empty `<b>` marks where the folded columns start."""
+        slots = []
+        for column, width in zip(self._tree.columns, self._ems, strict=True):
             style = f"width:{width}em"
-        slot = f'<span style="display:inline-block;{style}">{{}}</span>'
-        if column.name == _BAR_AFTER and self._has_bar:
-            style = "display:inline-block;width:7em;margin-left:1em;text-align:left"
-            slot += f'<i style="{style}">{{bar}}</i>'
-        return slot
+            if column.is_words:
+                style = f"width:{width - 1:.1f}em;margin-left:1em;text-align:left"
+            tooltip = escape(column.tooltip).replace("{", "{{").replace("}", "}}")
+            title = f' title="{tooltip}"' if with_tooltips else ""
+            slots.append(f'<span{title} style="display:inline-block;{style}">{{}}</span>')
+            if column.name == _BAR_AFTER and self._has_bar:
+                style = "display:inline-block;width:7em;margin-left:1em;text-align:left"
+                slots[-1] += f'<i style="{style}">{{bar}}</i>'
+        if self._tree.folded_columns:
+            slots.insert(-self._tree.folded_columns, "<b></b>")
+        return "".join(slots)
 
-    def _row(self, texts: Sequence[str], bar: str, keys: Mapping[str, str]) -> Markup:
+    def _row(self, layout: str, texts: Sequence[str], bar: str = "") -> Markup:
         """One row's cells. A cell's padding ends the cell before it, where it takes no room."""
         parts = [""]
         for column, characters, text in zip(
@@ -102,18 +115,18 @@ class _TreeLayout:
             spaces = " " * (characters - len(text))
             before, after = ("", spaces) if column.is_words else (spaces, "")
             parts[-1] += f"  {before}"
-            parts.append(keys.get(column.name, "") + escape(text) + after)
-        return Markup(parts[0] + self._layout.format(*parts[1:], bar=bar))
+            parts.append(escape(text) + after)
+        return Markup(parts[0] + layout.format(*parts[1:], bar=bar))
 
     def headings(self) -> Markup:
-        keys = {name: _swatch(colour, 9, gap=4) for name, colour in self._keys.items()}
-        return self._row([column.heading for column in self._tree.columns], "", keys)
+        headings = [column.heading for column in self._tree.columns]
+        return self._row(self._slots(with_tooltips=True), headings)
 
     def cells(self, line: TreeLine) -> Markup:
         """A line's cells and bar. Making them in the template takes twice as long."""
-        parts = zip(_BAR_COLOURS, line.bar, strict=True)
+        parts = zip(_BAR_COLOURS.values(), line.bar, strict=True)
         bar = "".join(_swatch(colour, part * BAR_PIXELS) for colour, part in parts if part >= 0.004)
-        return self._row(line.texts(self._tree.columns), bar, {})
+        return self._row(self._layout, line.texts(self._tree.columns), bar)
 
     def name(self, line: TreeLine | None, level: int) -> Markup:
         """A line's indented name and detail; for None, the heading."""
@@ -134,6 +147,7 @@ class _TreeLayout:
             # The marker's shape is inherited from the summary, so it turns with no style sheet.
             + (";display:list-item" if folds else "")
             + (";opacity:0.65" if line and line.is_muted else "")
+            + (";font-weight:600" if line and line.is_costliest else "")
         )
 
     def sort_keys(self, line: TreeLine) -> str:
@@ -165,7 +179,7 @@ def _outline_tree(outline: Outline) -> Tree:
     if outline.more:
         left_out = blocks.more_text(outline.more, outline.full_listing)
     elif outline.full_listing and any(line.more for line in outline.lines):
-        left_out = f"{outline.full_listing} has all the signatures"
+        left_out = f"{outline.full_listing} has all the input shapes"
     return Tree(outline.columns, list(map(_shortened, outline.lines)), outline.heading, left_out)
 
 
@@ -215,7 +229,8 @@ def fill(template: str, **values: Any) -> str:
 
 
 def render_view(view: View, draw: Draw = draw_picture) -> str:
-    return fill("output.html", view=view, draw=draw)
+    shown, folded = notes.fold(view)
+    return fill("output.html", view=shown, folded_notes=folded, draw=draw)
 
 
 def render(result: Result) -> str:

@@ -66,7 +66,7 @@ def test_a_loaded_sweep_reports_what_its_points_show(clock, tmp_path):
     sweep.cells[1].timing.host_samples = sweep.cells[1].timing.samples
     sweep.save(tmp_path / "r.json")
     (note,) = nbtime.load(tmp_path / "r.json").notes
-    assert note.code is Code.LAUNCH_BOUND and note.startswith("At n=2 · The host was busy")
+    assert note.code is Code.LAUNCH_BOUND and note.startswith("At n=2 · The CPU was busy")
 
 
 def test_notes_are_grouped_by_code_whatever_their_words():

@@ -28,14 +28,14 @@ def visible(tree, height):
 def test_like_siblings_are_added_up_and_an_outlier_stands_apart():
     assert visible(stack([2] * 9 + [30] + [2] * 2), 13) == [
         *[("model", 64), ("blocks", 64)],
-        *[("0 … 8", 27), ("attn", 18), ("mlp", 9), ("each of the 9", 0)],
+        *[("0–8", 27), ("attn", 18), ("mlp", 9), ("one by one", 0)],
         *[("9", 31), ("attn", 30), ("mlp", 1), ("10", 3), ("11", 3), ("outside modules", 0)],
     ]
 
 
 def test_a_tight_budget_opens_the_hot_path_only():
     names = [name for name, _ in visible(stack([2] * 9 + [30]), 7)]
-    assert names == ["model", "blocks", "0 … 8", "9", "attn", "mlp", "outside modules"]
+    assert names == ["model", "blocks", "0–8", "9", "attn", "mlp", "outside modules"]
 
 
 def test_time_adds_up_in_every_view():
@@ -56,5 +56,5 @@ def test_time_adds_up_in_every_view():
 
 
 def test_the_headline_says_when_the_ranking_is_within_noise():
-    assert "within noise" in repr(stack([5, 5])).splitlines()[1]
-    assert "within noise" not in repr(stack([5, 9])).splitlines()[1]
+    assert "about the same as" in repr(stack([5, 5])).splitlines()[0]
+    assert "about the same as" not in repr(stack([5, 9])).splitlines()[0]

@@ -17,7 +17,7 @@ def test_a_loader_without_workers(tmp_path):
     model, batches = Layer(3), DataLoader([0, 1], collate_fn=lambda _: cost(7))
     nbtime.profile(lambda: [model(X) for _ in batches], repeat=2, save=tmp_path / "tree.json")
     assert headline.sentences(nbtime.load(tmp_path / "tree.json")) == [
-        "Waiting for data takes 70%.",
+        "Waiting for data takes 70% of the time.",
         "The DataLoader has num_workers=0: workers would save at most 14.0 ms (70%).",
     ]
 
@@ -75,5 +75,7 @@ def test_gradients_recorded_in_inference():
 
 def test_time_outside_modules_points_to_lines():
     model = Layer(1)
-    (sentence,) = headline.sentences(nbtime.profile(lambda: cost(9) or model(X), repeat=1))
-    assert sentence.startswith("Biggest cost: outside modules, 90% in self time. --lines shows")
+    answer, hint = headline.sentences(nbtime.profile(lambda: cost(9) or model(X), repeat=1))
+    assert (
+        answer == "Biggest cost: the code outside modules, 90% of the time." and "--lines" in hint
+    )

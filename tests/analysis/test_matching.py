@@ -35,7 +35,7 @@ def test_an_inserted_module_is_added_and_the_rest_are_matched():
         ("2", "1", None, "same"),
         ("3", "2", None, "same"),
     }
-    assert ".3 (was 2)" in repr(comparison)
+    assert ".3 (was 2)" in comparison._repr_html_()
 
 
 def test_a_removal_among_modules_of_one_type_at_any_depth():

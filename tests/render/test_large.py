@@ -46,12 +46,12 @@ def group_names(layers):
 )
 def test_only_alike_layers_are_grouped(seconds, parameters):
     layers = [row(str(i), 1e-3, parameters=100) for i in range(3)]
-    assert group_names([*layers, row("3", seconds, parameters=parameters)]) == ["0 … 2", "3"]
+    assert group_names([*layers, row("3", seconds, parameters=parameters)]) == ["0–2", "3"]
 
 
 def test_a_layer_that_differs_by_less_than_its_spread_stays_in_the_group():
     layers = [row(str(i), 1e-3) for i in range(3)]
-    assert group_names([*layers, row("3", 2e-3, iqr_s=1.5e-3)]) == ["0 … 3"]
+    assert group_names([*layers, row("3", 2e-3, iqr_s=1.5e-3)]) == ["0–3"]
 
 
 def test_a_long_table_is_cut():

@@ -54,18 +54,17 @@ def table():
 
 def test_the_text_form(table):
     assert repr(table).splitlines() == [
-        "Lines · 5 runs · 10.0 ms charged · 12.0 ms observed, 9.50 ms unobserved",
-        "Costliest line: net.py:19 in Net.forward, 80% in self time, most of it backward, "
+        "Costliest line: net.py:19 in Net.forward, 80% of the time, most of it backward, "
         "over 3 calls.",
-        "   self    total  forward  backward  calls              line",
-        "▾ In[2]  20% in self time",
-        "2.00 ms  10.0 ms  10.0 ms                1  ██········     2  model(x)",
-        "▾ Net.forward  net.py · 80% in self time",
-        "                                                              … lines 10 to 17, "
-        "0% in self time",
-        "                                                          18      else:",
-        f"8.00 ms  8.00 ms  2.00 ms   6.00 ms      3  ██▒▒▒▒▒▒      19          {HOSTILE}",
-        "▸ idle  net.py · 0% in self time",
+        "Lines · 5 runs · 9.50 ms per run; profiling added 26%",
+        "   self    total  backward  calls              line",
+        "▾ In[2]  20% of the time",
+        "2.00 ms  10.0 ms                1  ██········     2  model(x)",
+        "▾ Net.forward  net.py · 80% of the time",
+        "                                                     … lines 10 to 17, 0% of the time",
+        "                                                 18      else:",
+        f"8.00 ms  8.00 ms   6.00 ms      3  ██▒▒▒▒▒▒      19          {HOSTILE}",
+        "▸ idle  net.py · 0% of the time",
     ]
 
 
@@ -85,7 +84,7 @@ def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():
     ]
     shown = line_views.source(LineTable(rows=rows))
     assert len(shown.passages) == line_views.MAX_PASSAGES
-    assert shown.left_out.startswith("… and 28 more functions, 31% in self time")
+    assert shown.left_out.startswith("… and 28 more functions, 31% of the time")
     [costliest] = [line for line in shown.passages[1].lines if line.is_costliest]
     assert (costliest.number, shown.passages[1].is_open) == (77, True)
     assert len(repr(LineTable(rows=rows)).splitlines()) < 70
@@ -94,12 +93,12 @@ def test_many_functions_and_lines_are_capped_with_a_word_on_the_rest():
 def test_without_a_backward_pass_its_columns_are_left_out(table):
     table.rows = [dataclasses.replace(r, backward_s=None, backward_self_s=None) for r in table.rows]
     assert line_views.source(table).headings == ["self", "total", "calls"]
-    assert "backward" not in table._repr_html_() and table.plot().axes[0].get_legend() is None
+    assert "> backward" not in table._repr_html_() and table.plot().axes[0].get_legend() is None
 
 
 def test_time_outside_the_lines_is_named(table):
     table.outside_s = 10 * MS
-    assert "; 50% belongs to no line of yours." in text.render(table)
+    assert "50% is in no line of yours" in text.render(table)
 
 
 def test_the_figure_shows_the_costliest_lines_with_their_code(table):
@@ -142,6 +141,6 @@ def test_a_row_cannot_name_a_listing_that_is_not_there(table, tmp_path):
 
 
 def test_a_table_with_no_rows_or_no_time_still_shows():
-    assert repr(LineTable(rows=[])) == "Lines · 1 run · 0 charged"
+    assert repr(LineTable(rows=[])).startswith("No time was recorded")
     assert LineTable(rows=[]).plot().axes[0].texts[0].get_text() == "no line of yours ran"
     assert "pass" in LineTable(rows=[row(1, "pass", 0, listing=None)])._repr_html_()

@@ -67,15 +67,17 @@ def test_a_file_with_a_negative_duration_is_refused(tmp_path):
 def test_the_text_form():
     timeline = timelines.step()
     del timeline.rows[1]
-    assert repr(timeline).splitlines()[:6] == [
-        "Timeline · one traced run of 100 ms · 6 spans · cuda:0",
-        "The names with the most time:",
-        "name            phase     spans  first at  on host  on cuda:0",
+    assert repr(timeline).splitlines()[:7] == [
+        "One profiled run takes 100 ms; its longest part on the CPU is model, at 20.0 ms.",
+        "Timeline · 6 spans · cuda:0 · a span on a device includes any time that the device "
+        "was idle",
+        "What takes the most time:",
+        "name            phase     spans  first at   on CPU  on cuda:0",
         "model           forward       1   40.0 ms  20.0 ms    60.0 ms",
         "model.layers.0  forward       1   45.0 ms  10.0 ms",
         "backward        backward      1   60.0 ms  20.0 ms",
     ]
-    assert len(repr(timelines.generation(50, layers=20)).splitlines()) == 11
+    assert len(repr(timelines.generation(50, layers=20)).splitlines()) == 12
 
 
 def labels(figure):
@@ -100,7 +102,7 @@ def test_levels_too_crowded_for_labels_say_what_they_hold():
 
 def test_a_deep_timeline_says_what_the_figure_leaves_out():
     deep = Timeline(rows=[span("model", 0, 1, 1000 * depth) for depth in range(20)])
-    assert "host · 1.00 ms · 4 deeper levels not drawn" in labels(deep.plot())
+    assert "CPU · 1.00 ms · 4 deeper levels not drawn" in labels(deep.plot())
 
 
 def test_a_long_run_makes_a_small_output_that_covers_all_of_it():
@@ -190,7 +192,7 @@ def test_a_result_without_one_is_stored_under_that_name_as_before(clock, tmp_pat
 
 
 def test_a_sweep_shows_the_timeline_of_the_selected_point(results):
-    assert "Timeline at n=1 · one traced run of 2.00 ms" in repr(results[2])
+    assert "is model, at 2.00 ms.\nTimeline at n=1" in repr(results[2])
     assert "Timeline at n=2 · one traced run of 4.00 ms" in text.render(results[2], Selection(at=2))
 
 
@@ -200,7 +202,7 @@ def test_reports_draw_it(results, tmp_path):
     nbtime.report(both, tmp_path / "r.pdf")
     assert (tmp_path / "r.html").read_text("utf-8").count('class="nbtime-timeline"') == 2
     texts = [sheet.extract_text() for sheet in pypdf.PdfReader(tmp_path / "r.pdf").pages]
-    assert ["host · " in words for words in texts] == [True, False, True]
+    assert ["CPU · " in words for words in texts] == [True, False, True]
 
 
 def test_a_name_inside_itself_counts_once():

@@ -3,7 +3,7 @@
 (() => {
   const LEVEL = 19, TITLE = 22, AXIS = 18;
   const NARROWEST = 1000, CLICK_SLACK = 4, TICK_ROOM = 90;
-  const RULE = "rgba(128,128,128,0.5)", SHADE = "rgba(128,128,128,0.1)", ACCENT = "#2b86c5";
+  const RULE = "rgba(128,128,128,0.5)", SHADE = "rgba(128,128,128,0.1)", ACCENT = "#7d8590";
   const UNITS = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"], [1, "ns"]];
 
   const clamp = (value, low, high) => Math.max(low, Math.min(value, high));

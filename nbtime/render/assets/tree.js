@@ -34,7 +34,7 @@
     const head = root.querySelector(".nbtime-head");
     const titles = [head.querySelector(".nbtime-name"), ...cellsOf(head)];
     titles.forEach((title, position) => {
-      Object.assign(title, { tabIndex: 0, title: "Sort by this column" });
+      Object.assign(title, { tabIndex: 0, title: `${title.title} Click to sort.` });
       title.setAttribute("role", "button");
       title.onclick = () => {
         const first = position ? -1 : 1;
@@ -79,10 +79,20 @@
       status.textContent = found ? "" : `No module matches${among}.`;
     };
     const firstOpen = new Set(folds.filter((fold) => fold.open));
-    const opener = (textContent, isOpen) =>
-      make("button", { textContent, onclick: () => folds.forEach((f) => (f.open = isOpen(f))) });
+    const opener = (textContent, title, isOpen) => make("button", { textContent, title, onclick: () => open(isOpen) });
+    function open(isOpen) {
+      search.value = "";
+      search.oninput();
+      for (const fold of folds) fold.open = isOpen(fold);
+    }
     const tools = make("div", { className: "nbtime-tools" });
-    tools.append(search, opener("Open all", () => true), opener("Hot path", (f) => firstOpen.has(f)), status);
+    tools.append(
+      search,
+      opener("Open all", "Show every row", () => true),
+      opener("Hot path", "Show only the way to the costliest rows", (fold) => firstOpen.has(fold)),
+      ...root.querySelectorAll(".nbtime-key"),
+      status,
+    );
     root.prepend(tools);
   }
 
@@ -96,7 +106,7 @@
   // A tree takes the keys that it has a use for, before the notebook can. It leaves all others.
   function onKey(event) {
     const { key } = event, [target] = event.composedPath();
-    if (!target.closest?.(".nbtime-tree") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!target.closest?.(".nbtime-tree, .nbtime-outline") || event.ctrlKey || event.metaKey || event.altKey) return;
     if (target.matches("input") && (key === "Escape" || (key === "Enter" && event.shiftKey))) {
       // The notebook's shortcuts are off while a text box has the focus.
       target.closest(".nbtime-tree").querySelector(".nbtime-head [role=button]").focus();
@@ -110,7 +120,7 @@
       target.click();
     } else if (target.matches("summary") && (key === "ArrowLeft" || key === "ArrowRight")) {
       target.parentElement.open = key === "ArrowRight";
-    } else if (target.matches("summary") && (key === "ArrowUp" || key === "ArrowDown")) {
+    } else if (target.matches(".nbtime-rows summary") && (key === "ArrowUp" || key === "ArrowDown")) {
       step(target, key === "ArrowDown" ? 1 : -1);
     } else {
       return;

@@ -1,4 +1,4 @@
-"""The view of an allocation log."""
+"""The view of a memory profile."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ from nbtime.results.base import Record
 from nbtime.results.columns import ALLOCATION
 
 MAX_SITES = 8
-_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the step"}
+_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the optimizer's step"}
 
 
 def site_place(site: Site) -> str:
@@ -25,7 +25,7 @@ def site_place(site: Site) -> str:
 
 
 def _line(site: Site) -> str:
-    return site_place(site) + (f" · {units.clip(site.line.code, 60)}" if site.line else "")
+    return site_place(site) + (f" · {site.line.code}" if site.line else "")
 
 
 def _module(site: Site) -> str:
@@ -96,7 +96,7 @@ def _holders_table(log: AllocationLog) -> Table:
                 "made_at": _line(log.sites[largest.site]),
             }
         )
-    return blocks.table(ALLOCATION, rows, "Alive at the end", MAX_SITES)
+    return blocks.table(ALLOCATION, rows, "Still alive at the end", MAX_SITES)
 
 
 def _peak_phase(log: AllocationLog) -> str | None:
@@ -116,37 +116,38 @@ def _device_sentence(total: DeviceTotal, is_named: bool) -> str:
     return text
 
 
+def _headline(log: AllocationLog) -> str:
+    if not log.devices:
+        return f"Memory use rises by {units.size(log.peak_bytes)} at its peak."
+    device, phase = log.devices[0].device, _peak_phase(log)
+    text = "Memory" + ("" if device == "cpu" else f" on {device}")
+    text += f" peaks at {units.size(log.total_peak_bytes)}" + (f" in {phase}" if phase else "")
+    text += " when not compiled" if Code.RAN_UNCOMPILED in map(code_of, log.notes) else ""
+    return f"{text}, from {units.size(log.resident_bytes)} before the code ran."
+
+
 def _facts(log: AllocationLog) -> list[str]:
-    facts = [f"peak increase {units.size(log.peak_bytes)}"]
-    if log.devices:
-        device, phase = log.devices[0].device, _peak_phase(log)
-        peak = f"peak {units.size(log.total_peak_bytes)}"
-        peak += "" if device == "cpu" else f" on {device}"
-        peak += f", in {phase}" if phase else ""
-        peak += ", uncompiled" if Code.RAN_UNCOMPILED in map(code_of, log.notes) else ""
-        facts = [peak, f"{units.size(log.resident_bytes)} held before"]
     tensors = units.plural(sum(site.count for site in log.sites), "tensor")
     allocated = f"{units.size(log.total_bytes)} allocated in {tensors}"
-    return [*facts, allocated, f"{units.size(log.alive_bytes)} still alive"]
+    return [allocated, f"{units.size(log.alive_bytes)} still alive at the end"]
 
 
 def allocations_view(log: AllocationLog, is_part: bool = False, with_plot: bool = True) -> View:
     shown = View("Memory", _facts(log) + ([] if is_part else blocks.conditions(log)), [], log.notes)
+    shown.headline = _headline(log)
     if log.total_peak_bytes:
         is_named = len(log.devices) > 1
         shown.blocks.append(Sentences([_device_sentence(one, is_named) for one in log.devices]))
     if not log.storages:
         return shown
     if with_plot:
-        shown.blocks.append(blocks.Picture(log, Selection(), "Bytes alive over time, by role"))
+        shown.blocks.append(blocks.Picture(log, Selection(), "Memory in use over time, by role"))
     if log.alive_bytes:
         shown.blocks.append(_holders_table(log))
     folded = [_sites_table(log, "line", _line)]
     if any(site.model for site in log.sites):
         folded.append(_sites_table(log, "module", _module))
-    folded.append(
-        _storages_table(log, alive_at_peak(log), "Made by the code, and alive at the peak")
-    )
+    folded.append(_storages_table(log, alive_at_peak(log), "The largest new tensors at the peak"))
     shown.blocks += [dataclasses.replace(table, is_folded=True) for table in folded if table.rows]
     if is_part:
         blocks.listed_by(shown, ".allocations.to_dataframe()")

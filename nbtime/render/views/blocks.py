@@ -14,15 +14,18 @@ from nbtime.results.columns import Column, ColumnSet
 #: Readable on white and on black, and distinct to the common kinds of colour blindness.
 PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#a08c2c")
 FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
+#: For what is neither forward nor backward time: notes, histograms, a line's own time.
+NEUTRAL = "#7d8590"
 #: With less room than this, a detail is left out rather than cut.
 MIN_DETAIL_CHARACTERS = 8
 #: The most rows of a table that a screen shows.
 MAX_ROWS = 200
+#: None is in `PALETTE`, whose colours stand for the parts of a step.
 VERDICT_COLOURS = {
-    "faster": PALETTE[2],
-    "slower": PALETTE[4],
-    "added": PALETTE[3],
-    "removed": PALETTE[5],
+    "faster": "#3f9c35",
+    "slower": "#d6304b",
+    "added": "#9467bd",
+    "removed": "#96705b",
 }
 
 
@@ -105,6 +108,8 @@ class Table:
     full_listing: str | None = ".to_dataframe()"
     #: The name of a column that a narrow window hides.
     minor: str | None = None
+    #: False where text, which cannot unfold, gives only the title.
+    is_in_text: bool = True
     #: What goes under a table that is a file of its own.
     findings: list[FindingText] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -113,6 +118,10 @@ class Table:
     @property
     def rows(self) -> list[tuple[str, ...]]:
         return rows_of(self.columns)
+
+
+def columns_of(specs: Sequence[Column], rows: Sequence[Sequence[str]]) -> list[TableColumn]:
+    return [TableColumn.of(spec, [row[i] for row in rows]) for i, spec in enumerate(specs)]
 
 
 def rows_of(columns: Sequence[TableColumn]) -> list[tuple[str, ...]]:
@@ -161,6 +170,8 @@ class TreeLine:
     children: list[TreeLine] = field(default_factory=list)
     is_open: bool = False
     is_muted: bool = False
+    #: Whether the headline names it.
+    is_costliest: bool = False
     #: The name in full, where the one above is shortened.
     full_name: str = ""
     #: In an outline: children that exist but are not listed, and how many text and PDF show.
@@ -187,6 +198,12 @@ class Tree:
     heading: str = "module"
     #: A sentence on the rows that are not listed.
     left_out: str = ""
+    #: How many of the last columns show only after a click.
+    folded_columns: int = 0
+
+    @property
+    def first_columns(self) -> list[Column]:
+        return self.columns[: len(self.columns) - self.folded_columns]
 
 
 def walk(
@@ -223,7 +240,7 @@ class CodeLine:
     code: str
     #: A text for each column; none for a line that did not run.
     cells: list[str] = field(default_factory=list)
-    #: Lengths up to 1 in all: its own forward time, its own backward time, and its deeper lines'.
+    #: Lengths up to 1 in all: its own time outside backward, in backward, and its deeper lines'.
     bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
     is_muted: bool = False
     is_costliest: bool = False
@@ -288,14 +305,19 @@ class Sentences:
 @dataclass
 class View:
     title: str
-    #: Beside the title: conditions and totals.
+    #: After the title: conditions and totals.
     facts: list[str]
     blocks: list[Block]
     notes: list[str] = field(default_factory=list)
-    #: The title is a figure, to be set large.
+    #: The headline is a figure, to be set large.
     is_figure: bool = False
     #: The answer, in one sentence. It comes before all else.
     headline: str = ""
+
+    @property
+    def byline(self) -> str:
+        """The lighter line under the headline."""
+        return " · ".join(filter(None, [self.title, *self.facts]))
 
     @property
     def leading_notes(self) -> list[str]:
@@ -340,8 +362,21 @@ def conditions(result: Result) -> list[str]:
         facts[0] += f", {units.plural(threads, 'thread')}"
     facts += [f"autocast to {known['autocast']}"] if known.get("autocast") else []
     facts += ["sustained over many calls"] if known.get("sustained") else []
-    facts += ["state put back between calls"] if known.get("reset") else []
+    facts += ["state restored between calls"] if known.get("reset") else []
     return [*facts, "cold caches"] if known.get("cold") else facts
+
+
+def time_per_run(plain_s: float | None, profiled_s: float, added_s: float | None) -> str:
+    """One time for a run: that without profiling, if it is known.
+
+    `added_s` is the time with all of the profiling's cost, where that can be told.
+    """
+    if not plain_s:
+        return f"{units.seconds(profiled_s)} per run"
+    text = f"{units.seconds(plain_s)} per run"
+    if added_s is None:
+        return text
+    return f"{text}; profiling added {units.percent(max(added_s / plain_s - 1, 0.0))}"
 
 
 def caption(result: Result) -> str:

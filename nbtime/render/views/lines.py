@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nbtime import units
 from nbtime.render.views import blocks
-from nbtime.render.views.blocks import CodeLine, Passage, Selection, Sentences, Source, View
+from nbtime.render.views.blocks import CodeLine, Passage, Selection, Source, View
 from nbtime.results import grid
 from nbtime.results.columns import LINE
 from nbtime.results.lines import LineTable, Listing, SourceLine
@@ -23,7 +23,6 @@ CONTEXT, SHORT_RUN = 1, 3
 #: The lines that may be shown before more functions stay closed.
 HEIGHT = 48
 MAX_CHARACTERS = 200
-_PHASE_COLUMNS = ("forward_s", "backward_s")
 
 
 def short_file(file: str) -> str:
@@ -65,13 +64,13 @@ class _PassageWriter:
         self._costliest = by_self_time(table.rows)[0]
         self._longest_s = max(row.total_s for row in table.rows) or 1.0
         has_backward = any(row.backward_s is not None for row in table.rows)
-        self.columns = [c for c in LINE.viewed() if has_backward or c.name not in _PHASE_COLUMNS]
+        self.columns = [c for c in LINE.viewed() if has_backward or c.name != "backward_s"]
 
     def is_cheap(self, seconds: float) -> bool:
         return seconds < CHEAP_SHARE * self._total_s
 
     def spent(self, rows: Sequence[SourceLine]) -> str:
-        return f"{units.percent(_self_s(rows) / self._total_s)} in self time"
+        return f"{units.percent(_self_s(rows) / self._total_s)} of the time"
 
     def passage(self, rows: list[SourceLine]) -> Passage:
         first = rows[0]
@@ -106,7 +105,7 @@ class _PassageWriter:
         if row is None:
             return CodeLine(number, code, is_muted=True)
         values = ((column, getattr(row, column.name)) for column in self.columns)
-        cells = ["" if v == 0 and c.name in _PHASE_COLUMNS else c.text(v) for c, v in values]
+        cells = ["" if v == 0 and c.name == "backward_s" else c.text(v) for c, v in values]
         parts = (row.forward_self_s, row.backward_self_s or 0.0, row.total_s - row.self_s)
         forward, backward, deeper = (min(max(s / self._longest_s, 0.0), 1.0) for s in parts)
         return CodeLine(
@@ -147,35 +146,36 @@ def source(table: LineTable) -> Source:
     return shown
 
 
-def _headline(table: LineTable) -> list[str]:
-    if not table.total_s:
-        return []
+def _headline(table: LineTable) -> str:
+    if not (table.rows and table.total_s):
+        return "No time was recorded in a line of yours."
     row = by_self_time(table.rows)[0]
     function = function_name(table, row)
     text = f"Costliest line: {place(row)}" + (f" in {function}" if function else "")
-    text += f", {units.percent(row.self_s / table.total_s)} in self time"
+    text += f", {units.percent(row.self_s / table.total_s)} of the time"
+    if row.total_s - row.self_s >= CHEAP_SHARE * table.total_s:
+        text += ", not counting the lines that it calls"
     if row.backward_self_s and row.backward_self_s > row.forward_self_s:
         text += ", most of it backward"
     if row.calls > 1:
         text += f", over {units.count(row.calls)} calls"
-    if table.outside_s >= CHEAP_SHARE * table.total_s:
-        text += f"; {units.percent(table.outside_s / table.total_s)} belongs to no line of yours"
-    return [text + "."]
+    return text + "."
 
 
 def _facts(table: LineTable) -> list[str]:
-    clock = " on the device" if table.device_times else ""
-    facts = [units.plural(table.runs, "run"), f"{units.seconds(table.total_s)} charged{clock}"]
-    runs = {"observed": table.observed_s, "unobserved": table.unobserved_s}
-    known = [f"{units.seconds(s)} {word}" for word, s in runs.items() if s is not None]
-    return [*facts, ", ".join(known)] if known else facts
+    time = blocks.time_per_run(table.unobserved_s, table.total_s, table.observed_s)
+    facts = [units.plural(table.runs, "run"), time]
+    facts += ["lines timed on the device"] if table.device_times else []
+    if table.total_s and table.outside_s >= CHEAP_SHARE * table.total_s:
+        facts.append(f"{units.percent(table.outside_s / table.total_s)} is in no line of yours")
+    return facts
 
 
 def lines_view(table: LineTable, is_part: bool = False) -> View:
     facts = [] if is_part else blocks.conditions(table)
-    shown = View("Lines", facts + _facts(table), [], table.notes)
+    shown = View("Lines", facts + _facts(table), [], table.notes, headline=_headline(table))
     if table.rows:
-        shown.blocks += [Sentences(_headline(table)), source(table)]
+        shown.blocks.append(source(table))
     if is_part:
         blocks.listed_by(shown, ".lines.to_dataframe()")
     return shown

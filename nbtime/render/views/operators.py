@@ -45,7 +45,9 @@ def operands(row: Operator) -> str:
         for shape, strides in zip(row.shapes, row.strides, strict=False)
     )
     runs = [(part, len(list(alike))) for part, alike in itertools.groupby(parts)]
-    return units.listing([part if count == 1 else f"{count} of {part}" for part, count in runs], 4)
+    return units.listing(
+        [part if count == 1 else f"{part} ({count} tensors)" for part, count in runs], 4
+    )
 
 
 def with_gaps(table: OpTable) -> list[Operator]:
@@ -110,7 +112,7 @@ def _shared_description(rows: Sequence[Operator]) -> dict[str, str]:
     shared = {column: min(found) if len(found) == 1 else "" for column, found in values.items()}
     count = len(values["module"])
     return shared | {
-        "module": f"{count:,} places" if count > 1 else units.clip(shared["module"], 40)
+        "module": f"{count:,} modules" if count > 1 else units.clip(shared["module"], 40)
     }
 
 
@@ -150,9 +152,9 @@ def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Tree
         row = part.rows[0]
         operator = "" if operator_name(row) == name else operator_name(row)
         detail = _details(row) or ("" if operator else row.phase)
-        return TreeLine(
-            operator, detail, cells(part), full_name=f"{row.op} {operands(row)}".strip()
-        )
+        modules = units.listing(sorted({module_name(r.model, r.module) for r in part.rows} - {""}))
+        full_name = f"{row.op} {operands(row)}".strip() + (modules and f" in {modules}")
+        return TreeLine(operator, detail, cells(part), full_name=full_name)
 
     signatures, first = totals(total.rows, signature_of), total.rows[0]
     if len(signatures) == 1:
@@ -163,7 +165,7 @@ def _entry(name: str, total: Total, whole_s: float, axes: Sequence[str]) -> Tree
     is_large = total.time_s >= MIN_OPEN_SHARE * whole_s
     return TreeLine(
         name,
-        units.plural(len(signatures), "signature") if total.calls else "",
+        units.plural(len(signatures), "input shape") if total.calls else "",
         cells(total),
         children=parts,
         full_name=name,
@@ -204,16 +206,44 @@ def _by_operator(rows: Sequence[Operator], is_part: bool) -> Outline:
     return _outline(OPERATOR["op"].heading, entries, len(every), is_part)
 
 
-def operators_fold(table: OpTable) -> Outline:
-    """The operators as a folded outline, for the view of a tree."""
-    outline = _by_operator(with_gaps(table), is_part=True)
+def _headline(rows: Sequence[Operator], table: OpTable) -> str:
+    """Names the operator with the largest share, as `_by_operator` gives it."""
+    wholes = {
+        grid.key(t.rows[0].where): t.time_s for t in totals(rows, lambda r: grid.key(r.where))
+    }
+    shares = [
+        (total.time_s / (wholes[grid.key(total.rows[0].where)] or 1.0), total.rows[0])
+        for total in totals(rows, lambda row: (grid.key(row.where), operator_name(row)))
+        if total.calls
+    ]
+    if not shares:
+        return "No operator ran."
+    share, row = max(shares, key=lambda pair: pair[0])
+    at = place_name(row, varying_axes(rows))
+    cost = _cost(operator_name(row), share if wholes[grid.key(row.where)] else None, table)
+    return f"Costliest operator: {cost}{at and f' at {at}'}."
+
+
+def _cost(name: str, share: float | None, table: OpTable) -> str:
+    whole = "kernel time" if table.kernel_times else "profiled time"
+    return units.clip(name, 60) + (
+        "" if share is None else f", {units.percent(share)} of the {whole}"
+    )
+
+
+def operators_part(table: OpTable) -> View:
+    """The operators with their outline folded, for the view of a tree."""
+    rows = with_gaps(table)
+    outline = _by_operator(rows, is_part=True)
     outline.title = "By operator"
-    return outline
+    facts = [_total_fact(table, rows), "from separate runs, so they need not add up to the modules"]
+    answer = _headline(rows, table)
+    return View("Operators", facts if rows else [], [outline], table.notes, headline=answer)
 
 
 def _total_fact(table: OpTable, rows: Sequence[Operator]) -> str:
     kind = "of kernel time" if table.kernel_times else "under the profiler"
-    return f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else "none seen"
+    return f"{units.seconds(sum(row.time_s for row in rows))} {kind}" if rows else ""
 
 
 def _grouped_view(table: OpTable) -> View:
@@ -227,9 +257,14 @@ def _grouped_view(table: OpTable) -> View:
         entry.children_in_text = 0
     outline = _outline(", ".join(table.by), entries, len(groups), is_part=False)
     facts = [*blocks.conditions(table), _total_fact(table, table.rows)]
-    facts += ["without the time in no operator"] if table.gaps else []
+    facts += ["not counting the time between operators"] if table.gaps else []
     facts += [f"summed over {', '.join(axes)}"] if axes else []
-    return View(f"Operators by {', '.join(table.by)}", facts, [outline], table.notes)
+    answer = "No operator ran."
+    if groups:
+        share = groups[0].time_s / whole_s if whole_s else None
+        answer = f"Biggest cost: {_cost(entries[0].name, share, table)}."
+    title = f"Operators by {', '.join(table.by)}"
+    return View(title, facts, [outline], table.notes, headline=answer)
 
 
 def operators_view(
@@ -247,4 +282,5 @@ def operators_view(
         facts.append(f"at {x}={units.label(at)}")
     rows = [row for row in with_gaps(table) if grid.within(row.where, where)]
     facts.append(_total_fact(table, rows))
-    return View("Operators", facts, [_by_operator(rows, is_part)], table.notes)
+    outline = _by_operator(rows, is_part)
+    return View("Operators", facts, [outline], table.notes, headline=_headline(rows, table))

@@ -16,8 +16,8 @@ from nbtime.results.tree import ModuleTree
 
 MAX_PLACES, MAX_STALLS = 20, 5
 _CAUSES = {
-    "launch": "for launches",
-    "data": "for data",
+    "launch": "waiting for the CPU to launch kernels",
+    "data": "waiting for data",
     "sync": "after synchronizing",
     "queued": "between queued kernels",
 }
@@ -37,7 +37,9 @@ def _stalls(activity: Activity) -> Table:
         }
         for stall in activity.stalls
     ]
-    return blocks.table(ACTIVITY, rows, "Synchronizing calls", MAX_STALLS, is_folded=True)
+    return blocks.table(
+        ACTIVITY, rows, "Calls that wait for the device", MAX_STALLS, is_folded=True
+    )
 
 
 def _places(activity: Activity) -> Table:
@@ -52,24 +54,24 @@ def _places(activity: Activity) -> Table:
             row[name] = sum(getattr(use, name) for use in uses)
             row[f"backward_{name}"] = folding.add(getattr(use, name) for use in backward)
         rows.append(row)
-    return blocks.table(ACTIVITY, rows, "Busy and idle, by self time", MAX_PLACES, is_folded=True)
+    return blocks.table(ACTIVITY, rows, "Busy and idle time by module", MAX_PLACES, is_folded=True)
 
 
-def _activity_view(activity: Activity) -> View:
+def _activity_view(activity: Activity, verdict: list[str]) -> View:
     causes = [
         f"{units.seconds(seconds)} {_CAUSES[cause]}"
         for cause, seconds in activity.idle_by_cause.items()
     ]
     whole = units.seconds(activity.kernel_s + activity.idle_s)
-    facts = [
-        f"{whole} under the profiler, which slows the host",
-        f"{units.seconds(activity.kernel_s)} busy",
-        f"{units.seconds(activity.idle_s)} idle",
-    ]
-    shown = View(
-        "Device", facts, [blocks.Sentences([f"Idle {', '.join(causes)}."])] if causes else []
+    times = (
+        f"busy for {units.seconds(activity.kernel_s)} and idle for {units.seconds(activity.idle_s)}"
     )
+    facts = [f"{whole} under the profiler, which slows the CPU", times]
+    answer, *more = verdict or [f"Under the profiler, the device is {facts.pop()}."]
+    more += [f"Idle time: {', '.join(causes)}."] if causes else []
+    shown = View("Device", facts, [Sentences(more)], headline=answer)
     shown.blocks += [table for table in (_stalls(activity), _places(activity)) if table.rows]
+    blocks.listed_by(shown, None)
     return shown
 
 
@@ -85,11 +87,13 @@ def breaks_table(breaks: list[GraphBreak]) -> Table:
 
 
 def profiler_parts(result: Timing | ModuleTree) -> list[View]:
-    parts = [_activity_view(result.activity)] if result.activity else []
-    for part in parts:
-        blocks.listed_by(part, None)
-    if result.activity and isinstance(result, Timing):  # A tree has this in its headline.
-        parts[0].blocks.insert(0, Sentences(utilization.sentences(result.activity, result.median)))
+    parts = []
+    if activity := result.activity:
+        # A tree has the verdict under its own headline.
+        verdict = (
+            utilization.sentences(activity, result.median) if isinstance(result, Timing) else []
+        )
+        parts.append(_activity_view(activity, verdict))
     if result.lines:
         parts.append(lines_view(result.lines, is_part=True))
     if result.timeline:

@@ -20,7 +20,7 @@ _NO_VERDICT = {Code.WAITING_UNKNOWN, Code.NOTHING_RECORDED}
 
 
 def lead_with_stragglers(sweep: Grid, view: View) -> None:
-    """Moves the notes that name stragglers to the top of a view that starts with its plot."""
+    """Makes the notes that name stragglers the headline, and the sentences after it."""
     if sweep.rank_axis is None:
         return
     count = len(sweep.axes[sweep.rank_axis])
@@ -28,7 +28,10 @@ def lead_with_stragglers(sweep: Grid, view: View) -> None:
     named = [note for note in view.notes if code_of(note) is Code.STRAGGLER]
     view.notes = [note for note in view.notes if code_of(note) is not Code.STRAGGLER]
     if lines := named or _all_clear(sweep):
-        view.blocks.insert(0, Sentences(lines))
+        first, stop, rest = lines[0].partition(". ")
+        view.headline = first + stop.strip()
+        if more := [line for line in (rest, *lines[1:]) if line]:
+            view.blocks.insert(0, Sentences(more))
 
 
 def _all_clear(sweep: Grid) -> list[str]:
@@ -83,6 +86,17 @@ class _Summary:
             is_muted=not cells, full_name=full_name,
         )  # fmt: skip
 
+    def headline(self, each: str) -> str:
+        top = [i for i, row in enumerate(self._forest.rows) if row.parent is None]
+        work = numpy.nansum(self._forest.work[:, top], axis=1)
+        least, most = (units.seconds(float(seconds)) for seconds in (work.min(), work.max()))
+        if least == most:
+            return f"Every rank works for {most} per {each}."
+        return (
+            f"The ranks work for between {least} (rank {self._ranks[int(work.argmin())]}) and "
+            f"{most} (rank {self._ranks[int(work.argmax())]}) per {each}."
+        )
+
     def tree(self, limit: int) -> Tree:
         forest = self._forest
         slowest = numpy.nan_to_num(forest.work).max(axis=0).tolist()
@@ -105,6 +119,7 @@ class _Summary:
 def summary_view(sweep: TreeSweep, forest: ranks.RankTrees, among: int) -> View:
     """One tree for all ranks. `among` is the number of trees that share the output."""
     each = "call" if forest.trees[0].accumulated else "run"
-    facts = [f"own work per {each}, without the time in collectives"]
+    facts = ["not counting the time in collectives"]
     title = "Over the ranks" + (f", {forest.cells[0].variant}" if len(sweep.variants) > 1 else "")
-    return View(title, facts, [_Summary(sweep, forest).tree(MAX_LINES // among)])
+    summary = _Summary(sweep, forest)
+    return View(title, facts, [summary.tree(MAX_LINES // among)], headline=summary.headline(each))

@@ -51,26 +51,27 @@ def percentiles(totals: list[float]) -> dict[str, float]:
 def steps_view(tree: ModuleTree, with_plot: bool) -> View:
     steps, later, tokens = tree.steps, later_totals(tree), are_tokens(tree)
     count, generation = _count(tree), _generation(tree)
-    facts = []
-    if steps[0]["index"] == 0:
-        facts.append(f"{'first token' if tokens else 'first'} {units.seconds(steps[0]['total_s'])}")
-    for name, seconds in percentiles(later).items():
-        suffix = " per token" if tokens and name == "median" else ""
-        facts.append(f"{name} {units.seconds(seconds)}{suffix}")
+    noun, levels = "token" if tokens else "step", percentiles(later)
+    first = units.seconds(steps[0]["total_s"]) if steps[0]["index"] == 0 else None
+    answer = f"The first {noun} takes {first}."
+    if levels:
+        answer = f"The median {noun} takes {units.seconds(levels.pop('median'))}"
+        answer += f", and the first takes {first}." if first else "."
+    facts = [f"{name} {units.seconds(seconds)}" for name, seconds in levels.items()]
     if 1 < len(later) < FEWEST_STEPS[95] and max(later) > SLOWEST_SHOWN * numpy.median(later):
         facts.append(f"slowest {units.seconds(max(later))}")
     rest_s = tree.total_s - sum(step["total_s"] or 0.0 for step in steps)
     if len(steps) == count and not tree.accumulated and rest_s > REST_SHOWN * tree.total_s:
-        facts.append(f"then {units.seconds(rest_s)} in no step")
+        facts.append(f"{units.seconds(rest_s)} after the last step")
     if tokens and any(later):
         facts.append(f"{units.digits(len(later) / sum(later))} tokens/s for each sequence")
     elif generation and generation.new_tokens and tree.total_s:
         rate = units.digits(generation.new_tokens / tree.total_s)
         facts.append(f"{generation.new_tokens:,} tokens in all, {rate} tokens/s for each sequence")
-    shown = View(units.plural(count, "token" if tokens else "step"), facts, [])
+    shown = View(units.plural(count, noun), facts, [], headline=answer)
     if len(steps) < count:
-        which = "latest" if steps[0]["index"] else "first and the latest, in all"
-        shown.blocks.append(Sentences([f"Kept: the {which} {len(steps):,}."]))
+        which = "latest" if steps[0]["index"] else "first and the latest"
+        shown.blocks.append(Sentences([f"Only {len(steps):,} are kept: the {which}."]))
     if with_plot and len(later) >= MIN_DRAWN:
         shown.blocks.append(Picture(tree, Selection(kind="steps"), "Each step's time, by part"))
     return shown

@@ -1,12 +1,13 @@
 """The view of a timeline."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from nbtime import units
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Picture, Selection, Table, View
+from nbtime.render.views.timeline_layout import track_name
 from nbtime.results import grid
 from nbtime.results.base import Result
 from nbtime.results.columns import SPAN, Column
@@ -36,25 +37,37 @@ def timeline_in(result: Result) -> Timeline | None:
     return result if isinstance(result, Timeline) else None
 
 
+def _headline(timeline: Timeline, has_device: bool) -> str:
+    """The run's time, and the outermost name that has most of it on the CPU."""
+    text = f"One profiled run takes {units.seconds(timeline.total_s)}"
+    rows = [r for r in timeline.rows if r.track == HOST and r.kind not in ("run", "overhead")]
+    outermost = min((row.depth for row in rows), default=0)
+    times: Counter[str] = Counter()
+    for row in rows:
+        if row.depth == outermost:
+            is_backward = row.phase == "backward" and row.kind != "backward"
+            times.update({row.name + (" (backward)" if is_backward else ""): row.duration_s})
+    for name, seconds in times.most_common(1):
+        text += f"; its longest part{' on the CPU' if has_device else ''} is "
+        text += f"{units.clip(name, 60)}, at {units.seconds(seconds)}"
+    return text + "."
+
+
 def timeline_view(timeline: Timeline, is_part: bool = False) -> View:
     tracks = by_track(timeline)
-    facts = [
-        f"one traced run of {units.seconds(timeline.total_s)}",
-        units.plural(len(timeline.rows), "span"),
-        *([] if is_part else blocks.conditions(timeline)),
-    ]
-    shown = View("Timeline", facts, [], list(timeline.notes))
+    facts = [units.plural(len(timeline.rows), "span")]
+    facts += [] if is_part else blocks.conditions(timeline)
+    answer = _headline(timeline, has_device=len(tracks) > 1)
+    shown = View("Timeline", facts, [], list(timeline.notes), headline=answer)
     if all(row.kind in ("run", "overhead") for row in timeline.rows):
         nothing = "The run called no module, optimizer or backward pass that nbtime can see."
         shown.blocks.append(blocks.Sentences([nothing]))
         return shown
-    description = f"The spans of one run over time, on {units.listing(list(tracks))}"
+    names = units.listing(list(map(track_name, tracks)))
+    description = f"The spans of one run over time, on {names}"
     shown.blocks += [ZoomablePicture(timeline, Selection(), description), _longest(timeline)]
     if any(track != HOST and rows[0].kind == "run" for track, rows in tracks.items()):
-        shown.notes.append(
-            "A device's span runs from one event on its stream to another, so it includes any "
-            "time that the device stood idle."
-        )
+        facts.append("a span on a device includes any time that the device was idle")
     return shown
 
 
@@ -93,8 +106,8 @@ def _longest(timeline: Timeline) -> Table:
             times = {_track_column(track): s for track, s in totals[name, phase].items()}
             first = {"name": name, "phase": phase, "spans": len(rows), "first_at": rows[0].start_s}
             lines.append(first | times)
-    return blocks.table(SPAN, lines, "The names with the most time", is_folded=True)
+    return blocks.table(SPAN, lines, "What takes the most time", is_folded=True)
 
 
 def _track_column(track: str) -> Column:
-    return dataclasses.replace(SPAN["duration_s"], title=f"on {track}")
+    return dataclasses.replace(SPAN["duration_s"], title=f"on {track_name(track)}")

@@ -7,26 +7,26 @@ from typing import Any
 
 from nbtime import units
 from nbtime.render.views.blocks import PALETTE
-from nbtime.results.timeline import Interval, Timeline, by_track
+from nbtime.results.timeline import HOST, Interval, Timeline, by_track
 
 #: What the colours stand for, in the legend's order, each with its place in the palette.
 CATEGORIES = {
     "forward": 0,
     "backward": 1,
     "optimizer": 2,
-    "phase": 3,
+    "data, loss, etc.": 3,
     "region": 7,
     "other": 5,
-    "nbtime": 6,
+    "profiling": 6,
 }
 _BY_KIND = {
     "module": "forward",
     "method": "forward",
     "shared": "forward",
     "optimizer": "optimizer",
-    "phase": "phase",
+    "phase": "data, loss, etc.",
     "region": "region",
-    "overhead": "nbtime",
+    "overhead": "profiling",
 }
 #: Boxes are opaque and pale, so that one dark ink reads on them under any theme.
 WHITE_SHARE, BOX_INK = 0.45, "#16191d"
@@ -44,6 +44,10 @@ class Band:
     levels: list[list[Interval]]
 
 
+def track_name(track: str) -> str:
+    return "CPU" if track == HOST else track
+
+
 def bands(timeline: Timeline, max_levels: int) -> list[Band]:
     found = []
     for track, rows in by_track(timeline).items():
@@ -53,7 +57,7 @@ def bands(timeline: Timeline, max_levels: int) -> list[Band]:
                 by_depth.setdefault(row.depth, []).append(row)
         levels = [by_depth[depth] for depth in sorted(by_depth)]
         end_s = max(row.end_s for row in rows)
-        title = f"{units.clip(units.printable(track), 40)} · {units.seconds(end_s)}"
+        title = f"{units.clip(units.printable(track_name(track)), 40)} · {units.seconds(end_s)}"
         if hidden := len(levels[max_levels:]):
             title += f" · {units.plural(hidden, 'deeper level')} not drawn"
         found.append(Band(title, end_s, levels[:max_levels] or [[]]))
@@ -87,7 +91,8 @@ def pale(colour: str) -> str:
 
 def _style(row: Interval) -> list[Any]:
     """All that the canvas knows of a span but its times: category, name, details and labels."""
-    details = dict.fromkeys(filter(None, (row.type, row.kind, row.phase)))
+    kind = {"phase": "", "shared": "shared kernel"}.get(row.kind, row.kind)
+    details = dict.fromkeys(filter(None, (row.type, kind, row.phase)))
     name, detail = (units.clip(units.printable(t), 160) for t in (row.name, " · ".join(details)))
     return [category(row), name, detail, labels(row)]
 

@@ -13,8 +13,9 @@ BINS = 24
 def _tensors(tensors: list[TensorInfo], device: str) -> str:
     def one(tensor: TensorInfo) -> str:
         elsewhere = f"on {tensor.device}" if tensor.device != device else ""
-        parts = (units.clip(tensor.name.lstrip("."), 30), units.shape(tensor.shape), tensor.dtype)
-        return " ".join(filter(None, (*parts, elsewhere)))
+        name = units.clip(tensor.name.lstrip("."), 30)
+        parts = (name and f"{name}:", units.shape(tensor.shape), tensor.dtype, elsewhere)
+        return " ".join(filter(None, parts))
 
     return units.listing([one(tensor) for tensor in tensors], 4)
 
@@ -36,23 +37,23 @@ def _histogram(timing: Timing) -> Histogram:
 
 def timing_view(timing: Timing) -> View:
     summary = timing.summary
-    facts = ["one sample"]
+    calls = f" of {units.plural(timing.number, 'call')}" if timing.number > 1 else ""
+    facts = [f"one sample{calls}"]
     if summary.iqr is not None:
         facts = [
-            "median",
-            f"middle half {units.seconds(summary.q1)} to {units.seconds(summary.q3)}",
+            f"median of {units.plural(len(timing.samples), 'sample')}{calls}",
+            f"typical range {units.seconds(summary.q1)} to {units.seconds(summary.q3)}",
         ]
     if timing.device_time is not None:
         facts.append(f"{units.seconds(timing.device_time)} on the device")
     facts += [units.rate(value, work) for work, value in timing.throughput.items()]
     how = blocks.conditions(timing) or [timing.device]
-    calls = f" of {units.plural(timing.number, 'call')}" if timing.number > 1 else ""
-    how += [units.plural(len(timing.samples), "sample") + calls] if summary.iqr is not None else []
     if timing.first_call is not None and timing.samples != [timing.first_call]:
-        how.append(f"first call {units.seconds(timing.first_call)}")
+        how.append(f"warm-up call {units.seconds(timing.first_call)}")
     sides = [_tensors(side, timing.device) for side in (timing.inputs, timing.outputs)]
     flow = " → ".join(sides).strip() if sides[1] else sides[0]
-    shown = View(units.seconds(summary.median), facts, [], timing.notes, is_figure=True)
+    answer = f"{units.seconds(summary.median)} per call"
+    shown = View("", facts, [], timing.notes, is_figure=True, headline=answer)
     if len(timing.samples) >= 5 and timing.max > timing.min:
         shown.blocks.append(_histogram(timing))
     shown.blocks.append(Sentences([" · ".join(how), *filter(None, [flow])]))

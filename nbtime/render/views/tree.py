@@ -8,10 +8,11 @@ from nbtime import units
 from nbtime.analysis import folding, headline, trimming
 from nbtime.analysis.folding import Branch
 from nbtime.analysis.fusion import Sharing
+from nbtime.notes import Code, code_of
 from nbtime.render.views import blocks
 from nbtime.render.views.allocations import allocations_view
 from nbtime.render.views.blocks import Sentences, Table, Tree, TreeLine, View
-from nbtime.render.views.operators import at_least, operands, operator_name, operators_fold
+from nbtime.render.views.operators import at_least, operands, operator_name, operators_part
 from nbtime.render.views.parts import breaks_fact, breaks_table, profiler_parts
 from nbtime.render.views.steps import steps_view
 from nbtime.results.base import Record
@@ -22,11 +23,17 @@ from nbtime.stats import scaling
 
 MAX_RANKED = 20
 #: The lines a tree may fill before its branches stay closed.
-SCREEN_HEIGHT, TEXT_HEIGHT = 26, 60
+SCREEN_HEIGHT, TEXT_HEIGHT = folding.SCREEN_HEIGHT, 60
 #: The cells of one output's trees, folded or not. One takes about 65 bytes of a notebook.
 MAX_CELLS = 9_000
 _Cells = dict[str, tuple[str, float | None]]
 _PARAMETER_COLUMNS = ("parameters", "trainable_parameters", "frozen_parameters")
+#: The columns that show at first. All but two are there only if an option asked for them.
+_FIRST_COLUMNS = (
+    *("share", "total_s", "kernel_s", "idle_s", "per_sample_s", "exponent", "flops_per_s"),
+    *("allocated_bytes", "kept_bytes", "saved_bytes"),
+)
+_STATUSES = {"not called": "forward() not called", "no kernel": "no kernel of its own"}
 #: A line's name and bar take as much of a file as so many cells.
 _CELLS_IN_A_NAME = 9
 
@@ -42,6 +49,8 @@ class _LineWriter:
             if column.name not in hidden
             if column.name == "total_s" or any(read(row) is not None for row in tree.rows)
         ]
+        self._columns.sort(key=lambda pair: pair[0].name not in _FIRST_COLUMNS)
+        self._costliest: list[RowKey] = []
         self._sharing = Sharing(tree)
         self._operators: dict[RowKey, list[Operator]] = defaultdict(list)
         for operator in [*tree.operators.rows, *tree.operators.gaps] if tree.operators else ():
@@ -106,10 +115,10 @@ class _LineWriter:
         if branch.is_listing or (branch.detail is not None and row.total_s is None):
             return TreeLine(name, branch.detail or "", children=children, is_muted=True)
         if branch.detail is not None:
-            full_name = f"{name} · {branch.detail}"
-            return TreeLine(
-                name, branch.detail, self.cells(row), self._bar(row), full_name=full_name
-            )
+            cells, full_name = self.cells(row), f"{name} · {branch.detail}"
+            if branch.detail != trimming.NOT_LISTED:  # An operator's one share is in "By operator".
+                cells.pop("share", None)
+            return TreeLine(name, branch.detail, cells, self._bar(row), full_name=full_name)
         cells = self.cells(row)
         fitted = [self._exponents[key] for key in branch.keys if key in self._exponents]
         if len(fitted) > 1:
@@ -119,7 +128,7 @@ class _LineWriter:
             cells = {name: cell for name, cell in cells.items() if name in _PARAMETER_COLUMNS}
         path = (" + ".join(row.owners) or row.name) if len(branch.keys) == 1 else branch.name
         shared = self._sharing.seconds(branch.keys)
-        details = [_detail(branch), f"{units.seconds(shared)} shared" if shared else ""]
+        details = [_detail(branch), f"plus {units.seconds(shared)} shared" if shared else ""]
         return TreeLine(
             name=branch.name,
             detail=", ".join(filter(None, details)),
@@ -128,12 +137,13 @@ class _LineWriter:
             children=children,
             is_open=branch.is_open,
             is_muted=row.total_s is None,
+            is_costliest=bool(branch.keys) and branch.keys == self._costliest,
             full_name=" · ".join(filter(None, (path, row.type))),
         )
 
-    def tree(self, height: int, max_cells: int, unfolds: bool) -> Tree:
+    def tree(self, height: int, max_cells: int, unfolds: bool, costliest: list[RowKey]) -> Tree:
         """The tree block, opened as far as `height` lines allow, with about `max_cells` cells."""
-        top = folding.fold(self._tree, height, unfolds)
+        top, self._costliest = folding.fold(self._tree, height, unfolds, costliest), costliest
         for branch in top if self._operators else ():
             self._add_operators(branch)
         if not unfolds:
@@ -147,21 +157,27 @@ class _LineWriter:
             calls = f".to_dataframe() and {listing} have" if listing else ".to_dataframe() has"
             left_out = trimming.left_out(count, calls)
         columns = [column for column, _ in self._columns]
-        return Tree(columns, list(map(self._line, top)), left_out=left_out)
+        folded = sum(column.name not in _FIRST_COLUMNS for column in columns)
+        return Tree(columns, list(map(self._line, top)), left_out=left_out, folded_columns=folded)
 
 
 def _detail(branch: Branch) -> str:
     row = branch.row
-    count = f"{len(branch.keys):,} × " if len(branch.keys) > 1 else ""
+    count = f" (sum of {len(branch.keys):,})" if len(branch.keys) > 1 else ""
+    span = f", {units.seconds(row.enclosed_s)} from start to end"
     if row.kind == "region":
         calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
-        return f"{count}region" + (f", spans {units.seconds(row.enclosed_s)}" if calls_more else "")
+        return f"region{count}{span if calls_more else ''}"
     if row.kind == "shared":
-        return f"{count}shared" if branch.keys else ""
+        return f"shared kernel{count}" if branch.keys else ""
     if row.enclosed_s:
-        return f"{row.type or 'phase'}, spans {units.seconds(row.enclosed_s)}"
-    status = f", {row.status}" if row.status not in (None, "container") else ""
-    return f"{count}{row.type or ''}{status}"
+        return f"{row.type or 'phase'}{span}"
+    if row.status == "not called" and row.type == "NonDynamicallyQuantizableLinear":
+        return f"Linear{count}, timed in its parent"  # MultiheadAttention uses only its weights.
+    status = (
+        "" if row.status in (None, "container") else _STATUSES.get(row.status or "", row.status)
+    )
+    return ", ".join(filter(None, (f"{row.type or ''}{count}".strip(), status)))
 
 
 def _hidden_columns(tree: ModuleTree) -> set[str]:
@@ -175,7 +191,7 @@ def _hidden_columns(tree: ModuleTree) -> set[str]:
 def _self_figures(row: Row, lines: _LineWriter) -> Record:
     return {
         "self_time": row.self_s,
-        "share": lines.share(row.self_s),
+        "self_share": lines.share(row.self_s),
         "forward_self_s": None if row.backward_self_s is None else row.forward_self_s,
         "backward_self_s": row.backward_self_s,
         "calls": row.calls,
@@ -191,7 +207,7 @@ def _rankings(tree: ModuleTree, lines: _LineWriter) -> list[Table]:
     rows = [
         {"module": r.name, "type": r.type, **_self_figures(r, lines)} for r in ranked[:MAX_RANKED]
     ]
-    by_self = blocks.table(TREE, rows, "By self time", is_folded=True)
+    by_self = blocks.table(TREE, rows, "Costliest modules", is_folded=True)
     by_self.more = len(ranked) - len(rows)
     return [blocks.table(TREE, kinds, "By module type", MAX_RANKED, is_folded=True), by_self]
 
@@ -216,28 +232,24 @@ def tree_view(
     if tree.accumulated:
         facts += _accumulated_facts(tree)
     else:
-        untraced = "" if tree.untraced_s is None else f", {units.seconds(tree.untraced_s)} untraced"
-        facts += [units.plural(tree.runs, "run"), f"{units.seconds(tree.total_s)} traced{untraced}"]
-    facts += [units.plural(tree.samples, "sample")] if tree.samples else []
+        is_summed = Code.SUMMED_OVER_THREADS in map(code_of, tree.notes)
+        time = blocks.time_per_run(
+            tree.untraced_s, tree.total_s, None if is_summed else tree.total_s
+        )
+        facts += [units.plural(tree.runs, "run"), time]
+    facts += [units.plural(tree.samples, "item")] if tree.samples else []
     facts += [] if tree.graph_breaks is None else [breaks_fact(tree.graph_breaks)]
-    shown = View(
-        units.listing(models) or "No model",
-        facts,
-        [Sentences(headline.sentences(tree))],
-        list(tree.notes),
-    )
+    ranked = folding.costliest(tree)
+    answer, *more = headline.sentences(tree, ranked) or ["No time was recorded."]
+    title = units.listing(models) or "No model"
+    shown = View(title, facts, [Sentences(more)], list(tree.notes), headline=answer)
     shown.blocks += [
-        lines.tree(height, MAX_CELLS // among, unfolds=not as_text),
+        lines.tree(height, MAX_CELLS // among, not as_text, ranked[0].keys if ranked else []),
         *([breaks_table(tree.graph_breaks)] if tree.graph_breaks else []),
         *([] if as_text else _rankings(tree, lines)),
     ]
     if tree.operators:
-        shown.blocks.append(operators_fold(tree.operators))
-        source = "kernel times" if tree.operators.kernel_times else "times"
-        shown.notes += [
-            f"Operator {source} come from the profiler and need not add up to their module's."
-        ]
-        shown.notes += tree.operators.notes
+        shown.blocks.append(operators_part(tree.operators))
     if tree.steps:
         shown.blocks.append(steps_view(tree, with_plot=fitted is None))
     shown.blocks += profiler_parts(tree)

@@ -25,7 +25,7 @@ from nbtime.render.views.blocks import (
 )
 from nbtime.render.views.timeline import ZoomablePicture
 from nbtime.results.base import Result
-from nbtime.results.columns import LINE, OPERATOR, TREE, Column
+from nbtime.results.columns import LINE, OPERATOR, TREE
 
 TEXT_POINTS, TABLE_POINTS = 8.5, 7.0
 MAX_FIGURE_INCHES = 7.0
@@ -44,10 +44,6 @@ def _next_figure(page: PdfWriter, result: Result, selection: Selection) -> Figur
     return figure
 
 
-def _columns(specs: Sequence[Column], rows: Sequence[Sequence[str]]) -> list[TableColumn]:
-    return [TableColumn.of(spec, [row[i] for row in rows]) for i, spec in enumerate(specs)]
-
-
 def _table(page: PdfWriter, columns: list[TableColumn]) -> None:
     """Writes a table whose rows are identified by their axes and variant, or the first column."""
     keys = sum(column.spec.is_axis or column.spec.name == "variant" for column in columns)
@@ -60,7 +56,7 @@ def _tree_columns(tree: Tree) -> list[TableColumn]:
     for line, level in blocks.walk(tree.lines):
         folded = " ▸" if line.children and not line.is_open else ""
         rows.append([INDENT * level + line.name + folded, line.detail, *line.texts(tree.columns)])
-    return _columns([TREE["module"], TREE["type"], *tree.columns], rows)
+    return blocks.columns_of([TREE["module"], TREE["type"], *tree.columns], rows)
 
 
 def _outline_columns(outline: Outline) -> list[TableColumn]:
@@ -71,7 +67,9 @@ def _outline_columns(outline: Outline) -> list[TableColumn]:
             rows.append([indent + label, *one.texts(outline.columns)])
         if hidden:
             rows.append([f"{INDENT}and {hidden:,} more", *("" for _ in outline.columns)])
-    return _columns([replace(OPERATOR["op"], title=outline.heading), *outline.columns], rows)
+    return blocks.columns_of(
+        [replace(OPERATOR["op"], title=outline.heading), *outline.columns], rows
+    )
 
 
 def _passage_columns(source: Source, passage: blocks.Passage) -> list[TableColumn]:
@@ -80,7 +78,7 @@ def _passage_columns(source: Source, passage: blocks.Passage) -> list[TableColum
         code = line.code.lstrip(" ")
         indented = "\u00a0" * (len(line.code) - len(code)) + code
         rows.append([str(line.number or ""), indented, *(line.cells or [""] * len(source.columns))])
-    return _columns([LINE["line"], LINE["code"], *source.columns], rows)
+    return blocks.columns_of([LINE["line"], LINE["code"], *source.columns], rows)
 
 
 def _heading(page: PdfWriter, text: str | None, points: float) -> None:
@@ -126,9 +124,9 @@ def _block(page: PdfWriter, block: object) -> None:
 
 
 def _view(page: PdfWriter, view: View, figure: Figure | None) -> None:
+    _heading(page, view.headline or view.title, 10)
     _notes(page, view.leading_notes)
-    _heading(page, view.title, 10)
-    _aside(page, " · ".join(view.facts))
+    _aside(page, view.byline if view.headline else " · ".join(view.facts))
     page.skip(4)
     if figure:
         page.figure(figure)
