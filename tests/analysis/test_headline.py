@@ -76,6 +76,5 @@ def test_gradients_recorded_in_inference():
 def test_time_outside_modules_points_to_lines():
     model = Layer(1)
     answer, hint = headline.sentences(nbtime.profile(lambda: cost(9) or model(X), repeat=1))
-    assert (
-        answer == "Biggest cost: the code outside modules, 90% of the time." and "--lines" in hint
-    )
+    assert answer == "Biggest cost: the code outside modules, 90% of the time."
+    assert "--lines" in hint

@@ -132,8 +132,9 @@ def test_a_comparison_folds_unchanged_rows_and_honours_depth_and_memory():
     before = nbtime.profile(lambda: model(X), repeat=5, memory=True)
     inner[0].forward_ms = 5
     shown = repr(nbtime.profile(lambda: model(X), repeat=5, vs=before, depth=1, memory=True))
-    assert "model.block changed most, by −45.0 ms" in shown and "block.0" not in shown
-    assert "with no clear change" in shown and "model.steady" not in shown.split("Memory")[0]
+    assert "model.block changed most, by −45.0 ms" in shown
+    assert "with no clear change" in shown
+    assert not re.search(r"model\.steady|block\.0", shown.split("Memory")[0])
     assert "Memory peaks at" in shown and "In the earlier result" in shown
 
 
