@@ -68,8 +68,20 @@ def redrawing():
             statistics.median(move(control, view) for _ in range(30))
             for control in controls.children
         ]
-    yield at_most("the size slider", medians[0], 0.06, units.seconds)
-    yield at_most("another axis's slider, which draws a new plot", medians[1], 0.06, units.seconds)
+    yield at_most("the size slider", medians[0], 0.04, units.seconds)
+    yield at_most(
+        "another axis's slider, which shows another plot", medians[1], 0.04, units.seconds
+    )
 
 
-ALL = [verdicts, redrawing]
+def saved_sweep():
+    """the notebook output of 2 variants at 8 sizes in 6 slices"""
+    variants = {"add": lambda x: x + x, "exp": torch.exp}
+    axes = {"n": [4**i for i in range(2, 10)], "k": [1, 2, 3, 4, 5, 6]}
+    sweep = nbtime.sweep(variants, axes=axes, setup=lambda n, k: torch.ones(k, n), budget=0.05)
+    page = []
+    yield Figure("drawing it", units.seconds(seconds(lambda: page.append(sweep._repr_html_()))))
+    yield at_most("its size", len(page[0].encode()) / 1e6, 1, "{:.2f} MB".format)
+
+
+ALL = [verdicts, redrawing, saved_sweep]

@@ -49,6 +49,7 @@ class Lab:
             "--no-browser",
             "--allow-root",
             "--expose-app-in-browser",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
         ]
         options += [f"--IdentityProvider.token={self.token}", "--LabApp.extension_manager=readonly"]
         with (home / "log").open("w") as log:
@@ -83,12 +84,19 @@ class Lab:
         notebook["metadata"]["changed"] = "so that its signature no longer matches"
         (self.folder / copy).write_text(json.dumps(notebook))
 
-    def open(self, page, name):
-        page.goto(f"{self.url}lab/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self.token}")
+    def open(self, page, name, app="lab"):
+        """`app` is "lab" for JupyterLab, or "notebook" for Notebook 7, which shares the server."""
+        place = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{self.url}{place}/{name}?token={self.token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status "
             "=== 'idle'"
         )
+
+    def set_theme(self, page, theme):
+        self.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def command(self, page, name, **arguments):
         page.evaluate(

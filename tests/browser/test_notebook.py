@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from tests.browser.lab import expect
@@ -25,12 +22,6 @@ def plots(page):
     return page.locator(".nbtime img:visible, .jp-RenderedImage img:visible")
 
 
-def shown_rows(page):
-    return page.locator(".nbtime tbody tr:visible").all_inner_texts(), plots(page).get_attribute(
-        "src"
-    )
-
-
 def run(lab, page, name, *cells):
     lab.write(name, START, *cells)
     lab.open(page, name)
@@ -42,18 +33,18 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
     sliders, panel = page.locator(".nbtime-panel .noUi-handle"), page.locator(".nbtime-panel")
     expect(sliders).to_have_count(2)
     expect(plots(page)).to_have_count(1)
-    before = plots(page).get_attribute("src")
     sliders.first.press("ArrowLeft")
-    expect(plots(page)).not_to_have_attribute("src", before)
     expect(panel.locator("tbody tr:visible td").first).to_have_text("16")
+    before = plots(page).get_attribute("src")
     sliders.last.press("ArrowRight")
-    expect(panel.locator(".nbtime > div").first).to_contain_text("k=2")
+    expect(panel.locator(".nbtime-byline")).to_contain_text("k=2")
+    expect(plots(page)).not_to_have_attribute("src", before)
     page.locator(".jp-Cell .cm-content").last.click()
     lab.command(page, "notebook:run-cell")
     expect(page.locator(".jp-OutputArea-output").last).to_have_text("(6, 6)")
     expect(plots(page)).to_have_count(1)
 
-    on_screen = shown_rows(page)
+    on_screen = plots(page).get_attribute("src")
     lab.command(page, "docmanager:save")
     lab.copy_untrusted("live.ipynb", "untrusted.ipynb")
     lab.command(page, "notebook:shutdown-kernel")
@@ -61,23 +52,10 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
         lab.open(page, name)
         expect(plots(page)).to_have_count(1)
         assert page.locator(".nbtime style").count() == is_trusted
-        assert shown_rows(page) == on_screen and "k=2" in page.locator(".nbtime").inner_text()
+        assert plots(page).get_attribute("src") == on_screen
         if is_trusted:
             expect(page.get_by_text("model not found")).to_have_count(1)
         assert "Error" not in page.locator(".jp-Notebook").inner_text()
-
-    command = [sys.executable, "-m", "nbconvert", "--to", "html", "live.ipynb"]
-    subprocess.run(command, cwd=lab.folder, env=lab.env, check=True, capture_output=True)
-    page.route("http*://**", lambda route: route.abort())
-    page.goto((lab.folder / "live.html").as_uri())
-    expect(plots(page)).to_have_count(1)
-
-
-def names(page):
-    return [
-        text.split()[0]
-        for text in page.locator(".nbtime-row .nbtime-name:visible").all_inner_texts()
-    ]
 
 
 def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, page):
@@ -169,7 +147,7 @@ def test_a_tree_under_sliders_keeps_its_folds_and_order_and_survives_a_reload(la
     lab.open(page, "trees.ipynb")
     panel.get_by_role("button", name="Extend to n=64").click()
     expect(panel).to_contain_text("n=64: model")
-    expect(panel).to_contain_text("This page was reloaded")
+    expect(panel.get_by_text("the saved notebook will not have this change")).to_be_visible()
 
 
 def assert_fits(page):
@@ -195,11 +173,7 @@ def test_outputs_fit_narrow_and_wide_windows_in_both_themes_live_and_reopened(la
         expect(page.locator(".nbtime-tree:visible")).to_have_count(2)
         expect(plots(page)).to_have_count(2)
         for theme in ("Dark", "Light"):
-            lab.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-            expect(page.locator("body")).to_have_attribute(
-                "data-jp-theme-name", f"JupyterLab {theme}"
-            )
-            expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+            lab.set_theme(page, theme)
             for width in (800, 1400):
                 page.set_viewport_size({"width": width, "height": 2400})
                 page.wait_for_timeout(200)

@@ -15,7 +15,7 @@ class Controls:
         (view,) = [output[WIDGET] for output in run.outputs if WIDGET in output]
         top, bottom, self._view = open_widgets()[view["model_id"]].children
         self.all = [*top.children, *bottom.children]
-        self.status = bottom.children[-1]
+        self.hidden, self.status = bottom.children[0], bottom.children[-1]
 
     def __getitem__(self, start):
         return next(
@@ -30,4 +30,4 @@ class Controls:
 
     @property
     def picture(self):
-        return self.html.split("base64,")[1].split('"')[0]
+        return self.html.split('<img src="data:image/png;base64,')[1].split('"')[0]

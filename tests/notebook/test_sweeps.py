@@ -89,22 +89,22 @@ def test_controls_change_the_view_and_its_plain_output(notebook, tmp_path):
         "%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
     )
     controls = Controls(run)
-    pictures = {controls.picture}
-    for name, value in [
-        ("n", 8),
-        ("how", "y"),
-        ("ratio", "ratio"),
-        ("ratio", "throughput"),
-        ("log", "log"),
-    ]:
+    pictures, plain = {controls.picture}, next(iter(notebook.shell.outputs.values()))
+    assert plain["image/png"] == controls.picture and plain["text/html"].count("<img") == 2
+    sent = len(notebook.shell.history)
+    for name, value in [("n", 8), ("how", "y")]:
         controls[name].value = value
         pictures.add(controls.picture)
-    assert len(pictures) == 6
+    assert len(notebook.shell.history) == sent and controls.picture in plain["text/html"]
+    for name, value in [("ratio", "ratio"), ("ratio", "throughput"), ("log", "log")]:
+        controls[name].value = value
+        pictures.add(controls.picture)
+    assert len(pictures) == 5
     assert "8.00 ms" in controls.html.split("All points")[0]
     plain = next(iter(notebook.shell.outputs.values()))
     assert plain["image/png"] == controls.picture
     hidden = controls.html.split("<style>\n.")[1].split()[0]
-    assert f'class="{hidden}"' in plain["text/html"] and f'class="{hidden}"' not in controls.html
+    assert f'class="{hidden} ' in plain["text/html"] and f'class="{hidden} ' not in controls.html
     controls.all[-3].value = str(tmp_path / "view.svg")
     controls["Save"].click()
     assert "calls per second" in (tmp_path / "view.svg").read_text()
@@ -173,9 +173,9 @@ def test_the_tree_follows_its_slider(notebook):
         )
     )
     assert isinstance(nbtime.last(), nbtime.TreeSweep)
-    assert "32.0 ms traced" in controls.html and "exponent" in controls.html
+    assert "32.0 ms per run" in controls.html and "exponent" in controls.html
     controls["n"].value = 8
-    assert "8.00 ms traced" in controls.html
+    assert "8.00 ms per run" in controls.html
 
 
 def test_old_panels_are_closed(notebook, monkeypatch):
@@ -236,14 +236,17 @@ def test_saving_a_view_replaces_a_file_only_at_a_second_click(notebook, tmp_path
     assert (tmp_path / "view.csv").read_bytes() != saved
 
 
-def test_the_panel_says_when_the_notebooks_file_cannot_follow_it(notebook):
-    notebook.shell.parent_header = {"header": {"session": "first page"}}
-    controls = Controls(notebook.run("%%optime n=8..16 -r1\ncost(n)"))
-    controls["n"].value = 8
-    assert "reloaded" not in controls.html
-    notebook.shell.parent_header = {"header": {"session": "second page"}}
-    controls["n"].value = 16
-    assert "reloaded" in controls.html
+def test_save_view_keeps_the_scales_on_screen_and_leaves_hidden_variants_out(notebook, tmp_path):
+    cell = "%%optime n=[1, 2] k=[1, 100] -r1\n# optime: alpha\ncost(n * k)\n# optime: beta\ncost(n)"
+    controls = Controls(notebook.run(cell))
+    controls.hidden.value = '["beta"]'
+    for suffix in ("svg", "csv"):
+        controls.all[-3].value = str(tmp_path / f"view.{suffix}")
+        controls["Save"].click()
+        saved = (tmp_path / f"view.{suffix}").read_text("utf-8")
+        assert "alpha" in saved and "beta" not in saved
+    assert ">100 ms<" in (tmp_path / "view.svg").read_text("utf-8")
+    assert len(saved.splitlines()) == 3
 
 
 def test_an_interrupted_sweep_offers_its_missing_points(notebook):

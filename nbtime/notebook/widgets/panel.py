@@ -1,8 +1,10 @@
 """The widget of a sweep: sliders, switches and buttons, and the view that follows them."""
 
 import contextlib
+import dataclasses
 import datetime
 import itertools
+import json
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -166,7 +168,9 @@ class SweepPanel:
             self._set_status(self._saver.save())
 
     def _write(self, target: Path) -> None:
-        save.save(self._result, target, self._selection())
+        hidden = tuple(json.loads(self._hidden.value or "[]"))
+        shown = dataclasses.replace(self._selection(), is_on_screen=True, hidden=hidden)
+        save.save(self._result, target, shown)
 
     def _redraw(self) -> None:
         result, output, shown = self._result, self._output, self._selection()

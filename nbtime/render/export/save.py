@@ -8,8 +8,9 @@ from nbtime.render.export.pdf import pdf_report
 from nbtime.render.plots import figures
 from nbtime.render.views.blocks import Selection
 from nbtime.render.views.timeline import timeline_in
-from nbtime.results import stored
+from nbtime.results import slices, stored
 from nbtime.results.base import PathLike, Result
+from nbtime.results.sweep import Sweep
 
 
 def _refuse_layout(selection: Selection, suffix: str) -> None:
@@ -36,6 +37,11 @@ def save(result: Result, path: PathLike, selection: Selection, caption: bool = T
     if suffix in (".json", ".html"):
         _refuse_layout(selection, suffix)
     shown = sections.on_show(result, selection)
+    if selection.is_on_screen and suffix in targets.FIGURES:
+        shown = result
+    elif selection.hidden and isinstance(shown, Sweep):
+        hidden = {*selection.hidden, *(name.rpartition(", ")[0] for name in selection.hidden)}
+        shown = slices.chosen(shown, {"variant": [v for v in shown.variants if v not in hidden]})
     content: str | bytes
     if suffix in targets.FIGURES:
         content = figures.file_content(shown, selection, caption, suffix)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,6 +102,8 @@ class Curves:
     run: int = 1
     #: The user's own title for x.
     x_title: str | None = None
+    #: The panels that the scales must suit, where those are more than the ones drawn.
+    scaled_to: Sequence[Panel] = ()
 
     def __post_init__(self) -> None:
         # At a single size, as at names, the points stand side by side and have no line.
@@ -109,7 +111,7 @@ class Curves:
         self.places = {
             value: float(value if self._is_numeric else i) for i, value in enumerate(self.values)
         }
-        self._curves = [curve for panel in self.panels for curve in panel.curves]
+        self._curves = [curve for panel in self.scaled_to or self.panels for curve in panel.curves]
         self._findings = [finding for curve in self._curves for finding in curve.findings]
         self._strip = failure_marks.Strip([mark for panel in self.panels for mark in panel.marks()])
         self._symbol, self._is_narrow = units.printable(self.x), False
@@ -332,6 +334,17 @@ class Curves:
             return dataclasses.replace(panel, curves=curves)
 
         return dataclasses.replace(self, panels=list(map(bare, self.panels)))
+
+    def showing(self, where: Point, hidden: Container[str]) -> "Curves":
+        """One slice without the `hidden` lines, on the same scales."""
+
+        def shown(panel: Panel) -> Panel:
+            curves = [curve for curve in panel.curves if self.series[curve.series] not in hidden]
+            return dataclasses.replace(panel, curves=curves)
+
+        panels = [shown(panel) for panel in self.panels if grid.within(panel.where, where)]
+        series = ["" if name in hidden else name for name in self.series]
+        return dataclasses.replace(self, panels=panels, series=series, scaled_to=self.panels)
 
     def overlaid(self) -> "Curves":
         """All panels in one, each line with its own place in the legend."""

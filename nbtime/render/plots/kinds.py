@@ -188,6 +188,10 @@ def _titled(plot: Plot, selection: Selection) -> Plot:
 
 def drawing(result: Result, selection: Selection) -> Plot | Curves:
     """The drawing of one kind, with the user's own axis titles and scale."""
+    if selection.is_on_screen:
+        selection = dataclasses.replace(selection, is_on_screen=False)
+        if isinstance(whole := drawing(result, dataclasses.replace(selection, where={})), Curves):
+            return whole.showing(selection.where, selection.hidden)
     drawn = _drawing(result, selection)
     if isinstance(drawn, Plot):
         own = "log" if selection.kind == "roofline" else "linear"

@@ -32,12 +32,12 @@ def first_selection(sweep: Sweep | TreeSweep) -> Selection:
     """The first slice at its largest size. A gathered result opens at its worst straggler."""
     if sweep.x is None:
         return Selection()
-    kind = "memory" if isinstance(sweep, Sweep) and sweep.fit_bytes and _has_peaks(sweep) else None
     if slow := tree_sweep.worst_first(sweep):
         (_, at), *others = slow[0].where.items()
         return Selection(dict(others), at)
     where = grid.slices(sweep)[0]
-    return Selection(where, _largest_size(sweep, where), kind)
+    is_fit = isinstance(sweep, Sweep) and sweep.fit_bytes and _has_peaks(sweep)
+    return Selection(where, _largest_size(sweep, where), "memory" if is_fit else None)
 
 
 def _has_peaks(sweep: Sweep) -> bool:
@@ -91,9 +91,7 @@ def view(result: Result, selection: Selection | None = None) -> View:
         options.append(Option(list(map(units.label, where.values())), grid.describe(where), shown))
     if len(options) == 1:
         return options[0].view
-    notes = options[0].view.notes
     for option in options:
-        option.view.notes = []
         option.view.facts = [fact for fact in option.view.facts if fact != option.name]
     axes = [_axis(result, name) for name in selection.where]
-    return View("", [], [Choice(axes, options, places.index(selection.where))], notes)
+    return View("", [], [Choice(axes, options, places.index(selection.where))])

@@ -32,7 +32,7 @@ def _figures(cell: SweepCell, ratio: Ratio | None, pays_after: str | None) -> Re
     values |= ratio_record(ratio) if ratio else {"ratio": ""}
     peak = TIMING["total_peak_bytes"].text(cell.total_peak_bytes)
     values |= {
-        "total_peak_bytes": peak + (" (uncompiled)" if cell.logged_uncompiled else ""),
+        "total_peak_bytes": peak + (" (not compiled)" if cell.logged_uncompiled else ""),
         "peak_bytes": cell.peak_bytes,
         "interval": interval_text(values["ratio_low"], values["ratio_high"]),
         "error": cell.error,
@@ -175,7 +175,7 @@ def _time_answer(sweep: Sweep, where: Point) -> str:
         units.seconds(seconds) + (f" at {grid.describe({x: cell.point[x]})}" if x else "")
         for seconds, cell in timed[:1] + timed[1:][-1:]
     ]
-    subject = cells[0].variant if sweep.variants[1:] else "A call"
+    subject = "A call" if cells[0].variant == "main" else cells[0].variant
     return f"{subject} takes {', and '.join(ends)}."
 
 
@@ -210,7 +210,7 @@ def timing_sweep_view(sweep: Sweep, selection: Selection, point: list[Block]) ->
     if sweep.x is None or not cells:
         shown.blocks.append(_sweep_table(sweep, cells))
         return shown
-    everything = _sweep_table(sweep, cells, "All sizes" if named else "All points", named)
+    everything = _sweep_table(sweep, cells, "All points", named)
     everything.is_folded = selection.at is not None or len(cells) > 6
     shown.blocks.append(everything)
     return shown

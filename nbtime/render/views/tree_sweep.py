@@ -107,7 +107,7 @@ def trees_at_point(
             shown.append(Sentences([f"{label}: {cell.error}"]))
             continue
         fitted = exponents(sweep, cell) if selection.findings else {}
-        part = tree_view(cell.tree, as_text, fitted, (len(cells) + len(forests)) * among)
+        part = tree_view(cell.tree, as_text, fitted, len(cells) + len(forests), among)
         part.title = f"{label}: {part.title}" if label else part.title
         part.facts, part.notes = part.facts[len(blocks.conditions(cell.tree)) :], []
         if cell is not next(c for c in reversed(sweep.cells) if c.tree):
