@@ -48,7 +48,7 @@ def use_the_sweep(page):
     sources = {plot.locator("img").get_attribute("src")}
     page.get_by_label("k", exact=True).press("ArrowRight")
     sources.add(plot.locator("img").get_attribute("src"))
-    page.get_by_label("mode", exact=True).select_option(label="y")
+    page.locator(".nbtime-controls select").select_option(label="y")
     sources.add(whole := plot.locator("img").get_attribute("src"))
     assert len(sources) == 3
 

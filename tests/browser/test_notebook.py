@@ -58,6 +58,13 @@ def test_sliders_change_the_plot_and_exactly_one_plot_shows_in_every_state(lab, 
         assert "Error" not in page.locator(".jp-Notebook").inner_text()
 
 
+def names(page):
+    return [
+        text.split()[0]
+        for text in page.locator(".nbtime-row .nbtime-name:visible").all_inner_texts()
+    ]
+
+
 def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, page):
     run(lab, page, "tree.ipynb", TREE)
     expect(page.locator(".nbtime-tools")).to_have_count(1)
@@ -67,6 +74,7 @@ def test_the_tree_folds_sorts_and_filters_by_keyboard_and_reads_untrusted(lab, p
     for key in ("ArrowDown", "ArrowLeft"):
         page.keyboard.press(key)
     assert names(page) == ["model", "0", "1", "2", "$a_b$", "outside"]
+    page.get_by_text("more columns").press("Enter")
     page.get_by_role("button", name="params").press("Enter")
     assert names(page)[:3] == ["model", "2", "0"]
     page.locator("summary.nbtime-row").nth(1).press("Enter")
@@ -131,6 +139,7 @@ model(x)"""
 def test_a_tree_under_sliders_keeps_its_folds_and_order_and_survives_a_reload(lab, page):
     run(lab, page, "trees.ipynb", TREES)
     panel = page.locator(".nbtime-panel")
+    panel.get_by_text("more columns").click()
     panel.get_by_role("button", name="params").click()
     panel.locator("summary.nbtime-row").nth(1).click()
     before = names(page)

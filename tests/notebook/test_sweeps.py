@@ -42,7 +42,7 @@ def test_a_function_from_another_cell_sees_the_axis_and_the_variable_comes_back(
         approx((n * MS, 1e4)) for n in (5, 7)
     ]
     assert notebook.names["n"] == "mine" and "unused" not in notebook.names
-    assert sweep.notes == ["Nothing reads the axis unused, so its points time the same code."]
+    assert sweep.notes == ["The code never uses unused, so every value of it times the same thing."]
 
 
 def test_an_axis_that_a_constructor_reads_is_read(notebook):
@@ -86,13 +86,13 @@ def test_time_left(clock):
 
 def test_controls_change_the_view_and_its_plain_output(notebook, tmp_path):
     run = notebook.run(
-        "%%optime n=8..32 how=['x', 'y'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
+        "%%optime n=8..32 how=['x', 'yy'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
     )
     controls = Controls(run)
     pictures, plain = {controls.picture}, next(iter(notebook.shell.outputs.values()))
     assert plain["image/png"] == controls.picture and plain["text/html"].count("<img") == 2
     sent = len(notebook.shell.history)
-    for name, value in [("n", 8), ("how", "y")]:
+    for name, value in [("n", 8), ("how", "yy")]:
         controls[name].value = value
         pictures.add(controls.picture)
     assert len(notebook.shell.history) == sent and controls.picture in plain["text/html"]

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import nbtime
+from nbtime import units
 from nbtime.render.views import all_slices
 from tests.large_trees import two_levels
 from tests.zoo import cost
@@ -32,7 +33,7 @@ def test_every_slice_has_its_plot_its_answer_and_all_its_points():
     for k, plot in zip((2, 3, 5), plots(page), strict=True):
         assert f"At n=4, quick is {k}.00× faster than slow: 4.00 ms against {4 * k}" in page
         assert [text for _, _, text in plot["series"][0]["points"]] == [
-            f"slow, n={n}: {n * k} ms" for n in (1, 2, 4)
+            f"slow, n={n}: {units.seconds(n * k / 1e3)}" for n in (1, 2, 4)
         ]
     assert ["axes" in plot for plot in plots(page)] == [True, False, False]
     assert page.count("<script>") == 1

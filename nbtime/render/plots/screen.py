@@ -149,7 +149,8 @@ class Drawing:
                     pixels = ax.transData.transform((curves.places[size] + shift, value))
                     where = [curves.series[curve.series], grid.describe({curves.x: size})]
                     text = f"{', '.join(filter(None, where))}: {curves.fmt(value)}"
-                    text += f" ({curves.fmt(low)} to {curves.fmt(high)})" if low < high else ""
+                    if curves.fmt(low) != curves.fmt(high):
+                        text += f" ({curves.fmt(low)} to {curves.fmt(high)})"
                     if numpy.isfinite(pixels).all():
                         found[curve.series]["points"].append([*self._canvas.box(*pixels)[:2], text])
         return found
