@@ -51,12 +51,12 @@ def _axes(axes: _Axes | None) -> list[Axis]:
 
 
 def timeit(fn: _Function, /, *args: Any, **kwargs: Any) -> float:
-    """The median seconds per call of `fn(*args, **kwargs)`, waited for on its device.
+    """Return the median seconds per call of `fn(*args, **kwargs)`, GPU work included.
 
     Args:
         fn: the function to time
-        args: passed on to it
-        kwargs: passed on to it, whatever their names
+        args: passed to `fn`
+        kwargs: all passed to `fn`; for options, use `measure`
     """
     call = functools.partial(fn, *args, **kwargs) if callable(fn) and (args or kwargs) else fn
     timing = cast(Timing, Measurement(Options()).run(Functions(call, {}), TimingCollector))
@@ -88,7 +88,7 @@ def measure(
     timeline: bool = False,
     save: _Paths = None,
 ) -> Timing:
-    """Time `fn()`, and afterwards put back the tensors, objects and files that it changed.
+    """Time `fn()`, then restore the tensors, objects and files that it changed.
 
     Args:
         fn: the function to time, which takes no arguments
@@ -97,7 +97,7 @@ def measure(
         options = Options.among(locals())
         if isinstance(fn, Mapping) or options.sweeps_threads:
             raise UsageError(
-                "measure times one function with one thread count; sweep takes several."
+                "measure times one function with one thread count. For several, use nbtime.sweep."
             )
         program = Functions(fn, _callers_variables(), each=each, amounts=options.amounts)
         measurement = Measurement(options)
@@ -131,16 +131,22 @@ def sweep(
     static: bool = False,
     save: _Paths = None,
 ) -> Sweep:
-    """Time the variants, interleaved, at each point of the axes.
+    """Time one or more functions over a range of sizes or settings.
 
-    `each` gets the variants' arguments if it needs any. `items`, `flops` and `bytes` are numbers,
-    or functions of the point.
+    Example::
+
+        nbtime.sweep(torch.relu, axes={"n": [256, 512]}, setup=lambda n: torch.randn(n))
+
+    A point is one value of each axis. At each point the functions take turns.
+    `items`, `flops` and `bytes` are numbers, or functions of the axes. If `each`
+    takes arguments, it gets the same ones as the timed functions.
 
     Args:
-        variants: a function, or a dict of them by name; the first is the baseline
-        axes: each axis's values by its name; the first is x
-        setup: gets the point as keywords and returns the variants' arguments, of which a tuple
-            is unpacked. Without it the variants get the point as keywords
+        variants: a function, or a dict of named functions to compare with the first
+        axes: the values to try, by name; plots show the first axis horizontally
+        setup: makes the inputs, untimed. It gets the axes as keywords, and returns
+            one argument or a tuple of them. Without it, the timed functions get
+            the axes as keywords
     """
     with named_group.refusing_together(group):
         options = Options.among(locals())
@@ -176,20 +182,25 @@ def profile(
     static: bool = False,
     save: _Paths = None,
 ) -> ModuleTree | TreeSweep | Comparison:
-    """The module tree of the models that `fn()` calls.
+    """Show where the time of `fn()` goes, module by module.
 
-    With axes or a dict of variants it gives a `TreeSweep`, and with `vs` a `Comparison`.
+    Example::
+
+        nbtime.profile(lambda: model(x), backward=True)
+
+    Returns a `ModuleTree`. With `axes` or a dict of functions it returns a
+    `TreeSweep`, and with `vs` a `Comparison`.
 
     Args:
-        fn: a function that calls the models, or a dict of them by name
-        axes: each axis's values by its name; the first is x
-        setup: as in `sweep`
+        fn: a function that calls your model, or a dict of named functions
+        axes: the values to try, by name; plots show the first axis horizontally
+        setup: makes the inputs, as in `sweep`
     """
     with named_group.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
             raise UsageError(
-                "profile needs a function that calls the model: profile(lambda: model(x))."
+                "profile needs a function that calls the model: nbtime.profile(lambda: model(x))."
             )
         program = Functions(fn, _callers_variables(), setup, each)
         measurement, grid = Measurement(options), _axes(axes)
@@ -203,7 +214,7 @@ def _needs_input(model: torch.nn.Module) -> bool:
 
 
 def operators(fn: _Function) -> OpTable:
-    """The operators that `fn()` runs, with their shapes, times and FLOPs, slowest first.
+    """List the operators that `fn()` runs, slowest first, with shapes and FLOPs.
 
     Args:
         fn: the function to run, which takes no arguments
@@ -218,7 +229,10 @@ def operators(fn: _Function) -> OpTable:
 
 
 def allocations() -> AbstractContextManager[AllocationLog]:
-    """Log the tensor storages made inside a `with` block. The block keeps its effects."""
+    """Profile the memory of a `with` block: its peak, and the tensors it creates.
+
+    The block runs once, and what it changes is kept.
+    """
     return profiling.LogAllocations()
 
 
@@ -227,12 +241,14 @@ def decorate(model: _Model, methods: Iterable[str] = (), *, every: int = 1) -> _
 @overload
 def decorate(*, methods: Iterable[str] = (), every: int = 1) -> Callable[[_Model], _Model]: ...
 def decorate(model: Any = ..., methods: Iterable[str] = (), *, every: int = 1) -> Any:
-    """Make a model accumulate forward and backward time for every submodule, and return it.
+    """Time every submodule of a model from now on, and return the model.
+
+    Run your own loop, then read the times with `nbtime.tree(model)`.
 
     Args:
-        model: a module, or a class whose every instance is to be decorated
-        methods: further methods to time, such as "generate" or "encoder.embed"
-        every: time one call of the model in so many, and estimate the totals from those
+        model: a module, or a module class to time all its instances
+        methods: other methods to time, such as "generate" or "encoder.embed"
+        every: time only one call in this many, and estimate the totals
     """
     registry.check_every(every)
     if model is ...:
@@ -253,16 +269,16 @@ def _decoration(model: torch.nn.Module) -> tuple[torch.nn.Module, decoration.Dec
         return found
     raise UsageError(
         f"This {type(model).__name__} is not decorated. Call nbtime.decorate(model) before your "
-        "loop, or trace one call with `%modeltree model(x)`."
+        "loop, or profile one call with `%modeltree model(x)`."
     )
 
 
 def tree(model: torch.nn.Module, samples: int | None = None) -> ModuleTree:
-    """What a decorated model has accumulated.
+    """Return the times that a decorated model has collected so far.
 
     Args:
         model: a decorated model
-        samples: add the time per sample, out of so many
+        samples: how many examples were processed; adds the time per example
     """
     names = [name for name, value in _callers_variables().items() if value is model]
     name = next((name for name in names if not name.startswith("_")), "model")
@@ -277,7 +293,7 @@ def named_tree(model: torch.nn.Module, name: str, options: Options) -> ModuleTre
 
 
 def reset(model: torch.nn.Module) -> None:
-    """Zero what a decorated model has accumulated.
+    """Clear the times that a decorated model has collected.
 
     Args:
         model: a decorated model
@@ -286,7 +302,7 @@ def reset(model: torch.nn.Module) -> None:
 
 
 def undecorate(model: _Model) -> _Model:
-    """Remove the decoration, if there is one, and return the model.
+    """Stop timing a model, if it is decorated, and return it.
 
     Args:
         model: any module
@@ -302,11 +318,11 @@ def report(
     path: PathLike,
     title: str = "Timing report",
 ) -> None:
-    """Write one offline .html file, or a multi-page .pdf.
+    """Save results together, as one .html file that works offline or as a .pdf.
 
     Args:
         results: one result or several; a dict's keys become their headings
-        path: its suffix chooses the format
+        path: the file to write, ending in .html or .pdf
         title: the report's heading
     """
     from nbtime.render.export import report as reports

@@ -2,7 +2,7 @@
 
 
 class UsageError(ValueError):
-    """A request was refused. The message is one line that names the cause."""
+    """nbtime cannot do what was asked. The message says why, in one line."""
 
 
 class RankError(RuntimeError):

@@ -9,6 +9,7 @@ import inspect
 import keyword
 import numbers
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -19,7 +20,8 @@ from nbtime.units import LARGEST, is_number, is_too_large
 Magic = Literal["optime", "modeltree"]
 MAGICS: tuple[Magic, ...] = ("optime", "modeltree")
 MAX_THREADS = 1024
-#: Given an option's name and value, returns the value to use or raises UsageError.
+HELP_WIDTH = 80
+#: Given an option's name as it was typed and its value, returns the value to use or raises.
 _Check = Callable[[str, Any], Any]
 _Documented = TypeVar("_Documented", bound=Callable[..., Any])
 
@@ -109,7 +111,7 @@ def is_name(text: str) -> bool:
 
 def _variable_name(name: str, value: str) -> str:
     if not is_name(value):
-        raise UsageError(f"-v needs a variable name, not {value!r}.")
+        raise UsageError(f"{name} needs a variable name, not {value!r}.")
     return value
 
 
@@ -119,100 +121,120 @@ class Options:
     """The settings of one measurement. Checks that need torch or the disk are made elsewhere."""
 
     store: str | None = _declare(
-        None, "-v NAME", "store the result in a variable", Syntax.TEXT, _variable_name,
+        None, "-v NAME", "store the result in this variable", Syntax.TEXT, _variable_name,
         is_keyword=False, suits_decorated=True)
     returns: bool = _declare(
         False, "-o", "return the result", is_keyword=False, suits_decorated=True)
     quiet: bool = _declare(
-        False, "-q", "show nothing", is_keyword=False, suits_decorated=True)
+        False, "-q", "do not show the result", is_keyword=False, suits_decorated=True)
     number: int | None = _declare(
-        None, "-n N", "calls per sample", Syntax.NUMBER, _whole_number(1), only="optime")
+        None, "-n N", "calls in each sample (default: automatic)", Syntax.NUMBER, _whole_number(1),
+        only="optime")
     repeat: int | None = _declare(
-        None, "-r N", "the number of samples, or of traced runs", Syntax.NUMBER, _whole_number(1))
+        None, "-r N", "samples to take, or runs to profile (default: automatic)", Syntax.NUMBER,
+        _whole_number(1))
     each: Callable[..., Any] | None = _declare(
-        None, "", "a function that runs untimed before every call")
+        None, "", "a function to run before every call, without timing it")
     budget: float = _declare(
-        1.0, "--budget S", "seconds for sampling one point, all variants together",
+        1.0, "--budget S", "seconds to spend measuring; in a sweep, at each point",
         Syntax.NUMBER, _finite_seconds)
     max_call: float = _declare(
-        5.0, "--max-call S", "seconds beyond which a call is not repeated, nor larger sizes tried",
+        5.0, "--max-call S",
+        "do not repeat a call that takes more seconds than this, and skip larger sizes",
         Syntax.NUMBER, _seconds)
     once: bool = _declare(
-        False, "--once", "run once and keep every effect")
+        False, "--once", "run the code a single time, and keep what it changes")
     device: Any = _declare(
-        None, "--device DEV", "wait for this device instead of detecting it", Syntax.TEXT)
+        None, "--device DEV", "the device to wait for, such as cuda:1 (default: detected)",
+        Syntax.TEXT)
     threads: tuple[int, ...] | None = _declare(
-        None, "--threads N,N", "CPU threads; in a sweep, several values make an axis named threads",
+        None, "--threads N,N", "how many CPU threads to use; give several to compare them",
         Syntax.NUMBERS, _thread_counts)
     group: Any = _declare(
-        None, "--group EXPR", "the process group whose ranks must agree, where it is not detected",
+        None, "--group EXPR", "the process group that runs the code (default: detected)",
         Syntax.EXPRESSION)
     cold: bool = _declare(
-        False, "--cold", "flush caches before each call, outside the timed span", only="optime")
+        False, "--cold", "empty the CPU or GPU cache before each call", only="optime")
     items: Any = _declare(
-        None, "--items EXPR", "items per call, for throughput", Syntax.EXPRESSION, only="optime")
+        None, "--items EXPR", "items that one call handles; adds items per second",
+        Syntax.EXPRESSION, only="optime")
     flops: Any = _declare(
-        None, "--flops EXPR", "floating-point operations per call", Syntax.EXPRESSION,
-        only="optime")
+        None, "--flops EXPR", "floating-point operations in one call; adds FLOP/s",
+        Syntax.EXPRESSION, only="optime")
     bytes: Any = _declare(
-        None, "--bytes EXPR", "bytes moved per call", Syntax.EXPRESSION, only="optime")
+        None, "--bytes EXPR", "bytes that one call reads and writes; adds bytes per second",
+        Syntax.EXPRESSION, only="optime")
     live: bool = _declare(
-        False, "--live", "measure what the sliders show, and the rest when they move",
+        False, "--live", "measure each point only when the sliders reach it",
         only="optime", is_keyword=False)
     backward: bool = _declare(
-        False, "--backward", "back-propagate from the value's loss, or else from all its outputs",
+        False, "--backward",
+        "also run the backward pass, from the output's loss if it has one, else from all outputs",
         only="modeltree")
     compiled: bool = _declare(
-        False, "--compiled", "add the modules inside compiled code, and its graph breaks",
+        False, "--compiled", "show the modules and graph breaks inside torch.compile",
         only="modeltree")
     samples: int | None = _declare(
-        None, "--samples N", "add the time per sample, out of so many", Syntax.NUMBER,
-        _whole_number(1), only="modeltree", suits_decorated=True)
+        None, "--samples N", "how many examples were processed; adds the time per example",
+        Syntax.NUMBER, _whole_number(1), only="modeltree", suits_decorated=True)
     depth: int | None = _declare(
-        None, "--depth N", "show so many levels below each model", Syntax.NUMBER,
+        None, "--depth N", "show only this many levels of submodules", Syntax.NUMBER,
         _whole_number(0), only="modeltree", suits_decorated=True)
     reset: bool = _declare(
-        False, "--reset", "zero a decorated model after showing it", only="modeltree",
-        is_keyword=False, suits_decorated=True)
+        False, "--reset", "clear a decorated model's times after showing them",
+        only="modeltree", is_keyword=False, suits_decorated=True)
     vs: Any = _declare(
-        None, "--vs TREE", "give the comparison with an earlier tree", Syntax.EXPRESSION,
+        None, "--vs TREE", "compare with a tree from earlier", Syntax.EXPRESSION,
         only="modeltree", suits_decorated=True)
     ops: bool = _declare(
-        False, "--ops", "add the operator table")
+        False, "--ops", "show the time of each PyTorch operator")
     memory: bool = _declare(
-        False, "--memory", "add the allocation log")
+        False, "--memory", "show peak memory, and which tensors use it")
     fit: Any = _declare(
-        None, "--fit SIZE", "in a sweep, find the largest x that fits in memory such as 16GB",
+        None, "--fit SIZE", "predict the largest size that fits in this much memory, such as 16GB",
         Syntax.TEXT, _memory_size, only="optime")
     lines: bool = _declare(
-        False, "--lines", "add the time of each line of your own code")
+        False, "--lines", "show the time of each line of your code")
     timeline: bool = _declare(
-        False, "--timeline", "add one run, drawn over time")
+        False, "--timeline", "show one run on a timeline")
     static: bool = _declare(
-        False, "--static", "show a sweep without widgets", suits_decorated=True)
+        False, "--static", "show a sweep without sliders", suits_decorated=True)
     save: Any = _declare(
         None, "--save PATH",
-        "write one or more files: .png .svg .pdf .csv .md .tex .html .json .trace.json",
+        "save to one or more files: .png .svg .pdf .csv .md .tex .html .json .trace.json",
         Syntax.REPEATED, suits_decorated=True)
     # fmt: on
+    #: Whether they were typed as a magic's flags, and not as a function's keywords.
+    are_flags: bool = False
 
     def __post_init__(self) -> None:
         for name, option in TABLE.items():
             value = getattr(self, name)
             is_unset = value is None and DEFAULTS[name] is None
             if is_too_large(value):
-                raise UsageError(f"{name.replace('_', '-')} must be less than {LARGEST:g}.")
+                raise UsageError(f"{self.typed(name)} must be less than {LARGEST:g}.")
             if option.check and not is_unset:
-                object.__setattr__(self, name, option.check(name.replace("_", "-"), value))
+                object.__setattr__(self, name, option.check(self.typed(name), value))
         if self.fit is not None:
             object.__setattr__(self, "memory", True)
-        if self.once and {self.number, self.repeat} - {None, 1}:
-            raise UsageError("once runs the code a single time: leave out the number and repeat.")
+        once = self.typed("once", True)
+        counts = [self.typed(n) for n in ("number", "repeat") if getattr(self, n) not in (None, 1)]
+        if self.once and counts:
+            raise UsageError(
+                f"{once} runs the code a single time: leave out {' and '.join(counts)}."
+            )
         if self.once and self.compiled:
             raise UsageError(
-                "compiled needs further runs, to find the compiled code and to compile it again: "
-                "leave out once."
+                f"{self.typed('compiled', True)} has to run the code several times: "
+                f"leave out {once}."
             )
+
+    def typed(self, name: str, value: object = None) -> str:
+        """An option as this user types it, for messages: `-n 4` or `number=4`, `-n` or `number`."""
+        if not self.are_flags:
+            return name if value is None else f"{name}={value}"
+        flag = TABLE[name].flag
+        return flag if value is None or value is True else f"{flag} {value}"
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Options:
@@ -230,8 +252,9 @@ class Options:
         return {name: amount for name, amount in given.items() if amount is not None}
 
 
-TABLE: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Options)}
-DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(Options)}
+_FIELDS = [field for field in dataclasses.fields(Options) if field.metadata]
+TABLE: dict[str, Option] = {f.name: f.metadata["option"] for f in _FIELDS}
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in _FIELDS}
 
 
 def of_magic(magic: Magic) -> dict[str, Option]:
@@ -240,13 +263,19 @@ def of_magic(magic: Magic) -> dict[str, Option]:
 
 def help_for(name: str) -> str:
     default = DEFAULTS[name]
-    return TABLE[name].help + (f" (default {default:g})" if is_number(default) else "")
+    return TABLE[name].help + (f" (default: {default:g})" if is_number(default) else "")
+
+
+def _wrapped(start: str, name: str, indent: int) -> str:
+    return textwrap.fill(
+        help_for(name), HELP_WIDTH, initial_indent=start, subsequent_indent=" " * indent
+    )
 
 
 def with_flag_help(method: _Documented) -> _Documented:
     """Append a magic's flags to its docstring."""
     magic = next(magic for magic in MAGICS if magic == method.__name__)
-    lines = [f"    {o.usage:<16} {help_for(name)}" for name, o in of_magic(magic).items()]
+    lines = [_wrapped(f"    {o.usage:<15}", name, 19) for name, o in of_magic(magic).items()]
     method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options::", "", *lines])
     return method
 
@@ -254,6 +283,6 @@ def with_flag_help(method: _Documented) -> _Documented:
 def with_keyword_help(function: _Documented) -> _Documented:
     """Append the options among a function's parameters to its docstring, which ends in `Args:`."""
     names = [name for name in inspect.signature(function).parameters if name in TABLE]
-    lines = [f"    {name}: {help_for(name)}" for name in names]
+    lines = [_wrapped(f"    {name}: ", name, 8) for name in names]
     function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
     return function

@@ -56,3 +56,15 @@ def test_the_reference_gives_each_option_as_the_table_does():
 def test_a_huge_number_is_refused(options):
     with pytest.raises(nbtime.UsageError, match=r"1e\+100"):
         nbtime.sweep(lambda **point: pytest.fail("it ran"), **options)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"once": True, "number": 2, "repeat": 3}, "once=True .*: leave out number and repeat"),
+        ({"max_call": 0}, "^max_call must be"),
+    ],
+)
+def test_a_functions_error_names_its_keywords(options, message):
+    with pytest.raises(nbtime.UsageError, match=message):
+        nbtime.measure(lambda: None, **options)

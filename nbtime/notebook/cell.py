@@ -18,7 +18,7 @@ from nbtime.capture.state.bytecode import names_in
 from nbtime.capture.state.reach import Scope
 from nbtime.capture.tracing.steps import loop_code
 from nbtime.errors import UsageError
-from nbtime.notebook.parsing import marker_warnings, ranges
+from nbtime.notebook.parsing import marker_warnings, missing_calls, ranges
 from nbtime.notebook.parsing.sections import Sections, Statements
 
 _PREFIX = "_nbtime_"
@@ -39,7 +39,7 @@ class _ForFunction(ast.NodeTransformer):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         if node.names[0].name == "*" or node.module == "__future__":
             raise UsageError(
-                f"Line {node.lineno}: this import cannot be timed; move it to its own cell."
+                f"Line {node.lineno}: this import cannot be timed. Move it to another cell."
             )
         return node
 
@@ -129,7 +129,7 @@ class _Variant:
 
     def __init__(self, statements: Statements, filename: str, local_names: Iterable[str]) -> None:
         body: Statements = [_ForFunction().visit(loop_code.copied(s)) for s in statements]
-        self.code = _module_code(body, filename)
+        self.statements, self.code = body, _module_code(body, filename)
         names = names_in(self.code)
         self.locals = sorted(set(local_names) & {*names.reads, *names.writes})
         self.writes = sorted(names.writes)
@@ -192,7 +192,10 @@ def _reference(namespace: dict[str, Any], name: str) -> Callable[[], Any]:
 
 
 class CellProgram(Program):
-    repeat_hint = "renew it under '# optime-each', or use --once"
+    repeat_hint = (
+        "recreate it under a line '# optime-each' and put the timed code under a line '# optime:', "
+        "or use --once"
+    )
 
     def __init__(
         self,
@@ -217,6 +220,8 @@ class CellProgram(Program):
             for name, statements in sections.variants.items()
         }
         self._pinned: dict[str, Callable[[], Any]] = {}
+        #: Where set, each call adds its value to this list.
+        self.values: list[Any] | None = None
         self.variants = list(self._variants)
         self.warnings = marker_warnings.of(sections)
         self.source = sections.text.strip("\n")
@@ -264,6 +269,15 @@ class CellProgram(Program):
         firsts = [known.get(name) for name in variant.writes] + list(own.values())
         call, loop = (types.FunctionType(code, namespace) for code in (variant.call, variant.loop))
 
+        uncalled = missing_calls.of(variant.statements, {**vars(builtins), **namespace, **own})
+        self.warnings = list(dict.fromkeys([*self.warnings, *itertools.islice(uncalled, 1)]))
+        plain_call, values = functools.partial(call, **own), self.values
+
+        def call_and_keep() -> Any:
+            assert values is not None
+            values.append(plain_call())
+            return values[-1]
+
         def reset() -> None:
             for name in changed:
                 namespace.pop(name, None)
@@ -281,7 +295,7 @@ class CellProgram(Program):
                 {**namespace, **own},
                 names_in(self._setup).writes if self._setup else frozenset(),
             ),
-            call=functools.partial(call, **own),
+            call=plain_call if values is None else call_and_keep,
             functions=[call],
             loop=lambda number: loop(itertools.repeat(None, number), *firsts),
             each=each if each_code else None,

@@ -35,8 +35,8 @@ def _join_continued(line: str, cell: str) -> tuple[list[str], str, str]:
 
 _RAN_TWICE = Note(
     Code.RAN_TWICE,
-    "The code ran twice, since its first call is no sample. --once runs it a single time and "
-    "keeps its effects, as %time does.",
+    "The code ran twice: one warm-up call, then the timed call. To run it a single time and keep "
+    "its changes, as %time does, use --once.",
 )
 _COLLECTORS: dict[Magic, type[Collector]] = {"optime": TimingCollector, "modeltree": TreeCollector}
 
@@ -56,6 +56,8 @@ class Command:
         self._variables = {**self._globals, **self._locals}
         self._is_cell = cell is not None
         self._header: list[str] = []
+        #: With --once, the value of the code's last expression.
+        self._values: list[Any] = []
         if cell is None:
             self._position = source_position.of_line_magic(shell, magic, line)
         else:
@@ -81,7 +83,7 @@ class Command:
             if "vs" in keywords:
                 keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
                 check_earlier_tree(keywords["vs"])
-            self._options = Options(**keywords)
+            self._options = Options(**keywords, are_flags=True)
             self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
 
     def _split(self) -> sections.Sections:
@@ -100,14 +102,18 @@ class Command:
         typo_hints.check_flags(code, ast.Module(found.statements, []), magic, is_cell, variables)
         return found
 
-    def run(self) -> Result | None:
+    def run(self) -> Any:
+        """Returns the result with -o, and otherwise with --once the code's value."""
         self._read()
         bare = self._bare_model() if self._magic == "modeltree" else None
         if bare is None and self._options.reset:
-            raise UsageError("--reset zeroes a decorated model: write `%modeltree --reset model`.")
-        result = self._read_decorated(*bare) if bare else self._measure()
-        if not self._options.returns:
-            return None
+            raise UsageError("--reset only works on a decorated model: `%modeltree --reset model`.")
+        try:
+            result = self._read_decorated(*bare) if bare else self._measure()
+            if not self._options.returns:
+                return self._values[0] if self._values else None
+        finally:
+            self._values.clear()
         host.skip_echo(self._shell, result)
         return result
 
@@ -145,15 +151,24 @@ class Command:
         )  # fmt: skip
         axes = [ranges.parse(name, text, self._variables) for name, text in self._line.axes]
         has_axis = axes or options.sweeps_threads
+        if options.once and not (options.returns or has_axis) and found.has_value:
+            program.values = self._values
+        if not self._is_cell:
+            program.repeat_hint = (
+                f"start the cell with %%{self._magic} on a line of its own, {program.repeat_hint}"
+            )
         if options.live and not has_axis:
             raise UsageError("--live needs an axis, as in `%%optime n=64..1024 --live`.")
         if options.live and (options.static or options.once or options.quiet):
-            raise UsageError("--live needs its sliders; it cannot go with --static, --once or -q.")
+            raise UsageError("--live needs sliders, so it cannot go with --static, --once or -q.")
         is_like_time = options.number == options.repeat == 1 and not options.once
         notes = [_RAN_TWICE] if is_like_time else []
         try:
             return self._measurement.run(program, _COLLECTORS[self._magic], axes, notes=notes)
         except Exception as error:
-            for warning in filter(None, (axis.warning for axis in axes)):
-                add_hint(error, warning)
+            hints: list[str | None] = [*program.warnings, *(axis.warning for axis in axes)]
+            for (_, text), axis in zip(self._line.axes, axes, strict=True):
+                hints.append(ranges.mistaken_for_set_up(axis, text, error))
+            for hint in filter(None, hints):
+                add_hint(error, hint)
             raise

@@ -51,6 +51,12 @@ def detach(shell: Any) -> None:
     stacks.cell_label = None
 
 
+def import_nbtime(shell: Any) -> None:
+    """Define `nbtime` in the notebook, so that a hint such as `nbtime.last()` works when typed."""
+    if "nbtime" not in shell.user_ns:
+        shell.push({"nbtime": sys.modules["nbtime"]}, interactive=False)
+
+
 @contextlib.contextmanager
 def between_cells() -> Iterator[None]:
     """Wait until no cell is running, and keep the next from starting."""

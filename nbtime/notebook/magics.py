@@ -15,9 +15,8 @@ from IPython.core.magic import (
 )
 
 from nbtime.errors import UsageError
-from nbtime.notebook import host
+from nbtime.notebook import completion, host
 from nbtime.options import MAGICS, Magic, with_flag_help
-from nbtime.results.base import Result
 
 _Variables = dict[str, Any] | None
 
@@ -28,38 +27,41 @@ class TimingMagics(Magics):
     @needs_local_scope
     @line_cell_magic
     @with_flag_help
-    def optime(
-        self, line: str, cell: str | None = None, local_ns: _Variables = None
-    ) -> Result | None:
-        """Time code on the device it uses, and put the notebook back as it was.
+    def optime(self, line: str, cell: str | None = None, local_ns: _Variables = None) -> Any:
+        """`%optime model(x)` times that code, including its work on the GPU.
 
-        Examples::
+        It calls the code many times, then restores what the code changed.
 
-            %optime a @ b
+        More examples::
 
-            %%optime n=128..4096 heads=[4, 8] -v attention --save attention.pdf
-            q = torch.randn(1, heads, n, 64)      # set-up: untimed, once per point
+            %optime --memory model(x)       # with peak memory
+            %optime --once train(model)     # run it once and keep its changes
+
+            %%optime n=128..4096
+            q = torch.randn(1, 8, n, 64)    # set-up, which is not timed
             # optime: naive
             (q @ q.mT / 8).softmax(-1) @ q
             # optime: sdpa
             F.scaled_dot_product_attention(q, q, q)
 
-        Markers, each on a line of its own::
+        Markers split a %%optime cell. Each goes on a line of its own::
 
-            # optime: NAME   starts a timed variant; the code above the first marker is set-up
-            # optime-each    before the variants: runs untimed before every call
+            # optime: NAME   starts a variant: a piece of code to time and compare.
+                             Code above the first marker is set-up
+            # optime-each    starts code to run before every call, without timing it.
+                             It goes above the first '# optime:'
 
-        Axes, in the cell form; the first is x::
+        Axes go after %%optime. The cell is timed at each combination (a point)::
 
-            n=128..4096      doubles, and ends on 4096
-            n=10..50:10      goes in steps of 10
-            dtype=[torch.float32, torch.bfloat16]     a list, range, generator or dict
+            n=128..4096      128, 256, 512 and so on, up to 4096
+            n=10..50:10      10, 20, 30, 40, 50
+            dtype=[torch.float32, torch.bfloat16]     any list, range or dict
 
-        Coming from %timeit and %time::
+        If you know %timeit and %time::
 
-            -n -r -q -o -v   work as in %timeit; the first call is extra, and is no sample
+            -n -r -q -o -v   work as in %timeit, after one extra warm-up call
             set-up           goes above a line '# optime:', not on the first line
-            --once           runs the code a single time and keeps what it assigns, as %time does
+            --once           works like %time, and returns the code's value
         """
         return self._run("optime", line, cell, local_ns)
 
@@ -67,35 +69,34 @@ class TimingMagics(Magics):
     @needs_local_scope
     @line_cell_magic
     @with_flag_help
-    def modeltree(
-        self, line: str, cell: str | None = None, local_ns: _Variables = None
-    ) -> Result | None:
-        """Show where a model's time goes, module by module, and put the notebook back as it was.
+    def modeltree(self, line: str, cell: str | None = None, local_ns: _Variables = None) -> Any:
+        """`%modeltree model(x)` shows where the time goes, module by module.
 
-        Examples::
+        It runs the code several times, then restores what the code changed.
 
-            %modeltree model(x)                  # any statement that calls models
-            %modeltree --backward model(x)       # with the backward pass
-            %modeltree --samples 50000 model     # what nbtime.decorate(model) has accumulated
+        More examples::
+
+            %modeltree --backward model(x)      # with the backward pass
+            %modeltree --once %run train.py     # a whole script, run once
+            %modeltree model                    # times since nbtime.decorate(model)
 
             %%modeltree
             loss = model(ids, labels=ids).loss
             loss.backward(); optimizer.step(); optimizer.zero_grad()
 
-        The cell form takes axes, set-up and markers as %%optime does::
+        To try several sizes, add an axis and set-up (see %optime --help)::
 
             %%modeltree n=32..512
-            ids = torch.randint(1000, (1, n))
+            ids = torch.randint(1000, (1, n))   # set-up, which is not timed
             # optime:
             model(ids)
         """
         return self._run("modeltree", line, cell, local_ns)
 
-    def _run(
-        self, magic: Magic, line: str, cell: str | None, local_ns: _Variables
-    ) -> Result | None:
+    def _run(self, magic: Magic, line: str, cell: str | None, local_ns: _Variables) -> Any:
         from nbtime.notebook.command import Command
 
+        host.import_nbtime(self.shell)  # `%reset` removes it.
         command: Command | None
         try:
             command = Command(self.shell, magic, line, cell, local_ns)
@@ -134,7 +135,9 @@ def load(shell: Any) -> None:
         shell.magics_manager.magics["line"][f"%{magic}"] = refuse
     if _help_needs_no_body not in shell.input_transformers_cleanup:
         shell.input_transformers_cleanup.append(_help_needs_no_body)
+    completion.attach(shell)
     host.attach(shell)
+    host.import_nbtime(shell)
 
 
 def unload(shell: Any) -> None:
@@ -146,4 +149,5 @@ def unload(shell: Any) -> None:
     if _help_needs_no_body in shell.input_transformers_cleanup:
         shell.input_transformers_cleanup.remove(_help_needs_no_body)
     display.close_panels()
+    completion.detach(shell)
     host.detach(shell)

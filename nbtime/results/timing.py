@@ -2,7 +2,6 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from nbtime import units
 from nbtime.results.activity import Activity
@@ -16,17 +15,6 @@ from nbtime.stats.summary import Summary, summarize
 from nbtime.stats.verdicts import Ratio
 
 WORK = ("items", "flops", "bytes")
-#: The attributes of what `%timeit -o` returns, and what to read here instead.
-_TIMEIT_ATTRIBUTES = {
-    "average": ".mean, or .median for the headline",
-    "best": ".min",
-    "worst": ".max",
-    "timings": ".samples",
-    "all_runs": ".samples, each of which is per call; times .number gives the totals",
-    "loops": ".number",
-    "repeat": "len(timing.samples)",
-    "compile_time": ".first_call, or .compile_s for torch.compile's part of it",
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +29,7 @@ class TensorInfo:
 
 @dataclass(kw_only=True, repr=False)
 class Timing(Result):
-    """Seconds per call of one piece of code, waited for on its device."""
+    """The seconds per call of one piece of code, including its work on the GPU."""
 
     #: Each is the mean of `number` calls, in the order taken.
     samples: list[float]
@@ -71,13 +59,6 @@ class Timing(Result):
         if unknown := set(self.work) - set(WORK):
             raise ValueError(f"unknown kind of work {min(unknown)!r}")
 
-    if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
-
-        def __getattr__(self, name: str) -> object:
-            instead = _TIMEIT_ATTRIBUTES.get(name)
-            advice = f", which is %timeit's: use {instead}." if instead else ""
-            raise AttributeError(f"'Timing' object has no attribute {name!r}{advice}")
-
     @property
     def summary(self) -> Summary:
         return summarize(self.samples)
@@ -88,7 +69,7 @@ class Timing(Result):
 
     @property
     def iqr(self) -> float | None:
-        """The span of the middle half of the samples; None for a single sample."""
+        """The width of the typical range (the middle half of the samples); None for one sample."""
         return self.summary.iqr
 
     @property
@@ -109,12 +90,12 @@ class Timing(Result):
 
     @property
     def device_time(self) -> float | None:
-        """The median by the accelerator's own clock."""
+        """The median time as the GPU's own clock measured it."""
         return statistics.median(self.device_samples) if self.device_samples else None
 
     @property
     def kernel_time(self) -> float | None:
-        """Under `--ops`, the time in a call during which any of its kernels ran."""
+        """With `--ops`, how long the GPU was running kernels during one call."""
         return self.activity.kernel_s if self.activity else None
 
     @property
@@ -122,6 +103,34 @@ class Timing(Result):
         """Items, flops and bytes per second at the median."""
         median = self.median
         return {name: amount / median for name, amount in self.work.items() if median > 0}
+
+    # The names that the result of `%timeit -o` has.
+    average, best, worst = mean, min, max
+
+    @property
+    def loops(self) -> int:
+        """The calls in each sample."""
+        return self.number
+
+    @property
+    def repeat(self) -> int:
+        """How many samples were taken."""
+        return len(self.samples)
+
+    @property
+    def timings(self) -> list[float]:
+        """The seconds per call in each sample."""
+        return list(self.samples)
+
+    @property
+    def all_runs(self) -> list[float]:
+        """The seconds that each sample took, for all its calls together."""
+        return [sample * self.number for sample in self.samples]
+
+    @property
+    def compile_time(self) -> float:
+        """The seconds spent in `torch.compile`. Under `%timeit` this is Python's compiler."""
+        return self.compile_s or 0.0
 
     def to_records(self) -> list[Record]:
         record = summary_record(self.variant, self.summary)

@@ -140,7 +140,7 @@ def test_an_error_on_a_later_run_comes_with_a_hint(notebook):
         ("%%optime\nf(\n# optime: a\n1)", "between top-level"),
         ("%%optime\n# optime: a\n1\n# optime: a\n2", "already a variant"),
         ("%%optime\n# optime-each\npass", "nothing to time"),
-        ("%%optime\n# optime:\n1\n# optime-each\n2", "before its variants"),
+        ("%%optime\n# optime:\n1\n# optime-each\n2", "above the first '# optime:'"),
         ("%%optime n=0..8\npass", "above 0"),
         ("%%optime n=1..10**9:1\npass", "10,000"),
         ("%%optime n=iter(int,1)\npass", "endless"),

@@ -89,4 +89,12 @@ def test_a_call_is_announced_with_what_remains_of_the_quiet_time(clock):
     activity(Status("sampling", 0))
     clock.advance(0.1)
     activity(Status("profiler"))
-    assert drawn == [("first call", 1.5), ("profiler", 1.3)]
+    assert drawn == [("first call", 1.5), ("sampling", 1.4), ("profiler", 1.3)]
+
+
+def test_the_line_that_a_long_first_sample_reveals_is_about_sampling(notebook, monkeypatch):
+    monkeypatch.setattr("nbtime.notebook.host.is_notebook", lambda shell: True)
+    notebook.names["seen"] = seen = []
+    notebook.names["look"] = lambda: seen.append(notebook.shell.history[-1]["text/html"])
+    notebook.run("%optime -n 1000 -r 1 look(); cost(5)")
+    assert "warm-up call" in seen[0] and "Taking samples" in seen[1] and seen[1] == seen[-1]

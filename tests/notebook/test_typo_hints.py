@@ -4,11 +4,14 @@ import ast
 import copy
 
 import pytest
+from IPython.core.magics.execution import TimeitResult
 from pytest import approx
 
 import nbtime
+from nbtime.notebook.parsing import marker_warnings, sections
 from nbtime.notebook.parsing.line import OPTIONS
 from nbtime.notes import Code, code_of
+from tests.shell import Notebook
 from tests.zoo import MS
 
 START = "ran = []\nx = 2\ndef f(*args):\n    ran.append(args)\n    cost(5)\n    return 1"
@@ -21,6 +24,8 @@ def test_every_way_to_ask_for_help_prints_it_and_runs_nothing(notebook, magic):
         run = notebook.run(form.format(magic))
         assert all(f"  {flag} " in run.printed for flag in OPTIONS[magic])
         assert "::" not in run.printed and run.outputs == []
+        assert run.printed.startswith(f"`%{magic} model(x)`")
+        assert max(map(len, run.printed.splitlines())) <= 80
     assert notebook.names["ran"] == []
 
 
@@ -71,15 +76,20 @@ HINTS = {
     "%optime f(x)  # optime: a": "starts with %%optime",
     "%%optime f(x)\n\n": "%optime with one %",
     "# a comment\n%%optime -r 3\nf(x)": "must be the first line of its cell",
-    "%%optime y = 2\nf(y)": "set-up there above a line '# optime:'",
-    "%%optime import math\nf(x)": "set-up there above a line '# optime:'",
-    "%%optime y=2; z=3\nf(y)": "set-up there above a line '# optime:'",
+    "%%optime y = 2\nf(y)": "set-up above a line '# optime:'",
+    "%%optime import math\nf(x)": "set-up above a line '# optime:'",
+    "%%optime y=2; z=3\nf(y)": "set-up above a line '# optime:'",
     "%optime -s 'y = 2' f(y)": "set-up goes in a %%optime cell",
     "%optime -p4 f(x)": "use -o",
     "%optime -qp 4 f(x)": "use -o",
     "%optime -t f(x)": "always reads the wall clock",
     "%%optime -c\nf(x)": "For CPU time use %time",
     "%optime --no-raise-error f(x)": "--once",
+    "%optime --once -n 2 -r 3 f(x)": "--once runs the code a single time: leave out -n and -r.",
+    "%optime --once -r 3 f(x)": "leave out -r.",
+    "%optime -n 0 f(x)": "-n must be a whole number",
+    "%optime --max-call 0 f(x)": "--max-call must be a positive number",
+    "%modeltree --once --compiled f(x)": "--compiled has to run the code several times",
     "%optime -x +": "SyntaxError on line 1",
 }
 
@@ -115,7 +125,9 @@ def test_a_bare_tuple_is_still_one_value_and_says_so(notebook):
 def test_a_marker_named_after_modeltree_still_runs_as_a_comment_and_says_so(notebook, axis):
     cell = f"%%modeltree -q -r1 {axis}\nm = Layer(2)\n# modeltree: a\nm(torch.ones(1))"
     first = notebook.result(cell).notes[0]
-    assert first.startswith("Line 3 is only a comment") and first.endswith("write '# optime: a'.")
+    assert first.startswith("Line 3 is an ordinary comment") and first.endswith(
+        "write '# optime: a'."
+    )
     notes = notebook.result(cell.replace("\n# modeltree: a", "  # modeltree: a")).notes
     assert Code.NOT_A_MARKER not in map(code_of, notes)
 
@@ -136,14 +148,66 @@ def test_the_shells_ast_transformers_reach_every_section(notebook):
     assert notebook.result(cell).median == approx(126 * MS)
 
 
-def test_timeits_attributes_name_ours():
-    timing = nbtime.Timing(samples=[1.0, 2.0])
-    ours = {"average": "mean", "best": "min", "worst": "max", "timings": "samples"}
-    for theirs, name in (ours | {"loops": "number", "compile_time": "first_call"}).items():
-        with pytest.raises(AttributeError, match=rf"use \.{name}"):
-            getattr(timing, theirs)
-        assert hasattr(timing, name)
+def test_timeits_attributes_have_timeits_values():
+    timing = nbtime.Timing(samples=[1.0, 2.0, 6.0], number=4)
+    theirs = TimeitResult(4, 3, 1.0, 6.0, [4.0, 8.0, 24.0], 0.0, 3)
+    for name in "average best worst timings all_runs loops repeat compile_time".split():
+        assert getattr(timing, name) == getattr(theirs, name), name
     assert not hasattr(timing, "mediann") and copy.deepcopy(timing) == timing
+
+
+def test_once_gives_the_codes_value_as_time_does(notebook):
+    notebook.run(
+        f"{START}\nv = %optime --once f() + 6\nw = %modeltree --once Layer(2)(torch.ones(3))"
+    )
+    assert (notebook.names["v"], notebook.names["w"].shape) == (7, (3,))
+    run = notebook.run("%%optime --once\ny = f()\ny + 40")
+    assert run.value == 41 and "41" in run.printed and "5.00 ms" in run.text
+    assert isinstance(notebook.run("%optime --once -o f()").value, nbtime.Timing)
+    for cell in ["%optime --once f('é');", "%optime --once y = f()", "%optime -r1 f()"]:
+        assert notebook.run(cell).value is None
+    assert notebook.run("%%optime --once --static n=[1, 2]\nf(n)").value is None
+
+
+@pytest.mark.parametrize(
+    "cell, advice",
+    [
+        ("%optime -r1 f", "f(...)"),
+        ("%optime -r1 t.step", "t.step(...)"),
+        ("%optime -r1 net.left", "net.left(...)"),
+        ("%optime -r1 lambda: f(x)", "Write just f(x)."),
+        ("%%optime -r1\ng = f\n# optime: a\ng\n# optime: b\nf()", "g(...)"),
+        ("%%optime -r1\nloss = torch.ones(1)\nloss.backward\nf()", "loss.backward(...)"),
+        ("%optime -r1 x", None),
+        ("%optime -r1 ones.T", None),
+        ("%optime -r1 ones.max(0).values", None),
+    ],
+)
+def test_a_function_with_no_brackets_gets_a_hint(notebook, cell, advice):
+    notebook.run(f"{START}\nt, net, ones = Training(), Branches(), torch.ones(2, 2)")
+    notes = [
+        note for note in notebook.result(cell.replace("-r1", "-n2 -r2")).notes if "never" in note
+    ]
+    assert [advice in note for note in notes] == ([True] if advice else [])
+
+
+def test_modeltree_on_a_function_with_no_brackets_says_so(notebook):
+    assert "Add brackets: f(...)" in notebook.refusal(f"{START}\n%modeltree -r1 f")
+
+
+def test_hints_work_when_typed_after_only_load_ext(clock):
+    with Notebook("%load_ext nbtime") as bare:
+        assert bare.run("nbtime.decorate").value is nbtime.decorate
+        bare.run("%reset -f")
+        assert bare.run("t = %optime -qo -n1 -r2 1\nnbtime.last() is t").value
+        bare.run("nbtime = 'mine'\n%optime -q -n1 -r2 1")
+        assert bare.names["nbtime"] == "mine"
+
+
+def test_a_line_magic_is_told_where_a_marker_can_go(notebook):
+    notebook.run("loss = torch.ones(1, requires_grad=True).exp()")
+    printed = notebook.attempt("%optime loss.backward()").printed
+    assert "start the cell with %%optime" in printed and "a line '# optime:'" in printed
 
 
 def test_unloading_takes_the_helpers_away(notebook):
@@ -158,10 +222,25 @@ def test_a_flag_that_took_the_code_and_an_axis_with_dashes_are_named(notebook):
     assert "write n=8..16" in notebook.refusal("%%optime --n=8..16\ncost(n)")
 
 
-@pytest.mark.parametrize("word, is_noted", [("optme", True), ("optim", False), ("time", False)])
-def test_a_misspelt_marker_gets_a_note_and_a_plain_word_none(notebook, word, is_noted):
-    notes = notebook.result(f"%%optime -q\n# {word}: a\ncost(1)").notes
-    assert (Code.NOT_A_MARKER in map(code_of, notes)) == is_noted
+def test_a_comment_like_a_marker_gets_a_note_and_an_ordinary_one_none():
+    def advice(comment, code="f()"):
+        notes = marker_warnings.of(sections.split(f"x = 1\n{comment}\n{code}"))
+        return notes[0].split("write ")[1][1:-2] if notes else None
+
+    for (
+        word
+    ) in "optme optim Optmie opitme potime optimme ptime nbtime nb_time nbtim modeltre".split():
+        assert advice(f"# {word}: fast") == advice(f"#{word} - fast") == "# optime: fast", word
+        assert advice(f"# {word}-each") == "# optime-each", word
+    for comment in ["# optime - fast", "# optime = fast", "# optime; fast", "# nbtime fast"]:
+        assert advice(comment) == "# optime: fast", comment
+    assert advice("# nbtime:") == advice("# nbtime") == "# optime:"
+    for comment in [
+        *["optimizer: Adam", "time: 3 ms", "uptime: 3 h", "optimize: later", "option: a", "opt: a"],
+        *["runtime: 2", "optim step", "optim", "optim-related", "nbtime is used here", "model: a"],
+    ]:
+        assert advice(f"# {comment}") is None, comment
+    assert advice("# optim: Adam", "torch.optim.Adam(p)") is None
 
 
 def test_a_set_up_under_a_marker_is_said_not_to_be_shared(notebook):

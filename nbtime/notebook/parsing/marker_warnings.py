@@ -1,33 +1,59 @@
 """Warns of markers that probably do not say what was meant. The cell still runs as written."""
 
 import ast
-import difflib
+import os
 import re
 from collections.abc import Iterator
 
 from nbtime import units
 from nbtime.notebook.parsing.sections import Sections, Statements, comments
 from nbtime.notes import Code, Note
+from nbtime.options import MAGICS
 
-_LIKE_A_MARKER = re.compile(r"#\s*(\w+)(\s*:.*|\s*-\s*each\s*:?)")
+_OUR_NAMES = (*MAGICS, "nbtime")
+_LIKE_A_MARKER = re.compile(
+    r"#[#%\s]*(?P<word>[a-z]+(?:[-_]time|[-_]tree)?)"
+    r"(?:(?P<each>[-_\s]+each\s*:?)|(?P<mark>\s*[:;=\u2013\u2014\uff1a]|\s+-+>?\s)?(?P<name>.*))",
+    re.IGNORECASE,
+)
 _OWN_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def _is_meant_as_optime(word: str) -> bool:
-    """Whether it is the other magic's name, or a typo. A real word such as "optim" is neither."""
-    is_typo = word[0] == "o" and difflib.get_close_matches(word, ["optime"], cutoff=0.83)
-    return word == "modeltree" or bool(is_typo and not word.startswith("optim"))
+def _is_one_slip_from(word: str, name: str) -> bool:
+    """Whether a letter is added, missing, swapped or wrong. A wrong first one makes "uptime"."""
+    same = len(os.path.commonprefix([word, name]))
+    typed, meant = word[same:], name[same:]
+    is_swap = typed[:2] == meant[1::-1] and typed[2:] == meant[2:]
+    is_wrong = same > 0 and typed[1:] == meant[1:]
+    return typed[1:] == meant or typed == meant[1:] or is_swap or is_wrong
+
+
+def _meant_marker(comment: str, code_words: set[str]) -> str | None:
+    """The marker that a comment was probably meant to be."""
+    if not (found := _LIKE_A_MARKER.fullmatch(comment)):
+        return None
+    word, name = re.sub("[-_]", "", found["word"].lower()), found["name"] or ""
+    has_its_form = found["each"] or found["mark"]
+    if word in _OUR_NAMES:
+        is_meant = has_its_form or re.fullmatch(r"(\s+\w+)?", name)
+    else:  # `# optim: Adam` is about the code, if the code has an `optim`.
+        is_typo = any(_is_one_slip_from(word, ours) for ours in _OUR_NAMES)
+        is_meant = has_its_form and is_typo and word not in code_words
+    if not is_meant:
+        return None
+    return "# optime-each" if found["each"] else f"# optime: {name.strip()}".strip()
 
 
 def _plain_comments(sections: Sections) -> Iterator[Note]:
+    nodes = (node for statement in sections.statements for node in ast.walk(statement))
+    code_words = {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
     for token in comments(sections.text):
-        found = _LIKE_A_MARKER.fullmatch(token.string.strip())
-        if found and not token.start[1] and _is_meant_as_optime(found[1].lower()):
+        if not token.start[1] and (marker := _meant_marker(token.string.strip(), code_words)):
             yield Note(
                 Code.NOT_A_MARKER,
-                f"Line {token.start[0]} is only a comment, and divides nothing. For a marker, in "
-                f"either magic, write {'# optime' + found[2].lstrip()!r}.",
+                f"Line {token.start[0]} is an ordinary comment, so it does not separate the code "
+                f"above it from the code below. To do that, write {marker!r}.",
             )
 
 
@@ -60,8 +86,8 @@ def _unshared_names(sections: Sections) -> Iterator[Note]:
                 yield Note(
                     Code.NOT_SHARED,
                     f"{taker!r} does not see the {units.listing(names)} that {maker!r} assigns: "
-                    "each is a variant, and is timed on its own. Code for all of them goes above "
-                    "the first marker, or under '# optime-each'.",
+                    "each is timed on its own. Put code that they share above the first "
+                    "'# optime:' line.",
                 )
 
 

@@ -5,6 +5,7 @@ import numbers
 import unicodedata
 from typing import Any
 
+from nbtime import units
 from nbtime.capture.benchmark import axes
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.parsing.words import outside_brackets
@@ -38,7 +39,8 @@ def _bound(text: str, variables: dict[str, Any], name: str) -> int | float:
 def _doubling(name: str, start: float, stop: float) -> list[int | float]:
     if start <= 0:
         raise UsageError(
-            f"The axis {name} doubles, so it must start above 0; for steps write A..B:STEP."
+            f"The axis {name} doubles, so it must start above 0. For equal steps, write "
+            f"{name}=START..END:STEP."
         )
     values = []
     while start < stop:
@@ -60,7 +62,21 @@ def _one_tuple(name: str, text: str) -> Note:
     return Note(
         Code.TUPLE_AXIS,
         f"{name}={text} is a single value, a tuple. To sweep over its items write {name}=[{text}]; "
-        f"for the tuple, {name}=({text}).",
+        f"to keep the tuple, write {name}=({text}).",
+    )
+
+
+def mistaken_for_set_up(axis: axes.Axis, text: str, error: Exception) -> str | None:
+    """A hint, if the error suggests that `name=text` was meant as `%%timeit`'s set-up."""
+    is_range = any(text[i : i + 2] == ".." for i in outside_brackets(text))
+    is_likely = isinstance(error, TypeError | AttributeError) or len(axis.values) > 20
+    if is_range or len(axis.values) < 2 or not is_likely or isinstance(error, UsageError):
+        return None
+    name, text = axis.name, units.clip(text, 60)
+    return (
+        f"On the first line, {name}={text} became an axis: {name} is each of its "
+        f"{len(axis.values):,} items in turn. If it is set-up, move it to the second line, and "
+        "put a line '# optime:' above the timed code."
     )
 
 
@@ -75,17 +91,19 @@ def parse(name: str, text: str, variables: dict[str, Any]) -> axes.Axis:
         except UsageError:
             raise
         except Exception as error:  # from inside a generator
-            raise UsageError(f"Cannot list the axis {name}: {one_line(error)}") from None
+            raise UsageError(
+                f"Cannot get the values of the axis {name}: {one_line(error)}"
+            ) from None
         if isinstance(value, tuple) and any(text[i] == "," for i in bare):
             axis.warning = _one_tuple(name, text)
         return axis
     colon = next((i for i in bare if i > dots and text[i] == ":"), len(text))
     parts = [text[:dots], text[dots + 2 : colon], *([text[colon + 1 :]] if text[colon:] else [])]
     if not all(parts) or parts[1].startswith("."):
-        raise UsageError(f"Write the axis {name} as A..B or A..B:STEP, not {text!r}.")
+        raise UsageError(f"Write the axis {name} as START..END or START..END:STEP, not {text!r}.")
     start, stop, *step = (_bound(part, variables, name) for part in parts)
     if stop < start:
-        raise UsageError(f"The axis {name} must rise, but {stop} is below {start}.")
+        raise UsageError(f"The axis {name} must go from small to large: write {stop}..{start}.")
     return axes.make(
         name, _linear(name, start, stop, *step) if step else _doubling(name, start, stop)
     )

@@ -40,6 +40,15 @@ class Sections:
     def statements(self) -> Statements:
         return [s for part in (self.setup, self.each, *self.variants.values()) for s in part]
 
+    @property
+    def has_value(self) -> bool:
+        """Whether there is one variant, and it ends in an expression with no `;` to hide it."""
+        first, *others = self.variants.values()
+        if others or not isinstance(last := first[-1], ast.Expr):
+            return False
+        line = _at(self.text.split("\n"), (last.end_lineno or 0) - 1)
+        return not line.encode()[last.end_col_offset :].lstrip().startswith(b";")
+
     def transformed(self, transform: Callable[[ast.Module], ast.Module]) -> "Sections":
         """With each section put through the shell's AST transformers, as a cell of its own."""
 
@@ -64,7 +73,9 @@ def _parse(text: str) -> ast.Module:
         tree = ast.parse(text)
         code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     if code.co_flags & inspect.CO_COROUTINE:
-        raise UsageError("Top-level await cannot be timed: time the synchronous code it waits for.")
+        raise UsageError(
+            "Code with await cannot be timed. Time the ordinary code that it waits for."
+        )
     return tree
 
 
@@ -153,7 +164,8 @@ def split(cell: str, translate: Callable[[str], str] = str) -> Sections:
         if name is None:
             if position:
                 raise UsageError(
-                    f"Line {start}: a cell has one '# optime-each', before its variants."
+                    f"Line {start}: a cell can have one '# optime-each', and it goes above the "
+                    "first '# optime:'."
                 )
             sections.each = statements
             continue

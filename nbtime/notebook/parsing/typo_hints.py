@@ -18,15 +18,16 @@ _AXIS = re.compile(r"(\w+)=(?=[^=\s])")
 _SET_UP = "set-up goes in a %%{magic} cell, above a line '# optime:'"
 #: Options of %timeit, %time and the timeit module, and of nbtime's functions alone.
 _FOREIGN_OPTIONS = {
-    "p": "it is %timeit's. Times show three digits: for more, use -o and read the result",
-    "t": "it is %timeit's. nbtime always reads the wall clock, so leave it out",
-    "c": "it is %timeit's. nbtime reads the wall clock, as CPU time would miss a device's work. "
+    "p": "only %timeit has it. Times show three digits: for more, use -o and read the result",
+    "t": "only %timeit has it. nbtime always reads the wall clock, so leave it out",
+    "c": "only %timeit has it. nbtime reads the wall clock, as CPU time would miss GPU work. "
     "For CPU time use %time",
-    "no-raise-error": "it is %time's. Put the code in try and except, and use --once to run it "
-    "as %time does",
+    "no-raise-error": "only %time has it. Put the code in try and except, and use --once to run "
+    "it as %time does",
     "s": _SET_UP,
     "setup": _SET_UP,
-    "each": "in a %%{magic} cell, write that code under a line '# optime-each'",
+    "each": "in a %%{magic} cell, write that code under a line '# optime-each', and the timed "
+    "code under a line '# optime:'",
 }
 
 
@@ -99,7 +100,7 @@ def neither_option_nor_axis(token: str, magic: Magic, has_body: bool) -> UsageEr
         problem += f" (did you mean {flag}?)"
     return UsageError(
         f"{problem}. An axis has no spaces outside brackets, as in n=128..4096 or n=[1, 2]. "
-        "Code goes on the lines below, and set-up there above a line '# optime:'."
+        "Code goes on the lines below, with any set-up above a line '# optime:'."
     )
 
 
@@ -189,7 +190,7 @@ def _axis_needs_a_cell(axis: str, magic: Magic, is_cell: bool) -> UsageError:
     if is_cell:
         return UsageError(f"An axis such as {axis} goes on the first line, after %%{magic}.")
     return UsageError(
-        f"An axis such as {axis} needs the cell form: start the cell with %%{magic}, with two % "
+        f"An axis such as {axis} needs a whole cell: start the cell with %%{magic}, with two % "
         "signs, and put the code on the lines below."
     )
 

@@ -53,12 +53,8 @@ class StatusLine:
     def __call__(self, status: Status) -> None:
         now = self._clock()
         delay_s = max(self._start + QUIET_S - now, 0.0)
-        if status.doing != self._doing:
-            # After a quick first call, the samples themselves will soon give a chance to draw.
-            is_due = status.samples is None or delay_s < 0.75 * QUIET_S
-        else:
-            is_due = not delay_s and now - self._shown >= RECOUNT_S
-        if is_due:
+        # A new stage must replace the last one's line even while hidden, or that one would appear.
+        if status.doing != self._doing or (not delay_s and now - self._shown >= RECOUNT_S):
             self._draw(status, delay_s)
             self._doing = status.doing
             if not delay_s and status.samples != 0:
