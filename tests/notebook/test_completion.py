@@ -3,6 +3,8 @@
 import pytest
 from IPython.core.completer import provisionalcompleter
 
+from nbtime.notebook import completion
+
 
 def completed(notebook, text):
     """The last word, as each completion would leave it."""
@@ -29,10 +31,12 @@ def test_flags_complete_and_code_still_does(notebook, use_jedi):
     notebook.run("bunny = 1")
     assert {text: completed(notebook, text) for text in FLAGS} == FLAGS
     assert {"-n", "--once"} <= set(completed(notebook, "%optime -"))
-    for start in ["%optime ", "%optime --once ", "%optime -", "%%optime --once\n"]:
-        assert any(word.endswith("bunny") for word in completed(notebook, f"{start}bunn")), start
     for start in ["%optime f(x) ", "%optime -- ", "%optime -n ", "%%optime n=[1, ", "# %optime "]:
         assert "--budget" not in completed(notebook, f"{start}--bu"), start
+    code = ["%optime bunn", "%optime --once bunn", "%optime -bunn", "%%optime --once\nbunn"]
+    loaded = [completed(notebook, text) for text in code]
+    completion.detach(notebook.shell)
+    assert loaded == [completed(notebook, text) for text in code] and loaded[-1] == ["bunny"]
 
 
 def test_unloading_removes_the_completion(notebook):

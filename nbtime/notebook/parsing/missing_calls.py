@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nbtime import units
+from nbtime.capture.core import objects
 from nbtime.notebook.parsing.sections import Statements
 from nbtime.notes import Code, Note
 
@@ -18,7 +19,7 @@ def _look_up(node: ast.expr, variables: Mapping[str, Any]) -> object:
         return variables.get(node.id)
     if not isinstance(node, ast.Attribute) or (owner := _look_up(node.value, variables)) is None:
         return None
-    children = dict(owner.named_children()) if issubclass(type(owner), torch.nn.Module) else {}
+    children = dict(owner.named_children()) if objects.is_a(owner, torch.nn.Module) else {}
     return inspect.getattr_static(owner, node.attr, children.get(node.attr))
 
 
