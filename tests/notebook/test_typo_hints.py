@@ -240,6 +240,7 @@ def test_a_comment_like_a_marker_gets_a_note_and_an_ordinary_one_none():
         *["runtime: 2", "optim step", "optim", "optim-related", "nbtime is used here", "model: a"],
     ]:
         assert advice(f"# {comment}") is None, comment
+    assert advice("# optime: a") is advice("# optime-each\n# optime:") is None
     assert advice("# optim: Adam", "torch.optim.Adam(p)") is None
 
 

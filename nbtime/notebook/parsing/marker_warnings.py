@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from nbtime import units
-from nbtime.notebook.parsing.sections import Sections, Statements, comments
+from nbtime.notebook.parsing.sections import Sections, Statements, comments, is_marker
 from nbtime.notes import Code, Note
 from nbtime.options import MAGICS
 
@@ -31,7 +31,7 @@ def _is_one_slip_from(word: str, name: str) -> bool:
 
 def _meant_marker(comment: str, code_words: set[str]) -> str | None:
     """The marker that a comment was probably meant to be."""
-    if not (found := _LIKE_A_MARKER.fullmatch(comment)):
+    if is_marker(comment) or not (found := _LIKE_A_MARKER.fullmatch(comment)):
         return None
     word, name = re.sub("[-_]", "", found["word"].lower()), found["name"] or ""
     has_its_form = found["each"] or found["mark"]

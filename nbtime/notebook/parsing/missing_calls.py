@@ -13,7 +13,7 @@ from nbtime.notebook.parsing.sections import Statements
 from nbtime.notes import Code, Note
 
 
-def _look_up(node: ast.expr, variables: Mapping[str, Any]) -> object:
+def _look_up(node: ast.expr, variables: Mapping[str, Any]) -> Any:
     """What a dotted name stands for, found without running any code. None if it is unknown."""
     if isinstance(node, ast.Name):
         return variables.get(node.id)
