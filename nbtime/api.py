@@ -18,7 +18,7 @@ from nbtime.capture.benchmark.timings import TimingCollector
 from nbtime.capture.benchmark.trees import TreeCollector
 from nbtime.capture.core import objects
 from nbtime.capture.decorate import decoration, registry
-from nbtime.capture.distributed import named_group
+from nbtime.capture.distributed import coordinator
 from nbtime.errors import UsageError
 from nbtime.measurement import Measurement
 from nbtime.notes import OF_ALL_VARIANTS, code_of, leads
@@ -93,7 +93,7 @@ def measure(
     Args:
         fn: the function to time, which takes no arguments
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, Mapping) or options.sweeps_threads:
             raise UsageError(
@@ -148,7 +148,7 @@ def sweep(
             one argument or a tuple of them. Without it, the timed functions get
             the axes as keywords
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         program = Functions(variants, _callers_variables(), setup, each, options.amounts)
         measurement, grid = Measurement(options), _axes(axes)
@@ -196,7 +196,7 @@ def profile(
         axes: the values to try, by name; plots show the first axis horizontally
         setup: makes the inputs, as in `sweep`
     """
-    with named_group.refusing_together(group):
+    with coordinator.refusing_together(group):
         options = Options.among(locals())
         if isinstance(fn, torch.nn.Module) and not (setup or axes) and _needs_input(fn):
             raise UsageError(
@@ -325,6 +325,6 @@ def report(
         path: the file to write, ending in .html or .pdf
         title: the report's heading
     """
-    from nbtime.render.export import report as reports
+    from nbtime.render.export import save
 
-    reports.write(results, path, title)
+    save.save_report(results, path, title)

@@ -10,17 +10,17 @@ from pathlib import Path
 from nbtime.analysis.compare import compare
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.point import Listener
 from nbtime.capture.benchmark.program import Program
 from nbtime.capture.benchmark.runner import Runner
-from nbtime.capture.benchmark.status import Listener
 from nbtime.capture.core import session
 from nbtime.capture.core.session import Undo
-from nbtime.capture.distributed import named_group
+from nbtime.capture.distributed import coordinator
 from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of
 from nbtime.options import Options
 from nbtime.render.export import partial, targets
-from nbtime.results import latest
+from nbtime.results import base
 from nbtime.results.base import Point, Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.timing import Timing
@@ -83,23 +83,21 @@ class Measurement:
 
         Any other result gets the `notes` among its notes.
         """
-        with named_group.refusing_together(self._options.group):
+        with coordinator.refusing_together(self._options.group):
             runner = Runner(program, axes, self._options, collector)
-            is_sweep = as_sweep or runner.axes or len(program.variants) > 1
+            is_sweep = as_sweep or bool(runner.axes) or len(program.variants) > 1
             if is_sweep and self._options.vs is not None:
                 raise UsageError(
                     "vs compares one tree with another: leave out the axes and variants."
                 )
-        if not is_sweep:
-            self._measure(runner, runner.missing(), is_sweep=False)
-            result = runner.only_result()
-            result.notes += [] if runner.exit else notes
-        else:
-            self._measure(runner, self._audience.sweep_starts(runner), is_sweep=True)
-            result = runner.result
+        points = self._audience.sweep_starts(runner) if is_sweep else runner.missing()
+        self._measure(runner, points, is_sweep)
+        result = runner.result if is_sweep else runner.only_result()
+        if not (is_sweep or runner.exit):
+            result.notes += notes
         result = self.deliver(result)
         if runner.exit:
-            latest.set_last(result)
+            base.set_last(result)
             self._audience.exits(runner.exit)
         return result
 
@@ -116,7 +114,7 @@ class Measurement:
                 audience.sweep_stops(None)
                 raise
             result = _stopped_sweep(runner, points) if is_sweep else self._stopped_point(runner)
-            latest.set_last(result)
+            base.set_last(result)
             if is_interrupt:
                 add_hint(error, "What was measured so far is in nbtime.last().")
             with _interrupt_deferred():
@@ -145,7 +143,7 @@ class Measurement:
                 self._audience.receive(result)
                 self._save(result)
         except KeyboardInterrupt as interrupt:
-            latest.set_last(result)
+            base.set_last(result)
             add_hint(interrupt, "The result is complete, and is in nbtime.last().")
             raise
         return result
@@ -155,7 +153,7 @@ class Measurement:
             try:
                 result.save(path, kind=self._figure_kind(result))
             except BaseException as error:
-                latest.set_last(result)
+                base.set_last(result)
                 if isinstance(error, OSError):
                     self._audience.cannot_write(path, error)
                 raise
@@ -169,11 +167,10 @@ class Measurement:
 def _stopped_sweep(runner: Runner, points: list[Point]) -> Result:
     lacks = []
     if left := sum(not runner.has_measured(point) for point in points):
-        lacks.append(
-            f"{left:,} of {len(points):,} points {'is' if left == 1 else 'are'} not measured"
-        )
-    if runner.awaits_profiles:
-        lacks.append(f"{runner.awaits_profiles:,} of {len(points):,} points are not profiled")
+        verb = "is" if left == 1 else "are"
+        lacks.append(f"{left:,} of {len(points):,} points {verb} not measured")
+    if runner.unprofiled:
+        lacks.append(f"{len(runner.unprofiled):,} of {len(points):,} points are not profiled")
     if lacks:
         text = f"Stopped early: {', and '.join(lacks)}."
         runner.result.notes.insert(0, Note(Code.STOPPED_EARLY, text))

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from nbtime import units
 from nbtime.results.base import Record, Result
 from nbtime.results.columns import ALLOCATION
-from nbtime.results.operators import Phase, RowKey, row_key
+from nbtime.results.operators import InTreeRow, Phase
 
 #: What memory is used for. A storage with several uses has the first of them.
 Role = Literal[
@@ -32,7 +32,7 @@ class Frame:
 
 
 @dataclass(slots=True)
-class Site:
+class Site(InTreeRow):
     """One stack within one module, with totals that stay right past the log's limit."""
 
     #: The innermost frame comes last.
@@ -44,10 +44,6 @@ class Site:
     nbytes: int = 0
     kept_bytes: int = 0
     in_region: bool = False
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
     @property
     def line(self) -> Frame | None:
@@ -82,10 +78,7 @@ class Storage:
 
 @dataclass(slots=True)
 class Resident:
-    """A storage that the log did not see being made.
-
-    It comes and goes just before the events of these positions.
-    """
+    """A storage not seen being made. It comes and goes just before the events at its positions."""
 
     nbytes: int
     device: str
@@ -122,17 +115,13 @@ class Pass:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saver:
+class Saver(InTreeRow):
     """The most that one row of a tree kept for backward at a time, by itself."""
 
     model: str | None
     module: str | None
     in_region: bool
     nbytes: int
-
-    @property
-    def row_key(self) -> RowKey:
-        return row_key(self.model, self.module, self.in_region)
 
 
 @dataclass(kw_only=True, repr=False)
@@ -229,8 +218,5 @@ def changes(log: AllocationLog, device: str) -> list[tuple[Storage | Resident, b
 def alive_at_peak(log: AllocationLog) -> list[Storage]:
     """The logged storages at the main device's peak."""
     peak = log.devices[0].peak_event if log.devices else log.peak_event
-    return [
-        storage
-        for storage in log.storages
-        if storage.created <= peak and (storage.destroyed is None or storage.destroyed > peak)
-    ]
+    made = (storage for storage in log.storages if storage.created <= peak)
+    return [storage for storage in made if storage.destroyed is None or storage.destroyed > peak]

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtime.analysis import levels
 from nbtime.capture.benchmark import profiling
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.core import devices, scratch, session
@@ -14,6 +14,7 @@ from nbtime.capture.distributed.coordinator import Coordinator
 from nbtime.errors import UsageError
 from nbtime.options import Options
 from nbtime.results import grid
+from nbtime.results.allocations import AllocationLog, Storage, changes
 from nbtime.results.base import Point
 from nbtime.results.sweep import Sweep, SweepCell, logged_sizes
 from nbtime.stats import capacity
@@ -52,9 +53,8 @@ class ExtraSizes:
     def log(self, where: Point, measure: _Measure) -> None:
         """Log each variant's extra sizes in one finished slice of the sweep."""
         for variant in self.sweep.variants:
-            cells = (
-                c for c in self.sweep.cells if c.variant == variant and grid.within(c.point, where)
-            )
+            own = (cell for cell in self.sweep.cells if cell.variant == variant)
+            cells = (cell for cell in own if grid.within(cell.point, where))
             seconds = max((cell.summary.median for cell in cells if cell.summary), default=0.0)
             for _ in range(MAX_SIZES):
                 if not (size := self._choose(logged_sizes(self.sweep, variant, where), seconds)):
@@ -88,7 +88,7 @@ class ExtraSizes:
             return None
         if not (timing and (log := timing.allocations)):
             return None
-        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels.of(log)}
+        memory = {"total_peak_bytes": log.total_peak_bytes, "levels": levels_of(log)}
         self.sweep.further.append(SweepCell(point=point, variant=variant, **memory))
         return float(timing.median)
 
@@ -115,3 +115,24 @@ def next_size(measured: Sequence[Measured], limit: int, room: int) -> int | None
     growth = GROWTH if is_exact else CAREFUL_GROWTH
     size = int(min(growth * latest, most)) // unit * unit
     return size if size > latest else None
+
+
+#: A place with more allocations keeps only its highest total.
+MAX_PER_PLACE = 1000
+
+
+def levels_of(log: AllocationLog) -> dict[str, list[int]]:
+    """For each place, the main device's total after each allocation there."""
+    found: dict[str, list[int]] = defaultdict(list)
+    total = 0
+    for item, comes in changes(log, log.devices[0].device):
+        total += item.nbytes if comes else -item.nbytes
+        if comes and isinstance(item, Storage):
+            site = log.sites[item.site]
+            found[f"{site.model} {site.module} {site.phase} {item.op}"].append(total)
+    if max(map(max, found.values()), default=0) != log.total_peak_bytes:
+        found["peak"] = [log.total_peak_bytes or 0]
+    return {
+        place: totals if len(totals) <= MAX_PER_PLACE else [max(totals)]
+        for place, totals in found.items()
+    }

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from nbtime.capture.core.session import Undo
+from nbtime.capture.core.storages import is_usual
 from nbtime.capture.hooks import compiled_regions, torch_events
 from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.hooks.threads import Threads
@@ -57,7 +58,7 @@ def _makes_new_tensors(operator: Any) -> bool:
 
 
 def _storages(value: object) -> Iterator[torch.UntypedStorage]:
-    if isinstance(value, torch.Tensor) and memory.is_usual(value):
+    if isinstance(value, torch.Tensor) and is_usual(value):
         with contextlib.suppress(RuntimeError):  # Some, such as lazy ones, have no storage.
             yield value.untyped_storage()
     elif isinstance(value, torch.Tensor):
@@ -75,7 +76,7 @@ class WriteWatcher(private.DispatchMode):
         self._listener: Listener | None = listener
         self._patches, self._thread = self._raw_access_patches(), threading.get_ident()
         undo.push_hook(self._stop)
-        undo.add_to(threads.contexts, self._on_another_thread)
+        undo.add_to(threads.contexts, self.on_this_thread)
         torch_events.compiled_writes(undo, self._announce)
         self._patches.apply(undo)
         # Not `eager_only`: compiled code on another thread must leave the patches in place.
@@ -151,11 +152,3 @@ class WriteWatcher(private.DispatchMode):
             return resize(storage, size)
 
         return patches.add_attribute(torch.UntypedStorage, "resize_", watched_resize)
-
-    @contextlib.contextmanager
-    def _on_another_thread(self) -> Iterator[None]:
-        try:
-            self.switch_on_beneath()
-            yield
-        finally:
-            self.switch_off()

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from nbtime.capture.core import devices, tensor_info
+from nbtime.capture.core import devices, objects
 from nbtime.capture.core.session import Undo
 from nbtime.capture.profilers.operators import flops
 from nbtime.capture.torch_private import private, private_profiler
@@ -109,9 +109,7 @@ class Profile:
         self._running: Any = None
         # The profiler waits for the current device, and would initialize it even if it is unused.
         choose = getattr(devices.backend(recorded[0]), "device", None) if recorded else None
-        self._on_device = (
-            functools.partial(choose, recorded[0]) if choose else contextlib.nullcontext
-        )
+        self._on_device = partial(choose, recorded[0]) if choose else contextlib.nullcontext
         undo.keep_item(*private.profiler_flag_place())
         undo.push(self._stop)
 
@@ -183,7 +181,7 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
             return tuple(plain(item, seen) for item in value)
         if not hasattr(value, "sizes"):
             return value
-        dtype = None if value.dtype is None else tensor_info.dtype_name(value.dtype)
+        dtype = None if value.dtype is None else objects.dtype_name(value.dtype)
         layout, address = str(value.layout).removeprefix("torch."), value.impl_ptr
         sizes, strides = tuple(value.sizes), tuple(value.strides)
         operand = Operand(sizes, strides, dtype, layout, str(value.device), address in seen)
@@ -191,9 +189,8 @@ def read(tree: Sequence[Any], flat: Sequence[Any]) -> list[Span]:
         return operands.setdefault(operand, operand)
 
     def span_of(event: Any) -> Span:
-        span = Span(
-            event.name, Kind.LABEL, event.start_time_ns, event.duration_time_ns, event.start_tid
-        )
+        times = event.start_time_ns, event.duration_time_ns
+        span = Span(event.name, Kind.LABEL, *times, event.start_tid)
         span.children = [span_of(child) for child in _torch_events(event.children)]
         by_id[event.correlation_id] = span
         listed = on_host.pop((event.correlation_id, event.start_time_ns), None)
