@@ -54,9 +54,9 @@ class Audience:
         """Called when saving fails. May raise an error of its own in place of this one."""
 
 
-def check_earlier_tree(earlier: object) -> None:
+def check_earlier_tree(earlier: object, option: str) -> None:
     if not isinstance(earlier, ModuleTree):
-        raise UsageError(f"vs needs an earlier module tree, not {type(earlier).__name__}.")
+        raise UsageError(f"{option} needs an earlier module tree, not {type(earlier).__name__}.")
 
 
 def _interrupt_deferred() -> AbstractContextManager[None]:
@@ -69,7 +69,7 @@ class Measurement:
         self._options, self._audience = options, audience or Audience()
         self._paths = targets.checked(options.save)
         if options.vs is not None:
-            check_earlier_tree(options.vs)
+            check_earlier_tree(options.vs, options.typed("vs"))
 
     def run(
         self,
@@ -88,7 +88,8 @@ class Measurement:
             is_sweep = as_sweep or bool(runner.axes) or len(program.variants) > 1
             if is_sweep and self._options.vs is not None:
                 raise UsageError(
-                    "vs compares one tree with another: leave out the axes and variants."
+                    f"{self._options.typed('vs')} compares one tree with another: leave out the "
+                    "axes and variants."
                 )
         points = self._audience.sweep_starts(runner) if is_sweep else runner.missing()
         self._measure(runner, points, is_sweep)
@@ -110,10 +111,12 @@ class Measurement:
             is_interrupt = isinstance(error, KeyboardInterrupt)
             if all(cell.error for cell in runner.result.cells):
                 if is_interrupt:
-                    add_hint(error, "Interrupted before a sample was finished: there is no result.")
+                    add_hint(error, "Interrupted before the first sample, so there is no result.")
                 audience.sweep_stops(None)
                 raise
-            result = _stopped_sweep(runner, points) if is_sweep else self._stopped_point(runner)
+            if is_sweep:
+                runner.note_stop(points)
+            result = runner.result if is_sweep else self._stopped_point(runner)
             base.set_last(result)
             if is_interrupt:
                 add_hint(error, "What was measured so far is in nbtime.last().")
@@ -162,16 +165,3 @@ class Measurement:
         """With `memory`, a saved figure is that of the memory."""
         has_log = isinstance(result, Timing | ModuleTree | Sweep) and result.allocations is not None
         return "memory" if self._options.memory and has_log else None
-
-
-def _stopped_sweep(runner: Runner, points: list[Point]) -> Result:
-    lacks = []
-    if left := sum(not runner.has_measured(point) for point in points):
-        verb = "is" if left == 1 else "are"
-        lacks.append(f"{left:,} of {len(points):,} points {verb} not measured")
-    if runner.unprofiled:
-        lacks.append(f"{len(runner.unprofiled):,} of {len(points):,} points are not profiled")
-    if lacks:
-        text = f"Stopped early: {', and '.join(lacks)}."
-        runner.result.notes.insert(0, Note(Code.STOPPED_EARLY, text))
-    return runner.result

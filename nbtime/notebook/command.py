@@ -82,7 +82,7 @@ class Command:
         with coordinator.refusing_together(keywords.get("group")):
             if "vs" in keywords:
                 keywords["vs"] = ranges.evaluate(keywords["vs"], self._variables, "--vs")
-                check_earlier_tree(keywords["vs"])
+                check_earlier_tree(keywords["vs"], "--vs")
             self._options = Options(**keywords, are_flags=True)
             self._measurement = Measurement(self._options, CellAudience(self._shell, self._options))
 

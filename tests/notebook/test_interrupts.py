@@ -73,7 +73,7 @@ def test_with_no_finished_sample_a_sentence_says_so(notebook):
     for at, first_call in [(1, False), (2, True)]:
         notebook.names["stop"] = stopping(at, ms=2000)
         run = notebook.attempt("%optime -v kept stop()")
-        assert "before a sample was finished" in run.printed and run.text == ""
+        assert "before the first sample" in run.printed and run.text == ""
         assert ("took 2.00 s" in run.printed) == first_call and "kept" not in notebook.names
 
 
@@ -100,7 +100,7 @@ def test_once_keeps_the_profile_of_the_run_so_far_and_its_effects():
     profilers = dict.fromkeys(["ops", "memory", "lines", "timeline"], True)
     tree, _ = interrupted(nbtime.profile, train, once=True, **profilers)
     assert [rows(tree)[""][name] for name in ("calls", "forward_s", "backward_s")] == [4, 12, 8]
-    assert tree.notes[0].startswith("Interrupted after 55.0 ms: all figures are of the run up to")
+    assert tree.notes[0].startswith("Interrupted after 55.0 ms: the numbers cover only the part")
     assert tree.operators.rows and tree.lines.rows and tree.timeline.rows and tree.allocations
     assert model.weight.item() == 1 - 2 - 4 - 6
 
@@ -128,7 +128,7 @@ def test_part_of_an_only_run_is_a_time_only_beside_a_profile():
     assert interrupted(nbtime.measure, stopping(at=1), once=True)[0] is None
     assert interrupted(nbtime.profile, stopping(at=1), once=True)[0] is None
     kept, _ = interrupted(nbtime.measure, stopping(at=1), once=True, lines=True)
-    assert kept.lines.rows and "not of the whole" in kept.notes[0]
+    assert kept.lines.rows and "only the part" in kept.notes[0]
     call = stopping(at=2)
     kept, _ = interrupted(nbtime.sweep, {"a": call, "b": call}, once=True, lines=True)
     assert [r["median_s"] for r in kept.to_records()] == [approx(10 * MS, rel=1e-3), None]
@@ -138,7 +138,7 @@ def test_an_interrupted_profiler_leaves_the_timing_and_the_profilers_before_it()
     call = stopping(at=1 + 3 + 1 + 1, ms=300)
     kept, _ = interrupted(nbtime.measure, call, number=1, repeat=3, lines=True, memory=True)
     assert len(kept.samples) == 3 and kept.lines.rows and kept.allocations is None
-    assert "complete" in kept.notes[0] and "came first: the allocation log." in kept.notes[1]
+    assert "complete" in kept.notes[0] and "Interrupted before recording the" in kept.notes[1]
 
 
 def test_a_second_interrupt_gives_up(monkeypatch):

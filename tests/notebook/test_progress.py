@@ -6,6 +6,7 @@ import sys
 from pytest import approx
 
 from nbtime.capture.benchmark.point import Status
+from nbtime.capture.profilers.memory.profiler import AllocationProfiler
 from nbtime.notebook.widgets.progress import StatusLine
 from tests.shell import Publisher
 from tests.zoo import MS
@@ -36,7 +37,7 @@ def test_trees_and_profilers_say_what_they_do(notebook):
     notebook.run("model, x = Layer(900), torch.ones(1)")
     shown = progress(notebook, "%modeltree --budget 5 --memory model(x)")
     assert "1 sample so far, up to 2 s left" in shown
-    assert shown[-1] == "Recording the allocation log …"
+    assert shown[-1] == f"Recording {AllocationProfiler.title.lower()} …"
 
 
 def test_a_sweep_tells_of_a_long_point_only(notebook):

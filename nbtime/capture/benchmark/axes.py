@@ -97,7 +97,7 @@ def make(name: str, values: object) -> Axis:
     labelled: dict[Value, Any] = {}
     for source, value in taken:
         if units.is_too_large(source):
-            raise UsageError(f"The axis {name} has a value beyond {units.LARGEST:g}.")
+            raise UsageError(f"The axis {name} has a value larger than {units.LARGEST:g}.")
         text = first = label(source)
         if text in labelled and isinstance(source, int | float | str | torch.dtype | torch.device):
             raise UsageError(f"The axis {name} has the value {text} twice.")
@@ -111,10 +111,10 @@ def check(axes: Sequence[Axis], columns: Set[str]) -> None:
     names = [axis.name for axis in axes]
     for name in names:
         if not isinstance(name, str) or not name.isidentifier():
-            raise UsageError(f"An axis needs a name that Python could use, not {name!r}.")
+            raise UsageError(f"An axis needs a valid Python name, not {name!r}.")
         if name in columns - FILLABLE:
             raise UsageError(f"An axis cannot be named {name}: results have a column of that name.")
         if names.count(name) > 1:
             raise UsageError(f"The axis {name} is given twice.")
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
-        raise UsageError(f"This grid has {count:,} points; the limit is {MAX_POINTS:,}.")
+        raise UsageError(f"These axes make {count:,} points; the limit is {MAX_POINTS:,}.")

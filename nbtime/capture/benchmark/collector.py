@@ -31,6 +31,14 @@ class Collector:
         """Add a cell with one of those results, or else with `error` and `skipped`."""
         raise NotImplementedError
 
+    def remove(self, point: Point) -> None:
+        sweep = self.sweep
+        cells: list[Any] = sweep.cells
+        cells[:] = [cell for cell in cells if cell.point != point]
+        if isinstance(sweep, Sweep) and (table := sweep.operators):
+            table.rows = [row for row in table.rows if not grid.within(row.where, point)]
+            table.gaps = [gap for gap in table.gaps if not grid.within(gap.where, point)]
+
     def add_profile(self, point: Point, variant: str, profiled: Any) -> None:
         """Give a cell what the profiler found in a second measurement of it."""
         raise NotImplementedError

@@ -33,7 +33,7 @@ class FirstCalls:
         point = self._point
         point.coordinator.sync()
         for variant in point.variants:
-            doing = "running the code" if point.options.once else "running the first call"
+            doing = "running the code" if point.options.once else "running the warm-up call"
             point.report(Status(doing + point.label(variant)))
             point.switch_to(variant)
             with point.attempt(variant):
@@ -96,9 +96,7 @@ class FirstCalls:
         variant.has_background_work |= point.threads.are_busy()
         if inspect.iscoroutine(value):
             value.close()
-            raise UsageError(
-                "This code makes a coroutine and does not run it; nbtime cannot await."
-            )
+            raise UsageError("This code only creates a coroutine, and nbtime cannot await it.")
         outputs = list(objects.tensors_in(value))
         found |= {d for d, n in devices.allocation_counts().items() if n != allocations.get(d)}
         found.update(tensor.device for _, tensor in outputs)
@@ -129,7 +127,9 @@ class FirstCalls:
     def _check_value(self, variant: VariantRun, value: object) -> None:
         point = self._point
         if inspect.isgenerator(value):
-            text = "The code gives a generator: only making it was timed, not running it."
+            text = (
+                "The code only creates a generator, so its work is not timed. Wrap it in list(...)."
+            )
             variant.notes.append(Note(Code.GENERATOR, text))
         # With `once` nothing is restored, so the variants do not start from the same state.
         if len(point.variants) < 2 or point.options.once or not variant.code.is_comparable:

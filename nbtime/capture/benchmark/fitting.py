@@ -31,12 +31,13 @@ SETTLED = 0.01
 _Measure = Callable[[session.Session, Point, str, Options], Any]
 
 
-def check_sizes(axes: Sequence[Axis]) -> None:
+def check_sizes(axes: Sequence[Axis], options: Options) -> None:
     sizes = list(axes[0].values) if axes else []
     if len(sizes) < 2 or not grid.is_numeric(sizes) or any(float(size) <= 0 for size in sizes):
+        example = "%%optime batch=[2,4,8]" if options.are_flags else "axes={'batch': [2, 4, 8]}"
         raise UsageError(
-            "fit needs a sweep whose first axis has two or more positive numbers, such as "
-            "batch=[2,4,8]. Three let it see growth that is faster than linear."
+            f"{options.typed('fit')} needs a first axis with two or more positive numbers, as in "
+            f"{example}. Give three if memory may grow faster than the size."
         )
 
 
@@ -78,7 +79,7 @@ class ExtraSizes:
         profilers: dict[str, Any] = {p.option: p.option == "memory" for p in profiling.PROFILERS}
         options = dataclasses.replace(self.options, number=1, repeat=1, cold=False, **profilers)
         size = point[self.x.name]
-        self.coordinator.start(f"the further size {size}")
+        self.coordinator.start(f"the extra size {size}")
         current.undo.set_item(self.x.values, size, size)
         try:
             timing = measure(current, point, variant, options)

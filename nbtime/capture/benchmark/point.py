@@ -32,7 +32,7 @@ from nbtime.results.base import Value
 
 
 class Status(NamedTuple):
-    #: Such as "running the first call".
+    #: Such as "running the warm-up call".
     doing: str
     #: While sampling: the finished rounds, and how many were asked for.
     samples: int | None = None
@@ -48,8 +48,8 @@ Listener = Callable[[Status], None]
 _Result = TypeVar("_Result")
 _CUDA_GRAPH = Note(
     Code.CUDA_GRAPH,
-    "nbtime cannot see what a CUDA graph writes. It puts back the models, optimizers and tensors "
-    "that your variables name; any other tensor keeps the graph's writes.",
+    "nbtime cannot see what a CUDA graph writes. The models, optimizers and tensors in your "
+    "variables were restored; any other tensor that it wrote to was not.",
 )
 
 
@@ -116,7 +116,7 @@ class PointRun:
                 self.listener(status)
 
     def _report_copying(self, nbytes: int) -> None:
-        self.report(Status(f"copying {units.size(nbytes)} of tensors, to put them back afterwards"))
+        self.report(Status(f"copying {units.size(nbytes)} of tensors, to restore them afterwards"))
 
     @contextlib.contextmanager
     def until_interrupted(self) -> Iterator[None]:
@@ -366,8 +366,8 @@ class PointRun:
             if variant.has_made_first_call and not isinstance(error, RankError):
                 add_hint(
                     error,
-                    "The first run worked and a later one failed. If the code uses something up "
-                    f"or makes it grow, {self.program.repeat_hint}.",
+                    "The warm-up call worked, but a later call failed. If the code uses "
+                    f"something up or makes it grow, {self.program.repeat_hint}.",
                 )
             # Other variants, or restoring the state, may need the memory that its frames hold.
             if self._others_follow or (self.guard and "memory" in repr(error).lower()):

@@ -97,11 +97,12 @@ class ProfilerRuns:
         """Run again for each profiler, now that the timing is over and has found `call_s`."""
         point, variant, code = self._point, self._variant, self._variant.code
         if variant.is_slow and self._profilers and not self.shares_first_call:
-            remedy = "Use --once" if variant.exit else "Raise max-call"
-            text = f"Left out, since it takes another run: {self._titles()}. {remedy} to get it."
+            typed = point.options.typed
+            remedy = f"Use {typed('once', True)}" if variant.exit else f"Raise {typed('max_call')}"
+            text = f"Skipped {self._titles()}, which would need another call. {remedy} to get it."
             variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
         elif point.interrupt and (lacking := self._titles()):
-            text = f"Left out, since the interrupt came first: {lacking}."
+            text = f"Interrupted before recording {lacking}."
             variant.notes.append(Note(Code.PROFILERS_SKIPPED, text))
         if not (self._profilers and point.is_active(variant)):
             return
@@ -151,7 +152,7 @@ class ProfilerRuns:
             yield Note(
                 Code.NEW_OPTIMIZER_STATE,
                 f"The first step made {units.size(made)} of optimizer state, which stays alive. "
-                "The log is of a later step, and its total includes that.",
+                "This memory profile is of a later step, and its total includes that state.",
             )
 
     def _wrapped(self, profilers: list[Profiler]) -> Callable[[], Any]:
@@ -200,7 +201,7 @@ class LogAllocations:
 
     def __enter__(self) -> AllocationLog:
         private.require(private.Feature.ALLOCATIONS)
-        events.refuse_inside_profiler("The allocation log")
+        events.refuse_inside_profiler("The memory profile")
         self._frame = frame = sys._getframe(1)
         self._session = session = Session()
         try:

@@ -105,7 +105,7 @@ class _Sink(io.TextIOBase):
 class Functions(Program):
     """The program of the public functions: each variant is a Python function."""
 
-    repeat_hint = "pass each= to renew what it uses up, or once=True (--once in a magic)"
+    repeat_hint = "pass a function that recreates it as each=, or use once=True"
 
     def __init__(
         self,

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import gc
 import itertools
-import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
@@ -17,6 +16,7 @@ from nbtime.capture.benchmark import axes as axes_module
 from nbtime.capture.benchmark import fitting, profiling
 from nbtime.capture.benchmark.axes import Axis
 from nbtime.capture.benchmark.collector import Collector
+from nbtime.capture.benchmark.like_errors import LikeErrors, cause
 from nbtime.capture.benchmark.point import Listener, PointRun
 from nbtime.capture.benchmark.program import Program
 from nbtime.capture.benchmark.variant import VariantRun
@@ -41,7 +41,7 @@ _FELL_BACK = Note(
 )
 _AFTER_PROFILING = Note(
     Code.TIMED_AFTER_PROFILING,
-    "Timed after other points were profiled. The profiler stays attached, and may slow launches.",
+    "This was timed after torch's profiler had run, which can slow down later kernel launches.",
 )
 
 
@@ -57,7 +57,7 @@ class Runner:
             self.axes.append(axes_module.make("threads", options.threads))
         axes_module.check(self.axes, collector.columns)
         if options.fit is not None:
-            fitting.check_sizes(self._user_axes)
+            fitting.check_sizes(self._user_axes, options)
         if options.device is not None:
             devices.parse(options.device)
         _require_features(options, makes_trees=collector.sweep_type is TreeSweep)
@@ -71,12 +71,18 @@ class Runner:
         )
         self.result = self._collector.sweep
         self._done: set[object] = set()
+        #: Measured points that an interrupt cut short. Measuring one again replaces it.
+        self._cut_short: set[object] = set()
+        #: The points that were asked for when an error or an interrupt stopped the sweep.
+        self._stopped_among: list[Point] = []
         self._errors: dict[str, Exception] = {}
+        self._like_errors = LikeErrors(self.axes)
         #: For each variant and combination of the other axes, the smallest size found too slow.
         self._too_slow: dict[tuple[str, object], float] = {}
         self._changes: list[Note] = []
         self._fallen_back: set[str] = set()
         self._notes = NoteMerger(name_variants=len(program.variants) > 1)
+        self._unmerged: list[tuple[str, Point, str]] = []
         #: The global variables that the code reads.
         self.reads: set[str] = set()
         self._used = devices.Devices()
@@ -95,7 +101,10 @@ class Runner:
 
     def missing(self, where: Point | None = None) -> list[Point]:
         points = grid.points(self.result.axes)
-        return [p for p in points if not self.has_measured(p) and grid.within(p, where or {})]
+        return [p for p in points if not self._is_complete(p) and grid.within(p, where or {})]
+
+    def _is_complete(self, point: Point) -> bool:
+        return self.has_measured(point) and grid.key(point) not in self._cut_short
 
     def has_measured(self, point: Point) -> bool:
         return grid.key(point) in self._done
@@ -103,6 +112,10 @@ class Runner:
     def next_size(self) -> float | None:
         extendable = self._user_axes and not self._options.once
         return self._user_axes[0].next_size() if extendable else None
+
+    def is_too_slow(self, point: Point) -> bool:
+        """Whether every variant was slower than `max_call` at some size of this slice."""
+        return all(self._slow_key(name, point) in self._too_slow for name in self.result.variants)
 
     def extend(self) -> None:
         """Add the next larger size to x, unmeasured."""
@@ -127,7 +140,7 @@ class Runner:
             self._measure_all(points, after_each)
 
     def _measure_all(self, points: list[Point], after_each: Callable[[], None]) -> None:
-        for number, point in enumerate(points, 1):
+        for number, point in enumerate(self._hopeful_first(points), 1):
             session.run(functools.partial(self._measure, point=point, number=number))
             if self._interrupt:
                 raise self._interrupt
@@ -142,6 +155,25 @@ class Runner:
         while self.unprofiled:
             session.run(self._profile_next)
             after_each()
+
+    def _hopeful_first(self, points: list[Point]) -> Iterator[Point]:
+        """Put off the points that look sure to fail. If no other works, raise their error."""
+        put_off = []
+        for point in points:
+            # Ranks see different errors, and so could not decide alike.
+            if self._errors and self._like_errors.would_fail(point) and not peers.is_distributed():
+                put_off.append(point)
+            else:
+                yield point
+        if put_off and not self._like_errors.has_worked:
+            first, tried = next(iter(self._errors)), len(points) - len(put_off)
+            hint = f"Stopped after {tried:,} of {len(points):,} points, as each of them failed."
+            add_hint(self._errors[first], hint)
+            try:
+                raise self._errors.pop(first)
+            finally:
+                self.forget_errors()
+        yield from put_off
 
     def _measure_aside(
         self, current: session.Session, point: Point, variant: str, options: Options
@@ -164,7 +196,7 @@ class Runner:
         """Note that these variables have changed, so that later points time other code."""
         text = (
             f"{units.listing(names)} changed after the earlier points were measured, so times "
-            "before and after cannot be compared. Run the cell again to measure all anew."
+            "before and after cannot be compared. Run the cell again to measure every point."
         )
         self._changes.append(Note(Code.CHANGED_SINCE, text, topic=str(len(self._changes))))
 
@@ -181,7 +213,7 @@ class Runner:
         return result
 
     def _slow_key(self, variant: str, point: Point) -> tuple[str, object]:
-        return variant, grid.key(dict(list(point.items())[1:]))
+        return variant, grid.key({k: v for k, v in point.items() if k != self.result.x})
 
     def _size(self, point: Point) -> float | None:
         x = self._user_axes[0] if self._user_axes else None
@@ -197,13 +229,18 @@ class Runner:
         return list(itertools.compress(names, self._coordinator.agree(*own)))
 
     def _measure(self, current: session.Session, point: Point, number: int) -> None:
-        if self.has_measured(point):
+        if self._is_complete(point):
             return
         self._coordinator.start(f"point {number}")
         skipped = self._skipped(point)
         outcomes: dict[str, Result | Exception] = {}
         if len(skipped) < len(self.result.variants):
             outcomes = self._run_point(current, point, skipped)
+            self._like_errors.add(point, outcomes)
+        if self.has_measured(point):
+            self._forget(point)
+        if self._interrupt:
+            self._cut_short.add(grid.key(point))
         for name in self.result.variants:
             if name in outcomes or name in skipped:
                 self._add(dict(point), name, outcomes.get(name))
@@ -254,11 +291,11 @@ class Runner:
             errors = dict.fromkeys(variants, error)
         for name, failure in errors.items():
             text = f"It was timed, but profiling it failed with {one_line(failure)}"
-            self._notes.add(name, point, Note(Code.PROFILERS_SKIPPED, text, _cause(failure)))
+            self._add_note(name, point, Note(Code.PROFILERS_SKIPPED, text, cause(failure)))
         known = set(map(code_of, self.result.notes))
         for note in current.notes:
             if note.code not in known:
-                self._notes.add(variants[0], point, note)
+                self._add_note(variants[0], point, note)
         del self.unprofiled[0]
         self._write_notes()
 
@@ -281,7 +318,7 @@ class Runner:
             # An interrupt inside nbtime's own bookkeeping may leave too little for a result.
             if not (run and run.interrupt):
                 raise
-            add_hint(run.interrupt, f"After the interrupt, nbtime met {one_line(error)}")
+            add_hint(run.interrupt, f"After the interrupt, nbtime failed with {one_line(error)}")
         if run.interrupt and not results:
             if not self.axes and (known := _first_call_times(run.variants)):
                 add_hint(run.interrupt, known)
@@ -327,13 +364,15 @@ class Runner:
             if is_too_slow and (size := self._size(point)) is not None:
                 self._too_slow[self._slow_key(name, point)] = size
         if waiting := [variant.code.name for variant in results if variant.awaits_profile]:
+            self.unprofiled = [entry for entry in self.unprofiled if entry[0] != point]
             self.unprofiled.append((point, waiting))
         return outcomes
 
     def _add(self, point: Point, variant: str, outcome: Result | Exception | None) -> None:
         notes: Sequence[str]
         if outcome is None:
-            why = f"a smaller size passed max-call ({units.seconds(self._options.max_call)})"
+            flag, limit = self._options.typed("max_call"), units.seconds(self._options.max_call)
+            why = f"a smaller size was slower than {flag} ({limit})"
             notes = [Note(Code.SKIPPED, f"Skipped, since {why}.")]
             self._collector.add(point, variant, None, error=grid.SKIPPED + why, skipped=True)
         elif isinstance(outcome, Exception):
@@ -341,7 +380,7 @@ class Runner:
                 outcome.__traceback__ = None
             error, hints = one_line(outcome), getattr(outcome, "__notes__", [])
             text = " · ".join([f"Failed with {error}", *hints])
-            notes = [Note(Code.FAILED, text, topic=_cause(outcome))]
+            notes = [Note(Code.FAILED, text, topic=cause(outcome))]
             self._collector.add(point, variant, None, error=error)
         else:
             notes = outcome.notes
@@ -354,14 +393,46 @@ class Runner:
                 self.result.environment.pop(of_one_point, None)
             self._collector.add(point, variant, outcome)
         for note in notes:
-            self._notes.add(variant, point, note)
+            self._add_note(variant, point, note)
+
+    def _add_note(self, variant: str, point: Point, note: str) -> None:
+        self._unmerged.append((variant, point, note))
+        self._notes.add(variant, point, note)
+
+    def _forget(self, point: Point) -> None:
+        """Remove what an interrupt left of a point, now that it has been measured again."""
+        self._cut_short.discard(grid.key(point))
+        self._collector.remove(point)
+        self._unmerged = [entry for entry in self._unmerged if entry[1] != point]
+        self._notes = NoteMerger(name_variants=len(self.result.variants) > 1)
+        for entry in self._unmerged:
+            self._notes.add(*entry)
+
+    def note_stop(self, points: list[Point]) -> None:
+        """Say that the sweep stopped short of these points, for as long as that is true."""
+        self._stopped_among = points
+        self._write_notes()
+
+    def _stop_notes(self) -> Iterator[Note]:
+        points = self._stopped_among
+        left = sum(not self.has_measured(point) for point in points)
+        counts = {"measured": left, "profiled": len(self.unprofiled) if points else 0}
+        if lacks := [
+            f"{count:,} of {len(points):,} points {'is' if count == 1 else 'are'} not {done}"
+            for done, count in counts.items()
+            if count
+        ]:
+            yield Note(Code.STOPPED_EARLY, f"Stopped early: {', and '.join(lacks)}.")
+        else:
+            self._stopped_among = []
 
     def _write_notes(self) -> None:
         axis_warnings = (axis.warning for axis in self._user_axes if axis.warning)
         self.result.notes = [*self.program.warnings, *axis_warnings, *self._notes.notes()]
+        self.result.notes[:0] = self._stop_notes()
         if any(not cell.error for cell in self.result.cells):
             for name in self.program.unread([axis.name for axis in self._user_axes], self.reads):
-                text = f"Nothing reads the axis {name}, so its points time the same code."
+                text = f"The code never uses {name}, so every value of it times the same thing."
                 self.result.notes.append(Note(Code.UNREAD_AXIS, text))
 
 
@@ -385,28 +456,17 @@ def _add_notes(error: BaseException, ended: session.Session) -> None:
         add_hint(error, note)
 
 
-_NUMBER = r"(?:0x[0-9a-f]{6,}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?: ?(?:[kKMGT]i?B|bytes?)\b)?)"
-#: A number, an amount of memory or a shape; not the digits in a name such as `float16`.
-_FIGURES = re.compile(rf"(?<!\w){_NUMBER}(?:(?:x|×|, ?){_NUMBER})*,?")
-
-
-def _cause(error: BaseException) -> str:
-    """The error's type and first line, without the figures that change from size to size."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {_FIGURES.sub('#', first_line)}"
-
-
 def _interrupt_note(point: PointRun, variant: VariantRun) -> Note:
     """The note for a result that was kept despite an interrupt."""
     if variant.is_cut_short:
         text = (
-            f"Interrupted after {units.seconds(variant.first_call)}: all figures are of the run "
-            "up to then, and not of the whole."
+            f"Interrupted after {units.seconds(variant.first_call)}: the numbers cover only the "
+            "part that had run by then."
         )
     elif point.has_sampled:
         text = "Interrupted after the timing, which is complete."
     else:
-        text = "Interrupted: the figures are from the samples finished by then."
+        text = "Interrupted: the numbers come from the samples taken by then."
     return Note(Code.INTERRUPTED, text)
 
 
@@ -417,4 +477,4 @@ def _first_call_times(variants: Sequence[VariantRun]) -> str | None:
         for variant in variants
         if variant.has_made_first_call and not variant.is_cut_short
     ]
-    return f"The first call, which is no sample, took {units.listing(times)}." if times else None
+    return f"The warm-up call took {units.listing(times)}." if times else None

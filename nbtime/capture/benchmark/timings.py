@@ -18,6 +18,7 @@ from nbtime.capture.hooks import torch_events
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note, code_of
+from nbtime.options import Options
 from nbtime.results import grid
 from nbtime.results.base import Point
 from nbtime.results.columns import RESERVED_BY_TIMINGS
@@ -31,7 +32,7 @@ class TimingCollector(Collector):
     sweep: Sweep
 
     def measure(self, point: PointRun) -> dict[VariantRun, Timing]:
-        work = _checked_work(point.work)
+        work = _checked_work(point.work, point.options)
         profiled = {variant: _profiler_runs(point, variant) for variant in point.variants}
         first_calls = FirstCalls(point)
         with point.until_interrupted():
@@ -81,7 +82,7 @@ def _timing(
     samples = sampler.samples if sampler else [variant.first_call]
     if sampler:
         point.finish_sampling(variant, samples)
-        variant.notes += _periodic_step(variant, samples)
+        variant.notes += _periodic_step(variant, samples, point.options)
     profiled.extra_runs(median(samples))
     timing = Timing(
         samples=samples,
@@ -106,17 +107,17 @@ def _timing(
     return timing
 
 
-def _periodic_step(variant: VariantRun, samples: list[float]) -> Iterator[Note]:
+def _periodic_step(variant: VariantRun, samples: list[float], options: Options) -> Iterator[Note]:
     if variant.work and not variant.is_sustained and (period := variant.work.period()):
         yield Note(
             Code.PERIODIC,
-            f"A step comes only once in about {period} calls, so the median is not the time per "
-            f"call: the mean is {units.seconds(fmean(samples))}. -n {period} (number={period}) "
-            "puts a whole cycle in each sample.",
+            f"A training step runs only once in about {period} calls, so the median misses that "
+            f"cost: the mean is {units.seconds(fmean(samples))}. To include it in every sample, "
+            f"use {options.typed('number', period)}.",
         )
 
 
-def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
+def _checked_work(amounts: dict[str, object], options: Options) -> dict[str, float]:
     work = {}
     for name, amount in amounts.items():
         try:
@@ -124,9 +125,11 @@ def _checked_work(amounts: dict[str, object]) -> dict[str, float]:
         except OverflowError:
             work[name] = float("inf")
         if work[name] > units.LARGEST:
-            raise UsageError(f"{name} is too large: it must come to less than {units.LARGEST:g}.")
+            raise UsageError(f"{options.typed(name)} must be less than {units.LARGEST:g}.")
         if not work[name] >= 0:
-            raise UsageError(f"{name} must come to a number of 0 or more, not {amount!r}.")
+            raise UsageError(
+                f"{options.typed(name)} must be a number of 0 or more, not {amount!r}."
+            )
     return work
 
 
@@ -147,7 +150,7 @@ def _move_profiles_to_sweep(sweep: Sweep, cell: SweepCell, timing: Timing) -> No
             cell.levels = fitting.levels_of(log)
         if log.total_peak_bytes == max(c.total_peak_bytes or 0 for c in [*sweep.cells, cell]):
             place = grid.describe(where if sweep.variants[1:] else cell.point or where)
-            text = f"This is the log with the sweep's highest peak: {place}."
+            text = f"This memory profile is from the point with the highest peak: {place}."
             log.notes.insert(0, Note(Code.HIGHEST_PEAK, text))
             sweep.allocations = log
     timing.operators = timing.allocations = None

@@ -25,6 +25,7 @@ from nbtime.capture.tracing.roots import MAX_REGIONS
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.errors import UsageError
 from nbtime.notes import Code, Note
+from nbtime.options import Options
 from nbtime.results.base import Point
 from nbtime.results.columns import RESERVED_BY_TREES
 from nbtime.results.tree import ModuleTree, Row, RowKey
@@ -58,23 +59,23 @@ class TreeCollector(Collector):
             _add_profile_columns(cell.tree)
 
 
-def back_propagate(value: Any) -> None:
+def back_propagate(value: Any, option: str) -> None:
     """Run backward from the value's loss if it has one, else from all that need gradients."""
     loss = value.get("loss") if isinstance(value, Mapping) else getattr(value, "loss", None)
     source = loss if isinstance(loss, torch.Tensor) else value
     outputs = [tensor for _, tensor in objects.tensors_in(source) if tensor.requires_grad]
     if not outputs:
         raise UsageError(
-            "backward has nothing to start from: the code must end in a value that needs a "
-            "gradient, outside no_grad."
+            f"{option} has nothing to start from: end the code with a tensor that requires grad, "
+            "outside torch.no_grad()."
         )
     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
 
 
-def _whole_call(variant: VariantRun, backward: bool) -> Any:
+def _whole_call(variant: VariantRun, options: Options) -> Any:
     value = variant.code.call()
-    if backward and not variant.exit:
-        back_propagate(value)
+    if options.backward and not variant.exit:
+        back_propagate(value, options.typed("backward", True))
     return value
 
 
@@ -89,7 +90,7 @@ class _TreeBuilder:
         self._tracer = tracer = StatementTracer(session, point.program.namespace, variant.reach)
         tracer.sees_phases = True
         self._compiled = CompiledTracer(session, tracer) if point.options.compiled else None
-        variant.whole_call = functools.partial(_whole_call, variant, point.options.backward)
+        variant.whole_call = functools.partial(_whole_call, variant, point.options)
         self._call = point.interruptible_call(variant, variant.whole_call)
         self._profiled = ProfilerRuns(point, variant, self._tracer, self._call)
         self._found_device_late = False
@@ -140,6 +141,8 @@ class _TreeBuilder:
             self._timed_device = used.name
 
     def _why_no_module(self) -> str:
+        options = self._point.options
+        timer = "%optime" if options.are_flags else "nbtime.measure"
         if self._tracer.missed_other_threads:
             return (
                 "This code calls modules only on threads that were already running: use "
@@ -147,14 +150,16 @@ class _TreeBuilder:
             )
         if self._variant.has_compiled_code:
             if self._compiled:
-                return f"{self._compiled.why_no_module()} Call the uncompiled code for a tree."
+                return f"{self._compiled.why_no_module()} Profile the uncompiled model instead."
             return (
-                "This code calls modules only inside a compiled function. Add --compiled "
-                "(compiled=True) to see them, call the uncompiled function, or use %optime."
+                "This code calls modules only inside a compiled function. Add "
+                f"{options.typed('compiled', True)} to see them, call the uncompiled function, or "
+                f"use {timer}."
             )
+        example = "%modeltree model(x)" if options.are_flags else "nbtime.profile(lambda: model(x))"
         return (
-            "This code calls no torch.nn.Module. Call one, as in `%modeltree model(x)`, or time "
-            "other code with %optime."
+            f"This code calls no torch.nn.Module. Call one, as in `{example}`, or time other code "
+            f"with {timer}."
         )
 
     def tree(self) -> ModuleTree:
@@ -219,54 +224,55 @@ class _TreeBuilder:
         if self._variant.work and (period := self._variant.work.period()):
             yield Note(
                 Code.PERIODIC,
-                f"A step comes only once in about {period} runs, and the rows spread its time over "
-                f"them all. To see one whole cycle, put the code in a loop of {period}.",
+                f"A training step runs only once in about {period} runs, so its time is averaged "
+                f"over them. To see one whole cycle, put the code in a loop of {period}.",
             )
         if not tree.traced_samples:
-            text = "These times come from a single first run, with its one-off costs."
+            text = "These times come from one run with no warm-up, so they include one-off costs."
             yield Note(Code.SINGLE_RUN, text)
             if self._found_device_late:
                 yield Note(
                     Code.LAUNCH_TIMES,
-                    f"{tree.device} was found only during that run, so the rows hold the host's "
-                    "launch times. Name it with the device option.",
+                    f"nbtime noticed {tree.device} only during that run, so the rows show only "
+                    "the launch times on the CPU. Add "
+                    f"{self._point.options.typed('device', repr(tree.device))}.",
                 )
         if self._variant.used.used and not self._tracer.thread_clock.device_timer:
             yield Note(
                 Code.WAITED_AT_MODULES,
-                f"{tree.device} has no single event clock, so nbtime waited at each module. "
-                "That ends any overlap between host and device.",
+                f"To time {tree.device}, nbtime had to synchronize at each module. The CPU could "
+                "not run ahead as it usually does, so the times may be too high.",
             )
         if self._tracer.has_workers:
             yield Note(
                 Code.SUMMED_OVER_THREADS,
-                "The rows are summed over threads, without the time spent waiting for those. So "
-                "they can add up to more or less than the untraced time.",
+                "Modules ran on several threads, and the rows add up the time of all of them. So "
+                "the total can be more or less than the time per run.",
             )
         if self._tracer.missed_other_threads:
             yield Note(
                 Code.OTHER_THREADS,
-                "Modules called on threads that were already running were not traced; "
-                "nbtime.decorate counts them.",
+                "Modules called on threads that were already running are missing here. To see "
+                "them, use nbtime.decorate(model).",
             )
         if self._tracer.roots.has_too_many_regions:
             yield Note(
                 Code.MANY_REGIONS,
                 f"Only the first {MAX_REGIONS} names of record_function blocks have rows. The "
-                "other blocks count as part of what they are in.",
+                "others count as part of the row around them.",
             )
         if self._tracer.trimmer.has_missed:
             yield Note(
                 Code.OLD_GRAPH,
-                "A backward pass reached a graph made very long before it. That part of the pass "
-                "counts as outside modules.",
+                "A backward pass reached a graph from a much earlier forward pass. That time "
+                'is shown under "outside modules".',
             )
         has_unused_rows = any(row.status == "not called" for row in tree.rows)
         if self._variant.reach.has_compiled_code and has_unused_rows and not self._compiled:
             yield Note(
                 Code.UNSEEN_COMPILED,
                 "A module that runs only inside a compiled function shows as not called. "
-                "--compiled sees it.",
+                f"To see it, add {self._point.options.typed('compiled', True)}.",
             )
 
 

@@ -114,20 +114,24 @@ def call_notes(variant: VariantRun, options: Options) -> list[str]:
     notes = list(dict.fromkeys(variant.notes))  # An interrupt has a result built twice.
     if variant.code.counters and not options.once:
         text = (
-            f"Every call starts from the same {units.listing(variant.code.counters)}, so a branch "
-            "that comes only every few calls always or never runs. To time a whole cycle, put the "
-            "code in a loop."
+            f"Every call starts from the same {units.listing(variant.code.counters)}, so an `if` "
+            "that tests it goes the same way every time. To time a whole cycle, put the code in a "
+            "loop."
         )
         notes.append(Note(Code.COUNTER_RESET, text))
     if variant.compiled:
         spent = f", {units.seconds(variant.compile_s)} of it compiling" if variant.compile_s else ""
-        text = f"The first call compiled code: it took {units.seconds(variant.first_call)}{spent}."
+        call = "The call" if options.once else "The warm-up call"
+        text = f"{call} compiled code: it took {units.seconds(variant.first_call)}{spent}."
         notes.append(Note(Code.COMPILED, text))
     if variant.exit and (variant.exit.code or not options.once):
         text = f"The code ended in sys.exit({variant.exit.code!r}), and ran a single time."
         notes.append(Note(Code.EXITED, text))
     elif variant.is_slow and not options.once:
         limit = units.seconds(options.max_call)
-        text = f"A call took longer than {limit} and was not repeated; see --max-call."
+        text = (
+            f"A call took longer than {limit}, so it was not repeated. For more samples, raise "
+            f"{options.typed('max_call')}."
+        )
         notes.append(Note(Code.SLOW_CALL, text))
     return notes

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtime import units
 from nbtime.capture.benchmark import axes
+from nbtime.capture.benchmark.like_errors import LONG_AXIS
 from nbtime.errors import UsageError, one_line
 from nbtime.notebook.parsing.words import outside_brackets
 from nbtime.notes import Code, Note
@@ -69,7 +70,7 @@ def _one_tuple(name: str, text: str) -> Note:
 def mistaken_for_set_up(axis: axes.Axis, text: str, error: Exception) -> str | None:
     """A hint, if the error suggests that `name=text` was meant as `%%timeit`'s set-up."""
     is_range = any(text[i : i + 2] == ".." for i in outside_brackets(text))
-    is_likely = isinstance(error, TypeError | AttributeError) or len(axis.values) > 20
+    is_likely = isinstance(error, TypeError | AttributeError) or len(axis.values) > LONG_AXIS
     if is_range or len(axis.values) < 2 or not is_likely or isinstance(error, UsageError):
         return None
     name, text = axis.name, units.clip(text, 60)

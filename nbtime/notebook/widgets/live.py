@@ -43,6 +43,10 @@ class LiveSweep:
     def next_size(self) -> float | None:
         return self._runner.next_size()
 
+    def _useful_size(self, where: Point) -> float | None:
+        """The next size, unless `max_call` would skip it in this slice."""
+        return None if self._runner.is_too_slow(where) else self.next_size()
+
     def lacking(self, where: Point, at: Value | None) -> list[Point]:
         return missing_in_view(self._runner, where, at) if self.is_lazy else []
 
@@ -56,8 +60,9 @@ class LiveSweep:
     def offer(self, where: Point) -> str | None:
         """The label of the button that calls `extend`; None if there is nothing to measure."""
         x, left = self._runner.result.x or "", self.unfinished(where)
-        sizes = {point[x] for point in left} if left else {self.next_size()}
-        if len(sizes) > 1 or (left and sizes != {self._runner.result.axes[x][-1]}):
+        sizes = {point[x] for point in left} if left else {self._useful_size(where)}
+        is_new_size = sizes == {self._runner.result.axes[x][-1]}
+        if left and (not is_new_size or any(map(self._runner.has_measured, left))):
             return f"Measure {units.plural(len(left), 'missing point')}"
         size = sizes.pop()
         return None if size is None else f"Extend to {x}={units.label(size)}"
@@ -66,7 +71,7 @@ class LiveSweep:
         """The points to measure next: those left unfinished, or else those of a new size."""
         if left := self.unfinished(where):
             return left
-        size, x = self.next_size(), self._runner.result.x
+        size, x = self._useful_size(where), self._runner.result.x
         if size is None or x is None:
             return []
         self._runner.extend()

@@ -31,8 +31,8 @@ def test_same(expected, actual):
     "expected, actual, words",
     [
         ({"a": A, "b": B}, {"b": A, "a": B}, "differences up to 2"),
-        ({"a": A, "loss": 0.5}, {"a": A, "loss": 5.0}, "['loss'] is 5.0 against 0.5"),
-        ((A, "cat"), (A, "dog"), "[1] is 'dog' against 'cat'"),
+        ({"a": A, "loss": 0.5}, {"a": A, "loss": 5.0}, "['loss'] is 5.0 instead of 0.5"),
+        ((A, "cat"), (A, "dog"), "[1] is 'dog' instead of 'cat'"),
         (A.masked_fill(MASK, -1e9), (A / 8).masked_fill(MASK, -1e9), "differences up to"),
     ],
 )

@@ -151,7 +151,7 @@ def test_an_error_on_a_later_run_gets_a_hint():
         ({"number": 0}, "number"),
         ({"repeat": 1.5}, "repeat"),
         ({"budget": float("nan")}, "budget"),
-        ({"max_call": -1}, "max-call"),
+        ({"max_call": -1}, "max_call"),
         ({"threads": 0}, "threads"),
         ({"device": "nowhere"}, "not a device"),
         ({"device": "cuda:99"}, "cuda:99"),

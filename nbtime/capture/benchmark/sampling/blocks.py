@@ -224,8 +224,8 @@ def _early_samples_differ(sampler: BlockSampler, early: int) -> bool:
     first, later = median(sampler.samples[:early]), median(sampler.samples[early:])
     if first > 1.5 * later > 0:
         text = (
-            f"Drifted at the start: the first calls took {units.ratio(first / later)} as "
-            "long as later ones, and were left out as warm-up."
+            f"The first calls took {units.ratio(first / later)} as long as later ones, so they "
+            "were left out as warm-up."
         )
         sampler.variant.notes.append(Note(Code.WARM_UP, text))
     return abs(first - later) > WARM_UP_TOLERANCE * later

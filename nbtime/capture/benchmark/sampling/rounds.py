@@ -129,6 +129,8 @@ class Rounds(Generic[_Sampler]):
             return
         with point.until_interrupted():
             try:
+                if self.live:
+                    point.report(Status("taking samples", 0))
                 point.choose_resets()
                 self._start = point.session.now()
                 if not point.options.once:
@@ -247,7 +249,7 @@ class Rounds(Generic[_Sampler]):
             left_s = self._point.budget - self.elapsed
         else:
             left_s = (wanted - count) * sum(self.took[sampler] for sampler in self.live)
-        return Status("sampling", count, wanted, left_s if left_s > 0 else None)
+        return Status("taking samples", count, wanted, left_s if left_s > 0 else None)
 
     @property
     def live(self) -> list[_Sampler]:

@@ -131,7 +131,7 @@ class WorkLog:
         def first_only(why: str) -> Note:
             return Note(
                 Code.FIRST_CALL_ONLY,
-                f"Only the first call did the work: {why}. The times here are those of the later "
+                f"Only the warm-up call did the work: {why}. The times here are of the later "
                 f"calls. If the code uses something up, {advice}.",
             )
 

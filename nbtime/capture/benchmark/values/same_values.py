@@ -144,7 +144,7 @@ def difference(expected: Contents, actual: Contents) -> str | None:
     if expected.text != actual.text:
         return "the text differs"
     if len(expected.parts) != len(actual.parts):
-        return f"{units.plural(len(actual.parts), 'tensor')} against {len(expected.parts)}"
+        return f"{units.plural(len(actual.parts), 'tensor')} instead of {len(expected.parts)}"
     parts, epsilon = actual.parts, max(expected.epsilon, actual.epsilon)
     by_place = dict(zip(actual.places, parts, strict=False))
     if len(by_place) == len(parts) and by_place.keys() == set(expected.places):
@@ -167,7 +167,7 @@ def _plain_difference(expected: Contents, actual: Contents, epsilon: float) -> s
         else:
             is_same = ours == theirs
         if not is_same:
-            return f"{place} is {reprlib.repr(theirs)} against {reprlib.repr(ours)}"
+            return f"{place} is {reprlib.repr(theirs)} instead of {reprlib.repr(ours)}"
     return None
 
 
@@ -176,7 +176,7 @@ def _part_difference(epsilon: float, expected: _Part, actual: _Part) -> str | No
     if isinstance(expected, Tensor) and isinstance(actual, Tensor):
         return compare(expected, actual)
     if len(expected) != len(actual):
-        return f"{units.plural(len(actual), 'component')} against {len(expected)}"
+        return f"{units.plural(len(actual), 'component')} instead of {len(expected)}"
     return next(filter(None, map(compare, expected, actual)), None)
 
 
@@ -200,7 +200,7 @@ def _tensor_difference(epsilon: float, expected: Tensor, actual: Tensor) -> str 
     if expected.numel() == actual.numel() == 1:
         expected, actual = (tensor.to_dense().reshape(()) for tensor in (expected, actual))
     if expected.shape != actual.shape:
-        return f"shape {units.shape(actual.shape)} against {units.shape(expected.shape)}"
+        return f"shape {units.shape(actual.shape)} instead of {units.shape(expected.shape)}"
     pairs = chunks.pairs(expected, actual)
     dtypes = [torch.float32 if t.is_quantized else t.dtype for t in (expected, actual)]
     inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
