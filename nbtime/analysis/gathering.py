@@ -67,14 +67,16 @@ def _check_alike(by_rank: Mapping[int, Sweep | TreeSweep]) -> None:
         trees = [cell.tree for cell in sweep.cells] if isinstance(sweep, TreeSweep) else []
         if any(tree and tree.accumulated for tree in trees):
             return "a decorated model's tree"
-        return f"{what} by {', '.join(sweep.axes)}" if sweep.axes else f"{what} with no axis"
+        return (
+            f"{what} by {', '.join(sweep.axes)}" if sweep.axes else f"{what} that are not a sweep"
+        )
 
     (first, ours), *others = by_rank.items()
     for rank, theirs in others:
         if outline(theirs) != outline(ours):
             raise UsageError(
-                f"gather needs results of one kind: rank {first} gave {outline(ours)}, and rank "
-                f"{rank} {outline(theirs)}."
+                f"gather needs results of one kind: rank {first} gave {outline(ours)}, but rank "
+                f"{rank} gave {outline(theirs)}."
             )
 
 
@@ -96,7 +98,7 @@ def _shared_notes(by_rank: Mapping[int, Sweep | TreeSweep]) -> Iterator[Note]:
         (first, text), *others = texts.items()
         if len(set(texts.values())) > 1:
             rest = _ranks_text([rank for rank, _ in others])
-            text = f"Rank {first} · {text} ({rest}: a like note.)"
+            text = f"Rank {first} · {text} ({rest}: a similar note.)"
         elif len(texts) < len(by_rank):
             text = f"{_ranks_text(list(texts))} · {text}"
         yield Note(code, text, topic)
@@ -138,13 +140,17 @@ def straggler_text(sweep: Sweep | TreeSweep, finding: Finding) -> str:
         whole_s = result.total_s + (result.between_s or 0.0) if is_between else result.total_s
         share = units.percent(finding.value / whole_s)
         if result.accumulated:
-            excess += f" ({units.seconds(finding.value / calls_in(result))} a call)"
-        what = f"{finding.module} takes" if finding.module else "its work, over many rows, takes"
+            excess += f" ({units.seconds(finding.value / calls_in(result))} per call)"
+        what = (
+            f"{finding.module} takes"
+            if finding.module
+            else "its work, spread over many modules, takes"
+        )
         if is_between:
-            what = "the work between the model's calls, such as its loader's, takes"
+            what = "the work between the model's calls, such as data loading, takes"
         what = f"{what} {excess} than on the others, {share} of its time"
         if result.accumulated and calls_in(result) == 1:
-            what += ", in the first call, which alone was timed"
+            what += ", in the first call, the only one timed"
     else:
         what = f"a call takes {excess} than on the others"
     point = grid.describe(ranks.without_rank(sweep, finding.where))
@@ -168,15 +174,15 @@ def _verdicts(sweep: Sweep | TreeSweep) -> Iterator[Note]:
             yield Note(
                 Code.UNEVEN_CALLS,
                 f"{_ranks_text(numbers)} · Not compared with the others: the model had {theirs:,} "
-                f"calls there and {usual:,} elsewhere. If that was evaluation, call nbtime.reset "
-                "on all ranks after it.",
+                f"calls there and {usual:,} elsewhere. If evaluation made the difference, call "
+                "nbtime.reset(model) on all ranks after it.",
             )
     timings = (cell.timing for cell in sweep.cells) if isinstance(sweep, Sweep) else ()
     if any(ranks.communicates(timing) for timing in timings if timing):
         yield Note(
             Code.WAITING_UNKNOWN,
-            "This code communicates, so a rank's time includes its waiting for the others. To find "
-            "a straggler, gather the result of nbtime.profile.",
+            "This code communicates, so each rank's time includes waiting for the others. To "
+            "find the slow rank, pass the result of nbtime.profile to nbtime.gather.",
         )
 
 

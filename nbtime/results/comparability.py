@@ -16,12 +16,12 @@ from nbtime.stats.verdicts import Verdict
 _MACHINE = {"device": "device", "device_name": "hardware", "threads": "thread count"}
 _SOFTWARE = {"torch": "torch version"}
 #: An environment holds these only when they are on.
-_SWITCHES = {"autocast": "autocast setting", "cold": "cold option"}
+_SWITCHES = {"autocast": "autocast setting", "cold": "--cold option"}
 #: A machine was busy if the code waited for a CPU for this share of the time.
 BUSY = 0.05
 #: With these notes, the median call is not all of the work.
 _UNEVEN_WORK = (Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC)
-_REPEAT = f"measure with repeat={verdicts.FEW_RUNS} or more"
+_REPEAT = f"measure with -r {verdicts.FEW_RUNS} (repeat={verdicts.FEW_RUNS}) or more"
 
 
 def cell_pairs(before: Sweep, after: Sweep) -> list[tuple[SweepCell | None, SweepCell | None]]:
@@ -82,7 +82,7 @@ def condition_notes(before: Result, after: Result) -> Iterator[Note]:
         yield Note(
             Code.BUSY_MACHINE,
             f"The machine itself was {units.ratio(factor)} {'slower' if drift > 1 else 'faster'} "
-            "during the later run, and no verdict rests on that.",
+            "during the later run. The comparison allows for that.",
         )
 
 
@@ -109,7 +109,7 @@ def obstacles(before: Result, after: Result) -> Iterator[Note]:
         yield from backward_notes(before, after)
     for which, result in (("earlier", before), ("later", after)):
         if remedy := _remedy_for_few_runs(result):
-            text = f"The {which} result has too few runs to show their spread: {remedy}."
+            text = f"The {which} result has too few samples to tell a change from noise: {remedy}."
             yield Note(Code.NOT_COMPARED, text)
 
 
@@ -120,7 +120,7 @@ def caveats(before: Result, after: Result) -> Iterator[Note]:
     if isinstance(before, Sweep) and isinstance(after, Sweep):
         pairs = cell_pairs(before, after)
         if new := [_name(new) for old, new in pairs if new and not (old and old.summary)]:
-            text = f"Not checked, for want of an earlier time: {units.listing(new)}."
+            text = f"Not checked, because there is no earlier time: {units.listing(new)}."
             yield Note(Code.UNMATCHED_POINTS, text)
 
 
@@ -159,5 +159,8 @@ def _sweep_obstacles(before: Sweep, after: Sweep) -> Iterator[Note]:
     if lost:
         yield Note(Code.UNMATCHED_POINTS, f"Measured before but not after: {units.listing(lost)}.")
     if few:
-        remedy = f"{_REPEAT}, or give records an iqr_s and a time above 0"
-        yield Note(Code.NOT_COMPARED, f"The spread is unknown for {units.listing(few)}: {remedy}.")
+        remedy = f"{_REPEAT}, or give each record an iqr_s and a time above 0"
+        yield Note(
+            Code.NOT_COMPARED,
+            f"Cannot tell a change from noise for {units.listing(few)}: {remedy}.",
+        )

@@ -126,7 +126,7 @@ def caveats(comparison: Comparison) -> Iterator[Note]:
     if unclear:
         yield Note(
             Code.NOISY,
-            f"Over {margin_text(margin)} longer, but too noisy to call slower: "
+            f"Took over {margin_text(margin)} longer, but that may be noise: "
             f"{units.listing(unclear)}.",
         )
     if isinstance(before, ModuleTree) and isinstance(comparison.after, ModuleTree):
@@ -134,7 +134,7 @@ def caveats(comparison: Comparison) -> Iterator[Note]:
     added = [r for r in rows if r.verdict == "added" and (r.after_s or 0.0) > MIN_SHARE * whole]
     if added:
         names = [f"{change_name(row)} ({units.seconds(row.after_s)})" for row in added]
-        text = f"Added, and so with no earlier time to check against: {units.listing(names)}."
+        text = f"Added, so there is no earlier time to compare with: {units.listing(names)}."
         yield Note(Code.NOT_COMPARED, text)
 
 
@@ -145,7 +145,8 @@ def _longer_gaps(before: ModuleTree, after: ModuleTree, margin: float) -> Iterat
             yield Note(
                 Code.NOT_COMPARED,
                 f"The time between the model's calls rose from {units.seconds(old)} to "
-                f"{units.seconds(new)}, and has no verdict. To check it, profile a whole step.",
+                f"{units.seconds(new)}, which this comparison does not check. To check it, "
+                "profile a whole step.",
             )
 
 

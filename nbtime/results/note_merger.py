@@ -48,7 +48,10 @@ class NoteMerger:
             text = "Samples were noisy or drifting"
             text += f" at {_where(origins)}." if origins[0].point else "."
             if self._name_variants:
-                text += " The variants took turns, so their ratios suffer less."
+                text += (
+                    " The variants ran alternately, so the comparison between them is less "
+                    "affected."
+                )
             notes.append(Note(Code.NOISY, text, origins=origins))
         return leading_first(notes)
 

@@ -79,9 +79,13 @@ def _parse(data: bytes) -> Result:
             raise _Malformed("it is empty") from None
         if b"{" in data.lstrip()[:4]:
             raise _Malformed(f"its JSON is truncated or damaged ({error})") from None
-        raise _Malformed("it is not JSON, the only format that nbtime loads") from None
+        raise _Malformed(
+            "it is not JSON; nbtime loads a result's .json or a sweep's .csv"
+        ) from None
     if isinstance(document, dict) and "traceEvents" in document:
-        raise _Malformed("it is a trace file, for Perfetto; nbtime loads what it saves as .json")
+        raise _Malformed(
+            "it is a trace file; open it in Perfetto, or load a result saved as plain .json"
+        )
     if not isinstance(document, dict) or document.get("format") != "nbtime":
         raise _Malformed("it is JSON, but not an nbtime result")
     version = document.get("version")
@@ -174,7 +178,9 @@ def _reader(hint: Any) -> _Reader:
 
 def _read_word(words: tuple[str, ...], value: Any) -> Any:
     if _expect(value, str, "a string") not in words:
-        raise _Malformed(f"should be one of {', '.join(words)}; a later nbtime may know more")
+        raise _Malformed(
+            f"should be one of {', '.join(words)}; if a newer nbtime wrote the file, upgrade"
+        )
     return value
 
 

@@ -113,7 +113,7 @@ def test_modules_get_device_time_without_a_wait_each(x, timeline):
     assert tree.total_s == approx(tree.untraced_s, rel=1e-3)
     assert timeline.waits < 15
     assert threads and threading.get_ident() not in threads
-    assert tree.notes == ["Changed and not put back: threads."]
+    assert tree.notes == ["Changed and not restored: threads."]
 
 
 def test_a_single_run_takes_up_a_device_when_it_meets_a_model_there(x):

@@ -95,7 +95,7 @@ def test_a_device_without_events_has_a_note_and_no_track(x, monkeypatch):
     timeline = nbtime.measure(lambda: model(x), timeline=True, repeat=1).timeline
     assert {row.track for row in timeline.rows} == {"host"}
     assert [note.code for note in timeline.notes] == [Code.LAUNCH_TIMES]
-    assert "no event clock" in timeline.notes[0]
+    assert "no timing events" in timeline.notes[0]
 
 
 def test_a_device_found_during_the_only_run_has_a_note():

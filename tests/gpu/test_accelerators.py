@@ -133,7 +133,7 @@ def test_large_weights_go_back(device):
 
     notes = nbtime.sweep({"plain": lambda: model(x), "pruned": prune}, repeat=3).notes
     assert_identical(model[0].weight.detach().cpu(), before)
-    assert not [note for note in notes if "put back" in note]
+    assert not [note for note in notes if "not restored" in note or "not be restored" in note]
 
 
 def test_the_total_is_the_devices_and_the_reserve_is_beside_it(cuda):

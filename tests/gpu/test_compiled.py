@@ -80,4 +80,4 @@ def test_training_goes_on_unchanged(cuda, job, mode):
     expected, _ = Job(cuda, compiled=mode, **JOBS[job]).train(lambda step: [])
     actual, notes = Job(cuda, compiled=mode, **JOBS[job]).train(look_inside)
     assert_identical(actual, expected)
-    assert not [note for note in notes if "put back" in note]
+    assert not [note for note in notes if "not restored" in note or "not be restored" in note]

@@ -18,4 +18,4 @@ def test_training_goes_on_unchanged(cuda, job, measurement):
     expected, _ = Job(cuda, **JOBS[job]).train(lambda step: [])
     actual, notes = Job(cuda, **JOBS[job]).train(MEASUREMENTS[measurement])
     assert_identical(actual, expected)
-    assert not [note for note in notes if "put back" in note]
+    assert not [note for note in notes if "not restored" in note or "not be restored" in note]

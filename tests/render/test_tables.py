@@ -234,14 +234,14 @@ def test_a_csv_reads_back_unchanged(sweep, tmp_path):
 
 def test_a_ratio_that_is_not_that_of_the_medians_is_explained(tmp_path):
     sweep = tables.measured({"n": [1]}, ["a", "b"], [None])
-    assert "each round's ratio" not in saved(sweep, tmp_path / "t.md")
+    assert "back to back" not in saved(sweep, tmp_path / "t.md")
     sweep.cells[0].timing.samples, sweep.cells[1].timing.samples = [1, 2, 9], [2.1, 4.0, 19]
     text = saved(sweep, tmp_path / "t.md", columns=["median", "ratio"])
-    assert cells(text)[1] == ["1", "2.00", "4.00", "(2.10×)"] and "each round's ratio" in text
+    assert cells(text)[1] == ["1", "2.00", "4.00", "(2.10×)"] and "back to back" in text
     # Further apart, the ratio is that of the medians.
     sweep.cells[1].timing.samples = [5, 10, 3]
     text = saved(sweep, tmp_path / "u.md", columns=["median", "ratio"])
-    assert cells(text)[1] == ["1", "2.00", "5.00", "(2.50×)"] and "each round's ratio" not in text
+    assert cells(text)[1] == ["1", "2.00", "5.00", "(2.50×)"] and "back to back" not in text
 
 
 @pytest.mark.parametrize("kind", samples.KINDS)

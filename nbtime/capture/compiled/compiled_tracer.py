@@ -24,7 +24,10 @@ from nbtime.results.tree import ModuleTree
 Call = Callable[..., Any]
 #: The dict and the key under which a compiled graph is looked up when it is called.
 _Slot = tuple[dict[str, Any], str]
-_NOT_RUN_AGAIN = "Seeing into compiled code takes further runs. Raise max-call to allow them."
+_NOT_RUN_AGAIN = (
+    "The code is slower than --max-call, and timing modules inside compiled code takes more "
+    "runs. Raise --max-call (max_call=) to allow them."
+)
 
 
 class CompiledTracer:
@@ -110,11 +113,11 @@ class CompiledTracer:
         try:
             options = instrumented_graph.options_of(private_compiler.backend_of(compiler), args)
             if (graph := private_compiler.graph_behind(original)) is None:
-                raise CannotInstrument("torch has not kept the graph that it was compiled from")
+                raise CannotInstrument("torch has not kept its graph")
             instrument = functools.partial(InstrumentedGraph, graph, options, args, self._compiling)
             return GraphTracer(self._session, self._tracer, self._shared, instrument)
         except CannotInstrument as why:
-            self._refusals.append(f"Compiled code cannot be seen into, because {why}.")
+            self._refusals.append(f"Cannot time the modules inside compiled code, because {why}.")
             return None
 
     @contextlib.contextmanager
@@ -144,20 +147,20 @@ class CompiledTracer:
         if graphs:
             yield Note(
                 Code.COMPILED_AGAIN,
-                f"To see inside, nbtime compiled {units.plural(graphs, 'graph')} again with "
-                f"markers, in {units.seconds(self._compile_s)}. The untraced time is that of "
-                "your own compiled code, which is left as it was.",
+                "To time its modules, nbtime compiled an instrumented copy of "
+                f"{units.plural(graphs, 'graph')}, in {units.seconds(self._compile_s)}. The time "
+                "per run is that of your own compiled code, which is unchanged.",
             )
         if graphs and self._breaks and (self._eager.was_blocked or self._refusals):
             yield Note(
                 Code.BETWEEN_GRAPHS,
-                "What runs eagerly between graphs, modules included, is self time of the row that "
-                "entered compiled code.",
+                "Code that runs eagerly between graphs, modules included, counts in the self "
+                "column of the row that called the compiled code.",
             )
         for refusal in dict.fromkeys(self._refusals):
             yield Note(Code.NOT_INSTRUMENTED, refusal, topic=refusal)
         if not (self._graphs or self._refusals):
-            text = "No compiled graph ran, so there was nothing to see into."
+            text = "No compiled graph ran, so --compiled (compiled=True) had no effect."
             yield Note(Code.NOT_INSTRUMENTED, text)
         if closed:
             text = f"A compiled module is timed as one row: {units.listing(closed)}."

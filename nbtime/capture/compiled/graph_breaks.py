@@ -17,8 +17,8 @@ from nbtime.results.graph_breaks import GraphBreak
 #: Plainer text for the breaks that Dynamo names but does not explain.
 _PLAINER = {
     "generic_jump": "Data-dependent branching: a condition depends on a tensor's value",
-    "step_unsupported": "Dynamo cannot go on from here, so the rest of the function runs eagerly",
-    "comprehension_graph_break": "A comprehension holds something that Dynamo cannot trace",
+    "step_unsupported": "torch.compile stops here, so the rest of the function runs eagerly",
+    "comprehension_graph_break": "A comprehension contains code that cannot be compiled",
 }
 _UNRECORDED = "torch did not keep the reason"
 _Line = tuple[str, int]

@@ -33,22 +33,22 @@ def options_of(backend: Any, args: Sequence[Any]) -> dict[str, Any]:
     if options is None:
         name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "another")
         raise CannotInstrument(
-            f"its backend is {name}, and only torch.compile's Inductor can be marked"
+            f"its backend is {name}, and nbtime supports only Inductor, the default"
         )
     is_set = functools.partial(private_compiler.inductor_setting, options)
     is_on_cuda = any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args)
     if is_set("triton.cudagraphs") and is_on_cuda:
         raise CannotInstrument(
-            "it replays CUDA graphs, which run no markers. The default mode and "
-            '"max-autotune-no-cudagraphs" can be seen into'
+            "it replays CUDA graphs. Compile with the default mode or "
+            'mode="max-autotune-no-cudagraphs"'
         )
     for wrapper in ("cpp_wrapper", "fx_wrapper"):
         if is_set(wrapper):
-            raise CannotInstrument(f"{wrapper} is on, and markers need Inductor's Python wrapper")
+            raise CannotInstrument(f"Inductor's {wrapper} is on. Compile without it")
     if is_set("freezing") and not torch.is_grad_enabled():
-        raise CannotInstrument("freezing is on, which folds the weights into the code")
+        raise CannotInstrument("Inductor's freezing is on. Compile without it")
     if private_compiler.uses_compiled_autograd():
-        raise CannotInstrument("compiled autograd is on, and would compile again for a twin")
+        raise CannotInstrument("compiled autograd is on. Turn it off while you profile")
     return options
 
 
@@ -104,7 +104,8 @@ def _examples(module: GraphModule, args: Sequence[Any]) -> tuple[list[Any], Any]
         pairs = zip(expected, actual, strict=False)
         if len(expected) != len(actual) or any(type(a) is int and a != b for a, b in pairs):
             raise CannotInstrument(
-                "its shapes are dynamic, and torch has not kept an input's layout"
+                "its shapes are dynamic, and torch has not kept an input's layout. Compile with "
+                "dynamic=False"
             )
     modes = (value.fake_mode for value in values.values() if hasattr(value, "fake_mode"))
     return examples, next(modes)
@@ -137,7 +138,9 @@ class InstrumentedGraph:
         except CannotInstrument:
             raise
         except Exception as error:
-            raise CannotInstrument(f"compiling it again failed with {one_line(error)}") from None
+            raise CannotInstrument(
+                f"compiling an instrumented copy failed with {one_line(error)}"
+            ) from None
 
     def _compile_pass(self, compile_pass: Callable[[], Any], is_backward: bool) -> Any:
         undo = Undo()

@@ -47,8 +47,8 @@ def _cannot_wait_for(device: torch.device) -> bool:
 
 def _refusal(device: torch.device) -> UsageError:
     return UsageError(
-        f"nbtime cannot wait for the device {device}, and would time only the launch. Make the "
-        "code wait itself, as .cpu() on its value does, and set the device option to cpu."
+        f"nbtime cannot wait for the device {device}, so it would time only the launch of the "
+        "work. End the code with .cpu() on its result, and pass --device cpu (device='cpu')."
     )
 
 

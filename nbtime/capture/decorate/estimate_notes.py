@@ -25,20 +25,20 @@ def of_sampling(tally: SamplingTotals, name: str, runs: int, timed_runs: int) ->
         of_runs = f"{timed_runs:,} of {runs:,} calls" if timed_runs < runs else "only some calls"
         yield Note(
             Code.ESTIMATED,
-            f"Times and counts are estimates for all calls: {of_runs} were timed. Work that "
-            "few calls do may be missed or overrated, and there are no steps.",
+            f"Times and counts are estimates: {of_runs} were timed, so rare work may be missed or "
+            "overstated. To time all calls and see each step, decorate with every=1.",
         )
     if tally.left_out:
         yield Note(
             Code.NOT_SAMPLED,
-            f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of "
-            "that kind has been timed so far. Run more calls, or lower every.",
+            f"Left out: {units.plural(tally.left_out, 'call')}, since only the first call of that "
+            "kind has been timed so far. Run more calls, or decorate with a smaller every=.",
         )
     if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
         yield Note(
             Code.NOT_SAMPLED,
-            f"Also called directly: {units.listing(late)}. Such calls count from when one "
-            "followed a timed call; any before that are left out.",
+            f"Also called directly, outside the model's forward: {units.listing(late)}. The "
+            "earliest of these calls may be missing; decorate with every=1 to count them all.",
         )
 
 
@@ -56,8 +56,8 @@ def of_compiling(placed: nodes.Placed) -> Note:
     text = "Code was compiled after decorate(). Calls made from compiled code are not counted."
     if stopped:
         text = (
-            f"Compiled after decorate(): {units.listing(stopped)}. These rows and those under them "
-            "stopped counting the compiled calls. Decorate the compiled model to time it whole."
+            "Compiled after decorate(), so their compiled calls are not counted: "
+            f"{units.listing(stopped)}. Decorate the compiled model to time it as a whole."
         )
     return Note(Code.UNSEEN_COMPILED, text)
 
@@ -67,7 +67,7 @@ def of_new_modules(model: torch.nn.Module, wrapped: Iterable[torch.nn.Module]) -
     if added := [n.path or "" for n, m in nodes.outline(model, "") if id(m) not in known]:
         yield Note(
             Code.ADDED_LATER,
-            "Added after decorate() and counted as the parent's own time: "
+            "Added after decorate(), so their time counts in the parent's self column: "
             f"{units.listing(added)}. Call nbtime.decorate again to include them.",
         )
 
@@ -76,6 +76,6 @@ def of_devices(tracer: ModelTracer) -> Iterator[Note]:
     if len(tracer.device_timers) < len(tracer.used.used) or tracer.used.unwaitable:
         yield Note(
             Code.LAUNCH_TIMES,
-            f"{tracer.used.name} has no timing events, so these are the host's launch "
-            "times. %modeltree on a statement waits for the device, where nbtime can.",
+            f"{tracer.used.name} has no timing events, so these are only the CPU's launch times. "
+            "Use %modeltree on a statement, which waits for the device where it can.",
         )

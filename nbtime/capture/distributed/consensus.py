@@ -18,13 +18,13 @@ from nbtime.capture.distributed.rendezvous import Message, RendezvousCancelled
 from nbtime.errors import RankError, add_hint
 
 _NO_ANSWER = (
-    "The other ranks did not answer. Any that is blocked in a collective which this rank did not "
-    "reach stays there until this process exits or the group times out."
+    "The other ranks did not answer. Any that is waiting in a collective stays blocked until "
+    "this process exits or the process group times out."
 )
-_UNEVEN = "It left out collectives that other ranks have started, so the ranks cannot go on."
+_UNEVEN = "It skipped collectives that other ranks have started, so the ranks cannot continue."
 _TOO_LATE = (
-    "The code first communicated in a later call, when the ranks had chosen different counts. "
-    "Name the ranks with group=."
+    "The code first communicated in a later call, after the ranks had chosen different numbers "
+    "of calls. Pass the process group with --group (group=)."
 )
 
 
@@ -171,8 +171,8 @@ class Consensus:
                 theirs = RankError(_NO_ANSWER) if is_own else failures.as_error(notice)
             else:
                 theirs = RankError(
-                    "The job's store, in which the ranks agree, is gone: the process that holds "
-                    "it, usually rank 0, has exited."
+                    "Cannot reach the job's store: the process that holds it, usually rank 0, "
+                    "has exited."
                 )
             if error is None:
                 raise theirs from None
@@ -258,9 +258,12 @@ def _out_of_step(outcome: Message) -> RankFailure | None:
     for seen in outcome["places"].values():
         if len(seen) > 1:
             (first, one), (second, other) = seen
-            why = "All must make the same call."
+            why = "Every rank must make the same nbtime call."
             if unshared := outcome["unshared"]:
-                why = f"{unshared} · It knew of no other rank yet: name them with group=."
+                why = (
+                    f"{unshared} · It had not found the other ranks yet: pass the process group "
+                    "with --group (group=)."
+                )
             how = f"rank {one} has {first}, rank {other} {second}"
             return failures.new(FailureScope.REFUSAL, f"The ranks are out of step: {how}. {why}")
     return None

@@ -30,8 +30,8 @@ _Loop = Callable[[int], None]
 _Models = Iterable[tuple[str, torch.nn.Module]]
 _WAITING_UNKNOWN = Note(
     Code.WAITING_UNKNOWN,
-    "Compiled code communicates, so its rows include waiting for other ranks, and no straggler "
-    "can be named from them.",
+    "The compiled code communicates, so its times include waiting for other ranks. To find the "
+    "slow rank, profile the model uncompiled.",
 )
 
 
@@ -332,7 +332,7 @@ def check_group(group: object) -> None:
     try:
         peers.members(group)
     except (ValueError, KeyError, TypeError):  # The last is from torch 2.6.
-        raise UsageError("group was destroyed, or is no part of this distributed job.") from None
+        raise UsageError("group was destroyed, or is not part of this distributed job.") from None
 
 
 @contextlib.contextmanager

@@ -138,8 +138,9 @@ class RankGroup:
             return dict(failure)
         if 0 < rendezvous.job_store().timeout_s < waited:
             text = (
-                f"Rank {distributed.get_rank()} waited {units.seconds(waited)}, the job's timeout, "
-                "for the other ranks. All that communicate must make the same call of nbtime."
+                f"Rank {distributed.get_rank()} waited {units.seconds(waited)}, the job's "
+                "timeout, for the other ranks. Every rank that communicates must make the same "
+                "nbtime call."
             )
             return dict(failures.new(FailureScope.RUN, text))
         return None

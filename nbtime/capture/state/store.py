@@ -77,9 +77,9 @@ class Store:
 
     def _no_room(self, nbytes: int) -> UsageError:
         return refusal(
-            f"nbtime has no room, in RAM or in the temporary folder, for a copy of "
-            f"{units.size(nbytes)} of tensors that it would have to put back. Set TMPDIR to a "
-            "larger disk before Python starts."
+            "nbtime has no room, in RAM or in the temporary folder, to back up the "
+            f"{units.size(nbytes)} of tensors that it must restore. Set TMPDIR to a larger disk "
+            "before Python starts."
         )
 
     def put(self, data: torch.Tensor) -> Stored | torch.Tensor:

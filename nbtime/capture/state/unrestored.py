@@ -16,11 +16,11 @@ MAX_NAMES = 20
 #: A longer path to an object is named by the variable that it starts from.
 MAX_NAME = 60
 _SENTENCES = {
-    Code.LOST: "Could not be put back: {}.",
-    Code.NOT_PUT_BACK: "Changed and not put back: {}.",
-    Code.FILES_KEPT: "Files that the code made or appended to, and that stay: {}.",
+    Code.LOST: "Could not be restored: {}.",
+    Code.NOT_PUT_BACK: "Changed and not restored: {}.",
+    Code.FILES_KEPT: "The code created or appended to these files, which were kept: {}.",
     Code.UNEXAMINED: "Too large or too unusual to check, so any change to it stays: {}.",
-    Code.LAZY_MODULES: "Lazy modules were initialised by the first call, and stay so: {}.",
+    Code.LAZY_MODULES: "Lazy modules were initialised by the code, and stay initialised: {}.",
 }
 
 
@@ -60,7 +60,7 @@ class Unrestored:
         for found in filter(None, map(snapshot.records.get, snapshot.lost)):
             self._add(Code.LOST, found, found.name)
         for found in map(snapshot.records.__getitem__, generators):
-            self._add(Code.NOT_PUT_BACK, found, f"{found.name} (another thread may draw from it)")
+            self._add(Code.NOT_PUT_BACK, found, f"{found.name} (another thread may be using it)")
         for record in snapshot.changed(r for r in snapshot.records if r not in snapshot.owned):
             found = snapshot.records[record]
             if not found.is_from_setup:

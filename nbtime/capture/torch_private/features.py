@@ -19,16 +19,16 @@ class Feature(enum.Enum):
     """A part of nbtime that can be refused on its own. Its value starts the error message."""
 
     TIMING = "Timing"
-    REPEATS = "Repeating code without a trace (as all but once does)"
-    LARGE_TENSORS = "Repeating code on large tensors without a trace"
+    REPEATS = "Restoring state after repeated runs (skip it with --once or once=True)"
+    LARGE_TENSORS = "Restoring large tensors after repeated runs"
     TREES = "The module tree"
     BACKWARD = "Timing each module's backward pass"
     DECORATE = "Decorating a model"
     OPERATORS = "The operator table"
-    ALLOCATIONS = "The allocation log"
+    ALLOCATIONS = "The memory profile"
     DISTRIBUTED = "Measuring in a distributed job"
     COMPILED = "Measuring compiled code"
-    INSIDE_COMPILED = "Seeing into compiled code"
+    INSIDE_COMPILED = "Timing modules inside compiled code"
 
 
 class Name:

@@ -15,7 +15,7 @@ from nbtime.results.tree_sweep import TreeCell, TreeSweep
 
 #: Each rank's process and its threads have their numbers within a range of this size.
 _NUMBERS_PER_RANK = 1000
-_ALIGNMENT = "The ranks are aligned by their machines' calendar clocks, which may differ."
+_ALIGNMENT = "The ranks are aligned by their machines' system clocks, which may differ."
 
 
 def timelines(result: Result) -> dict[int, Timeline]:
@@ -76,14 +76,14 @@ def write_folder(result: Result, path: PathLike) -> None:
     refusal = f"Cannot save to {os.fspath(path)!r}"
     if not by_rank:
         problem = "a name with no suffix is a folder of timelines, and this result has none"
-        raise UsageError(f"{refusal}: {problem}. Measure with timeline=True.")
+        raise UsageError(f"{refusal}: {problem}. Measure with --timeline (timeline=True).")
     names = {rank: f"rank-{rank}.json" for rank in by_rank}
     if folder.is_file() or not folder.absolute().parent.is_dir():
         problem = "it is a file" if folder.is_file() else f"{folder.parent} does not exist"
         raise UsageError(f"{refusal}: {problem}.")
     present = {file.name for ending in ("*.json", "*.gz") for file in folder.glob(ending)}
     if others := sorted(present - set(names.values())):
-        problem = f"it holds {others[0]}, which would be read as one of these ranks"
+        problem = f"it already holds {others[0]}, which would be mistaken for a rank's trace"
         raise UsageError(f"{refusal}: {problem}. Name a new folder.")
     folder.mkdir(exist_ok=True)
     for rank, events in _events(by_rank):

@@ -315,6 +315,8 @@ def _named(known: list[Column], names: Sequence[str], others: list[Column]) -> l
         if not _find(others, name):
             raise _unknown_column([*others, *known], name)
     if missing:
-        problem = "is a total by line, and cannot stand beside the columns of single allocations"
+        problem = (
+            "is a total per line, so it cannot be shown with the columns of single allocations"
+        )
         raise UsageError(f"The column {missing[0]!r} {problem}.")
     return list(dict.fromkeys(filter(None, found.values())))

@@ -23,10 +23,10 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_REASON_CHARACTERS = 400
 #: One line of the table: each variant's row, or a single row under None.
 _Line = dict[str | None, ListedRow]
-_PAIRED = " It is the median of each round's ratio, so it can differ from that of the medians."
+_PAIRED = " It compares samples taken back to back, so it can differ from the ratio of the medians."
 _MARKS = {
-    "({})": "A ratio in brackets has the verdict unclear.",
-    "≥{}": "≥ marks a figure that leaves out arithmetic which cannot be counted.",
+    "({})": "A ratio in brackets is unclear: the difference may be noise.",
+    "≥{}": "≥ means at least: some operators' FLOPs could not be counted.",
 }
 
 
@@ -199,7 +199,11 @@ def _columns(
             column.spare = spare.get(spec.name, 0)
         if spec.name == "ratio" and listing.baseline is not None:
             how = _PAIRED if listing.has_paired_ratio else ""
-            made[0].legend.insert(0, f"A ratio is the time over that of {listing.baseline}.{how}")
+            made[0].legend.insert(
+                0,
+                f"A ratio is the time divided by that of {listing.baseline}: below 1× is "
+                f"faster.{how}",
+            )
         if fails and spec.name != "error":
             made[0].legend[:0] = writer.reasons()
         columns += made

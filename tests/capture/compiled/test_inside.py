@@ -323,7 +323,7 @@ def test_once_is_refused_and_a_slow_call_is_not_repeated():
         nbtime.profile(lambda: model(x), compiled=True, once=True)
     model(x)
     tree = nbtime.profile(lambda: model(x), compiled=True, max_call=MS)
-    assert "Raise max-call" in said(tree, Code.NOT_INSTRUMENTED) and len(tree.rows) == 2
+    assert "Raise --max-call" in said(tree, Code.NOT_INSTRUMENTED) and len(tree.rows) == 2
 
 
 def test_this_torch_has_every_name():

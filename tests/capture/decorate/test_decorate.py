@@ -208,7 +208,7 @@ def test_it_compiles_as_a_plain_model_would(compiler, in_place, with_hook):
     assert_identical([compiled(X), compiled(X)], [expected] * 2)
     tree = nbtime.tree(compiled)
     assert (compiler.count, rows(tree)["a"]["calls"]) == (1, 1)
-    assert "stopped counting" in tree.notes[0]
+    assert "their compiled calls are not counted" in tree.notes[0]
 
 
 def test_it_keeps_no_tensor_and_no_model_alive():

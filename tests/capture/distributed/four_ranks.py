@@ -357,7 +357,7 @@ def a_collective_that_was_left_out_and_does_not_block(job):
     error = raises_on_all(
         job, lambda: nbtime.sweep(Code(), axes={"n": [1, 2]}, setup=set_up, group=job.world)
     )
-    assert "left out collectives" in " ".join([str(error), *getattr(error, "__notes__", [])])
+    assert "skipped collectives" in " ".join([str(error), *getattr(error, "__notes__", [])])
     (started[0] if started else distributed.all_reduce(torch.ones(1), async_op=True)).wait()
 
 

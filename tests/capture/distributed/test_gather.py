@@ -371,5 +371,5 @@ def test_a_slow_first_call_names_no_rank_once_a_later_one_was_timed():
 
     assert gathered([job(4), job(300)]).findings == []
     assert len(gathered([job(4), job(9, 9)]).findings) == 1
-    assert "which alone was timed" in repr(gathered([job(4, steps=1), job(300, steps=1)]))
+    assert "the only one timed" in repr(gathered([job(4, steps=1), job(300, steps=1)]))
     assert "clearly" not in repr(gathered([job(4, steps=0), job(4, steps=0)]))

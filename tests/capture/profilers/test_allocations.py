@@ -140,7 +140,7 @@ def test_past_the_limit_it_stops_listing_and_keeps_its_totals(monkeypatch):
         for size in range(1, 11):
             torch.ones(size)
     assert (len(log.to_records()), log.peak_bytes, log.total_bytes, log.alive()) == (5, 40, 220, [])
-    assert "stopped listing after 5 of 20" in log.notes[-1]
+    assert "only the first 5 of 20" in log.notes[-1]
 
 
 def test_a_compiled_function_logged_before_its_first_call_still_compiles(compiler):

@@ -206,7 +206,7 @@ def test_past_the_limit_nbtime_stops_before_the_write(writer, folder, monkeypatc
         with contextlib.suppress(Exception):
             WRITERS[writer]("a.npy")
 
-    with pytest.raises(nbtime.UsageError, match=r"about to overwrite .* at most 10 B .*--once"):
+    with pytest.raises(nbtime.UsageError, match=r"could overwrite .* at most 10 B .*--once"):
         measure(careless)
     assert files_in(folder) == before and model.num_batches_tracked == 0
 

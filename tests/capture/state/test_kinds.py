@@ -380,7 +380,7 @@ def test_a_late_write_that_nothing_foretells(size, clock):
     weight, due = model.weight.clone(), clock.now + 0.012
     timing = measure(lambda: clock.now > due and model.weight.data.zero_())
     if size == "large":
-        assert repr(timing).startswith("Note: Could not be put back: model.weight.")
+        assert repr(timing).startswith("Note: Could not be restored: model.weight.")
     else:
         assert timing.notes == [] and torch.equal(model.weight, weight)
 
@@ -389,7 +389,7 @@ def test_an_error_carries_the_note():
     calls = []
     with pytest.raises(ZeroDivisionError) as caught:
         measure(lambda: [calls.append(1), 1 / 0])
-    assert caught.value.__notes__ == ["Changed and not put back: calls."]
+    assert caught.value.__notes__ == ["Changed and not restored: calls."]
 
 
 def test_closures_files_generators_and_caches_are_named():

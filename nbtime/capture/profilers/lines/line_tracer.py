@@ -34,16 +34,16 @@ class Unseen(enum.Enum):
         "Lines inside compiled code cannot be seen. Their time goes to the line that calls it."
     )
     ELSEWHERE = (
-        "Lines that run on other threads or in other processes are not listed. Waiting for them is "
-        "charged to the line that waits."
+        "Lines that run on other threads or in other processes are not listed. The wait for them "
+        "counts toward the line that waits."
     )
     DISPLACED = (
-        "Something else, such as a debugger, took over Python's trace function during the run. All "
-        "that followed is charged to the last line seen."
+        "Something else, such as a debugger, took over Python's trace function during the run. "
+        "All the time after that counts toward the last line seen."
     )
     FORGOTTEN = (
-        "The graph was too long to remember which lines made all of it. Its oldest part is charged "
-        "to the line that starts the backward pass."
+        "The autograd graph was too long to link all of it to lines. Its oldest part counts "
+        "toward the line that starts the backward pass."
     )
 
 

@@ -108,16 +108,16 @@ class LineProfiler(Profiler):
         elif table.unobserved_s and table.total_s > HEAVY_OBSERVING * table.unobserved_s:
             yield Note(
                 Code.OBSERVING_COST,
-                f"The lines add up to {units.ratio(table.total_s / table.unobserved_s)} the "
-                "unobserved time. Observing slows Python, so lines that run often or make many "
-                "small calls read too high.",
+                f"The lines add up to {units.ratio(table.total_s / table.unobserved_s)} the time "
+                "without profiling. Profiling slows Python, so lines that run often or make many "
+                "small calls look slower than they are.",
             )
         elif table.unobserved_s and table.total_s * HEAVY_OBSERVING < table.unobserved_s:
             yield Note(
                 Code.OBSERVING_COST,
                 f"The lines add up to only {units.ratio(table.total_s / table.unobserved_s)} the "
-                "unobserved time. Either the runs vary, or a line waits for something that goes on "
-                "while nbtime works, and reads too low.",
+                "time without profiling. Either the runs vary, or a line that waits for "
+                "background work looks faster than it is.",
             )
         for kind in Unseen:
             if kind in self._tracer.unseen:
@@ -125,12 +125,12 @@ class LineProfiler(Profiler):
         if device != self._known_device:
             yield Note(
                 Code.LAUNCH_TIMES,
-                f"{device} was found only during the run, so the lines hold the host's launch "
-                "times. Name it with the device option.",
+                f"{device} was found only during the run, so the lines show only the CPU's launch "
+                "times. Name it with --device (device=).",
             )
         elif self._tracer.clock.waits:
             yield Note(
                 Code.WAITED_AT_MODULES,
-                f"{device} has no single event clock, so nbtime waited at each line. That ends any "
-                "overlap between host and device.",
+                f"nbtime had to wait for {device} after each line to time it. The CPU and the "
+                "device could not overlap, so the code may look slower than it is.",
             )

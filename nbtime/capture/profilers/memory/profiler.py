@@ -242,27 +242,38 @@ def _notes(log: AllocationLog, events: int, ran_uncompiled: bool) -> Iterator[No
     text = "Temporaries inside an operator are not seen, and do not count toward the peak."
     yield Note(Code.UNSEEN_TEMPORARIES, text)
     if ran_uncompiled:
-        text = "Compiled code ran uncompiled for the log; compiled, it may allocate less."
+        text = (
+            "Compiled code ran uncompiled for the memory profile; compiled, it may allocate less."
+        )
         yield Note(Code.RAN_UNCOMPILED, text)
     if log.savers is None and log.passes:
-        text = "This torch cannot show what is saved for backward, which counts as temporaries."
+        text = (
+            "This version of torch cannot show which tensors are saved for backward, so they "
+            "count as temporaries."
+        )
         yield Note(Code.UNSEEN_ACTIVATIONS, text)
     if any(total.device == "meta" for total in log.devices):
-        text = "Meta tensors take no memory: their bytes are what they would take."
+        text = (
+            "Meta tensors take no memory: the sizes shown are what they would take on a real "
+            "device."
+        )
         yield Note(Code.META_BYTES, text)
     if len(places := sorted({storage.device for storage in log.storages})) > 1:
-        text = f"Each device has its own total. Other figures add up {units.listing(places)}."
+        text = (
+            "Each device has its own total. The other numbers are sums over "
+            f"{units.listing(places)}."
+        )
         yield Note(Code.SEVERAL_DEVICES, text)
     if events > log.limit:
         yield Note(
             Code.LOG_LIMIT,
-            f"The log stopped listing after {log.limit:,} of {events:,} entries. "
-            "The peak and the totals count them all.",
+            f"The memory profile lists only the first {log.limit:,} of {events:,} entries. The "
+            "peak and the totals count them all.",
         )
 
 
 class AllocationProfiler(Profiler):
-    option, field, title = "memory", "allocations", "The allocation log"
+    option, field, title = "memory", "allocations", "The memory profile"
 
     def run(self, call: Callable[[], Any]) -> Any:
         target, session = self.target, self.target.session

@@ -88,7 +88,7 @@ class OperatorSums:
         if any(row.op == GENERATED for row in rows):
             text = (
                 f"{GENERATED} is the time in compiled code outside operators: the kernels that "
-                "torch.compile generated, and the Python round them."
+                "torch.compile generated, and the Python around them."
             )
             found.notes.append(Note(Code.GENERATED_KERNELS, text))
         return found

@@ -46,11 +46,11 @@ class OperatorProfiler(Profiler):
         found, used = self._sums.table(self._recording.runs), self.target.used
         if used.used and not found.kernel_times:
             text = (
-                f"The profiler has no kernel times for {used.name}: operator times are the "
-                "host's launch times."
+                f"The profiler has no kernel times for {used.name}: operator times are only the "
+                "CPU's launch times."
             )
             if events.recorded_devices(used) and not self._recording.devices:
-                text += " It was found only during the run. Name it with the device option."
+                text += " It was found only during the run: name it with --device (device=)."
             found.notes.insert(0, Note(Code.LAUNCH_TIMES, text))
         found.notes += self._recording.notes()
         ceilings.add_to(found, self.target.session.clock)

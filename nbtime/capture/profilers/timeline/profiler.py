@@ -71,12 +71,14 @@ class TimelineProfiler(Profiler):
         timed = [clock.device for clock in self._log.device_clocks]
         for device in self.target.used.used:
             if device not in timed:
-                late = "was found only during the run. Name it with the device option"
-                why = late if devices.has_events(device) else "has no event clock"
+                late = "was found only during the run. Name it with --device (device=)"
+                why = late if devices.has_events(device) else "has no timing events"
                 text = f"The timeline has no track for {device}, which {why}."
                 yield Note(Code.LAUNCH_TIMES, text)
         if self.target.tracer.missed_other_threads or self.target.tracer.has_workers:
-            yield Note(Code.OTHER_THREADS, "Modules called on other threads have no spans.")
+            yield Note(
+                Code.OTHER_THREADS, "Modules called on other threads are not in the timeline."
+            )
 
 
 def timeline_of(log: SwitchLog, limit: int) -> Timeline:

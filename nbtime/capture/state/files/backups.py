@@ -104,9 +104,9 @@ class Backups:
                     files[path] = entry.status.st_size
         if (nbytes := sum(files.values())) > self._room:
             raise store.refusal(
-                f"The code was about to overwrite or delete {paths[0]} ({units.size(nbytes)}). "
-                f"nbtime keeps at most {units.size(MAX_BYTES)} of files to put back, so it "
-                "stopped before the write."
+                f"Stopped before the code could overwrite or delete {paths[0]} "
+                f"({units.size(nbytes)}): nbtime can restore at most {units.size(MAX_BYTES)} of "
+                "files."
             )
         for path, size in files.items():
             self._copy(path, size)
@@ -131,8 +131,8 @@ class Backups:
             _copy_content(path, place := self._place_for(path), nbytes)
         except OSError as error:
             raise store.refusal(
-                f"The code was about to overwrite or delete {path}. nbtime could not copy it "
-                f"first ({error.strerror}), so it stopped before the write."
+                f"Stopped before the code could overwrite or delete {path}: nbtime could not back "
+                f"it up ({error.strerror})."
             ) from None
         self._entries[path].kept = place
         self._room -= nbytes
