@@ -25,8 +25,8 @@ Call = Callable[..., Any]
 #: The dict and the key under which a compiled graph is looked up when it is called.
 _Slot = tuple[dict[str, Any], str]
 _NOT_RUN_AGAIN = (
-    "The code is slower than --max-call, and timing modules inside compiled code takes more "
-    "runs. Raise --max-call (max_call=) to allow them."
+    "Timing the modules inside compiled code takes more runs. Raise --max-call (max_call=) to "
+    "allow them."
 )
 
 

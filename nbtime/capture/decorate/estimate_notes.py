@@ -37,8 +37,8 @@ def of_sampling(tally: SamplingTotals, name: str, runs: int, timed_runs: int) ->
     if late := [f"{name}.{path}" for path in dict.fromkeys(tally.seen_late)]:
         yield Note(
             Code.NOT_SAMPLED,
-            f"Also called directly, outside the model's forward: {units.listing(late)}. The "
-            "earliest of these calls may be missing; decorate with every=1 to count them all.",
+            f"Also called directly: {units.listing(late)}. The earliest of these calls may be "
+            "missing; decorate with every=1 to count them all.",
         )
 
 

@@ -243,7 +243,7 @@ def test_the_slider_starts_at_the_straggler_and_shows_each_rank(notebook):
 
 def test_what_cannot_be_gathered_is_refused_with_its_rank():
     timing = nbtime.measure(lambda: cost(1), repeat=2)
-    with pytest.raises(nbtime.UsageError, match="rank 0 gave module trees.*rank 1 timings"):
+    with pytest.raises(nbtime.UsageError, match="rank 0 gave module trees.*rank 1 gave timings"):
         gathered([tree(), timing])
     for given, words in [
         (nn.ReLU(), "nbtime.tree"),
