@@ -243,7 +243,7 @@ def test_the_slider_starts_at_the_straggler_and_shows_each_rank(notebook):
 
 def test_what_cannot_be_gathered_is_refused_with_its_rank():
     timing = nbtime.measure(lambda: cost(1), repeat=2)
-    with pytest.raises(nbtime.UsageError, match="rank 0 gave module trees.*rank 1 timings"):
+    with pytest.raises(nbtime.UsageError, match="rank 0 gave module trees.*rank 1 gave timings"):
         gathered([tree(), timing])
     for given, words in [
         (nn.ReLU(), "nbtime.tree"),
@@ -371,5 +371,5 @@ def test_a_slow_first_call_names_no_rank_once_a_later_one_was_timed():
 
     assert gathered([job(4), job(300)]).findings == []
     assert len(gathered([job(4), job(9, 9)]).findings) == 1
-    assert "which alone was timed" in repr(gathered([job(4, steps=1), job(300, steps=1)]))
+    assert "the only one timed" in repr(gathered([job(4, steps=1), job(300, steps=1)]))
     assert "clearly" not in repr(gathered([job(4, steps=0), job(4, steps=0)]))
