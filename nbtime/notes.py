@@ -18,6 +18,7 @@ class Code(enum.Enum):
     COMPILED = "compiled"
     FELL_BACK = "fell-back"
     GENERATOR = "generator"
+    NOT_CALLED = "not-called"
     MISMATCH = "mismatch"
     SLOW_CALL = "slow-call"
     WARM_UP = "warm-up"
@@ -128,6 +129,7 @@ class Code(enum.Enum):
 LEADING = frozenset(
     {Code.FIRST_CALL_ONLY, Code.GROWING, Code.PERIODIC, Code.COUNTER_RESET, Code.LOST}
     | {Code.INTERRUPTED, Code.STOPPED_EARLY, Code.TUPLE_AXIS, Code.NOT_A_MARKER, Code.NOT_SHARED}
+    | {Code.NOT_CALLED}
 )
 #: These are about all variants of a point together.
 OF_ALL_VARIANTS = frozenset(

@@ -37,8 +37,8 @@ def of(statements: Statements, variables: Mapping[str, Any]) -> Iterator[Note]:
         if isinstance(node := statement.value, ast.Lambda):
             call = units.clip(ast.unparse(node.body), 60)
             text = f"The lambda is never called, so its work is not timed. Write just {call}."
-            yield Note(Code.GENERATOR, text)
+            yield Note(Code.NOT_CALLED, text)
         elif _is_function(node, variables, is_last=statement is statements[-1]):
             name = ast.unparse(node)
             text = f"{name} is never called, so its work is not timed. Add brackets: {name}(...)."
-            yield Note(Code.GENERATOR, text)
+            yield Note(Code.NOT_CALLED, text)

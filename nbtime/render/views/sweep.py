@@ -32,7 +32,7 @@ def _figures(cell: SweepCell, ratio: Ratio | None, pays_after: str | None) -> Re
     values |= ratio_record(ratio) if ratio else {"ratio": ""}
     peak = TIMING["total_peak_bytes"].text(cell.total_peak_bytes)
     values |= {
-        "total_peak_bytes": peak + (" (not compiled)" if cell.logged_uncompiled else ""),
+        "total_peak_bytes": peak + (" (uncompiled)" if cell.logged_uncompiled else ""),
         "peak_bytes": cell.peak_bytes,
         "interval": interval_text(values["ratio_low"], values["ratio_high"]),
         "error": cell.error,
