@@ -32,13 +32,13 @@ def test_the_planted_tree_catches_slow_backward_switches(monkeypatch):
 
 def test_a_traced_runs_wall_time_includes_pauses_and_bookkeeping(monkeypatch):
     model, x = nn.Sequential(Layer(2, 3)), torch.ones(2)
-    pause, read = Session.pause, rows.read
+    pause, read = Session.pause, rows.CounterSnapshot
 
     def wall_time():
         return trees.traced_seconds(lambda: model(x).sum().backward(), calls=4) / 4
 
     assert wall_time() == approx(5 * MS, rel=1e-4)
-    monkeypatch.setattr(rows, "read", lambda nodes: cost(7) or read(nodes))
+    monkeypatch.setattr(rows, "CounterSnapshot", lambda nodes: cost(7) or read(nodes))
     assert wall_time() == approx(12 * MS, rel=1e-4)
 
     @contextlib.contextmanager

@@ -234,7 +234,7 @@ class Decoration:
             for node, each in zip(nodes, waited, strict=True)
             if node.waiting.calls
         }
-        reading = rows.read(nodes).reading()
+        reading = rows.CounterSnapshot(nodes).reading()
         table = rows.build(nodes, reading, samples, bool(tracer.device_timers), waits=waits)
         root_calls = nodes[0].counters[FIRST].calls + nodes[0].counters[LATER].calls
         runs = root_calls or entries

@@ -49,7 +49,12 @@ BUFFERS = _module_attribute("_buffers", *_ALL_MEASURING).attribute
 #: When these, a module's own, and the global ones are all empty, PLAIN_CALL only calls `forward`.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _own_hooks = [_module_attribute(name) for name in HOOKS]
-_global_hooks = [Name(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
+_global_hooks = [
+    Name("torch.nn.modules.module:_global_forward_hooks"),
+    Name("torch.nn.modules.module:_global_forward_pre_hooks"),
+    Name("torch.nn.modules.module:_global_backward_hooks"),
+    Name("torch.nn.modules.module:_global_backward_pre_hooks"),
+]
 GLOBAL_HOOKS = tuple(name.get(None) for name in _global_hooks)
 _HOOKS_ARE_KNOWN = not any(name.is_missing for name in _own_hooks + _global_hooks)
 

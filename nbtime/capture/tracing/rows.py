@@ -1,7 +1,6 @@
 """Building the rows of a tree from its counters."""
 
 import itertools
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -34,17 +33,14 @@ class CounterSnapshot:
 
     def __init__(self, nodes: Iterable[TreeNode]) -> None:
         counters = [counter for node in nodes for counter in node.counters]
-        self.total_s = sum(counter.seconds for counter in counters)
-        self._numbers = array("d", itertools.chain.from_iterable(map(_counters_of, counters)))
+        numbers = itertools.chain.from_iterable(map(_counters_of, counters))
+        self._numbers = numpy.fromiter(numbers, float, 4 * len(counters)).reshape(-1, 4).T
+        self.total_s = float(numpy.maximum(self._numbers[2] + self._numbers[3], 0).sum())
 
     def reading(self) -> Reading:
-        calls, uncounted, host, lag = numpy.array(self._numbers).reshape(-1, 4).T
+        calls, uncounted, host, lag = self._numbers
         columns = [calls - uncounted, numpy.maximum(host + lag, 0), host]
         return numpy.stack(columns, axis=1).reshape(-1, 4, 3)
-
-
-def read(nodes: Iterable[TreeNode]) -> CounterSnapshot:
-    return CounterSnapshot(nodes)
 
 
 def _whole(number: float) -> int | float:

@@ -110,7 +110,7 @@ class TracedSampler(_RunSampler):
         nodes = list(self._tracer.roots.nodes())
         enclosed = {node: node.inclusive.seconds for node in nodes if node.inclusive.host_s}
         waits = {node: node.waiting.seconds for node in nodes if node.waiting.calls}
-        return Run(nodes, rows.read(nodes), enclosed, self._tracer.steps.steps(), waits)
+        return Run(nodes, rows.CounterSnapshot(nodes), enclosed, self._tracer.steps.steps(), waits)
 
     def sample(self) -> None:
         with self._tracer.patched() if self.number > 1 else contextlib.nullcontext():
