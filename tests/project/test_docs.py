@@ -8,10 +8,31 @@ from tests import samples
 from tests.project.doc_examples import ROOT, examples
 from tests.shell import Notebook
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def _name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def _prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def _links(page):
+    """The file and the anchor of each link within the repository."""
+    for target in re.findall(r"\]\(([^):]+)\)", _prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path if path else page).resolve(), anchor
+
+
+def _anchors(page):
+    """The page's headings, as GitHub spells them in a link."""
+    headings = re.findall(r"^#+ (.+)", _prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=_name)
 def test_each_example_runs_as_a_cell(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with Notebook(start="") as notebook:
@@ -20,11 +41,17 @@ def test_each_example_runs_as_a_cell(page, tmp_path, monkeypatch):
             assert run.error is None, example + run.printed
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", prose):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+@pytest.mark.parametrize("page", PAGES, ids=_name)
+def test_links_lead_somewhere(page):
+    for target, anchor in _links(page):
+        assert target.exists()
+        assert not anchor or anchor in _anchors(target), target
+
+
+def test_every_page_and_picture_is_linked_to():
+    linked = {target for page in PAGES for target, _ in _links(page) if target != page.resolve()}
+    files = {path.resolve() for path in [*PAGES[1:], *(ROOT / "docs").rglob("*.png")]}
+    assert files - linked == set()
 
 
 def test_the_reference_has_every_public_name_and_option():

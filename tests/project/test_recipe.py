@@ -1,4 +1,4 @@
-"""The guide's test against a saved baseline, run by pytest as its reader would run it."""
+"""The manual's test against a saved baseline, run by pytest as its reader would run it."""
 
 import sys
 
@@ -10,7 +10,7 @@ from tests.zoo import cost
 
 
 def test_the_recipe_records_passes_and_fails(clock, tmp_path, monkeypatch, capsys, request):
-    (recipe,) = [code for code in examples(ROOT / "docs" / "guide.md") if "def test_" in code]
+    (recipe,) = examples(ROOT / "docs" / "how-to" / "test-speed.md")
     (tmp_path / "test_speed.py").write_text(recipe)
     (tmp_path / "pytest.ini").touch()
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")

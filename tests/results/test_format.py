@@ -1,4 +1,4 @@
-"""Files that a release wrote open whole, and docs/format.md describes all that is written."""
+"""Files that a release wrote open whole, and the format page describes all that is written."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def keys_in(value):
 
 
 def test_the_format_page_defines_every_key_that_is_written(clock, tmp_path):
-    page = (ROOT / "docs" / "format.md").read_text("utf-8")
+    page = (ROOT / "docs" / "internals" / "format.md").read_text("utf-8")
     first_cells = " ".join(re.findall(r"^\| (`[^|]+) \|", page, re.MULTILINE))
     written = keys_in([saved_again(path, tmp_path) for path in FILES])
     use = {"model": None, "module": None, "phase": "forward", "idle_s": 1.0}
