@@ -1,4 +1,4 @@
-"""The stored format: results to JSON and back. docs/format.md describes it."""
+"""The stored format: results to JSON and back. docs/internals/format.md describes it."""
 
 import dataclasses
 import functools

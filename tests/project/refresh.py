@@ -14,7 +14,7 @@ from tests.browser.lab import Lab
 ROOT = Path(__file__).parents[2]
 #: Each picture's cell, by a piece of its code, and the part of the output to take.
 PICTURES = {
-    "card": ("%optime --flops", ".nbtime", 560),
+    "card": ("%optime a @ a", ".nbtime", 620),
     "sweep": ("-v attention", ".nbtime-panel", 860),
     "tree": ("-v step", ".nbtime", 1000),
     "loop": ("-v slow", ".nbtime", 1030),

@@ -175,7 +175,8 @@ def _time_answer(sweep: Sweep, where: Point) -> str:
         units.seconds(seconds) + (f" at {grid.describe({x: cell.point[x]})}" if x else "")
         for seconds, cell in timed[:1] + timed[1:][-1:]
     ]
-    subject = "A call" if cells[0].variant == "main" else cells[0].variant
+    is_named = cells[0].variant not in ("main", "variant 1")
+    subject = cells[0].variant if sweep.variants[1:] or is_named else "A call"
     return f"{subject} takes {', and '.join(ends)}."
 
 

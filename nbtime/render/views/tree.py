@@ -232,7 +232,8 @@ def tree_view(
     """
     lines = _LineWriter(tree, fitted)
     height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
-    models = [f"{r.model} ({r.type})" for r in tree.rows if r.kind == "module" and r.parent is None]
+    roots = [row for row in tree.rows if row.kind == "module" and row.parent is None]
+    models = [r.name if r.name == r.type else f"{r.name} ({r.type})" for r in roots]
     facts = blocks.conditions(tree)
     if tree.accumulated:
         facts += _accumulated_facts(tree)
