@@ -12,6 +12,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do i
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+# Text wraps at the terminal's width, which must change no result.
+os.environ["COLUMNS"] = "1000"
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

@@ -18,9 +18,9 @@ PICTURES = {
     "sweep": ("-v attention", ".nbtime-panel", 860),
     "tree": ("-v step", ".nbtime", 1000),
     "loop": ("-v slow", ".nbtime", 1030),
-    "lines": ("%optime --lines", ".nbtime > div:last-child", 1060),
-    "timeline": ("%optime --timeline", ".nbtime > div:last-child", 1090),
-    "memory": ("--ops --memory", ".nbtime > div:last-child", 1000),
+    "lines": ("%optime --lines", ".nbtime > div:last-of-type", 1060),
+    "timeline": ("%optime --timeline", ".nbtime > div:last-of-type", 1090),
+    "memory": ("--ops --memory", ".nbtime > div:last-of-type", 1000),
 }
 
 

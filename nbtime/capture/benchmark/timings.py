@@ -111,7 +111,7 @@ def _periodic_step(variant: VariantRun, samples: list[float], options: Options) 
     if variant.work and not variant.is_sustained and (period := variant.work.period()):
         yield Note(
             Code.PERIODIC,
-            f"A training step runs only once in about {period} calls, so the median misses that "
+            f"Part of the work runs only once in about {period} calls, so the median misses that "
             f"cost: the mean is {units.seconds(fmean(samples))}. To include it in every sample, "
             f"use {options.typed('number', period)}.",
         )

@@ -224,7 +224,7 @@ class _TreeBuilder:
         if self._variant.work and (period := self._variant.work.period()):
             yield Note(
                 Code.PERIODIC,
-                f"A training step runs only once in about {period} runs, so its time is averaged "
+                f"Part of the work runs only once in about {period} runs, so its time is averaged "
                 f"over them. To see one whole cycle, put the code in a loop of {period}.",
             )
         if not tree.traced_samples:

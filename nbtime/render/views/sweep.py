@@ -19,6 +19,8 @@ from nbtime.stats.verdicts import Ratio
 
 #: A prediction is rough if the smaller sizes miss the peak of the largest by this share.
 ROUGH_FIT = 0.01
+#: An exponent nearer to 0 than this is said in words.
+FLAT = 0.05
 MAX_FINDINGS = 12
 
 
@@ -89,6 +91,8 @@ def _finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> FindingTe
     end = f" ({grid.describe(finding.where)})." if with_place and finding.where else "."
     if finding.kind == "slope":
         power = exponent_text(finding.value)
+        if abs(finding.value) < FLAT:
+            return FindingText(f"{name} does not grow from {sweep.x}={low} to {high}{end}")
         return FindingText(f"{name} grows as {sweep.x}", power, f" from {low} to {high}{end}")
     if finding.kind == "cliff":
         text = f"{name} jumps {units.ratio(finding.value)} between {sweep.x}={low} and {high}"

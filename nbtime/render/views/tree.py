@@ -233,7 +233,7 @@ def tree_view(
     lines = _LineWriter(tree, fitted)
     height = max((TEXT_HEIGHT if as_text else SCREEN_HEIGHT) // among, 12)
     roots = [row for row in tree.rows if row.kind == "module" and row.parent is None]
-    models = [r.name if r.name == r.type else f"{r.name} ({r.type})" for r in roots]
+    models = [r.name if r.type in (None, r.name) else f"{r.name} ({r.type})" for r in roots]
     facts = blocks.conditions(tree)
     if tree.accumulated:
         facts += _accumulated_facts(tree)
