@@ -194,7 +194,8 @@ def briefly_decorated(ms):
 )
 def test_too_few_runs_do_not_pass_as_no_slowdown(measure, margin):
     comparison = nbtime.compare(measure(5), measure(50), margin)
-    with pytest.raises(nbtime.UsageError, match="Cannot tell.*spread"):
+    advice = "call the decorated model" if measure is briefly_decorated else "measure with -r 8"
+    with pytest.raises(nbtime.UsageError, match=f"Cannot tell.*a change from noise.*: {advice}"):
         assert not comparison.slower
 
 
@@ -235,7 +236,7 @@ def test_other_conditions_do_not_pass_as_no_slowdown(name, value):
 def test_another_torch_and_a_noisy_excess_are_warned_of():
     with pytest.warns(UserWarning, match="torch version"):
         assert not nbtime.compare(timing(1, torch="2.6"), timing(1, torch="2.7"), 0.1).slower
-    with pytest.warns(UserWarning, match="too noisy to call slower: main 1.20×"):
+    with pytest.warns(UserWarning, match="over 10% longer, but that may be noise: main 1.20×"):
         assert not nbtime.compare(timing(10, 0.3), timing(12, 0.3), 0.1).slower
 
 

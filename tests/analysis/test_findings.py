@@ -62,7 +62,7 @@ def test_records_with_a_further_axis_go_round():
 @pytest.mark.parametrize(
     "rows, cause",
     [
-        ([], "at least one"),
+        ([], "no rows with data"),
         ([{"n": 1, "variant": "a"}], "no 'median_s'"),
         (line("a", lambda n: "slow"), "not a number"),
         (line("a", lambda n: -n), "not a number"),

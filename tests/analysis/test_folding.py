@@ -55,6 +55,7 @@ def test_time_adds_up_in_every_view():
     assert sum(member.time for member in listing.children) == approx(group.time)
 
 
-def test_the_headline_says_when_the_ranking_is_within_noise():
+def test_the_headline_says_when_the_ranking_is_within_noise(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     assert "about the same as" in repr(stack([5, 5])).splitlines()[0]
     assert "about the same as" not in repr(stack([5, 9])).splitlines()[0]

@@ -44,7 +44,8 @@ def test_a_kernel_goes_to_the_line_that_launches_it_and_not_the_one_that_waits(x
     table = lines(run)
     assert costly(table, "self_s") == {"y = x @ x": 5, "y = y @ x @ x": 10, "cost(2)": 2}
     assert (table.total_s, table.unobserved_s) == approx([17 * MS] * 2, rel=1e-4)
-    assert table.notes == [] and "17.0 ms charged on the device" in repr(table)
+    shown = " ".join(repr(table).split())
+    assert table.notes == [] and "17.0 ms per run" in shown and "lines timed on the device" in shown
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -166,8 +166,10 @@ def test_the_time_between_a_decorated_models_calls_is_the_devices(x):
 
 def test_a_launch_bound_model_earns_a_note(x, timeline):
     model, timeline.launch_ms = layers(), 8
-    assert "Launch-bound" in nbtime.profile(lambda: model(x)).notes[0]
-    assert "launch-bound" in nbtime.measure(lambda: model(x)).notes[0]
+    note = nbtime.profile(lambda: model(x)).notes[0]
+    assert "The CPU took 16.0 ms to launch" in note and "mostly measure the CPU" in note
+    note = nbtime.measure(lambda: model(x)).notes[0]
+    assert "The CPU was busy for nearly the whole call, launching kernels" in note
 
 
 def test_a_device_without_events_is_waited_for_at_each_module(x, monkeypatch):
@@ -175,7 +177,7 @@ def test_a_device_without_events_is_waited_for_at_each_module(x, monkeypatch):
     model = layers()
     tree = nbtime.profile(lambda: model(x), backward=True)
     assert device_and_host(tree, "1") == [(5, 10, None)]
-    assert "waited at each module" in tree.notes[0]
+    assert "had to synchronize at each module" in tree.notes[0]
     assert nbtime.measure(lambda: model(x)).device_time is None
     nbtime.decorate(model)(x)
     assert "launch times" in nbtime.tree(model).notes[0]

@@ -74,7 +74,8 @@ def test_idle_time_in_backward(gpu):
     tree = tree_of(layer(lambda: cost(1), lambda: (cost(5), gpu.kernel(2))), backward=True)
     assert column(tree, "idle_s") == {"model": 6, "model.0": 6}
     assert column(tree, "backward_idle_s") == {"model": 5, "model.0": 5}
-    assert causes(tree) == {"launch": 6} and "The device waits for launches" in repr(tree)
+    assert causes(tree) == {"launch": 6}
+    assert "The device waits for the CPU to launch kernels" in repr(tree)
 
 
 def test_overlapping_streams_are_counted_once(gpu):

@@ -46,7 +46,8 @@ def test_the_device_has_a_track_that_lags_the_host(measure, x):
         "    model.0 1+5",
         "    model.1 6+5",
     ]
-    assert "11.0 ms" in repr(timeline) and "stood idle" in repr(timeline)
+    shown = " ".join(repr(timeline).split())
+    assert "11.0 ms" in shown and "includes any time that the device was idle" in shown
 
 
 def test_backward_on_the_autograd_thread(x):

@@ -116,7 +116,9 @@ def test_a_first_call_is_announced_out_of_sight_and_the_result_comes_last(kernel
     (result,) = on_screen(drawn)
     assert "one sample" in result
     assert on_screen(kernel.run("%optime --once print('mine')"))[:2] == ["", "mine"]
-    assert [kind for kind, _ in kernel.run("%optime --once 1", cell_id=None)] == ["display_data"]
+    unannounced = kernel.run("%optime --once 1", cell_id=None)
+    assert [kind for kind, _ in unannounced] == ["display_data", "execute_result"]
+    assert unannounced[1][1]["data"] == {"text/plain": "1"}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="a signal does not end a sleep there")

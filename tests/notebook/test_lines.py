@@ -29,7 +29,7 @@ def test_cells_are_named_and_numbered_as_in_the_editor(notebook, magic):
         "return self.layer(x)": ("In[2]", 8, "forward"),
     }
     assert set(by_code(run.value.lines, "calls").values()) == {1}
-    assert "Costliest line: In[3]:3, 56% in self time." in run.text
+    assert "Costliest line: In[3]:3, 56% of the time." in run.text
 
 
 @pytest.mark.parametrize("magic", ["optime", "modeltree"])

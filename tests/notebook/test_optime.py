@@ -11,8 +11,8 @@ from tests.zoo import MS, assert_identical, rows
 def test_the_card(notebook):
     run = notebook.run("a = torch.ones(2, 3)\n%optime cost(2); a.T")
     (output,) = run.outputs
-    assert output["text/plain"].startswith("2.00 ms · median")
-    assert "a 2×3 float32 → 3×2 float32" in output["text/html"]
+    assert output["text/plain"].startswith("2.00 ms per call\nmedian of ")
+    assert "a: 2×3 float32 → 3×2 float32" in output["text/html"]
 
 
 @pytest.mark.parametrize("magic", OPTIONS)

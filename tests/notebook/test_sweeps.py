@@ -72,8 +72,9 @@ def test_progress_shows_first_and_gives_way_to_one_plot(notebook):
     history = notebook.shell.history
     assert history[0]["text/plain"] == "0 of 3 points"
     assert "left" in history[1]["text/plain"] and "<img" in history[1]["text/html"]
+    assert "nbtime-progress" in history[1]["text/html"]
     (output,) = run.outputs
-    assert output["text/html"].count("<img") == 1 and "points, about" not in output["text/html"]
+    assert output["text/html"].count("<img") == 1 and "nbtime-progress" not in output["text/html"]
     assert base64.b64decode(output["image/png"]).startswith(b"\x89PNG")
 
 
@@ -86,7 +87,8 @@ def test_time_left(clock):
 
 def test_controls_change_the_view_and_its_plain_output(notebook, tmp_path):
     run = notebook.run(
-        "%%optime n=8..32 how=['x', 'yy'] -r6\n# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
+        "%%optime n=8..32 how=['x', 'yy'] -r6\n"
+        "# optime: a\ncost(n)\n# optime: b\ncost(len(how) * 9)"
     )
     controls = Controls(run)
     pictures, plain = {controls.picture}, next(iter(notebook.shell.outputs.values()))

@@ -15,6 +15,7 @@ from nbtime.analysis.diagnosis import diagnose
 from nbtime.capture.core import session
 from nbtime.notes import Code, Note
 from nbtime.render import html
+from nbtime.render.pictures import Drawn
 from nbtime.render.views import blocks, kinds
 from nbtime.results.tree import ModuleTree
 from tests import samples, zoo
@@ -41,11 +42,12 @@ def views(view):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in samples.KINDS if "Sweep" not in kind])
-def test_the_answer_comes_first_in_one_sentence(results, kind):
+def test_the_answer_comes_first_in_one_sentence(results, kind, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
     view = kinds.view(results[kind])
     assert all(part.headline and ". " not in part.headline for part in views(view))
     assert repr(results[kind]).splitlines()[0] == view.headline
-    page = html.render_view(view, lambda _: b"")
+    page = html.render_view(view, lambda _: Drawn(""))
     assert page.split("</style>")[1].lstrip().startswith('<div class="nbtime-headline"')
     assert not re.search(r'<th(?! title="\w)\b', page)
 
@@ -61,6 +63,7 @@ def test_text_fits_the_terminal(results, kind, columns, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
 def test_text_prints_in_any_encoding(results, encoding, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")  # Room for the bars beside these long names.
     stream = io.TextIOWrapper(io.BytesIO(), encoding)
     monkeypatch.setattr(sys, "stdout", stream)
     print(*results.values(), flush=True)
@@ -132,7 +135,7 @@ def test_a_comparison_folds_unchanged_rows_and_honours_depth_and_memory():
     before = nbtime.profile(lambda: model(X), repeat=5, memory=True)
     inner[0].forward_ms = 5
     shown = repr(nbtime.profile(lambda: model(X), repeat=5, vs=before, depth=1, memory=True))
-    assert "model.block changed most, by −45.0 ms" in shown
+    assert "model.block changed most, by −45.0 ms" in " ".join(shown.split())
     assert "with no clear change" in shown
     assert not re.search(r"model\.steady|block\.0", shown.split("Memory")[0])
     assert "Memory peaks at" in shown and "In the earlier result" in shown

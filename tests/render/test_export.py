@@ -156,7 +156,7 @@ def test_reports(results, tmp_path):
         == page.count("<summary>Environment")
         == len(results)
     )
-    assert "A &lt;title&gt;" in page and "overtakes" in page
+    assert "A &lt;title&gt;" in page and "becomes faster than other between n=1 and 4" in page
     texts = [sheet.extract_text() for sheet in pypdf.PdfReader(tmp_path / "r.pdf").pages]
     assert len(texts) >= 7 and all(NAME in text for text in texts)
     for bad, path, cause in [

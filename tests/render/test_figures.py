@@ -171,22 +171,24 @@ def test_a_comparison_of_large_sweeps_has_every_slice():
 def test_a_screen_draws_only_what_differs_between_slices_and_leaves_nothing_behind():
     result, chosen = sweep(), Selection({"k": 2}, at=4)
     shown = screen.Screen(result)
-    first = shown.png(Selection({"k": 1}))
+    first = shown.drawing(Selection({"k": 1})).png
     with legibility.recording() as drawn:
-        second = shown.png(chosen)
-    assert sorted(one.text for one in drawn) == ["1.00", "2.00", "k=2", "time ~ n", "time ~ n"]
+        second = shown.drawing(chosen).png
+    assert sorted(one.text for one in drawn) == ["1.00", "2.00", "time ~ n", "time ~ n"]
     assert second == screen.png(result, chosen) != first
-    assert second != shown.png(Selection({"k": 2}, at=8))
-    assert Image.open(io.BytesIO(second)).width == 952
+    # The page marks the chosen size, so one picture serves them all.
+    other = shown.drawing(Selection({"k": 2}, at=8))
+    assert other.png == second and other.marks["4"] != other.marks["8"]
+    assert Image.open(io.BytesIO(second)).width == 1120
 
 
 def test_a_screen_notices_new_cells():
     result, chosen = sweep(), Selection({"k": 3})
     whole, last = screen.png(result, chosen), result.cells.pop()
     shown = screen.Screen(result)
-    assert shown.png(chosen) != whole
+    assert shown.drawing(chosen).png != whole
     result.cells.append(last)
-    assert shown.png(chosen) == whole
+    assert shown.drawing(chosen).png == whole
 
 
 def test_a_screen_with_too_many_slices_says_what_it_leaves_out(monkeypatch):
@@ -219,10 +221,10 @@ def test_a_failed_tree_takes_no_types_colour():
 
 def test_a_flat_time_is_no_growth():
     trees = tables.tree_sweep()
-    assert legibility.holds(legibility.texts(trees.plot()), "steepest")
+    assert legibility.holds(legibility.texts(trees.plot()), "grows fastest")
     for cell in trees.cells:
         cell.tree = tables.tree(1, ms=cell.point["n"] ** 0.02)
-    assert not legibility.holds(legibility.texts(trees.plot()), "steepest")
+    assert not legibility.holds(legibility.texts(trees.plot()), "grows fastest")
 
 
 def test_the_legend_names_an_icicles_grey_box():

@@ -52,7 +52,8 @@ def table():
     )
 
 
-def test_the_text_form(table):
+def test_the_text_form(table, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     assert repr(table).splitlines() == [
         "Costliest line: net.py:19 in Net.forward, 80% of the time, most of it backward, "
         "over 3 calls.",

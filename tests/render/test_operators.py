@@ -111,7 +111,8 @@ def test_a_part_names_its_own_call():
         assert "and 3 more; .operators.to_dataframe() has them all" in output
 
 
-def test_kernels_go_by_their_functions_and_unfold_into_their_template_arguments(tmp_path):
+def test_kernels_go_by_their_functions_and_unfold_into_their_template_arguments(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     names = [
         ELEMENTWISE.format(f)
         for f in ("Add<float>", "(anonymous namespace)::Gelu(int)::{lambda()#2}")

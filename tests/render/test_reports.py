@@ -6,6 +6,8 @@ import nbtime
 from nbtime.render.export.pdf import pdf_writer
 from tests import tables
 
+SLICE_FOLD = r"<details data-labels=[^>]*><summary[^>]*>(heads=\d)</summary>"
+
 
 def pdf_pages(results, path):
     nbtime.report(results, path)
@@ -15,7 +17,9 @@ def pdf_pages(results, path):
 def test_each_slice_of_a_tree_sweep_has_its_own_plot_and_trees(tmp_path):
     texts = [page.extract_text() for page in pdf_pages(tables.tree_sweep(), tmp_path / "r.pdf")]
     nbtime.report(tables.tree_sweep(), tmp_path / "r.html")
-    parts = (tmp_path / "r.html").read_text("utf-8").split("<h3>")[1:]
+    page = (tmp_path / "r.html").read_text("utf-8")
+    parts = re.split(SLICE_FOLD, page)[2::2]
+    assert re.findall(SLICE_FOLD, page) == ["heads=4", "heads=8"]
     assert [part.count("<img") for part in parts] == [1, 1]
     for shown in (texts, parts):
         assert [set(re.findall(r"(?:heads=|net)(\d)", one)) for one in shown] == [{"4"}, {"8"}]
@@ -27,7 +31,7 @@ def test_a_page_names_every_slice_and_those_not_measured(tmp_path):
     sweep.notes.append("Said once.")
     sweep.save(tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text("utf-8")
-    assert re.findall("<h3>(.*)</h3>", page) == ["heads=1", "heads=2", "heads=3"]
+    assert re.findall(SLICE_FOLD, page) == ["heads=1", "heads=2", "heads=3"]
     assert (page.count("Not measured: (heads=5)."), page.count("Said once.")) == (1, 1)
 
 

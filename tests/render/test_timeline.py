@@ -64,7 +64,8 @@ def test_a_file_with_a_negative_duration_is_refused(tmp_path):
         nbtime.load(path)
 
 
-def test_the_text_form():
+def test_the_text_form(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     timeline = timelines.step()
     del timeline.rows[1]
     assert repr(timeline).splitlines()[:7] == [
