@@ -92,7 +92,7 @@ class _TreeLayout:
         return round(max(characters, 1.12 * len(column.heading)) * CHARACTER_EM + gap, 1)
 
     def _slots(self, with_tooltips: bool) -> str:
-        """A format string for a row. An empty `<b>` marks where the folded columns start."""
+        """A format string for a row. An empty `<u>` marks where the folded columns start."""
         slots = []
         for column, width in zip(self._tree.columns, self._ems, strict=True):
             style = f"width:{width}em"
@@ -105,7 +105,7 @@ class _TreeLayout:
                 style = "display:inline-block;width:7em;margin-left:1em;text-align:left"
                 slots[-1] += f'<i style="{style}">{{bar}}</i>'
         if self._tree.folded_columns:
-            slots.insert(-self._tree.folded_columns, "<b></b>")
+            slots.insert(-self._tree.folded_columns, "<u></u>")
         return "".join(slots)
 
     def _row(self, layout: str, texts: Sequence[str], bar: str = "") -> Markup:

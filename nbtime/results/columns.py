@@ -267,8 +267,8 @@ OPERATOR = ColumnSet(
     Column("bound", "bound", "words", "Whether compute, memory or overhead limits its speed.",
            view=7, view_title="limited by"),
     Column("efficiency", "of peak", "share",
-           "Its speed as a share of this machine's measured peak for this dtype. "
-           "Another dtype may be faster even at 100%.", view=8),
+           "Its speed as a share of this machine's measured peak for this dtype; "
+           "another dtype may be faster even at 100%.", view=8),
     _shown("at", "at", "words", "The point and variant of the sweep.", view=1),
     _shown("share", "share", "share", "Its share of the profiled time.", view=3),
     _shown("operands", "operands", "words", "Its arguments' shapes, and any unusual strides."),
@@ -342,7 +342,7 @@ CHANGE = ColumnSet(
     Column("after_s", "after", "time", "Its time in the later result.", view=5),
     Column("ratio", "ratio", "ratio", "Its time after, divided by its time before."),
     Column("verdict", "verdict", "words",
-           "How it compares with before. Unclear means that noise could explain the change.",
+           "How it compares with before; unclear means that noise could explain the change.",
            view=7),
     Column("self_change_s", "self change", "change",
            "The change in its time, not counting its submodules.", when="trees", view=8),

@@ -13,7 +13,6 @@ from nbtime.results.base import Result
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
-MAX_UNMEASURED = 12
 _KIND_NAMES = {
     "ModuleTree": "Module tree",
     "TreeSweep": "Module trees",
@@ -66,7 +65,7 @@ def section(
         if len(places) == 1 or any(grid.within(cell.point, where) for cell in result.cells):
             here = dataclasses.replace(selection, where=where)
             part = on_show(result, here)
-            view = kinds.view(part, here, for_pdf)
+            view = kinds.view(part, here, as_text=True)
             if len(places) > 1:
                 view.notes = [note for note in view.notes if note not in part.notes]
             view.facts = [fact for fact in view.facts if fact != grid.describe(where)]
@@ -76,7 +75,7 @@ def section(
     if len(places) > 1:
         made.notes = list(result.notes)
     if unmeasured:
-        made.notes.append(f"Not measured: {units.listing(unmeasured, MAX_UNMEASURED)}.")
+        made.notes.append(f"Not measured: {units.listing(unmeasured, all_slices.MAX_UNMEASURED)}.")
     return made
 
 

@@ -14,6 +14,7 @@ from nbtime.results.tree_sweep import TreeSweep
 MAX_PLOTS = 36
 #: A sweep with more points, or more trees, holds the details of one size for each slice.
 MAX_POINTS, MAX_TREES = 100, 12
+MAX_UNMEASURED = 12
 
 
 def in_order(values: list[Value]) -> list[Value]:
@@ -89,9 +90,13 @@ def view(result: Result, selection: Selection | None = None) -> View:
         if number >= MAX_PLOTS and where != selection.where:
             shown.blocks = [block for block in shown.blocks if not isinstance(block, Picture)]
         options.append(Option(list(map(units.label, where.values())), grid.describe(where), shown))
+    missing = [f"({grid.describe(p)})" for p in grid.slices(result) if p not in places]
+    notes = [f"Not measured: {units.listing(missing, MAX_UNMEASURED)}."] if missing else []
+    notes = [*options[0].view.notes, *notes]
     if len(options) == 1:
-        return options[0].view
+        return dataclasses.replace(options[0].view, notes=notes)
     for option in options:
+        option.view.notes = []
         option.view.facts = [fact for fact in option.view.facts if fact != option.name]
     axes = [_axis(result, name) for name in selection.where]
-    return View("", [], [Choice(axes, options, places.index(selection.where))])
+    return View("", [], [Choice(axes, options, places.index(selection.where))], notes)
