@@ -65,7 +65,7 @@ def test_a_side_stream_is_waited_for(cuda, kernel):
 
     timing = nbtime.measure(work, device=cuda, number=1, repeat=5)
     assert all(idle) and side.query()
-    assert "current stream only" in " ".join(timing.notes)
+    assert "covers the current stream" in " ".join(timing.notes)
 
 
 def test_a_second_gpu_is_waited_for_and_named(cuda):

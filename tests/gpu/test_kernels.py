@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import nbtime
 from nbtime.capture.profilers.kineto import recording
 from nbtime.notes import Code
+from tests.capture.wording import flat
 from tests.zoo import MS, Calls, cost, named_rows
 
 
@@ -29,7 +30,7 @@ def test_busy_and_idle_by_module(cuda, kernel):
     assert (first["kernel_s"], second["kernel_s"], second["idle_s"]) == approx(
         (10, 5, 20), rel=0.05
     )
-    assert "The device waits for launches" in repr(tree)
+    assert "The device waits for the CPU to launch kernels" in flat(tree)
 
 
 def test_overlapping_streams_count_once(cuda, kernel):

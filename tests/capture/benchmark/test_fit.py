@@ -12,6 +12,7 @@ import nbtime
 from nbtime.options import Options
 from nbtime.stats import capacity
 from tests.capture.profilers.allocation_logs import log_of, mlp
+from tests.capture.wording import flat
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -47,7 +48,7 @@ def test_from_three_small_sizes_whose_peak_is_in_the_optimizer(forward, limit):
     assert 8 < max(ran) <= largest and len(set(totals)) == 1
     peaks = [log_of(lambda n=n: step(n)).total_peak_bytes for n in (largest, largest + 1)]
     assert peaks[0] <= limit < peaks[1] and finding.is_prediction
-    assert f"is {largest:,}: a prediction from n=2 to {max(ran)}." in repr(sweep)
+    assert f"is {largest:,}, predicted from n=2 to {max(ran)}." in flat(sweep)
 
 
 def test_the_meta_device_gives_the_same_answer():
@@ -60,7 +61,7 @@ def test_the_meta_device_gives_the_same_answer():
     [
         (30, [7], "fits in 30 B is 7."),
         (3, [0], "No n fits in 3 B"),
-        (4000, [1000], "is 1,000: a prediction"),
+        (4000, [1000], "is 1,000, predicted from n=2"),
     ],
 )
 def test_answers_among_below_and_beyond_the_sizes(limit, values, words, tmp_path):

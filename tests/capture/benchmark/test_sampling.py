@@ -10,6 +10,7 @@ from pytest import approx
 import nbtime
 from nbtime.capture.benchmark.sampling import blocks
 from nbtime.capture.core import devices
+from tests.capture.wording import flat
 from tests.zoo import MS, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -70,7 +71,7 @@ def test_number_and_repeat_fix_the_calls():
 def test_a_single_sample_has_no_spread():
     timing = nbtime.measure(lambda: cost(1), repeat=1)
     assert (timing.iqr, timing.stdev, timing.to_records()[0]["iqr_s"]) == (None, None, None)
-    assert "middle half" not in repr(timing)
+    assert "typical range" not in flat(timing)
 
 
 @pytest.mark.parametrize("options", [{"once": True}, {"max_call": 0.01}])
@@ -127,7 +128,7 @@ def test_threads_are_set_while_timing():
 def test_the_card_names_the_tensors_used_and_given():
     a, b = torch.ones(2, 3), torch.ones(3, 5)
     timing = nbtime.measure(lambda: cost(5) or a @ b, flops=60)
-    assert "a 2×3 float32, b 3×5 float32 → 2×5 float32" in repr(timing)
+    assert "a: 2×3 float32, b: 3×5 float32 → 2×5 float32" in repr(timing)
     record = timing.to_records()[0]
     assert (record["shape"], record["dtype"], record["device"]) == ("2×5", "float32", "cpu")
     assert record["flops_per_s"] == approx(12_000)

@@ -57,7 +57,7 @@ def test_a_wrapped_model_has_its_eager_rows_and_stays_as_it_was():
         "model.unused": ("no kernel", None),
         "outside modules": (None, None),
     }
-    assert "compiled 1 graph again" in said(tree, Code.COMPILED_AGAIN)
+    assert "compiled an instrumented copy of 1 graph," in said(tree, Code.COMPILED_AGAIN)
     assert tree.graph_breaks == [] and not said(tree, Code.COMPILED_ROW)
     assert compiler_state() == before and torch.equal(x.grad, gradient)
 
@@ -117,7 +117,7 @@ def test_blocks_that_share_a_graph_keep_their_own_rows():
         **block_at("model.other"),
     }
     assert [named_rows(tree)[f"model.{name}.first"]["calls"] for name in ("one", "other")] == [2, 1]
-    assert "compiled 1 graph again" in said(tree, Code.COMPILED_AGAIN)
+    assert "compiled an instrumented copy of 1 graph," in said(tree, Code.COMPILED_AGAIN)
 
 
 def test_a_compiled_step_with_dynamic_shapes_in_a_sweep():
@@ -256,7 +256,7 @@ def test_a_graph_that_ddp_splits_at_its_buckets():
     finally:
         torch.distributed.destroy_process_group()
     assert self_times(tree) == {"model.module.a.1": (1, 2), "model.module.b.1": (3, 4)}
-    assert "compiled 2 graphs again" in said(tree, Code.COMPILED_AGAIN)
+    assert "compiled an instrumented copy of 2 graphs," in said(tree, Code.COMPILED_AGAIN)
 
 
 def lose_a_name(patch):

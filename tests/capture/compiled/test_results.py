@@ -10,6 +10,7 @@ from nbtime.results.graph_breaks import GraphBreak
 from nbtime.results.sweep import Sweep, SweepCell
 from nbtime.results.timing import Timing
 from nbtime.results.tree import ModuleTree, Row
+from tests.capture.wording import flat
 from tests.zoo import MS, cost
 
 
@@ -64,7 +65,7 @@ def test_owners_and_breaks_are_shown_and_stored(tmp_path):
     COMPILED.save(tmp_path / "tree.json")
     loaded = nbtime.load(tmp_path / "tree.json")
     assert (loaded.rows, loaded.graph_breaks) == (COMPILED.rows, COMPILED.graph_breaks)
-    for words in ("fused, 10.0 ms shared", "2 shared kernels", "(a + b + c)", "In[2]:3"):
+    for words in ("fused, plus 10.0 ms shared", "2 shared kernels", "(a + b + c)", "In[2]:3"):
         assert words in repr(loaded)
 
 
@@ -82,18 +83,23 @@ def sweep(*points):
 @pytest.mark.parametrize(
     "eager, fast, brief, words",
     [
-        ((10, None), (6, 5.0), "1,200 calls", "adds 5.00 s once, and saves 4.00 ms a call"),
+        (
+            (10, None),
+            (6, 5.0),
+            "1,200 calls",
+            "adds 5.00 s once, and saves 4.00 ms per call",
+        ),
         ((10, 4.0), (6, 5.0), "250 calls", "adds 1.00 s once"),
         ((10, None), (12, 5.0), "never", "it is slower than eager"),
         ((10, None), (10, 5.0), "never", "it is no faster than eager"),
         ((10, None), ([6, 12] * 4, 5.0), "unclear", "is unclear"),
-        ((10, None), (6, 0.0), "unclear", "when that pays is unknown"),
+        ((10, None), (6, 0.0), "unclear", "the time that compiling took is unknown"),
     ],
 )
 def test_when_compiling_pays(eager, fast, brief, words):
     result = sweep((eager, fast))
     assert list(map(payoff.briefly, payoff.payoffs(result))) == [brief]
-    assert words in repr(result)
+    assert words in flat(result)
 
 
 def test_a_size_that_compiles_nothing_pays_for_the_code_that_it_runs():

@@ -1,5 +1,6 @@
 """What a gathered result holds and says, with ranks measured in turn on the fake clock."""
 
+import html
 import json
 import re
 
@@ -15,6 +16,7 @@ from nbtime.capture.tracing import collectives
 from nbtime.notes import Code
 from nbtime.results.timeline import Interval
 from tests import simulated_ranks, zoo
+from tests.capture.wording import flat
 from tests.notebook.controls import Controls
 from tests.simulated_ranks import gathered, jittered
 from tests.zoo import MS, Layer, cost
@@ -77,7 +79,7 @@ def test_the_summary_gives_each_modules_median_slowest_and_fastest_work():
 
 
 def test_the_headline_says_when_the_biggest_cost_is_waiting():
-    assert "model.2 (Exchange), 65% in self time, most of it in collectives" in repr(
+    assert "model.2 (Exchange), 65% of the time, most of it in collectives" in flat(
         tree(wait_ms=20)
     )
     assert "collectives" not in repr(tree(wait_ms=1))
@@ -231,14 +233,21 @@ def test_it_saves_loads_and_exports(tmp_path):
         assert "Rank 1 is a straggler" in (tmp_path / f"job.{suffix}").read_text("utf-8")
 
 
+def marked_rank(controls):
+    """The rank that the page's script marks on the plot."""
+    (at,) = re.findall(r'"at": ?"(\d+)"', html.unescape(controls.html))
+    assert re.search(rf'"marks": ?{{.*"{at}":', html.unescape(controls.html))
+    return at
+
+
 def test_the_slider_starts_at_the_straggler_and_shows_each_rank(notebook):
     notebook.names["job"] = gathered([tree(wait_ms=5), tree(slow_ms=5), tree(wait_ms=5)])
     controls = Controls(notebook.run("job"))
-    before = controls.picture
+    before = marked_rank(controls)
     assert controls["dist_rank"].value == 1 and "dist_rank=1: model" in controls.html
     controls["dist_rank"].value = 2
     assert "dist_rank=2: model" in controls.html and "Rank 1 is a straggler" in controls.html
-    assert controls.picture != before
+    assert (before, marked_rank(controls)) == ("1", "2")
 
 
 def test_what_cannot_be_gathered_is_refused_with_its_rank():

@@ -100,7 +100,7 @@ def test_short_of_memory_the_ceiling_is_unknown_until_there_is_more(machine, tmp
     scratch.HOST_MEMORY.write_text("MemAvailable:     100 kB\n")
     table = nbtime.operators(lambda: A @ A)
     assert (table.rows[0].bound, table.rows[0].efficiency) == (None, None)
-    assert "ceiling for matmul could not be measured" in table.notes[0]
+    assert "peak could not be measured for matmul" in table.notes[0]
     scratch.HOST_MEMORY.unlink()
     assert nbtime.operators(lambda: A @ A).rows[0].efficiency > 0
 

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import nbtime
 from nbtime.capture.profilers.lines import line_clock, line_places
 from nbtime.capture.tracing import backward
+from tests.capture.wording import flat
 from tests.line_tables import by_code, costly, helpers_are_a_library, topics  # noqa: F401
 from tests.zoo import MS, Layer, Spin, Training, assert_identical, cost
 
@@ -288,7 +289,7 @@ def test_the_observers_work_is_in_no_line_but_is_reported(monkeypatch):
     table = lines(lambda: Spin.apply(x, 2).sum().backward())
     assert (table.total_s, table.unobserved_s) == approx([2 * MS] * 2, rel=1e-3)
     assert table.observed_s == approx(102 * MS, rel=1e-3)
-    assert "2.00 ms charged · 102 ms observed, 2.00 ms unobserved" in repr(table)
+    assert "2.00 ms per run; profiling added 5000%" in flat(table)
 
 
 def test_lines_that_observing_slows_get_a_note_and_are_not_rescaled():

@@ -14,6 +14,7 @@ from nbtime.capture.profilers.memory import profiler
 from nbtime.capture.torch_private import private
 from nbtime.notes import Code
 from tests.capture.profilers.allocation_logs import log_of, mlp
+from tests.capture.wording import flat
 from tests.zoo import Calls, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -50,7 +51,7 @@ def test_the_total_peak_of_a_step_by_role(once):
     }
     assert log.total_peak_bytes == sum(log.roles.values())
     assert log.resident_bytes == 4 * weights + 8 + 6400
-    assert "Memory · peak 109 KiB, in " in repr(log)
+    assert "Memory peaks at 109 KiB in backward" in flat(log)
 
 
 def test_the_state_of_a_fresh_optimizer_is_shown():
@@ -144,9 +145,9 @@ def test_trainable_and_frozen_parameters():
     tree = nbtime.profile(lambda: model(x), memory=True, repeat=1)
     counts = {p: (r["trainable_parameters"], r["frozen_parameters"]) for p, r in rows(tree).items()}
     assert [counts[path] for path in ("", "0", "2")] == [(1024, 1024), (0, 1024), (1024, 0)]
-    assert "frozen" in repr(tree) and "frozen" not in repr(
-        nbtime.profile(lambda: model(x), repeat=1)
-    )
+    # The column is among the folded ones, which text leaves out.
+    plain = nbtime.profile(lambda: model(x), repeat=1)
+    assert ">frozen" in tree._repr_html_() and "frozen" not in plain._repr_html_()
 
 
 @reads_graphs
@@ -157,7 +158,7 @@ def test_a_list_of_losses_holds_their_graphs():
             losses.append(model(torch.ones(10, 16)).square().sum())
     holders = [record["holder"] for record in log.alive()]
     assert set(holders) == {f"{how}losses[{i}]" for how in ("", "the graph of ") for i in (0, 1)}
-    table = repr(log).split("Alive at the end:")[1].splitlines()
+    table = repr(log).split("Still alive at the end:")[1].splitlines()
     assert table[2].split()[:6] == ["the", "graph", "of", "losses[…]", "12.5", "KiB"]
     assert table[3].startswith("losses[…]")
 

@@ -79,7 +79,8 @@ def test_operators_unfold_beneath_their_module():
     }
     assert [rows(tree)[path]["flops"] for path in ("", "0", "1")] == [240, 240, None]
     assert "tanh_backward" in tree._repr_html_().split("By module type")[0]
-    assert "FLOP/s" in repr(tree).splitlines()[2]
+    titles = next(line for line in repr(tree).splitlines() if line.startswith("  module "))
+    assert "FLOP/s" in titles
 
 
 def test_inspection_comes_after_the_timing_unless_there_is_one_run(clock):

@@ -262,7 +262,7 @@ def test_each_cell_of_a_sweep_keeps_its_own():
         sweep = measure({"run": run}, axes={"n": [1, 3]}, timeline=True, repeat=1)
         assert [outline(c.result.timeline)[0] for c in sweep.cells] == ["run 0+2", "run 0+6"]
         assert sweep.timeline is sweep.cells[-1].result.timeline
-        assert "one traced run of 6.00 ms" in repr(sweep)
+        assert "One profiled run takes 6.00 ms" in repr(sweep)
 
 
 def test_it_is_absent_unless_asked_for_and_leaves_no_trace():
@@ -288,7 +288,7 @@ def test_code_with_no_module_says_so():
 def test_the_magics_draw_it_and_save_a_trace(notebook, magic, tmp_path):
     notebook.run("model, x = Branches(), torch.ones(2)")
     run = notebook.run(f"%{magic} -r1 --timeline --save {tmp_path}/a.trace.json model(x)")
-    assert "Timeline · one traced run of 11.0 ms" in run.text
+    assert "One profiled run takes 11.0 ms" in run.text and "Timeline · " in run.text
     assert 'class="nbtime-timeline"' in run.outputs[-1]["text/html"]
     assert (tmp_path / "a.trace.json").read_text().startswith('{"traceEvents":')
 

@@ -380,7 +380,7 @@ def test_a_late_write_that_nothing_foretells(size, clock):
     weight, due = model.weight.clone(), clock.now + 0.012
     timing = measure(lambda: clock.now > due and model.weight.data.zero_())
     if size == "large":
-        assert repr(timing).startswith("Note: Could not be restored: model.weight.")
+        assert repr(timing).splitlines()[1] == "Note: Could not be restored: model.weight."
     else:
         assert timing.notes == [] and torch.equal(model.weight, weight)
 

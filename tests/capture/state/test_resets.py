@@ -181,7 +181,7 @@ def test_lbfgs_makes_as_many_passes_as_its_next_step():
     result = nbtime.profile(lambda: optimizer.step(closure), repeat=3)
     optimizer.step(closure)
     assert result.to_records()[0]["calls"] == optimizer.state[model[0].weight]["func_evals"] > 2
-    assert "state put back between calls" in repr(result)
+    assert "state restored between calls" in repr(result)
 
 
 def test_a_small_one_time_cost_is_a_warm_up():

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import nbtime
 from nbtime.capture.state import snapshot
 from nbtime.capture.state.guard import StateGuard
 from nbtime.notes import LEADING, Code
+from nbtime.render.views import kinds
+from tests.capture.wording import flat
 from tests.zoo import MS, Calls, Layer, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -24,10 +27,15 @@ def medians(sweep):
 
 
 def lead(result):
-    """The note that leads, in the list, the text and the HTML."""
+    """The note that leads, in the list, and after the headline in the text and the HTML."""
     note = result.notes[0]
-    assert note.code in LEADING and repr(result).startswith(f"Note: {note}")
-    assert result._repr_html_().split("</style>")[1].lstrip().startswith('<div class="nbtime-note"')
+    headline = kinds.view(result).headline
+    assert note.code in LEADING and flat(result).startswith(f"{headline} Note: {note}")
+    body = result._repr_html_().split("</style>")[1]
+    assert re.findall(r'<div class="(nbtime-[\w-]+)', body)[:2] == [
+        "nbtime-headline",
+        "nbtime-note",
+    ]
     return note
 
 
@@ -100,7 +108,9 @@ def test_a_used_up_iterator_and_a_cached_function_lead():
     }.items():
         note = lead(nbtime.measure(work))
         assert (
-            note.code is Code.FIRST_CALL_ONLY and f"to change {name}." in note and "--once" in note
+            note.code is Code.FIRST_CALL_ONLY
+            and f"to change {name}." in note
+            and "once=True" in note
         )
 
 
@@ -147,7 +157,7 @@ def accumulating(period):
 def test_a_tree_spreads_a_periodic_step_over_the_runs(period, repeat):
     tree = nbtime.profile(accumulating(period), repeat=repeat)
     assert (rows(tree)["optimizer"]["total_s"], rows(tree)[""]["total_s"]) == (40 / period, 2)
-    assert f"once in about {period} runs" in lead(tree) and "within noise" not in repr(tree)
+    assert f"once in about {period} runs" in lead(tree) and "about the same as" not in flat(tree)
     assert tree.untraced_s in (approx((2 + 40 / period) * MS, rel=1e-3), approx(2 * MS, rel=1e-3))
 
 

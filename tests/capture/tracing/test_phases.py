@@ -132,7 +132,9 @@ def test_waiting_for_workers_is_data_and_earns_no_advice():
     tree = nbtime.profile(lambda: [model(x) for x in batches], once=True)
     assert named_rows(tree)["data"]["calls"] == 3
     assert totals(tree) == {"model": 3, "data": 12, "outside modules": 0}
-    assert "Waiting for data takes 80%." in repr(tree) and "num_workers" not in repr(tree)
+    assert "Waiting for data takes 80% of the time." in repr(tree) and "num_workers" not in repr(
+        tree
+    )
 
 
 def test_an_iterator_made_earlier_is_seen_too():

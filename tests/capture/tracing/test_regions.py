@@ -37,7 +37,7 @@ def test_outside_modules_it_is_a_top_level_row_without_the_modules_that_it_calls
     assert (row["kind"], row["model"], row["path"], row["calls"]) == ("region", "prepare", None, 1)
     assert (row["forward_s"], row["backward_s"], row["self_s"]) == (3, 4, 7)
     assert named_rows(tree)["model"]["total_s"] == 30 and tree.total_s == approx(37 * MS)
-    assert "prepare  region, spans 13.0 ms" in repr(tree)
+    assert "prepare  region, 13.0 ms from start to end" in repr(tree)
 
 
 def test_inside_a_module_it_is_a_child():
@@ -183,5 +183,5 @@ def test_a_region_in_a_dataset_leaves_data_as_the_headline():
     tree = nbtime.profile(lambda: [model(X) for _ in loader], repeat=2)
     assert (named_rows(tree)["data"]["total_s"], regions(tree)) == (1, {"decode": 7})
     shown = repr(tree)
-    assert "Waiting for data takes 80%, with the regions in it." in shown
-    assert "at most 8.00 ms (80%)" in shown and "DataLoader, spans 8.00 ms" in shown
+    assert "Waiting for data takes 80% of the time, with the regions in it." in shown
+    assert "at most 8.00 ms (80%)" in shown and "DataLoader, 8.00 ms from start to end" in shown

@@ -13,6 +13,7 @@ from nbtime.capture.tracing import backward
 from nbtime.capture.tracing.steps import step_log
 from nbtime.notes import Code
 from tests.capture.tracing.trees import in_ms
+from tests.capture.wording import flat
 from tests.zoo import MS, Branches, Layer, cost, named_rows
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -83,7 +84,7 @@ def test_generate_reads_as_tokens():
     tree = nbtime.profile(lambda: model.generate(X), repeat=1)
     assert in_ms(tree, "total") == [18, 13, 13, 13, 13, 13]
     shown = repr(tree)
-    assert "6 tokens · first token 18.0 ms · median 13.0 ms per token" in shown
+    assert "The median token takes 13.0 ms, and the first takes 18.0 ms.\n6 tokens" in shown
     assert "p95" not in shown
     assert "76.9 tokens/s" in shown
 
@@ -91,7 +92,8 @@ def test_generate_reads_as_tokens():
 def test_the_view_gives_the_first_step_apart_from_the_percentiles():
     model, costs = Layer(0), [500, *range(1, 101)]
     tree = nbtime.profile(lambda: [cost(ms) or model(X) for ms in costs], once=True)
-    assert "101 steps · first 500 ms · median 50.5 ms · p95 95.0 ms · p99 99.0 ms" in repr(tree)
+    assert "The median step takes 50.5 ms, and the first takes 500 ms." in flat(tree)
+    assert "101 steps · p95 95.0 ms · p99 99.0 ms" in repr(tree)
     assert tree._repr_html_().count("<img") == 1
     ax = tree.plot(kind="steps").axes[0]
     assert ax.get_ylim()[1] == approx(198 * MS, rel=1e-3) and ax.texts[0].get_text() == "↑ 500 ms"
@@ -113,7 +115,7 @@ def test_a_long_run_keeps_its_first_and_latest_steps(trains, monkeypatch):
 
     tree = nbtime.profile(loop, once=True)
     assert [step["index"] for step in tree.steps] == in_ms(tree, "total") == [0, 1, 17, 18, 19]
-    assert "20 steps" in repr(tree) and "Kept: the first and the latest, in all 5." in repr(tree)
+    assert "20 steps" in repr(tree) and "Only 5 are kept: the first and the latest." in repr(tree)
 
 
 def test_marks_stay_few_in_a_long_run_and_every_pass_is_still_counted(monkeypatch):
@@ -171,7 +173,7 @@ def test_a_decorated_model_shows_its_steps_and_the_time_between_its_calls(fused)
     ]
     assert {(step["optimizer_s"], step["data_s"]) for step in tree.steps} == {(None, None)}
     assert "18.0 ms in 6 calls · 56.0 ms between them" in repr(tree)
-    assert "Most of the time, 76%, passes between the model's calls." in repr(tree)
+    assert "Most of the time, 76%, is spent between the model's calls." in repr(tree)
     nbtime.reset(model)
     cost(1000)
     model(X)
@@ -225,7 +227,8 @@ def test_steps_that_make_several_tokens_are_not_called_tokens():
 
     model = Speculator(10)
     shown = repr(nbtime.profile(lambda: model.generate(torch.ones(1, 3)), repeat=1))
-    assert "5 steps · first 10.0 ms" in shown and "20 tokens in all, 400 tokens/s" in shown
+    assert "the first takes 10.0 ms.\n5 steps" in shown
+    assert "20 tokens in all, 400 tokens/s" in shown
 
 
 def test_a_stall_among_few_steps_and_time_after_the_last_are_shown():
@@ -233,7 +236,8 @@ def test_a_stall_among_few_steps_and_time_after_the_last_are_shown():
     tree = nbtime.profile(
         lambda: [[cost(ms) or model(X) for ms in (0, 0, 95, 0)], cost(200)], once=True
     )
-    assert "median 5.00 ms · slowest 100 ms · then 200 ms in no step" in repr(tree)
+    assert "The median step takes 5.00 ms" in flat(tree)
+    assert "slowest 100 ms · 200 ms after the last step" in repr(tree)
 
 
 def test_a_loss_module_made_in_each_step_has_one_row():

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbtime
 from tests.capture.tracing.trees import column
+from tests.capture.wording import flat
 from tests.zoo import MS, Branches, Calls, Layer, Spin, assert_identical, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -70,7 +71,7 @@ def test_rows_add_up_to_the_cell():
     )
     assert (tree.total_s, tree.untraced_s) == approx((32 * MS, 32 * MS), rel=1e-4)
     assert "Biggest cost: the 3 Layer modules, 50%" in repr(tree)
-    assert "The costliest single row is net.left" in repr(tree)
+    assert "the top row is net.left, with 22%" in flat(tree)
 
 
 def test_a_closure_inside_an_optimizer_step_is_attributed_to_the_model():
@@ -293,4 +294,4 @@ def test_variants_show_each_tree_and_their_difference():
     text = repr(nbtime.profile({"old": lambda: a(X), "new": lambda: b(X)}))
     difference = text.split("new against old")[1].splitlines()[2].split()
     assert "old: a (Sequential)" in text and "new: b (Sequential)" in text
-    assert (difference[0], difference[-1]) == ("b.1", "slower")
+    assert (difference[0], *difference[-4:]) == ("b.1", "4.0×", "slower", "+3.00", "ms")
