@@ -12,9 +12,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do i
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-# Text wraps at the terminal's width, which must change no result.
-os.environ["COLUMNS"] = "1000"
-
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -26,6 +23,12 @@ def clock(monkeypatch):
     monkeypatch.setattr(session, "clock", fake)
     monkeypatch.setattr(zoo, "spend", fake.advance)
     return fake
+
+
+@pytest.fixture(autouse=True)
+def terminal_is_wide(monkeypatch):
+    """Text wraps at the terminal's width, which must change no result."""
+    monkeypatch.setenv("COLUMNS", "1000")
 
 
 @pytest.fixture(autouse=True)

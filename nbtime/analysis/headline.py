@@ -71,7 +71,8 @@ def _biggest(tree: ModuleTree, ranked: Sequence[Cost]) -> list[str]:
             text += ", not counting their submodules"
         share = units.percent(first.seconds / tree.total_s)
         own = " of its own" if first.has_children else ""
-        return [f"{text}; the top row is {first.name}, with {share}{own}{tie}."]
+        which = "the slowest of them" if first.row.type == kind.type else "next"
+        return [f"{text}; {which} is {first.name}, with {share}{own}{tie}."]
     found = [f"{_cost(tree, first)}{tie}."]
     if first.row.kind == "outside" and tree.graph_breaks is not None:
         found.append("That includes a compiled function's own code, and the cost of calling it.")

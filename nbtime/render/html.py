@@ -35,8 +35,20 @@ NAME_CHARACTERS, MAX_NAME_EM = 52, 29.0
 BAR_PIXELS = 80
 #: The bar follows this column, so that it and those before it show in the narrowest window.
 _BAR_AFTER = "total_s"
-_BAR_COLOURS = {"forward": blocks.FORWARD, "backward": blocks.BACKWARD, "other": blocks.OTHER}
+_BAR_NAMES = {
+    blocks.FORWARD: "forward",
+    blocks.BACKWARD: "backward",
+    blocks.OPTIMIZER: "optimizer",
+    blocks.DATA: "data",
+    blocks.OTHER: "other",
+}
 _NAME_TOOLTIPS = {"module": TREE["module"].tooltip, OPERATOR["op"].heading: OPERATOR["op"].tooltip}
+
+
+def _bar_parts(line: TreeLine) -> list[tuple[str, float]]:
+    """The colours and shares that are wide enough to see."""
+    parts = zip((blocks.FORWARD, blocks.BACKWARD, line.colour), line.bar, strict=True)
+    return [(colour, share) for colour, share in parts if share >= 0.004]
 
 
 def _swatch(colour: str, pixels: float, gap: int = 0) -> str:
@@ -72,12 +84,12 @@ class _TreeLayout:
         self._characters = [max(map(len, column)) for column in zip(*texts, strict=True)]
         names = [column.name for column in tree.columns]
         self._has_bar = any(any(line.bar) for line, _ in rows) and _BAR_AFTER in names
-        used = (any(line.bar[i] >= 0.004 for line, _ in rows) for i in range(len(_BAR_COLOURS)))
+        used = {colour for line, _ in rows for colour, _ in _bar_parts(line)}
         #: The bar's key.
         self.key = Markup(" &nbsp;").join(
             Markup(_swatch(colour, 9, gap=4) + name)
-            for (name, colour), is_used in zip(_BAR_COLOURS.items(), used, strict=True)
-            if is_used and self._has_bar
+            for colour, name in _BAR_NAMES.items()
+            if colour in used and self._has_bar
         )
         self.name_tooltip = _NAME_TOOLTIPS.get(tree.heading, "What the rows are added up by.")
         self._ems = list(map(self._em, tree.columns, self._characters))
@@ -126,8 +138,7 @@ class _TreeLayout:
 
     def cells(self, line: TreeLine) -> Markup:
         """A line's cells and bar. Making them in the template takes twice as long."""
-        parts = zip(_BAR_COLOURS.values(), line.bar, strict=True)
-        bar = "".join(_swatch(colour, part * BAR_PIXELS) for colour, part in parts if part >= 0.004)
+        bar = "".join(_swatch(colour, part * BAR_PIXELS) for colour, part in _bar_parts(line))
         return self._row(self._layout, line.texts(self._tree.columns), bar)
 
     def name(self, line: TreeLine | None, level: int) -> Markup:

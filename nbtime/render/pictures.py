@@ -44,6 +44,7 @@ class Pictures:
         if self._layers + len(series) <= MAX_LAYERS and (layers := drawing.layers):
             series = [one | layer for one, layer in zip(series, layers, strict=True)]
             self._layers += len(layers)
+            data["shared"] = drawing.shared_layer
             if drawing.axes_uri != self._axes_uri:
                 data["axes"] = self._axes_uri = drawing.axes_uri
         return Drawn(uri, data | {"series": series} if marks else None)

@@ -91,7 +91,7 @@ def test_the_other_columns_unfold_after_jupyterlab_has_sanitized_them(lab, page)
 def test_hot_path_shows_the_costliest_row_even_after_a_filter(page):
     tree = two_levels(3, 40, "unlike_{}_x".format)
     page.set_content(tree._repr_html_())
-    named = re.search(r"the top row is (\S+),", repr(tree))[1]
+    named = re.search(r"(?:of them|next) is (\S+),", repr(tree))[1]
     row = page.locator(f'.nbtime-row[title^="{named} "]')
     assert row.is_visible()
     page.get_by_label("Filter modules").fill("nothing")

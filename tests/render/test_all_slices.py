@@ -80,11 +80,20 @@ def test_a_sweep_of_large_trees_stays_under_a_megabyte():
     assert page.count('class="nbtime-tree"') == 12 and len(page.encode()) < 1e6
 
 
+def test_a_failure_of_a_whole_tree_belongs_to_no_line(notebook):
+    notebook.run("class Other(Layer): pass\nmodel = nn.Sequential(Layer(6), Other(1))")
+    pages = [
+        notebook.result(f"%%modeltree -q n=[1, 2, 3] -r1\nassert n != {n}\nmodel(torch.ones(1))")
+        for n in (0, 3)
+    ]
+    assert [bool(plots(page._repr_html_())[0]["shared"]) for page in pages] == [False, True]
+
+
 def test_a_tree_sweep_names_the_type_that_grows_fastest(notebook):
     notebook.run("class Grows(Layer): pass\nmodel = nn.Sequential(Layer(6), Grows(1))")
     cell = (
         "%%modeltree -q n=[2, 6, 18] -r2\nmodel[1].forward_ms = n\n# optime:\nmodel(torch.ones(1))"
     )
     assert headline(notebook.result(cell)) == (
-        "Grows grows fastest: from 25% of the time at n=2 to 75% at 18."
+        "Grows grows fastest: from 25% of the time at n=2 to 75% at 18, not counting submodules."
     )

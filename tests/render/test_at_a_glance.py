@@ -135,7 +135,7 @@ def test_a_comparison_folds_unchanged_rows_and_honours_depth_and_memory():
     before = nbtime.profile(lambda: model(X), repeat=5, memory=True)
     inner[0].forward_ms = 5
     shown = repr(nbtime.profile(lambda: model(X), repeat=5, vs=before, depth=1, memory=True))
-    assert "model.block changed most, by −45.0 ms" in " ".join(shown.split())
+    assert "the largest clear change is −45.0 ms, in model.block" in " ".join(shown.split())
     assert "with no clear change" in shown
     assert not re.search(r"model\.steady|block\.0", shown.split("Memory")[0])
     assert "Memory peaks at" in shown and "In the earlier result" in shown

@@ -57,7 +57,7 @@ def test_the_text_form(table, monkeypatch):
     assert repr(table).splitlines() == [
         "Costliest line: net.py:19 in Net.forward, 80% of the time, most of it backward, "
         "over 3 calls.",
-        "Lines · 5 runs · 9.50 ms per run; profiling added 26%",
+        "Lines · 5 runs · 9.50 ms per run; profiling added 5.3%",
         "   self    total  backward  calls              line",
         "▾ In[2]  20% of the time",
         "2.00 ms  10.0 ms                1  ██········     2  model(x)",

@@ -69,7 +69,7 @@ def test_the_text_form(monkeypatch):
     timeline = timelines.step()
     del timeline.rows[1]
     assert repr(timeline).splitlines()[:7] == [
-        "One profiled run takes 100 ms; its longest part on the CPU is model, at 20.0 ms.",
+        "One profiled run takes 100 ms; on the CPU, model takes the most, 20.0 ms in all.",
         "Timeline · 6 spans · cuda:0 · a span on a device includes any time that the device "
         "was idle",
         "What takes the most time:",
@@ -193,7 +193,7 @@ def test_a_result_without_one_is_stored_under_that_name_as_before(clock, tmp_pat
 
 
 def test_a_sweep_shows_the_timeline_of_the_selected_point(results):
-    assert "is model, at 2.00 ms.\nTimeline at n=1" in repr(results[2])
+    assert "model takes the most, 2.00 ms in all.\nTimeline at n=1" in repr(results[2])
     assert "at 4.00 ms.\nTimeline at n=2" in text.render(results[2], Selection(at=2))
 
 

@@ -27,7 +27,7 @@
     for (const other of sweepOf(plot).querySelectorAll("[data-plot]")) other.showSeries?.();
   }
 
-  function addLegend(plot, series, axes) {
+  function addLegend(plot, { series, shared }, axes) {
     const image = plot.querySelector("img"), whole = image.src;
     const buttons = series.map(({ name, legend }) => {
       const style = placed(legend) + "border:0;padding:0;background-color:transparent;cursor:pointer";
@@ -39,8 +39,9 @@
     plot.showSeries = () => {
       const hidden = hiddenIn(plot), shown = series.filter(({ name }) => !hidden.has(name));
       const isWhole = shown.length === series.length;
+      const layers = [...shown.map(({ layer }) => layer), shared].filter(Boolean);
       image.src = isWhole ? whole : axes;
-      image.style.background = isWhole ? "" : shown.map(({ layer }) => `url(${layer}) 0 0/100% 100%`).join();
+      image.style.background = isWhole ? "" : layers.map((layer) => `url(${layer}) 0 0/100% 100%`).join();
       series.forEach(({ name }, i) => buttons[i].setAttribute("aria-pressed", !hidden.has(name)));
     };
     plot.showSeries();
@@ -134,7 +135,7 @@
     axes = data.axes ?? axes;
     addMark(plot, data);
     addHovering(plot, data.series);
-    if (data.series.some(({ layer }) => layer)) addLegend(plot, data.series, axes);
+    if (data.series.some(({ layer }) => layer)) addLegend(plot, data, axes);
   }
   for (const choice of root.querySelectorAll("[data-choice]")) if (!choice.follow) addControls(choice);
 

@@ -222,7 +222,9 @@ class Curves:
         lacks = {what for curve in self._curves for what in curve.gaps.values()}
         keys: dict[str, dict[str, Any]] = {}
         if "slope" in kinds:
+            fitted = next(c for c in self._curves if any(f.kind == "slope" for f in c.findings))
             keys[self.fitted] = _HALO | {"linewidth": 0.6 * em}
+            keys[self.fitted]["color"] = self._style(ax, fitted.series)["color"]
         if "cliff" in kinds and self._is_narrow:
             keys["sudden jump"] = {
                 "marker": _ARROW,
@@ -240,7 +242,9 @@ class Curves:
             keys["unclear"] = _OPEN | {"marker": "o", "markersize": 0.55 * em}
         keys |= {what: failure_marks.style(ax, what) for what in sorted(lacks)}
         ink = chart.ink(ax)
-        return entries + [(Line2D([], [], color=ink, **style), key) for key, style in keys.items()]
+        return entries + [
+            (Line2D([], [], **{"color": ink} | style), key) for key, style in keys.items()
+        ]
 
     def _labels(self, panel: Panel) -> tuple[list[Label], list[Label]]:
         """A panel's labels: those beside what they name, and those at the ends of the lines."""

@@ -24,7 +24,7 @@ from nbtime.render.plots.curves import Curve, Curves, Panel
 from nbtime.render.plots.layout.sheet import Look, Sheet
 from nbtime.render.views.blocks import PICTURE_PIXELS, Selection
 from nbtime.results import grid
-from nbtime.results.base import Grid, Result
+from nbtime.results.base import Grid, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
@@ -166,17 +166,34 @@ class Drawing:
             for number, box in enumerate(self._canvas.legend[: len(curves.series)])
         ]
 
+    @functools.cached_property
+    def shared_layer(self) -> str | None:
+        """What belongs to no single line: the panels' titles, and failures of all lines at once."""
+        panels = [
+            dataclasses.replace(p, curves=[Curve(c.series, gaps=_shared_gaps(p)) for c in p.curves])
+            for p in self._panels
+        ]
+        if not (self._curves and (panels[1:] or any(map(_shared_gaps, self._panels)))):
+            return None
+        return data_uri(self._canvas.png_with(self._curves, panels, on_axes=False))
+
     def _alone(self, curves: Curves, series: int) -> bytes:
-        def kept(curve: Curve) -> Curve:
+        def kept(panel: Panel, curve: Curve) -> Curve:
             if curve.series != series:
                 return Curve(curve.series)
-            # The labels of two layers could cover one another.
-            findings = curve.findings if len(curves.series) == 2 else []
-            findings = [finding for finding in findings if finding.kind != "crossover"]
-            return dataclasses.replace(curve, findings=findings)
+            # Where two labelled lines can show together, their labels could cover one another.
+            is_clear = len(curves.series) == 2 or sum(bool(c.findings) for c in panel.curves) == 1
+            findings = [f for f in curve.findings if is_clear and f.kind != "crossover"]
+            gaps = {x: why for x, why in curve.gaps.items() if x not in _shared_gaps(panel)}
+            return dataclasses.replace(curve, findings=findings, gaps=gaps)
 
-        panels = [dataclasses.replace(p, curves=list(map(kept, p.curves))) for p in self._panels]
+        panels = [Panel("", p.where, [kept(p, curve) for curve in p.curves]) for p in self._panels]
         return self._canvas.png_with(curves, panels, on_axes=False)
+
+
+def _shared_gaps(panel: Panel) -> dict[Value, str]:
+    first, *others = (curve.gaps for curve in panel.curves)
+    return {x: why for x, why in first.items() if all(gaps.get(x) == why for gaps in others)}
 
 
 class _Slices:

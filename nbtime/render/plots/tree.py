@@ -17,7 +17,7 @@ from nbtime.render.plots.chart import PlotArea
 from nbtime.render.plots.layout import labels, ticks
 from nbtime.render.plots.layout.lettering import Lettering
 from nbtime.render.views import steps as step_views
-from nbtime.render.views.blocks import BACKWARD, FORWARD, OTHER, PALETTE, Selection
+from nbtime.render.views.blocks import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Selection
 from nbtime.results.columns import STEP_PARTS
 from nbtime.results.tree import ModuleTree
 
@@ -32,7 +32,7 @@ LEVEL_LINES, LEAST_LEVEL_LINES = 2.4, 1.25
 _BOX, _STRIP = 0.94, 0.24
 _NO_MODULE = "not a module"
 #: For `STEP_PARTS`, as in the timeline.
-_STEP_COLOURS = (FORWARD, BACKWARD, PALETTE[2], PALETTE[3], OTHER)
+_STEP_COLOURS = (FORWARD, BACKWARD, OPTIMIZER, DATA, OTHER)
 STEPS_HEIGHT_LINES = 6.5
 #: Beyond this many steps, a bar is the slowest of several.
 MAX_STEP_BARS = 300

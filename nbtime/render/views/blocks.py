@@ -16,6 +16,7 @@ PALETTE = ("#2b86c5", "#e08a00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8
 FORWARD, BACKWARD, OTHER = PALETTE[0], PALETTE[1], PALETTE[6]
 #: The width of a picture on a page that has the room.
 PICTURE_PIXELS = 560
+OPTIMIZER, DATA = PALETTE[2], PALETTE[3]
 #: For what is neither forward nor backward time: notes, histograms, a line's own time.
 NEUTRAL = "#7d8590"
 #: With less room than this, a detail is left out rather than cut.
@@ -181,6 +182,8 @@ class TreeLine:
     cells: dict[str, tuple[str, float | None]] = field(default_factory=dict)
     #: Shares of the whole: forward, backward, and the rest.
     bar: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    #: The colour of that rest.
+    colour: str = OTHER
     children: list[TreeLine] = field(default_factory=list)
     is_open: bool = False
     is_muted: bool = False
@@ -410,7 +413,7 @@ def conditions(result: Result) -> list[str]:
 def time_per_run(plain_s: float | None, profiled_s: float, added_s: float | None) -> str:
     """One time for a run: that without profiling, if it is known.
 
-    `added_s` is the time with all of the profiling's cost, where that can be told.
+    `added_s` is what the rows add up to, where that can be compared with it.
     """
     if not plain_s:
         return f"{units.seconds(profiled_s)} per run"

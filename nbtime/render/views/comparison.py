@@ -131,10 +131,12 @@ def _trees_answer(
     if before.accumulated == after.accumulated:
         whole = whole_change(before, after, margin)
         text = _one_answer(whole, "call" if after.accumulated else "run")
+        text = text.replace("No clear change", "No clear change in the total")
     least = MIN_SHARE * max(map(seconds_per_run, (before, after)))
     changed = [r for r in rows if r.verdict not in _UNCHANGED and abs(r.self_change_s or 0) > least]
     if most := max(changed, key=lambda row: abs(row.self_change_s or 0.0), default=None):
-        text += f"; {change_name(most)} changed most, by {units.change(most.self_change_s)}"
+        text += f"; the largest clear change is {units.change(most.self_change_s)}"
+        text += f", in {change_name(most)}"
     return text
 
 

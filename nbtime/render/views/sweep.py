@@ -55,7 +55,11 @@ def _sweep_table(
         if len(sweep.variants) > 1 or not sweep.axes:
             row["variant"] = cell.variant
         rows.append(row | _figures(cell, ratio, pays_after.get(id(cell))))
-    return blocks.table(TIMING, rows, title)
+    table = blocks.table(TIMING, rows, title)
+    for column in table.columns:
+        if column.spec is TIMING["ratio"]:
+            column.heading = f"time vs {units.clip(sweep.variants[0], 16)}"
+    return table
 
 
 def _fit_text(sweep: Sweep, finding: Finding) -> str:
@@ -68,7 +72,12 @@ def _fit_text(sweep: Sweep, finding: Finding) -> str:
     cells = [c for c in sweep.cells if c.variant == finding.variant and c.total_peak_bytes]
     cells = [cell for cell in cells if grid.within(cell.point, finding.where)]
     if finding.is_prediction:
-        text += f", predicted from {sweep.x}={low} to {high}"
+        text += f", predicted from runs at {sweep.x}={low} to {high}"
+        text += (
+            ", some of which nbtime added"
+            if finding.between[1] not in sweep.axes[sweep.x or ""]
+            else ""
+        )
         text += " (two sizes show only linear growth)" if len(cells) == 2 else ""
         error = capacity.error_on_the_largest(logged_sizes(sweep, finding.variant, finding.where))
         if error and error > ROUGH_FIT:
@@ -108,6 +117,7 @@ def _finding_text(sweep: Sweep, finding: Finding, with_place: bool) -> FindingTe
 def findings(sweep: Sweep, selection: Selection) -> list[FindingText]:
     places = grid.slices(sweep, selection.where)
     found = [finding for where in places for finding in findings_at(sweep, where)]
+    found = [finding for finding in found if finding.kind == "fit" or selection.kind != "memory"]
     found.sort(key=lambda finding: finding.kind != "fit")
     listed = found if selection.lists_all_findings else found[:MAX_FINDINGS]
     lines = [_finding_text(sweep, finding, len(places) > 1) for finding in listed]

@@ -48,8 +48,8 @@ def _headline(timeline: Timeline, has_device: bool) -> str:
             is_backward = row.phase == "backward" and row.kind != "backward"
             times.update({row.name + (" (backward)" if is_backward else ""): row.duration_s})
     for name, seconds in times.most_common(1):
-        text += f"; its longest part{' on the CPU' if has_device else ''} is "
-        text += f"{units.clip(name, 60)}, at {units.seconds(seconds)}"
+        text += f"; {'on the CPU, ' if has_device else ''}{units.clip(name, 60)} takes the most, "
+        text += f"{units.seconds(seconds)} in all"
     return text + "."
 
 

@@ -37,7 +37,7 @@ def _histogram(timing: Timing) -> Histogram:
 
 def timing_view(timing: Timing) -> View:
     summary = timing.summary
-    calls = f" of {units.plural(timing.number, 'call')}" if timing.number > 1 else ""
+    calls = f" ({timing.number:,} calls per sample)" if timing.number > 1 else ""
     facts = [f"one sample{calls}"]
     if summary.iqr is not None:
         facts = [

@@ -133,6 +133,7 @@ class _LineWriter:
             detail=", ".join(filter(None, details)),
             cells=cells,
             bar=self._bar(row),
+            colour=_colour(row),
             children=children,
             is_open=branch.is_open,
             is_muted=row.total_s is None,
@@ -158,6 +159,13 @@ class _LineWriter:
         columns = [column for column, _ in self._columns]
         folded = sum(column.name not in _FIRST_COLUMNS for column in columns)
         return Tree(columns, list(map(self._line, top)), left_out=left_out, folded_columns=folded)
+
+
+def _colour(row: Row) -> str:
+    """As in the plot of the steps."""
+    if row.kind == "phase" and row.model == "data":
+        return blocks.DATA
+    return blocks.OPTIMIZER if row.kind == "optimizer" else blocks.OTHER
 
 
 def _detail(branch: Branch) -> str:
@@ -216,7 +224,9 @@ def _accumulated_facts(tree: ModuleTree) -> list[str]:
     total = f"{about}{units.seconds(tree.total_s)} in {units.plural(tree.runs, 'call')}"
     if tree.timed_runs is not None and tree.timed_runs < tree.runs:
         total += f", {tree.timed_runs:,} of them timed"
-    between = [f"{about}{units.seconds(tree.between_s)} between them"] if tree.between_s else []
+    between = (
+        [f"{about}{units.seconds(tree.between_s)} in all between them"] if tree.between_s else []
+    )
     return [total, *between]
 
 

@@ -36,16 +36,16 @@ def _growth(sweep: TreeSweep, where: Point) -> str:
         return ""
     first, last = growth.shares[sizes[0]], growth.shares[sizes[-1]]
     gains = {name: share - first.get(name, 0.0) for name, share in last.items()}
-    name = growth.steepest.variant if growth.steepest else ""
-    low, high = units.label(sizes[0]), units.label(sizes[-1])
     whose = f"In {variant}, " if sweep.variants[1:] else ""
+    name, does = growth.steepest.variant if growth.steepest else "", "grows fastest"
     if gains.get(name, 0.0) < MIN_GAIN:
-        name = max(gains, key=gains.__getitem__, default="")
+        name, does = max(gains, key=gains.__getitem__, default=""), "gains the most share"
     if gains.get(name, 0.0) < MIN_GAIN:
         return f"{whose}{'n' if whose else 'N'}o module type's share of the time grows with {x}."
+    low, high = units.label(sizes[0]), units.label(sizes[-1])
     return (
-        f"{whose}{name} grows fastest: from {units.percent(first.get(name, 0.0))} of the time at "
-        f"{x}={low} to {units.percent(last[name])} at {high}."
+        f"{whose}{name} {does}: from {units.percent(first.get(name, 0.0))} of the time at "
+        f"{x}={low} to {units.percent(last[name])} at {high}, not counting submodules."
     )
 
 
@@ -72,7 +72,9 @@ def tree_sweep_view(sweep: TreeSweep, selection: Selection, point: list[Block]) 
     facts = [*filter(None, [grid.describe(selection.where)]), *blocks.conditions(sweep)]
     shown = View("", facts, [picture, *point], sweep.notes)
     if sweep.rank_axis is None:
-        where = grid.slices(sweep, selection.where)[0]
+        cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
+        where = dict(_point_to_show(sweep, cells) if cells else selection.where)
+        where.pop(sweep.x or "", None)
         shown.headline = (sweep.x and _growth(sweep, where)) or _fastest(sweep, where)
         shown.headline = with_place(shown.headline, where, selection)
     rank_views.lead_with_stragglers(sweep, shown)

@@ -48,7 +48,10 @@ def test_from_three_small_sizes_whose_peak_is_in_the_optimizer(forward, limit):
     assert 8 < max(ran) <= largest and len(set(totals)) == 1
     peaks = [log_of(lambda n=n: step(n)).total_peak_bytes for n in (largest, largest + 1)]
     assert peaks[0] <= limit < peaks[1] and finding.is_prediction
-    assert f"is {largest:,}, predicted from n=2 to {max(ran)}." in flat(sweep)
+    assert (
+        f"is {largest:,}, predicted from runs at n=2 to {max(ran)}, some of which nbtime added."
+        in flat(sweep)
+    )
 
 
 def test_the_meta_device_gives_the_same_answer():
@@ -61,7 +64,7 @@ def test_the_meta_device_gives_the_same_answer():
     [
         (30, [7], "fits in 30 B is 7."),
         (3, [0], "No n fits in 3 B"),
-        (4000, [1000], "is 1,000, predicted from n=2"),
+        (4000, [1000], "is 1,000, predicted from runs at n=2"),
     ],
 )
 def test_answers_among_below_and_beyond_the_sizes(limit, values, words, tmp_path):

@@ -65,7 +65,7 @@ def test_a_break_in_a_cell_has_its_label_and_stays_text(notebook, compiler):
     assert re.fullmatch(r"In\[\d+\]|cell", found.file)
     assert found.line == 4 and "print" in found.reason
     assert f"{found.file}:4" in repr(tree) and "1 graph break" in repr(tree)
-    html = tree._repr_html_().replace("<b></b>", "")  # Marks where a row's folded columns start.
+    html = tree._repr_html_()
     assert "<b>" not in html and "&lt;b&gt;" in html
     # At exit the shell would delete globals that Dynamo then wants to delete itself.
     atexit.unregister(notebook.shell.atexit_operations)

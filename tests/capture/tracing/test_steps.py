@@ -172,7 +172,7 @@ def test_a_decorated_model_shows_its_steps_and_the_time_between_its_calls(fused)
         (29, 2, 4, 23),
     ]
     assert {(step["optimizer_s"], step["data_s"]) for step in tree.steps} == {(None, None)}
-    assert "18.0 ms in 6 calls · 56.0 ms between them" in repr(tree)
+    assert "18.0 ms in 6 calls · 56.0 ms in all between them" in repr(tree)
     assert "Most of the time, 76%, is spent between the model's calls." in repr(tree)
     nbtime.reset(model)
     cost(1000)

@@ -71,7 +71,7 @@ def test_rows_add_up_to_the_cell():
     )
     assert (tree.total_s, tree.untraced_s) == approx((32 * MS, 32 * MS), rel=1e-4)
     assert "Biggest cost: the 3 Layer modules, 50%" in repr(tree)
-    assert "the top row is net.left, with 22%" in flat(tree)
+    assert "the slowest of them is net.left, with 22%" in flat(tree)
 
 
 def test_a_closure_inside_an_optimizer_step_is_attributed_to_the_model():
