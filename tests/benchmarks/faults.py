@@ -4,6 +4,8 @@ import contextlib
 import itertools
 from unittest import mock
 
+from PIL import Image
+
 from nbtime.capture.benchmark.sampling import blocks
 from nbtime.capture.benchmark.values import chunks
 from nbtime.capture.compiled import markers, owners
@@ -21,6 +23,7 @@ from nbtime.capture.tracing.nodes import BACKWARD
 from nbtime.capture.tracing.phases import Phases
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.capture.tracing.thread_clock import ThreadClock
+from nbtime.render.plots import screen
 from nbtime.render.views import timeline_layout
 from nbtime.stats import capacity, verdicts
 from tests.zoo import cost
@@ -150,3 +153,11 @@ def peaks_only():
 def no_phases():
     nothing = dict.fromkeys(["_patch_phases", "_start_phases"], lambda _: None)
     return mock.patch.multiple(StatementTracer, **nothing)
+
+
+def plots_drawn_at_each_move():
+    return mock.patch.object(screen._Slices, "drawing", screen._Slices._draw)
+
+
+def pictures_without_a_palette():
+    return mock.patch.object(Image.Image, "quantize", lambda image, **_: image)

@@ -62,16 +62,24 @@ def redrawing():
         assert view.outputs != shown, f"moving {control.description} drew nothing new"
         return took
 
-    with capture_output():
-        controls, _, view = SweepPanel(sweep, Output(), None).widget.children
-        medians = [
-            statistics.median(move(control, view) for _ in range(30))
-            for control in controls.children
-        ]
-    yield at_most("the size slider", medians[0], 0.04, units.seconds)
-    yield at_most(
-        "another axis's slider, which shows another plot", medians[1], 0.04, units.seconds
-    )
+    def medians():
+        with capture_output():
+            controls, _, view = SweepPanel(sweep, Output(), None).widget.children
+            return [
+                statistics.median(move(control, view) for _ in range(30))
+                for control in controls.children
+            ]
+
+    size, other = medians()
+    yield at_most("the size slider", size, 0.04, units.seconds)
+    yield (figure := at_most("another axis's slider", other, 0.04, units.seconds))
+    with faults.plots_drawn_at_each_move():
+        faulty = at_most(figure.what, medians()[1], 0.04, units.seconds)
+    yield must_miss("no plot drawn ahead", faulty, figure)
+
+
+def _megabytes(page):
+    return at_most("its size", len(page.encode()) / 1e6, 1, "{:.2f} MB".format)
 
 
 def saved_sweep():
@@ -81,7 +89,9 @@ def saved_sweep():
     sweep = nbtime.sweep(variants, axes=axes, setup=lambda n, k: torch.ones(k, n), budget=0.05)
     page = []
     yield Figure("drawing it", units.seconds(seconds(lambda: page.append(sweep._repr_html_()))))
-    yield at_most("its size", len(page[0].encode()) / 1e6, 1, "{:.2f} MB".format)
+    yield (figure := _megabytes(page[0]))
+    with faults.pictures_without_a_palette():
+        yield must_miss("pictures without a palette", _megabytes(sweep._repr_html_()), figure)
 
 
 ALL = [verdicts, redrawing, saved_sweep]

@@ -194,7 +194,7 @@ def test_a_result_without_one_is_stored_under_that_name_as_before(clock, tmp_pat
 
 def test_a_sweep_shows_the_timeline_of_the_selected_point(results):
     assert "model takes the most, 2.00 ms in all.\nTimeline at n=1" in repr(results[2])
-    assert "at 4.00 ms.\nTimeline at n=2" in text.render(results[2], Selection(at=2))
+    assert "4.00 ms in all.\nTimeline at n=2" in text.render(results[2], Selection(at=2))
 
 
 def test_reports_draw_it(results, tmp_path):
