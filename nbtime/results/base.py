@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +29,14 @@ class Result:
     notes: list[str] = field(default_factory=list)
     environment: dict[str, Value | None] = field(default_factory=dict)
     source: str | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A result that an earlier release pickled lacks the newer fields."""
+        newer = (one for one in fields(self) if one.name not in state)
+        vars(self).update(
+            {f.name: f.default_factory() for f in newer if callable(f.default_factory)}
+        )
+        vars(self).update(state)
 
     def to_records(self) -> list[Record]:
         """The result as flat dicts. What is unknown or does not apply is None."""

@@ -68,6 +68,9 @@ def test_past_the_limit_slices_keep_their_figures_and_lose_their_plots(monkeypat
     monkeypatch.setattr(all_slices, "MAX_PLOTS", 2)
     page = swept(lambda n, k: cost(n * k), n=[1, 2], k=[3, 5, 7])._repr_html_()
     assert page.count("<img") == 2 and "14.0 ms at n=2" in page
+    monkeypatch.setattr(all_slices, "MAX_SLICES", 3)
+    page = swept(lambda n, k: cost(n * k), n=[1, 2], k=[3, 5, 7, 9, 11])._repr_html_()
+    assert "14.0 ms at n=2" in page and "18.0 ms" not in page and "2 more slices" in page
 
 
 def test_a_sweep_of_large_trees_stays_under_a_megabyte():

@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import io
 import json
+import pickle
 import random
 import types
 import typing
@@ -196,3 +197,10 @@ def test_an_unknown_role_is_refused_by_name(clock, tmp_path):
     (tmp_path / "r.json").write_text(text.replace('"role":"parameters"', '"role":"cache"'))
     with pytest.raises(nbtime.UsageError, match="role should be one of parameters"):
         nbtime.load(tmp_path / "r.json")
+
+
+def test_a_sweep_that_was_pickled_without_a_newer_field_still_shows():
+    sweep = nbtime.load(SAVED / "Sweep.json")
+    shown = repr(sweep)
+    del vars(sweep)["further"]
+    assert repr(pickle.loads(pickle.dumps(sweep))) == shown

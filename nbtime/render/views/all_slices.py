@@ -1,6 +1,8 @@
 """The view of a sweep that holds every slice, so that a reader needs no kernel to see them."""
 
 import dataclasses
+from collections import defaultdict
+from typing import Any
 
 from nbtime import units
 from nbtime.render.views import kinds
@@ -10,8 +12,8 @@ from nbtime.results.base import Point, Result, Value
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree_sweep import TreeSweep
 
-#: Later slices have their figures, but no plot.
-MAX_PLOTS = 36
+#: An output holds so many slices. Those after the first few have their figures, but no plot.
+MAX_SLICES, MAX_PLOTS = 100, 36
 #: A sweep with more points, or more trees, holds the details of one size for each slice.
 MAX_POINTS, MAX_TREES = 100, 12
 MAX_UNMEASURED = 12
@@ -55,7 +57,11 @@ def _slice(sweep: Sweep | TreeSweep, selection: Selection, slices: int) -> View:
     here = {cell.point[x] for cell in sweep.cells if grid.within(cell.point, selection.where)}
     sizes = [size for size in in_order(sweep.axes[x]) if size in here]
     has_details = is_trees or any(c.result and kinds.has_details(c.result) for c in sweep.cells)
-    has_room = len(sweep.cells) <= MAX_TREES if has_details else len(sizes) * slices <= MAX_POINTS
+    has_room = (
+        len(sizes) * slices * len(sweep.variants) <= MAX_TREES
+        if has_details
+        else len(sizes) * slices <= MAX_POINTS
+    )
     if len(sizes) < 2 or selection.at not in sizes or not has_room:
         return kinds.sweep_view(sweep, selection, kinds.at_point(sweep, selection, among=slices))
     options = [
@@ -81,17 +87,28 @@ def view(result: Result, selection: Selection | None = None) -> View:
     if selection.at is None:
         kind = selection.kind or first.kind
         selection = dataclasses.replace(selection, where=first.where, at=first.at, kind=kind)
-    measured = {grid.key(cell.point) - {(result.x, cell.point[result.x])} for cell in result.cells}
-    places = [p for p in grid.slices(result) if grid.key(p) in measured or p == selection.where]
+    by_slice: dict[object, list[Any]] = defaultdict(list)
+    for cell in result.cells:
+        by_slice[grid.key(cell.point) - {(result.x, cell.point[result.x])}].append(cell)
+    slices = grid.slices(result)
+    measured = [p for p in slices if grid.key(p) in by_slice or p == selection.where]
+    places = [p for i, p in enumerate(measured) if i < MAX_SLICES or p == selection.where]
     options = []
     for number, where in enumerate(places):
-        at = selection.at if where == selection.where else _largest_size(result, where)
-        shown = _slice(result, dataclasses.replace(selection, where=where, at=at), len(places))
-        if number >= MAX_PLOTS and where != selection.where:
-            shown.blocks = [block for block in shown.blocks if not isinstance(block, Picture)]
+        part = result
+        if len(measured) > MAX_PLOTS and result.rank_axis is None:  # A view reads every cell.
+            part = dataclasses.replace(result, cells=by_slice[grid.key(where)])
+        at = selection.at if where == selection.where else _largest_size(part, where)
+        here = dataclasses.replace(selection, where=where, at=at)
+        shown = _slice(part, here, len(places))
+        i, plot = next((i, b) for i, b in enumerate(shown.blocks) if isinstance(b, Picture))
+        has_plot = number < MAX_PLOTS or where == selection.where
+        shown.blocks[i : i + 1] = [dataclasses.replace(plot, result=result)] if has_plot else []
         options.append(Option(list(map(units.label, where.values())), grid.describe(where), shown))
-    missing = [f"({grid.describe(p)})" for p in grid.slices(result) if p not in places]
+    missing = [f"({grid.describe(p)})" for p in slices if not by_slice.get(grid.key(p))]
     notes = [f"Not measured: {units.listing(missing, MAX_UNMEASURED)}."] if missing else []
+    if left_out := len(measured) - len(places):
+        notes.append(f"{left_out:,} more slices are not shown; .to_dataframe() has them all.")
     notes = [*options[0].view.notes, *notes]
     if len(options) == 1:
         return dataclasses.replace(options[0].view, notes=notes)
