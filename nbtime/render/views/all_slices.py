@@ -87,7 +87,7 @@ def view(result: Result, selection: Selection | None = None) -> View:
     if selection.at is None:
         kind = selection.kind or first.kind
         selection = dataclasses.replace(selection, where=first.where, at=first.at, kind=kind)
-    by_slice: dict[object, list[Any]] = defaultdict(list)
+    by_slice: dict[object, Any] = defaultdict(list)
     for cell in result.cells:
         by_slice[grid.key(cell.point) - {(result.x, cell.point[result.x])}].append(cell)
     slices = grid.slices(result)
