@@ -26,9 +26,10 @@ def clock(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def terminal_is_wide(monkeypatch):
+def terminal_is_wide():
     """Text wraps at the terminal's width, which must change no result."""
-    monkeypatch.setenv("COLUMNS", "1000")
+    with mock.patch.dict(os.environ, COLUMNS="1000"):
+        yield
 
 
 @pytest.fixture(autouse=True)

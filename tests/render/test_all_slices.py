@@ -53,6 +53,13 @@ def test_the_answer_for_variants(costs, answer):
     assert headline(swept(variants)).replace("b and a", "a and b") == answer
 
 
+def test_one_sample_gives_no_verdict():
+    sweep = nbtime.sweep({"a": lambda: cost(9), "b": lambda: cost(1)}, repeat=1, number=1)
+    assert (
+        headline(sweep) == "b looks faster than a, but that may be noise: 1.00 ms against 9.00 ms."
+    )
+
+
 def test_the_answer_for_one_variant_names_its_ends_and_its_slice():
     assert headline(swept(lambda n, k: cost(n * k), n=[4, 1, 2], k=[3, 5])).endswith(
         "takes 3.00 ms at n=1, and 12.0 ms at n=4 (k=3)."

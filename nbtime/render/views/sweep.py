@@ -165,8 +165,9 @@ def _contest(cells: list[SweepCell]) -> str:
     if ratio and ratio.value and ratio.verdict == wanted:
         factor = units.ratio(max(ratio.value, 1 / ratio.value))
         return f"{best.variant} is {factor} faster than {slow.variant}: {times}."
-    how = "take the same time" if ratio and ratio.verdict == "same" else "do not clearly differ"
-    return f"{best.variant} and {slow.variant} {how}: {times}."
+    if ratio and ratio.verdict == "same":
+        return f"{best.variant} and {slow.variant} take the same time: {times}."
+    return f"{best.variant} looks faster than {slow.variant}, but that may be noise: {times}."
 
 
 def _time_answer(sweep: Sweep, where: Point) -> str:
