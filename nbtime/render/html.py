@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from html import escape
@@ -35,6 +36,8 @@ NAME_CHARACTERS, MAX_NAME_EM = 52, 29.0
 BAR_PIXELS = 80
 #: The bar follows this column, so that it and those before it show in the narrowest window.
 _BAR_AFTER = "total_s"
+#: The columns of an operator table that show after a click.
+_DETAILS = ("dtype", "axis", "module", "phase")
 _BAR_NAMES = {
     blocks.FORWARD: "forward",
     blocks.BACKWARD: "backward",
@@ -193,7 +196,9 @@ def _outline_tree(outline: Outline) -> Tree:
         left_out = blocks.more_text(outline.more, outline.full_listing)
     elif outline.full_listing and any(line.more for line in outline.lines):
         left_out = f"{outline.full_listing} has all the input shapes"
-    return Tree(outline.columns, list(map(_shortened, outline.lines)), outline.heading, left_out)
+    lines = list(map(_shortened, outline.lines))
+    details = itertools.takewhile(lambda column: column.name in _DETAILS, outline.columns[::-1])
+    return Tree(outline.columns, lines, outline.heading, left_out, len(list(details)))
 
 
 @functools.cache

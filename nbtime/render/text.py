@@ -211,9 +211,10 @@ def _table(table: Table, room: int) -> Iterator[str]:
         yield from _wrapped(f"{table.title}:", room)
     columns = [replace(c, cells=list(map(c.shortened, c.cells[:MAX_ROWS]))) for c in table.columns]
     rows, remark = _fitted(columns, room, table.minor)
-    yield from (*rows, *remark)
+    yield from rows
     if more := table.more + len(rows_of(table.columns)[MAX_ROWS:]):
         yield from _wrapped(f"… {more_text(more, table.full_listing)}", room)
+    yield from remark
 
 
 def _outline(outline: Outline, room: int) -> Iterator[str]:

@@ -17,7 +17,7 @@ from nbtime.render.views.blocks import BACKWARD, FORWARD, OTHER, Selection
 
 #: For variants, module types and whatever else has no colour of its own. Blue and orange mean
 #: forward and backward, and green and red are verdicts. All read on white and on black.
-SERIES_COLOURS = ("#9061d9", "#96901e", "#b83a6b", "#cc77bb", "#447733", "#96489f", "#ff5577")
+SERIES_COLOURS = ("#9061d9", "#96901e", "#b83a6b", "#22adb5", "#447733", "#96489f", "#ff5577")
 MARKERS = "osD^vPX*<>"
 DASHES: tuple[Any, ...] = (
     *("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))),
