@@ -1,8 +1,10 @@
 """The cells of a sweep, and helpers for its points and slices."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nbtime import units
 from nbtime.notes import Code, code_of
@@ -25,6 +27,9 @@ class GridCell:
     variant: str
     error: str | None = None
     skipped: bool = False
+
+
+_Cell = TypeVar("_Cell", bound=GridCell)
 
 
 def reason(error: str) -> str:
@@ -63,6 +68,14 @@ def within(point: Point, where: Point) -> bool:
 
 def key(point: Point) -> frozenset[tuple[str, Value]]:
     return frozenset(point.items())
+
+
+def by_slice(cells: Iterable[_Cell], x: str | None) -> defaultdict[object, list[_Cell]]:
+    """The cells by the `key` of their slice."""
+    found: defaultdict[object, list[_Cell]] = defaultdict(list)
+    for cell in cells:
+        found[key({name: value for name, value in cell.point.items() if name != x})].append(cell)
+    return found
 
 
 def describe(point: Point) -> str:

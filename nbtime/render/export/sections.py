@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nbtime import units
 from nbtime.render import html
 from nbtime.render.views import all_slices, kinds
 from nbtime.render.views.blocks import Selection, View
@@ -71,11 +70,10 @@ def section(
             view.facts = [fact for fact in view.facts if fact != grid.describe(where)]
             made.slices.append(Slice(grid.describe(where), here, view))
         else:
-            unmeasured.append(f"({grid.describe(where)})")
+            unmeasured.append(where)
     if len(places) > 1:
         made.notes = list(result.notes)
-    if unmeasured:
-        made.notes.append(f"Not measured: {units.listing(unmeasured, all_slices.MAX_UNMEASURED)}.")
+    made.notes += all_slices.not_measured(unmeasured)
     return made
 
 

@@ -1,7 +1,6 @@
 """The plots of timings: one timing's histogram, and a sweep's curves or bars."""
 
 import dataclasses
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy
@@ -121,9 +120,7 @@ def sweep_curves(sweep: Sweep, selection: Selection) -> Curves:
     """A panel for each slice, and in it a line for each variant."""
     cells = [cell for cell in sweep.cells if grid.within(cell.point, selection.where)]
     quantity, x = _quantity(sweep, cells, selection), sweep.x or ""
-    by_slice = defaultdict(list)
-    for cell in cells:
-        by_slice[grid.key(cell.point) - {(x, cell.point[x])}].append(cell)
+    by_slice = grid.by_slice(cells, x)
     panels = [
         _panel(dataclasses.replace(sweep, cells=by_slice[grid.key(p)]), p, quantity, selection)
         for p in grid.slices(sweep, selection.where)

@@ -42,10 +42,10 @@ def share_curves(sweep: TreeSweep, selection: Selection) -> Curves:
     """A panel for each variant in each slice. Without axes, the variants are x."""
     variants, depth = sweep.variants if sweep.x else [""], selection.depth
     cells: dict[object, dict[Value, TreeCell]] = defaultdict(dict)
-    for cell in sweep.cells:
-        others = grid.key({name: v for name, v in cell.point.items() if name != sweep.x})
-        variant, x = (cell.variant, cell.point[sweep.x]) if sweep.x else ("", cell.variant)
-        cells[variant, others][x] = cell
+    for others, of_slice in grid.by_slice(sweep.cells, sweep.x).items():
+        for cell in of_slice:
+            variant, x = (cell.variant, cell.point[sweep.x]) if sweep.x else ("", cell.variant)
+            cells[variant, others][x] = cell
     places = [(v, where) for where in grid.slices(sweep, selection.where) for v in variants]
     lines = [TypeGrowth(cells[variant, grid.key(where)], depth) for variant, where in places]
     series = _series(lines) or [[""]]

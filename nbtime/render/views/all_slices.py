@@ -1,7 +1,6 @@
 """The view of a sweep that holds every slice, so that a reader needs no kernel to see them."""
 
 import dataclasses
-from collections import defaultdict
 from typing import Any
 
 from nbtime import units
@@ -64,32 +63,32 @@ def _slice(sweep: Sweep | TreeSweep, selection: Selection, slices: int) -> View:
     )
     if len(sizes) < 2 or selection.at not in sizes or not has_room:
         return kinds.sweep_view(sweep, selection, kinds.at_point(sweep, selection, among=slices))
-    options = [
-        Option(
-            [units.label(size)],
-            grid.describe({x: size}),
-            View("", [], kinds.at_point(sweep, at, among=slices * len(sizes))),
-        )
-        for size in sizes
-        for at in [dataclasses.replace(selection, at=size)]
-    ]
+    options = []
+    for size in sizes:
+        at = dataclasses.replace(selection, at=size)
+        shown = View("", [], kinds.at_point(sweep, at, among=slices * len(sizes)))
+        options.append(Option([units.label(size)], grid.describe({x: size}), shown))
     chosen = sizes.index(selection.at)
     choice = Choice([_axis(sweep, x)], options, chosen, is_size=True, repeats=not has_details)
     return kinds.sweep_view(sweep, selection, [choice])
+
+
+def not_measured(places: list[Point]) -> list[str]:
+    """A note that names these slices, if there are any."""
+    names = [f"({grid.describe(where)})" for where in places]
+    return [f"Not measured: {units.listing(names, MAX_UNMEASURED)}."] if names else []
 
 
 def view(result: Result, selection: Selection | None = None) -> View:
     """The view of any result. For a sweep, `selection` says which slice shows first."""
     if not isinstance(result, Sweep | TreeSweep) or result.x is None or not result.cells:
         return kinds.view(result, selection)
-    first = first_selection(result)
-    selection = selection or first
+    selection = selection or Selection()
     if selection.at is None:
+        first = first_selection(result)
         kind = selection.kind or first.kind
         selection = dataclasses.replace(selection, where=first.where, at=first.at, kind=kind)
-    by_slice: dict[object, Any] = defaultdict(list)
-    for cell in result.cells:
-        by_slice[grid.key(cell.point) - {(result.x, cell.point[result.x])}].append(cell)
+    by_slice: dict[object, Any] = grid.by_slice(result.cells, result.x)
     slices = grid.slices(result)
     measured = [p for p in slices if grid.key(p) in by_slice or p == selection.where]
     places = [p for i, p in enumerate(measured) if i < MAX_SLICES or p == selection.where]
@@ -105,8 +104,7 @@ def view(result: Result, selection: Selection | None = None) -> View:
         has_plot = number < MAX_PLOTS or where == selection.where
         shown.blocks[i : i + 1] = [dataclasses.replace(plot, result=result)] if has_plot else []
         options.append(Option(list(map(units.label, where.values())), grid.describe(where), shown))
-    missing = [f"({grid.describe(p)})" for p in slices if not by_slice.get(grid.key(p))]
-    notes = [f"Not measured: {units.listing(missing, MAX_UNMEASURED)}."] if missing else []
+    notes = not_measured([p for p in slices if not by_slice.get(grid.key(p))])
     if left_out := len(measured) - len(places):
         notes.append(f"{left_out:,} more slices are not shown; .to_dataframe() has them all.")
     notes = [*options[0].view.notes, *notes]

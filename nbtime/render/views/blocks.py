@@ -410,17 +410,12 @@ def conditions(result: Result) -> list[str]:
     return [*facts, "cold caches"] if known.get("cold") else facts
 
 
-def time_per_run(plain_s: float | None, profiled_s: float, added_s: float | None) -> str:
-    """One time for a run: that without profiling, if it is known.
-
-    `added_s` is what the rows add up to, where that can be compared with it.
-    """
-    if not plain_s:
-        return f"{units.seconds(profiled_s)} per run"
-    text = f"{units.seconds(plain_s)} per run"
-    if added_s is None:
+def time_per_run(plain_s: float | None, profiled_s: float, are_comparable: bool = True) -> str:
+    """One time for a run: that without profiling if it is known, and what the rows add to it."""
+    text = f"{units.seconds(plain_s or profiled_s)} per run"
+    if not (plain_s and are_comparable):
         return text
-    return f"{text}; profiling added {units.percent(max(added_s / plain_s - 1, 0.0))}"
+    return f"{text}; profiling added {units.percent(max(profiled_s / plain_s - 1, 0.0))}"
 
 
 def caption(result: Result) -> str:

@@ -99,13 +99,13 @@ def comparison_table(comparison: Comparison, limit: int | None = None) -> Table:
     return _table(_within_depth(comparison), isinstance(comparison.after, ModuleTree), limit)
 
 
-def _one_answer(change: Change, each: str) -> str:
+def _one_answer(change: Change, each: str, unclear: str = "No clear change") -> str:
     before, after = units.seconds(change.before_s), units.seconds(change.after_s)
     if change.verdict in _CALLED:
         way = "down" if change.verdict == "faster" else "up"
         verdict = _verdict(change).capitalize()
         return f"{verdict} than before: {after} per {each}, {way} from {before}"
-    start = "The same as before" if change.verdict == "same" else "No clear change"
+    start = "The same as before" if change.verdict == "same" else unclear
     if _factor(change) > DRIFT_MARGIN:
         way = "faster" if (change.ratio or 0.0) < 1 else "slower"
         start = f"Cannot tell whether it is really {way}"
@@ -130,8 +130,8 @@ def _trees_answer(
     text = "Only one of the trees includes the time outside the model"
     if before.accumulated == after.accumulated:
         whole = whole_change(before, after, margin)
-        text = _one_answer(whole, "call" if after.accumulated else "run")
-        text = text.replace("No clear change", "No clear change in the total")
+        each = "call" if after.accumulated else "run"
+        text = _one_answer(whole, each, unclear="No clear change in the total")
     least = MIN_SHARE * max(map(seconds_per_run, (before, after)))
     changed = [r for r in rows if r.verdict not in _UNCHANGED and abs(r.self_change_s or 0) > least]
     if most := max(changed, key=lambda row: abs(row.self_change_s or 0.0), default=None):

@@ -163,7 +163,7 @@ def _headline(table: LineTable) -> str:
 
 
 def _facts(table: LineTable) -> list[str]:
-    time = blocks.time_per_run(table.unobserved_s, table.total_s, table.total_s)
+    time = blocks.time_per_run(table.unobserved_s, table.total_s)
     facts = [units.plural(table.runs, "run"), time]
     facts += ["lines timed on the device"] if table.device_times else []
     if table.total_s and table.outside_s >= CHEAP_SHARE * table.total_s:

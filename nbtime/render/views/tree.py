@@ -249,9 +249,7 @@ def tree_view(
         facts += _accumulated_facts(tree)
     else:
         is_summed = Code.SUMMED_OVER_THREADS in map(code_of, tree.notes)
-        time = blocks.time_per_run(
-            tree.untraced_s, tree.total_s, None if is_summed else tree.total_s
-        )
+        time = blocks.time_per_run(tree.untraced_s, tree.total_s, are_comparable=not is_summed)
         facts += [units.plural(tree.runs, "run"), time]
     facts += [units.plural(tree.samples, "item")] if tree.samples else []
     facts += [] if tree.graph_breaks is None else [breaks_fact(tree.graph_breaks)]
