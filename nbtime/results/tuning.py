@@ -10,6 +10,7 @@ from nbtime.results.base import Record, Result
 from nbtime.results.columns import TUNING
 
 ChangeStatus = Literal["kept", "no gain", "inexact", "failed", "not applicable", "not tried"]
+REUSE = "reuse of freed memory"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Tuning(Result):
     #: The seconds per call as written, and with the kept changes in the final comparison.
     before_s: float | None = None
     after_s: float | None = None
+    #: The same as written but reusing freed memory, where `code` sees to that and it matters.
+    reuse_s: float | None = None
     speedup: float = 1.0
     #: The largest relative error of all kept changes together. None if the code gave no output.
     error: float | None = 0.0
@@ -55,6 +58,15 @@ class Tuning(Result):
     def kept(self) -> list[str]:
         """The names of the kept changes."""
         return [row.change for row in self.rows if row.status == "kept"]
+
+    @property
+    def applied(self) -> list[ChangeRow]:
+        """All that `code` does, each on top of those before it."""
+        kept = [row for row in self.rows if row.status == "kept"]
+        if not (self.before_s and self.reuse_s):
+            return kept
+        gain = self.before_s / self.reuse_s
+        return [ChangeRow("", "kept", REUSE, gain, 0.0, time_s=self.reuse_s), *kept]
 
     def apply(self) -> None:
         """Run `code` on your objects. Unlike the search, this changes them for good."""

@@ -11,7 +11,9 @@ from nbtime.tuning.workload import Entry
 WIDTH = 88
 #: Each is added where the code uses its name.
 _IMPORTS = {
+    "ctypes": "import ctypes",
     "inspect": "import inspect",
+    "sys": "import sys",
     "wraps": "from functools import wraps",
     "MethodType": "from types import MethodType",
     "torch": "import torch",

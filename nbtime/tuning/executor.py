@@ -20,7 +20,7 @@ from nbtime.capture.state.guard import BACKWARD
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError
-from nbtime.tuning import edits, outputs
+from nbtime.tuning import edits, heap, outputs
 from nbtime.tuning.dropout import WithoutDropout
 from nbtime.tuning.edits import Edit
 from nbtime.tuning.names import Names
@@ -42,6 +42,10 @@ MIN_STEPS, STEPS_S = 3, 0.5
 MAX_PERIOD = 32
 #: Where each call needs its own fresh state, a sample has at most so many.
 MAX_RESTARTS = 5
+#: Fewer page faults than these, in a call and in a second, take only a few percent of the time.
+MIN_FAULTS, MIN_FAULTS_PER_S = 50, 20_000
+#: Their number varies with the heap's layout, so short calls get so many samples to show them.
+FAULT_SAMPLES = 3
 _SHORTEST_S = 1e-9
 
 
@@ -50,8 +54,11 @@ class Candidate:
     """The code under some edits, and what has been measured of it."""
 
     edits: list[Edit] = field(default_factory=list)
-    #: The mean time per call in each sample.
+    #: False to time it with the page faults that it would have in a fresh process.
+    reuses_memory: bool = True
+    #: The mean time per call in each sample, and the page faults per call.
     samples: list[float] = field(default_factory=list)
+    faults: list[float] = field(default_factory=list)
     #: For each sample, all the time that it took, and the time of the edits and the first call.
     sample_costs: list[float] = field(default_factory=list)
     startups: list[float] = field(default_factory=list)
@@ -80,6 +87,7 @@ class Executor:
         [self._variant] = point.variants
         reach = self._variant.reach
         self.names, self.replay = Names(point.program.namespace, reach), Replay(reach)
+        self.heap = heap.Heap(self._session.undo)
         self._modules: dict[int, torch.nn.Module] = {}
         self._module_calls = 0
         self._leaves: list[torch.Tensor] = []
@@ -89,7 +97,7 @@ class Executor:
         self._fills_cache = False
         #: The calls from one optimizer step to the next, and in a run that is compared.
         self._period = self.compared_calls = 1
-        self.call_s = self._call_start = 0.0
+        self.call_s = self._call_start = self._faults = 0.0
 
     def first_call(self) -> float:
         """Run the code once under the state guard's eye, and return how long that took."""
@@ -135,6 +143,8 @@ class Executor:
         self._leaves = list({id(t): t for t in known if t.requires_grad and t.is_leaf}.values())
         found = [*variant.used.used, *sorted(devices_of(self._modules.values()), key=str)]
         workload = Workload(self.names, found[0] if found else torch.device("cpu"))
+        if workload.device.type == "cpu":
+            self.heap.reserve()
         observer = Observer(self._session, workload, self.replay, self._leaves, variant.used)
         self._start(plain, with_values=True)
         seconds = self._record(observer)
@@ -231,6 +241,7 @@ class Executor:
     def _time(self, number: int) -> float:
         """The mean time of so many calls."""
         variant, now, total = self._variant, self._session.now, 0.0
+        faults = heap.page_faults()
         for count in [1] * number if variant.code.each else [number]:
             variant.prepare()
             variant.used.wait()
@@ -239,6 +250,7 @@ class Executor:
                 variant.code.loop(count)
             variant.used.wait()
             total += now() - start
+        self._faults = (heap.page_faults() - faults) / number
         variant.code.reset()
         return max(total / number, _SHORTEST_S)
 
@@ -248,19 +260,8 @@ class Executor:
         sample_s = min(max(SAMPLE_SHARE * self._point.budget, SAMPLE_S[0]), SAMPLE_S[1])
         number = min(max(round(sample_s / call_s), 1), MAX_NUMBER)
         startup = self._start(candidate, with_values=not self._repeats)
-        if not self._repeats:
-            times = [self._time(1)]
-            for _ in range(1, min(number, MAX_RESTARTS)):
-                self._start(candidate, with_values=True)
-                times.append(self._time(1))
-            first, seconds = times[0], fmean(times)
-        elif call_s >= LONG_CALL_S and not self._fills_cache:
-            first = seconds = self._time(self._period)
-        else:
-            first = self._time(1)
-            if more := self._period * max(number // 4 // self._period, 1) - 1:
-                self._time(more)
-            seconds = self._time(self._period * math.ceil(number / self._period))
+        with contextlib.nullcontext() if candidate.reuses_memory else self.heap.without_reuse():
+            first, seconds = self._time_sample(candidate, call_s, number)
         if private.compiler_counts()[0] > graphs and not candidate.samples:
             # A new shape was compiled, which is a one-time cost. If that goes on, it counts.
             candidate.first_startup += self._session.clock() - begun
@@ -270,9 +271,37 @@ class Executor:
             del candidate.samples[0]
             return seconds
         candidate.samples.append(seconds)
+        candidate.faults.append(self._faults)
         candidate.startups.append(startup + first)
         candidate.sample_costs.append(self._session.clock() - begun)
         return seconds
+
+    def _time_sample(self, candidate: Candidate, call_s: float, number: int) -> tuple[float, float]:
+        """The time of the first call, and the mean time of about `number` calls."""
+        if not self._repeats:
+            times = [self._time(1)]
+            for _ in range(1, min(number, MAX_RESTARTS)):
+                self._start(candidate, with_values=True)
+                times.append(self._time(1))
+            return times[0], fmean(times)
+        if call_s >= LONG_CALL_S and not self._fills_cache:
+            return (seconds := self._time(self._period)), seconds
+        first = self._time(1)
+        if more := self._period * max(number // 4 // self._period, 1) - 1:
+            self._time(more)
+        return first, self._time(self._period * math.ceil(number / self._period))
+
+    def without_reuse(self, candidate: Candidate) -> Candidate | None:
+        """The candidate as a fresh process would run it, if page faults slow it there."""
+        if not self.heap.edit:
+            return None
+        fresh, call_s = Candidate(candidate.edits, reuses_memory=False), candidate.call_s
+        usual = min(candidate.faults)
+        for _ in range(1 if call_s >= LONG_CALL_S else FAULT_SAMPLES):
+            self.sample(fresh, call_s)
+            if fresh.faults[-1] - usual > max(MIN_FAULTS, MIN_FAULTS_PER_S * call_s):
+                return fresh
+        return None
 
     def outputs(
         self,

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from nbtime import units
 from nbtime.capture.core.session import Session
@@ -37,6 +38,15 @@ class Step:
     total_error: float | None
 
 
+class Final(NamedTuple):
+    """The times per call in the final comparison."""
+
+    before_s: float
+    #: As written, but reusing freed memory. None where that makes no difference.
+    reuse_s: float | None
+    after_s: float
+
+
 class Search:
     def __init__(
         self,
@@ -50,12 +60,15 @@ class Search:
         self._session, self._executor, self._trial = session, executor, trial
         self._plain, self._deadline, self._report = plain, deadline, report
         self.steps: list[Step] = []
+        #: The search reuses freed memory. This is the plain code without that, if it matters.
+        self.as_written = plain
+        #: Whether the kept changes need memory to be reused, to be as fast as they were timed.
+        self._needs_reuse = False
         #: The changes that have been settled, by name.
         self.rows: dict[str, ChangeRow] = {}
         #: For each change that was tried, the candidate that it was to beat.
         self._tried_on: dict[str, Candidate] = {}
-        #: The times per call as written and with all kept changes, from the final comparison.
-        self.final: tuple[float, float] | None = None
+        self.final: Final | None = None
         #: The least time that the changes which were not started would have needed.
         self.lacking_s = 0.0
         self._compiled_before = private_state.compiled_code()
@@ -63,6 +76,12 @@ class Search:
     @property
     def best(self) -> Candidate:
         return self.steps[-1].candidate if self.steps else self._plain
+
+    @property
+    def edits(self) -> list[Edit]:
+        """All that it takes to make a fresh process as fast as the best candidate."""
+        reuse = self._executor.heap.edit
+        return [*self.best.edits, *([reuse] if reuse and self.steps and self._needs_reuse else [])]
 
     @property
     def speedup_so_far(self) -> float:
@@ -74,6 +93,8 @@ class Search:
     def run(self, changes: Sequence[Change], workload: Workload) -> None:
         self._session.undo.push(self._forget_compiled_code)
         offers = dict(self._offers(changes, workload))
+        self.as_written = self._executor.without_reuse(self._plain) or self._plain
+        self._needs_reuse = self.as_written is not self._plain
         ranked = sorted(offers, key=lambda change: -change.promise(workload))
         if workload.has_compiled_code:  # Any change to the model compiles it again.
             ranked.sort(key=lambda change: not change.part)
@@ -185,22 +206,24 @@ class Search:
         self.rows[change.name], self.steps = row, [*steps, step]
 
     def _finalists(self) -> list[Candidate]:
-        return [self._plain, *(step.candidate for step in self.steps)]
+        kept = (step.candidate for step in self.steps)
+        return list(dict.fromkeys([self.as_written, self._plain, *kept]))
 
     def _confirm(self) -> None:
         """Time the kept changes afresh, since the samples that chose them flatter them."""
         if not self.steps:
             return
         self._report(f"confirming the speed-up of {units.ratio(self.speedup_so_far)}")
+        self._needs_reuse = self._needs_reuse or bool(self._executor.without_reuse(self.best))
         finalists, call_s = self._finalists(), self._plain.call_s
         times: dict[Candidate, list[float]] = {one: [] for one in finalists}
-        before, after = times[self._plain], times[self.best]
+        before, plain, after = times[self.as_written], times[self._plain], times[self.best]
         while not self._is_confirmed(_gains(before, after), sum(map(_cost, finalists))):
             for one in finalists[:: -1 if len(before) % 2 else 1]:
                 times[one].append(self._executor.sample(one, call_s))
-        typical = [ratios.centre(times[one]) for one in finalists]
+        typical = [ratios.centre(plain), *(ratios.centre(times[s.candidate]) for s in self.steps)]
         while self.steps:
-            gains, last = _gains(before, times[self.best]), len(self.steps)
+            gains, last = _gains(plain, times[self.best]), len(self.steps)
             is_clear = min(gains) > 1 or ratios.bounds(gains, FINAL_CONFIDENCE)[0] > 1
             if is_clear and typical[last] < min(typical[:last]):
                 break
@@ -208,12 +231,18 @@ class Search:
         for step, earlier, own in zip(self.steps, typical, typical[1:], strict=False):
             row = self.rows[step.change.name]
             self.rows[row.change] = dataclasses.replace(row, speedup=earlier / own, time_s=own)
-        self.final = typical[0], typical[len(self.steps)]
+        before_s = ratios.centre(before)
+        if self.steps:
+            reuse_s = None if before is plain else typical[0]
+            self.final = Final(before_s, reuse_s, typical[len(self.steps)])
+        else:
+            self.final = Final(before_s, None, before_s)
 
     def _is_confirmed(self, gains: Sequence[float], round_s: float) -> bool:
         if len(gains) < MIN_ROUNDS:
             return False
-        if len(gains) >= FINAL_ROUNDS[1] or self._session.clock() + round_s > self._deadline:
+        is_late = self._session.clock() + round_s > self._deadline
+        if len(gains) >= FINAL_ROUNDS[1] or is_late or self._executor.heap.is_full:
             return True
         low, high = ratios.bounds(gains, FINAL_CONFIDENCE)
         return len(gains) >= FINAL_ROUNDS[0] and high / low < FINAL_PRECISION**2 and low > 1

@@ -172,9 +172,9 @@ class Tuner:
             if not search.final:
                 text = f"{cause}: these are the best changes so far, with no final comparison."
                 result.notes.append(Note(Code.INTERRUPTED, text))
-            self._fill(result, search, plain, workload, eval_speedup)
+            self._fill(result, search, workload, eval_speedup)
             raise
-        self._fill(result, search, plain, workload, eval_speedup)
+        self._fill(result, search, workload, eval_speedup)
         if not search.steps:
             self._note_budget(result, search.lacking_s)
 
@@ -182,18 +182,17 @@ class Tuner:
         self,
         result: Tuning,
         search: Search,
-        plain: Candidate,
         workload: Workload,
         eval_speedup: float | None,
     ) -> None:
-        result.before_s, result.speedup = plain.call_s, search.speedup_so_far
+        result.before_s, result.speedup = search.as_written.call_s, search.speedup_so_far
         if search.final:
-            result.before_s, result.after_s = search.final
+            result.before_s, result.reuse_s, result.after_s = search.final
             result.speedup = result.before_s / result.after_s
         if search.steps:
             result.error = search.steps[-1].total_error
-            result.code = edits.source(search.best.edits, workload.names)
-            body = edits.source(search.best.edits, None)
+            result.code = edits.source(search.edits, workload.names)
+            body = edits.source(search.edits, None)
             self._applier = Applier(body, workload.names, self._globals)
             result.set_applier(self._applier)
         result.notes += advice.notes(workload, eval_speedup)

@@ -170,9 +170,9 @@ def pictures_without_a_palette():
 def edit_and_state_lost():
     fill = Tuner._fill
 
-    def without_first_edit(tuner, result, search, plain, workload, *rest):
-        fill(tuner, result, search, plain, workload, *rest)
-        result.code = edits.source(search.best.edits[1:], workload.names)
+    def without_first_edit(tuner, result, search, workload, *rest):
+        fill(tuner, result, search, workload, *rest)
+        result.code = edits.source(search.edits[1:], workload.names)
 
     with (
         mock.patch.object(Tuner, "_fill", without_first_edit),

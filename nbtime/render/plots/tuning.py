@@ -15,7 +15,7 @@ from nbtime.results.tuning import Tuning
 def draw_tuning(ax: Axes, tuning: Tuning, selection: Selection) -> PlotArea:
     if not (before := tuning.before_s):
         return chart.nothing(ax, "nothing was timed")
-    kept = {f"+ {row.title}": row.time_s for row in tuning.rows if row.time_s}
+    kept = {f"+ {row.title}": row.time_s for row in tuning.applied if row.time_s}
     fmt, ends = ticks.seconds(selection.unit), [before, *kept.values()]
     labels = [fmt(before), *(f"{fmt(end)}, {units.ratio(before / end)} faster" for end in ends[1:])]
     rows, frame = bars.lay_out(ax, ["as written", *kept], ends, labels)

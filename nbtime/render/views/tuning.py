@@ -35,7 +35,7 @@ def _one_time(row: ChangeRow) -> str:
 
 def _kept(tuning: Tuning) -> Block:
     rows: list[dict[str, object]] = [{"kept": "as written", "time_s": tuning.before_s}]
-    for row in (row for row in tuning.rows if row.status == "kept"):
+    for row in tuning.applied:
         figures = {name: getattr(row, name) for name in ("time_s", "speedup", "error")}
         rows.append({"kept": f"+ {row.title}", **figures, "one_time": _one_time(row)})
     return blocks.table(TUNING, rows)
