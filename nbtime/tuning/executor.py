@@ -293,7 +293,7 @@ class Executor:
 
     def without_reuse(self, candidate: Candidate) -> Candidate | None:
         """The candidate as a fresh process would run it, if page faults slow it there."""
-        if not self.heap.edit:
+        if not self.heap.edit or self.heap.is_full:
             return None
         fresh, call_s = Candidate(candidate.edits, reuses_memory=False), candidate.call_s
         usual = min(candidate.faults)

@@ -8,8 +8,10 @@ cannot be undone. The search therefore gets their effect from a large free block
 
 import contextlib
 import ctypes
+import functools
+import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nbtime import units
 from nbtime.capture.core import scratch
@@ -19,6 +21,8 @@ from nbtime.tuning.edits import Edit
 
 #: Just under the least size that `malloc` maps by itself, outside the heap.
 BLOCK = 120 * 2**10
+#: Free blocks are taken in pieces of these sizes. Each piece touches a page, which slows a fork.
+PIECES = (2**24, 2**20, BLOCK)
 #: The memory to keep for reuse, and the most of the free memory that this may be.
 MAX_KEPT, MAX_SHARE = 2**30, 1 / 4
 #: With default settings, less than this stays free at the top of the heap.
@@ -44,38 +48,77 @@ def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+class _Usage(ctypes.Structure):
+    """`struct mallinfo2`: the bytes in all heaps, and those free at the top of the main one."""
+
+    _fields_ = (("all", ctypes.c_size_t), ("_", ctypes.c_size_t * 8), ("top", ctypes.c_size_t))
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    libc, address, size = ctypes.PyDLL(None), ctypes.c_size_t, ctypes.c_size_t
+    libc.malloc.restype = libc.realloc.restype = libc.sbrk.restype = address
+    libc.malloc.argtypes = libc.sbrk.argtypes = libc.malloc_trim.argtypes = [size]
+    libc.free.argtypes, libc.realloc.argtypes = [address], [address, size]
+    libc.mallinfo2.restype = _Usage
+    return libc
+
+
+def _end() -> int:
+    """The address at which the main thread's heap ends."""
+    return int(_libc().sbrk(0))
+
+
+def _free(blocks: list[int]) -> None:
+    while blocks:  # An interrupt may lose one, but can free none twice.
+        _libc().free(blocks.pop())
+
+
+@contextlib.contextmanager
+def _allocated(nbytes: int) -> Iterator[list[int]]:
+    # The list has its full size at once, or it would move in between the blocks as it grew.
+    blocks = [0] * (nbytes // BLOCK + 1)
+    try:
+        for index in range(len(blocks)):
+            blocks[index] = _libc().malloc(BLOCK)
+        yield blocks
+    finally:
+        _free(blocks)
+
+
 class Heap:
-    """Once `reserve` has succeeded, code reuses freed memory, except under `without_reuse`."""
+    """Once `reserve` has set `edit`, code reuses freed memory, except under `without_reuse`."""
 
     def __init__(self, undo: Undo) -> None:
-        #: The code that makes any process reuse memory, once this one does.
+        #: The code that makes any process reuse memory.
         self.edit: Edit | None = None
-        self._undo, self._allowed = undo, MAX_SHARE * scratch.free_on_host()
-        #: The addresses of our blocks: the one that ends the reserve, and then those above it.
+        self._undo, self._free_bytes = undo, scratch.free_on_host()
+        #: The address of the block that ends the reserve, and so keeps it in the process.
+        self._top = 0
         self._held: list[int] = []
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the heap must grow no further. A process cannot fork once it exceeds the RAM."""
+        if not self.edit:
+            return False
+        ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return bool(_libc().mallinfo2().all > ram / 2 or scratch.free_on_host() < MAX_TOP)
 
     def reserve(self) -> None:
         """Do nothing where memory is already reused, as with jemalloc or the user's settings."""
-        if not is_supported() or self._allowed < MAX_TOP:
+        size = int(min(MAX_KEPT, MAX_SHARE * self._free_bytes))
+        if not (is_supported() and size >= MAX_TOP and self._returns_memory()):
             return
-        self._libc = libc = ctypes.PyDLL(None)
-        libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
-        libc.free.argtypes = libc.sbrk.argtypes = libc.malloc_trim.argtypes = [ctypes.c_size_t]
+        power = size.bit_length() - 1
         self._undo.push(self._release)
-        power = int(min(MAX_KEPT, self._allowed)).bit_length() - 1
-        count = 2**power // BLOCK
-        # The list has its full size at once, or it would move into the reserve and split it.
-        blocks = [0] * (count + MAX_TOP // BLOCK + 2)
-        with self._without_free_blocks():
-            try:
-                for index in range(len(blocks)):
-                    blocks[index] = libc.malloc(BLOCK) or 0
-                self._held.append(blocks.pop(count))
-            finally:
-                self._free(blocks)
-        if not 0 < libc.sbrk(0) - self._held[0] < MAX_TOP:
-            return self._release()
-        libc.malloc_trim(0)
+        # Large free blocks, such as an earlier reserve, count towards it. Small ones do not.
+        with self._free_blocks_taken(PIECES[:1]) as large, self._free_blocks_taken():
+            _free(large)
+            with _allocated(2**power) as blocks:
+                self._top = max(blocks)
+                self._held.append(blocks.pop(blocks.index(self._top)))
+        _libc().malloc_trim(0)
         self.edit = Edit(
             REUSE,
             "Reuse freed memory, which malloc would return to the system and fault in again in "
@@ -84,44 +127,45 @@ class Heap:
             _CODE.format(power=power),
         )
 
-    @property
-    def is_full(self) -> bool:
-        """Whether `without_reuse` has used up its share of the address space."""
-        return len(self._held) * BLOCK > self._allowed
+    def _returns_memory(self) -> bool:
+        with self._free_blocks_taken():
+            end = _end()
+            with _allocated(MAX_TOP):
+                has_grown = _end() > end
+            return bool(has_grown and _libc().mallinfo2().top < MAX_TOP)
 
     @contextlib.contextmanager
     def without_reuse(self) -> Iterator[None]:
         """Leave no large block free inside the heap, as in a fresh process."""
-        with self._without_free_blocks() as blocks:
-            # What earlier samples left above the reserve stays taken, but needs no RAM.
-            above = [address for address in blocks if address > self._held[0]]
-            blocks[:] = [address for address in blocks if address < self._held[0]]
-            self._free(above)
-            self._libc.malloc_trim(0)
+        with self._free_blocks_taken() as blocks:
+            # What earlier samples left above the reserve is given up, so that it needs no RAM.
+            above = [address for address in blocks if address > self._top]
+            blocks[:] = [address for address in blocks if address < self._top]
+            _free(above)
+            _libc().malloc_trim(0)
             self._take_free_blocks(self._held)
             yield
 
     @contextlib.contextmanager
-    def _without_free_blocks(self) -> Iterator[list[int]]:
+    def _free_blocks_taken(self, sizes: Sequence[int] = PIECES) -> Iterator[list[int]]:
         blocks: list[int] = []
         try:
-            self._take_free_blocks(blocks)
+            self._take_free_blocks(blocks, sizes)
             yield blocks
         finally:
-            self._free(blocks)
+            _free(blocks)
 
-    def _take_free_blocks(self, blocks: list[int]) -> None:
-        end = self._libc.sbrk(0)
-        for _ in range(int(self._allowed / MAX_SHARE) // BLOCK):
-            address = self._libc.malloc(BLOCK)
-            if not address or address + BLOCK > end:
-                return self._free([address])
-            blocks.append(address)
-
-    def _free(self, blocks: list[int]) -> None:
-        while blocks:  # An interrupt may lose one, but can free none twice.
-            self._libc.free(blocks.pop() or 0)
+    def _take_free_blocks(self, blocks: list[int], sizes: Sequence[int] = PIECES) -> None:
+        libc, end = _libc(), _end()
+        for size in sizes:
+            for _ in range(self._free_bytes // size):
+                address = libc.malloc(size)
+                if not 0 < address <= end - size:
+                    # Freeing a large mapped block would raise malloc's thresholds for good.
+                    libc.free(libc.realloc(address, 1))
+                    break
+                blocks.append(address)
 
     def _release(self) -> None:
-        self._free(self._held)
-        self._libc.malloc_trim(0)
+        _free(self._held)
+        _libc().malloc_trim(0)

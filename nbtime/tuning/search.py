@@ -27,6 +27,8 @@ SECOND_CHANCE = 0.75
 NO_EFFECT = 0.9
 #: The final comparison takes between so many rounds, until the speed-up is known this well.
 FINAL_ROUNDS, FINAL_PRECISION, FINAL_CONFIDENCE = (7, 20), 1.05, 0.95
+#: Fewer rounds will do once they have lasted so long, which outweighs a passing disturbance.
+FINAL_S = 3.0
 
 
 @dataclass
@@ -94,7 +96,7 @@ class Search:
         self._session.undo.push(self._forget_compiled_code)
         offers = dict(self._offers(changes, workload))
         self.as_written = self._executor.without_reuse(self._plain) or self._plain
-        self._needs_reuse = self.as_written is not self._plain
+        self._needs_reuse = self.as_written is not self._plain or self._executor.heap.is_full
         ranked = sorted(offers, key=lambda change: -change.promise(workload))
         if workload.has_compiled_code:  # Any change to the model compiles it again.
             ranked.sort(key=lambda change: not change.part)
@@ -218,7 +220,7 @@ class Search:
         finalists, call_s = self._finalists(), self._plain.call_s
         times: dict[Candidate, list[float]] = {one: [] for one in finalists}
         before, plain, after = times[self.as_written], times[self._plain], times[self.best]
-        while not self._is_confirmed(_gains(before, after), sum(map(_cost, finalists))):
+        while not self._is_confirmed(_gains(plain, after), sum(map(_cost, finalists))):
             for one in finalists[:: -1 if len(before) % 2 else 1]:
                 times[one].append(self._executor.sample(one, call_s))
         typical = [ratios.centre(plain), *(ratios.centre(times[s.candidate]) for s in self.steps)]
@@ -245,7 +247,8 @@ class Search:
         if len(gains) >= FINAL_ROUNDS[1] or is_late or self._executor.heap.is_full:
             return True
         low, high = ratios.bounds(gains, FINAL_CONFIDENCE)
-        return len(gains) >= FINAL_ROUNDS[0] and high / low < FINAL_PRECISION**2 and low > 1
+        is_enough = len(gains) >= FINAL_ROUNDS[0] or len(gains) * round_s >= FINAL_S
+        return is_enough and high / low < FINAL_PRECISION**2 and low > 1
 
     def _drop_last(self, speedup: float) -> None:
         dropped = self.steps[-1].candidate.edits
