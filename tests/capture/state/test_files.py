@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 import nbtime
-from nbtime.capture.state.files import backups
+from nbtime.capture.state.files import backups, writers
 from nbtime.notes import Code
 from tests.capture.state.deep import files_in
 from tests.zoo import cost
@@ -248,3 +248,21 @@ def test_caches_and_rotating_logs_are_left_alone(folder, monkeypatch):
         "cached",
         "",
     )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_writes_unwatched_and_searches_no_modules(folder, monkeypatch):
+    """The search would add 10 ms to the start of each loader worker."""
+    searches, search = [], writers._places_in_modules
+    monkeypatch.setattr(writers, "_places_in_modules", lambda: searches.append(1) or search())
+
+    def fork():
+        searches.clear()
+        if not (child := os.fork()):
+            with open("a.npy", "w") as file:
+                file.write("the child's")
+            os._exit(len(searches) + len(writers._listeners))
+        assert os.waitpid(child, 0)[1] == 0
+
+    measure(fork)
+    assert Path("a.npy").read_text() == "the child's"

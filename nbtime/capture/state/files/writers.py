@@ -228,7 +228,8 @@ def watch(undo: Undo, listener: Listener) -> None:
         for namespace, names in _places_in_modules():
             _swap(namespace, names, swaps)
 
-    undo.push_hook(functools.partial(swap_in_modules, _to_originals()))
+    # A forked child keeps these, without a listener. Removing them would delay each loader worker.
+    undo.push(functools.partial(swap_in_modules, _to_originals()))
     swap_in_modules(_to_patches())
     patches = PatchSet()
     if accessor := getattr(sys.modules["pathlib"], "_NormalAccessor", None):  # Python 3.10
