@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from nbtime.capture.core import machine, session
+from nbtime.tuning import heap
 from tests import zoo
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so do its subprocesses.
@@ -22,6 +23,7 @@ def clock(monkeypatch):
     fake = zoo.FakeClock()
     monkeypatch.setattr(session, "clock", fake)
     monkeypatch.setattr(zoo, "spend", fake.advance)
+    monkeypatch.setattr(heap, "is_supported", lambda: False)  # Page faults do not move it.
     return fake
 
 

@@ -44,7 +44,7 @@ MAX_PERIOD = 32
 MAX_RESTARTS = 5
 #: Fewer page faults than these, in a call and in a second, take only a few percent of the time.
 MIN_FAULTS, MIN_FAULTS_PER_S = 50, 20_000
-#: Their number varies with the heap's layout, so short calls get so many samples to show them.
+#: Their number varies with the heap's layout, so up to so many samples are taken to show them.
 FAULT_SAMPLES = 3
 _SHORTEST_S = 1e-9
 
@@ -97,7 +97,9 @@ class Executor:
         self._fills_cache = False
         #: The calls from one optimizer step to the next, and in a run that is compared.
         self._period = self.compared_calls = 1
-        self.call_s = self._call_start = self._faults = 0.0
+        self.call_s = self._call_start = 0.0
+        #: The page faults per call in each part of the latest sample. The timed calls come last.
+        self._faults: list[float] = []
 
     def first_call(self) -> float:
         """Run the code once under the state guard's eye, and return how long that took."""
@@ -250,7 +252,7 @@ class Executor:
                 variant.code.loop(count)
             variant.used.wait()
             total += now() - start
-        self._faults = (heap.page_faults() - faults) / number
+        self._faults.append((heap.page_faults() - faults) / number)
         variant.code.reset()
         return max(total / number, _SHORTEST_S)
 
@@ -260,6 +262,7 @@ class Executor:
         sample_s = min(max(SAMPLE_SHARE * self._point.budget, SAMPLE_S[0]), SAMPLE_S[1])
         number = min(max(round(sample_s / call_s), 1), MAX_NUMBER)
         startup = self._start(candidate, with_values=not self._repeats)
+        self._faults.clear()
         with contextlib.nullcontext() if candidate.reuses_memory else self.heap.without_reuse():
             first, seconds = self._time_sample(candidate, call_s, number)
         if private.compiler_counts()[0] > graphs and not candidate.samples:
@@ -271,7 +274,7 @@ class Executor:
             del candidate.samples[0]
             return seconds
         candidate.samples.append(seconds)
-        candidate.faults.append(self._faults)
+        candidate.faults.append(self._faults[-1])
         candidate.startups.append(startup + first)
         candidate.sample_costs.append(self._session.clock() - begun)
         return seconds
@@ -296,11 +299,13 @@ class Executor:
         if not self.heap.edit or self.heap.is_full:
             return None
         fresh, call_s = Candidate(candidate.edits, reuses_memory=False), candidate.call_s
-        usual = min(candidate.faults)
-        for _ in range(1 if call_s >= LONG_CALL_S else FAULT_SAMPLES):
+        limit = min(candidate.faults) + max(MIN_FAULTS, MIN_FAULTS_PER_S * call_s)
+        for _ in range(FAULT_SAMPLES):
             self.sample(fresh, call_s)
-            if fresh.faults[-1] - usual > max(MIN_FAULTS, MIN_FAULTS_PER_S * call_s):
+            if self._faults[-1] > limit:
                 return fresh
+            if self._faults[0] <= limit:  # The first call faults in all the memory that calls use.
+                break
         return None
 
     def outputs(

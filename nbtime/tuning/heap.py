@@ -11,6 +11,7 @@ import ctypes
 import functools
 import os
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 
 from nbtime import units
@@ -18,6 +19,9 @@ from nbtime.capture.core import scratch
 from nbtime.capture.core.session import Undo
 from nbtime.results.tuning import REUSE
 from nbtime.tuning.edits import Edit
+
+if sys.platform == "linux":
+    import resource
 
 #: Just under the least size that `malloc` maps by itself, outside the heap.
 BLOCK = 120 * 2**10
@@ -35,17 +39,20 @@ if sys.platform == "linux":
     ctypes.CDLL(None).mallopt(-3, 2**{power})  # M_MMAP_THRESHOLD"""
 
 
+#: Blocks that stay taken between tunings, with no RAM behind them. See `Heap._release`.
+_left: list[int] = []
+
+
 def is_supported() -> bool:
     name, version = platform.libc_ver()
-    return name == "glibc" and tuple(map(int, version.split(".")[:2])) >= MIN_GLIBC
+    if name != "glibc" or tuple(map(int, version.split(".")[:2])) < MIN_GLIBC:
+        return False
+    limits = (resource.getrlimit(one)[0] for one in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return all(limit == resource.RLIM_INFINITY for limit in limits)
 
 
 def page_faults() -> int:
-    if platform.system() != "Linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if sys.platform == "linux" else 0
 
 
 class _Usage(ctypes.Structure):
@@ -93,8 +100,8 @@ class Heap:
         #: The code that makes any process reuse memory.
         self.edit: Edit | None = None
         self._undo, self._free_bytes = undo, scratch.free_on_host()
-        #: The address of the block that ends the reserve, and so keeps it in the process.
-        self._top = 0
+        #: The addresses from which on the heap is ours, and of the block that ends the reserve.
+        self._bottom = self._top = 0
         self._held: list[int] = []
 
     @property
@@ -103,7 +110,7 @@ class Heap:
         if not self.edit:
             return False
         ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return bool(_libc().mallinfo2().all > ram / 2 or scratch.free_on_host() < MAX_TOP)
+        return bool(_libc().mallinfo2().all > ram / 2)
 
     def reserve(self) -> None:
         """Do nothing where memory is already reused, as with jemalloc or the user's settings."""
@@ -111,7 +118,9 @@ class Heap:
         if not (is_supported() and size >= MAX_TOP and self._returns_memory()):
             return
         power = size.bit_length() - 1
+        self._bottom = min(_left, default=_end())
         self._undo.push(self._release)
+        _free(_left)
         # Large free blocks, such as an earlier reserve, count towards it. Small ones do not.
         with self._free_blocks_taken(PIECES[:1]) as large, self._free_blocks_taken():
             _free(large)
@@ -167,5 +176,10 @@ class Heap:
                 blocks.append(address)
 
     def _release(self) -> None:
+        """Small objects may keep the reserve in the heap, where later code must not reuse it."""
         _free(self._held)
         _libc().malloc_trim(0)
+        with self._free_blocks_taken() as blocks:
+            ours = [address for address in blocks if address >= self._bottom]
+            blocks[:] = [address for address in blocks if address < self._bottom]
+            _left.extend(ours)

@@ -21,8 +21,9 @@ MIN_GAIN = 1.03
 MIN_ROUNDS, MAX_ROUNDS = 3, 14
 #: The one-sided confidence that keeps a change, and the one that gives up on it.
 KEEP, GIVE_UP = 0.99, 0.9
-#: From this round on, it also gives up while the speed-up so far is below this.
-LATE_ROUND, LATE_GAIN = 5, 1.01
+#: From this round on, it also gives up while the speed-up so far is below the first of these, or
+#: is surely below the second: telling so small a gain from none would take many more rounds.
+LATE_ROUND, LATE_GAIN, SMALL_GAIN = 5, 1.01, 1.06
 #: Speed-ups so low that one round, or two, settle the matter.
 HOPELESS = {1: 0.6, 2: 0.85}
 #: A change with a smaller error is timed even so, since the user may want to allow it.
@@ -143,11 +144,10 @@ def _verdict(gains: Sequence[float]) -> bool | None:
         return False if max(gains, default=math.inf) < HOPELESS.get(len(gains), 0) else None
     if ratios.bounds(gains, KEEP)[0] > 1 and ratios.centre(gains) >= MIN_GAIN:
         return True
-    if len(gains) >= LATE_ROUND and ratios.centre(gains) < LATE_GAIN:
+    is_late, highest = len(gains) >= LATE_ROUND, ratios.bounds(gains, GIVE_UP)[1]
+    if is_late and (ratios.centre(gains) < LATE_GAIN or highest < SMALL_GAIN):
         return False
-    return (
-        False if len(gains) >= MAX_ROUNDS or ratios.bounds(gains, GIVE_UP)[1] < MIN_GAIN else None
-    )
+    return False if len(gains) >= MAX_ROUNDS or highest < MIN_GAIN else None
 
 
 def _why_no_gain(speedup: float) -> str:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 
 from tests.benchmarks.tools import PERCENT, Figure, at_least, at_most, must_miss, ratios_to_first
-from tests.benchmarks.tuning_workloads import BY_HAND, NOTHING_TO_GAIN, WORKLOADS
+from tests.benchmarks.tuning_workloads import BY_HAND, NOTHING_TO_GAIN, REUSE_MEMORY, WORKLOADS
 
 ROUNDS, SAMPLE_S = 9, 0.25
 #: So many of the fastest combinations are timed again, since one try of each is noisy.
@@ -83,11 +83,12 @@ def _check(name, workload, has_faults):
             allowed = (one for one in ranked if call("error_of", cell, one) <= TOLERANCE)
             finalists = [next(allowed) for _ in range(FINALISTS)]
         sources = {"plain": (ours,), "pasted": (ours, code)}
-        sources |= {one: (theirs, *map(BY_HAND.get, one)) for one in finalists}
+        sources |= {one: (theirs, REUSE_MEMORY, *map(BY_HAND.get, one)) for one in finalists}
         if has_faults:
             with fresh_process(ours, cell) as call:
                 faulty = call("tune", "edit_and_state_lost", skip="compile")
             sources["faulty"] = (ours, faulty[1])
+            sources["no reuse"] = (ours, code.replace('sys.platform == "linux"', "False"))
         processes = {
             key: stack.enter_context(fresh_process(cache, cell, *more))
             for key, (cache, *more) in sources.items()
@@ -112,6 +113,8 @@ def _check(name, workload, has_faults):
             yield must_miss(
                 f"{fault} (best)", _nearness(speedups["faulty"], speedups[best]), nearness
             )
+            no_reuse = _promise(reported, speedups["no reuse"])
+            yield must_miss("malloc's settings missing from the code", no_reuse, promise)
             yield must_miss("no restoring", _restored(faulty[4]), restored)
             with fresh_process(ours, cell, "optimizer.param_groups[0]['lr'] *= 2") as call:
                 yield must_miss(

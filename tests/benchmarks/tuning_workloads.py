@@ -125,6 +125,13 @@ BY_HAND = {
     "autocast": 'model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)',
     "inference-mode": "step = torch.inference_mode()(step)",
 }
+#: The best combination gets this too, since the tuned code may have it.
+REUSE_MEMORY = """
+import ctypes, sys
+if sys.platform == "linux":
+    for setting in (-2, -3):
+        ctypes.CDLL(None).mallopt(setting, 2**30)
+"""
 
 
 class Workload(NamedTuple):
