@@ -42,6 +42,16 @@ def eval_mode(workload: Workload) -> Edit | None:
     )
 
 
+def reuse(speedup: float, nbytes: int) -> Note:
+    """For when no change was kept, and so there is no code to hold malloc's settings."""
+    return Note(
+        Code.ADVICE,
+        f"The code is {units.ratio(speedup)} faster if malloc keeps freed memory for reuse. For "
+        f"that, start Python with MALLOC_TOP_PAD_={nbytes} and MALLOC_MMAP_THRESHOLD_={2**25}.",
+        "malloc",
+    )
+
+
 def notes(workload: Workload, eval_speedup: float | None) -> Iterator[Note]:
     if left := _left_in_training_mode(workload):
         kinds = collections.Counter(type(m).__name__ for modules in left.values() for m in modules)

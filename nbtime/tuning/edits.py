@@ -11,10 +11,10 @@ from nbtime.tuning.workload import Entry
 WIDTH = 88
 #: Each is added where the code uses its name.
 _IMPORTS = {
-    "ctypes": "import ctypes",
     "inspect": "import inspect",
-    "sys": "import sys",
+    "CDLL": "from ctypes import CDLL",
     "wraps": "from functools import wraps",
+    "libc_ver": "from platform import libc_ver",
     "MethodType": "from types import MethodType",
     "torch": "import torch",
     "tree_leaves": "from torch.utils._pytree import tree_leaves",

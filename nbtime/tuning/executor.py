@@ -145,7 +145,7 @@ class Executor:
         self._leaves = list({id(t): t for t in known if t.requires_grad and t.is_leaf}.values())
         found = [*variant.used.used, *sorted(devices_of(self._modules.values()), key=str)]
         workload = Workload(self.names, found[0] if found else torch.device("cpu"))
-        if workload.device.type == "cpu":
+        if workload.device.type == "cpu" and heap.NAME not in (self._point.options.skip or ()):
             self.heap.reserve()
         observer = Observer(self._session, workload, self.replay, self._leaves, variant.used)
         self._start(plain, with_values=True)
@@ -263,7 +263,9 @@ class Executor:
         number = min(max(round(sample_s / call_s), 1), MAX_NUMBER)
         startup = self._start(candidate, with_values=not self._repeats)
         self._faults.clear()
-        with contextlib.nullcontext() if candidate.reuses_memory else self.heap.without_reuse():
+        # A new heap has the most page faults, and the user's may have none by luck.
+        layout = self.heap.without_reuse(as_found=len(candidate.samples) % 2 == 1)
+        with contextlib.nullcontext() if candidate.reuses_memory else layout:
             first, seconds = self._time_sample(candidate, call_s, number)
         if private.compiler_counts()[0] > graphs and not candidate.samples:
             # A new shape was compiled, which is a one-time cost. If that goes on, it counts.
@@ -304,7 +306,7 @@ class Executor:
             self.sample(fresh, call_s)
             if self._faults[-1] > limit:
                 return fresh
-            if self._faults[0] <= limit:  # The first call faults in all the memory that calls use.
+            if len(fresh.samples) == 1 and self._faults[0] <= limit:  # No call can have more.
                 break
         return None
 

@@ -12,9 +12,8 @@ import functools
 import os
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from nbtime import units
 from nbtime.capture.core import scratch
 from nbtime.capture.core.session import Undo
 from nbtime.results.tuning import REUSE
@@ -31,14 +30,17 @@ PIECES = (2**24, 2**20, BLOCK)
 MAX_KEPT, MAX_SHARE = 2**30, 1 / 4
 #: With default settings, less than this stays free at the top of the heap.
 MAX_TOP = 2**27
-#: An older glibc refuses a threshold over 32 MiB.
-MIN_GLIBC = (2, 35)
+#: The first with `mallinfo2`.
+MIN_GLIBC = (2, 33)
+#: What `--skip` calls all this.
+NAME = "malloc"
+# The threshold is the highest that `malloc` reaches by itself. Larger tensors use the spare memory
+# but never grow the heap, which small tensors between them would keep from shrinking.
 _CODE = """\
-if sys.platform == "linux":
-    ctypes.CDLL(None).mallopt(-2, 2**{power})  # M_TOP_PAD
-    ctypes.CDLL(None).mallopt(-3, 2**{power})  # M_MMAP_THRESHOLD"""
-
-
+if libc_ver()[0] == "glibc":
+    CDLL(None).mallopt(-2, 2**{power})  # M_TOP_PAD
+    CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    [torch.empty(2**24, dtype=torch.uint8) for _ in range({count})]  # Grow the heap now."""
 #: Blocks that stay taken between tunings, with no RAM behind them. See `Heap._release`.
 _left: list[int] = []
 
@@ -81,6 +83,12 @@ def _free(blocks: list[int]) -> None:
         _libc().free(blocks.pop())
 
 
+def _take_out(blocks: list[int], is_wanted: Callable[[int], bool]) -> list[int]:
+    wanted = list(filter(is_wanted, blocks))
+    blocks[:] = [address for address in blocks if not is_wanted(address)]
+    return wanted
+
+
 @contextlib.contextmanager
 def _allocated(nbytes: int) -> Iterator[list[int]]:
     # The list has its full size at once, or it would move in between the blocks as it grew.
@@ -103,6 +111,9 @@ class Heap:
         #: The addresses from which on the heap is ours, and of the block that ends the reserve.
         self._bottom = self._top = 0
         self._held: list[int] = []
+        #: The blocks that were free in the user's heap, which the search must not use up.
+        self._found: list[int] = []
+        self.kept_bytes = 0
 
     @property
     def is_full(self) -> bool:
@@ -118,22 +129,24 @@ class Heap:
         if not (is_supported() and size >= MAX_TOP and self._returns_memory()):
             return
         power = size.bit_length() - 1
+        self.kept_bytes = 2**power
         self._bottom = min(_left, default=_end())
         self._undo.push(self._release)
+        _libc().malloc_trim(0)
+        self._take_free_blocks(self._found)
         _free(_left)
         # Large free blocks, such as an earlier reserve, count towards it. Small ones do not.
         with self._free_blocks_taken(PIECES[:1]) as large, self._free_blocks_taken():
             _free(large)
-            with _allocated(2**power) as blocks:
+            with _allocated(self.kept_bytes) as blocks:
                 self._top = max(blocks)
                 self._held.append(blocks.pop(blocks.index(self._top)))
         _libc().malloc_trim(0)
         self.edit = Edit(
             REUSE,
-            "Reuse freed memory, which malloc would return to the system and fault in again in "
-            f"each call. The process may then hold {units.size(2**power)} or more that it does "
-            "not use.",
-            _CODE.format(power=power),
+            f"Keep {self.kept_bytes // 2**20} MiB of freed memory for reuse. Otherwise each call "
+            "waits for the system to hand out new pages. This holds for the whole process.",
+            _CODE.format(power=power, count=self.kept_bytes // 2**24),
         )
 
     def _returns_memory(self) -> bool:
@@ -144,16 +157,18 @@ class Heap:
             return bool(has_grown and _libc().mallinfo2().top < MAX_TOP)
 
     @contextlib.contextmanager
-    def without_reuse(self) -> Iterator[None]:
-        """Leave no large block free inside the heap, as in a fresh process."""
+    def without_reuse(self, as_found: bool) -> Iterator[None]:
+        """Leave the heap only the free blocks that the user's had, or none, as when it is new."""
         with self._free_blocks_taken() as blocks:
             # What earlier samples left above the reserve is given up, so that it needs no RAM.
-            above = [address for address in blocks if address > self._top]
-            blocks[:] = [address for address in blocks if address < self._top]
-            _free(above)
+            _free(_take_out(blocks, lambda address: address > self._top))
             _libc().malloc_trim(0)
             self._take_free_blocks(self._held)
+            if as_found:
+                _free(self._found)
             yield
+            self._take_free_blocks(blocks)
+            self._found += _take_out(blocks, lambda address: address < self._bottom)
 
     @contextlib.contextmanager
     def _free_blocks_taken(self, sizes: Sequence[int] = PIECES) -> Iterator[list[int]]:
@@ -178,8 +193,7 @@ class Heap:
     def _release(self) -> None:
         """Small objects may keep the reserve in the heap, where later code must not reuse it."""
         _free(self._held)
+        _free(self._found)
         _libc().malloc_trim(0)
         with self._free_blocks_taken() as blocks:
-            ours = [address for address in blocks if address >= self._bottom]
-            blocks[:] = [address for address in blocks if address < self._bottom]
-            _left.extend(ours)
+            _left.extend(_take_out(blocks, lambda address: address >= self._bottom))

@@ -83,7 +83,7 @@ class Search:
     def edits(self) -> list[Edit]:
         """All that it takes to make a fresh process as fast as the best candidate."""
         reuse = self._executor.heap.edit
-        return [*self.best.edits, *([reuse] if reuse and self.steps and self._needs_reuse else [])]
+        return [*([reuse] if reuse and self.steps and self._needs_reuse else []), *self.best.edits]
 
     @property
     def speedup_so_far(self) -> float:

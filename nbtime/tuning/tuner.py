@@ -22,7 +22,7 @@ from nbtime.errors import UsageError, add_hint
 from nbtime.notes import Code, Note, code_of, leading_first
 from nbtime.options import Options
 from nbtime.results.tuning import ChangeRow, Tuning
-from nbtime.tuning import advice, changes, edits
+from nbtime.tuning import advice, changes, edits, heap
 from nbtime.tuning.accuracy import Accuracy
 from nbtime.tuning.applying import Applier
 from nbtime.tuning.executor import Candidate, Executor
@@ -63,9 +63,9 @@ class Tuner:
 
     def _reasons_to_leave_out(self) -> Iterator[tuple[str, str]]:
         options, known = self._options, [change.name for change in self._changes]
-        for option in ("only", "skip"):
-            for name in (name for name in getattr(options, option) or () if name not in known):
-                close = difflib.get_close_matches(name, known, 1, 0.5)
+        for option, allowed in (("only", known), ("skip", [*known, heap.NAME])):
+            for name in (name for name in getattr(options, option) or () if name not in allowed):
+                close = difflib.get_close_matches(name, allowed, 1, 0.5)
                 hint = f" Did you mean {close[0]}?" if close else ""
                 raise UsageError(
                     f"{options.typed(option)} has the unknown change {name!r}.{hint} The changes "
@@ -165,6 +165,10 @@ class Tuner:
                 with contextlib.suppress(Exception):
                     speedup, is_clear = trial.compare(plain, Candidate([edit]), deadline)
                     eval_speedup = speedup if is_clear else None
+            if has_time and not search.steps and search.as_written is not plain:
+                speedup, is_clear = trial.compare(search.as_written, plain, deadline)
+                if is_clear:
+                    result.notes.append(advice.reuse(speedup, executor.heap.kept_bytes))
         except UsageError:
             raise
         except BaseException as error:

@@ -172,7 +172,9 @@ def edit_and_state_lost():
 
     def without_first_edit(tuner, result, search, workload, *rest):
         fill(tuner, result, search, workload, *rest)
-        result.code = edits.source(search.edits[1:], workload.names)
+        result.code = edits.source(
+            [e for e in search.edits if e != search.best.edits[0]], workload.names
+        )
 
     with (
         mock.patch.object(Tuner, "_fill", without_first_edit),

@@ -88,7 +88,7 @@ def _check(name, workload, has_faults):
             with fresh_process(ours, cell) as call:
                 faulty = call("tune", "edit_and_state_lost", skip="compile")
             sources["faulty"] = (ours, faulty[1])
-            sources["no reuse"] = (ours, code.replace('sys.platform == "linux"', "False"))
+            sources["no reuse"] = (ours, code.replace('== "glibc"', "is None"))
         processes = {
             key: stack.enter_context(fresh_process(cache, cell, *more))
             for key, (cache, *more) in sources.items()

@@ -127,10 +127,10 @@ BY_HAND = {
 }
 #: The best combination gets this too, since the tuned code may have it.
 REUSE_MEMORY = """
-import ctypes, sys
-if sys.platform == "linux":
-    for setting in (-2, -3):
-        ctypes.CDLL(None).mallopt(setting, 2**30)
+import ctypes
+ctypes.CDLL(None).mallopt(-2, 2**30)
+ctypes.CDLL(None).mallopt(-3, 2**25)
+[torch.empty(2**24, dtype=torch.uint8) for _ in range(64)]
 """
 
 

@@ -30,7 +30,7 @@ def faults_in_again(nbytes=2**31):
     return heap.page_faults() - before > 5000
 
 
-def tune(gain=0.5, allocates=lambda active: True):
+def tune(gain=0.5, allocates=lambda active: True, **options):
     """A call costs 10 ms, and 20 more if a 40 MB tensor has to be faulted in."""
 
     def costs(active):
@@ -38,7 +38,7 @@ def tune(gain=0.5, allocates=lambda active: True):
         return 10 * (gain if "channels-last" in active else 1) + 20 * has_faults
 
     model, x = Planted(costs).eval(), images()
-    return nbtime.tune(lambda: model(x), only="channels-last", budget=4)
+    return nbtime.tune(lambda: model(x), only="channels-last", budget=4, **options)
 
 
 def test_the_gain_from_reuse_is_shown_apart_from_the_changes(tmp_path):
@@ -67,6 +67,12 @@ def test_code_without_page_faults_gets_no_settings():
 def test_with_nothing_kept_the_time_as_written_has_its_page_faults():
     tuning = tune(gain=1)
     assert (tuning.code, tuning.speedup, tuning.before_s) == ("", 1.0, approx(30 * MS))
+    assert "3.00× faster if malloc keeps freed memory" in repr(tuning)
+
+
+def test_the_settings_can_be_skipped():
+    tuning = tune(allocates=lambda active: "channels-last" not in active, skip="malloc")
+    assert tuning.kept == ["channels-last"] and "mallopt" not in tuning.code
 
 
 def test_a_heap_that_may_not_grow_still_gives_the_settings(monkeypatch):
@@ -82,7 +88,7 @@ def test_another_thread_is_timed_as_it_is():
 
 
 _FRESH = """
-import nbtime
+import nbtime, torch
 from nbtime.capture.core import session
 from nbtime.tuning import heap
 from tests import zoo
@@ -97,11 +103,16 @@ for _ in range(4):
     ends.append(heap._end())
 assert max(ends) - min(ends) < heap.MAX_KEPT / 2, "each tuning took more address space"
 assert has_faults(), "tuning changed the allocator"
-exec(code[code.index("# Reuse") :], {"sys": __import__("sys"), "ctypes": heap.ctypes})
+exec(code[: code.index("# Store")], {})
 assert not has_faults(), "the settings did nothing"
 again = tune()
 assert again.kept and "mallopt" not in again.code, "the settings were offered twice"
 assert not has_faults(), "tuning undid the settings"
+end, kept = heap._end(), []
+for step in range(200):  # Small tensors stay, between ever larger ones.
+    large = torch.empty(2**26 + step * 2**20, dtype=torch.uint8)
+    kept += [torch.empty(25_000) for _ in range(3)]
+assert heap._end() - end <= 1.1 * heap.MAX_KEPT, "the settings let the heap grow without limit"
 """
 
 

@@ -10,6 +10,8 @@ from nbtime.results.tuning import ChangeRow, Tuning
 
 #: A smaller one-time cost is lost in the noise of a first call.
 MIN_ONE_TIME_S = 0.1
+#: Below this speed-up, a change's error is beside the point.
+FAR_SLOWER = 0.9
 MAX_TITLE, MAX_NAMED = 60, 3
 _ORDER = ("no gain", "inexact", "failed", "not tried", "not applicable")
 _COUNTED = {"not applicable": "that do not apply", "not tried": "not tried"}
@@ -70,6 +72,8 @@ def _others(tuning: Tuning, as_text: bool) -> list[Block]:
 
 
 def _briefly(row: ChangeRow) -> str:
+    if row.status == "inexact" and row.speedup and row.speedup < FAR_SLOWER:
+        return f"{units.ratio(1 / row.speedup)} slower"
     if row.status == "inexact":
         gain = f"{units.ratio(row.speedup)} faster, but " if "faster" in row.reason else ""
         return gain + (f"error {units.relative_error(row.error)}" if row.error else "wrong results")
