@@ -36,6 +36,10 @@ class ChangeRow:
         calls = max(math.ceil(self.one_time_s / (self.time_s * (self.speedup - 1)) - 1e-6), 1)
         return round(calls, 2 - len(str(calls)))
 
+    def to_record(self) -> Record:
+        record = {name: getattr(self, name) for name in TUNING.recorded()}
+        return {**record, "reason": self.reason or None}
+
 
 @dataclass(kw_only=True, repr=False)
 class Tuning(Result):
@@ -66,7 +70,7 @@ class Tuning(Result):
         if not (self.before_s and self.reuse_s):
             return kept
         gain = self.before_s / self.reuse_s
-        return [ChangeRow("", "kept", REUSE, gain, 0.0, time_s=self.reuse_s), *kept]
+        return [ChangeRow(REUSE, "kept", REUSE, gain, 0.0, time_s=self.reuse_s), *kept]
 
     def apply(self) -> None:
         """Run `code` on your objects. Unlike the search, this changes them for good."""
@@ -84,5 +88,4 @@ class Tuning(Result):
         return {name: value for name, value in vars(self).items() if name != "_applier"}
 
     def to_records(self) -> list[Record]:
-        records = [{name: getattr(row, name) for name in TUNING.recorded()} for row in self.rows]
-        return [{**record, "reason": record["reason"] or None} for record in records]
+        return [row.to_record() for row in self.rows]

@@ -62,10 +62,8 @@ class Search:
         self._session, self._executor, self._trial = session, executor, trial
         self._plain, self._deadline, self._report = plain, deadline, report
         self.steps: list[Step] = []
-        #: The search reuses freed memory. This is the plain code without that, if it matters.
+        #: The search reuses freed memory. Where that matters, this is the plain code without it.
         self.as_written = plain
-        #: Whether the kept changes need memory to be reused, to be as fast as they were timed.
-        self._needs_reuse = False
         #: The changes that have been settled, by name.
         self.rows: dict[str, ChangeRow] = {}
         #: For each change that was tried, the candidate that it was to beat.
@@ -82,8 +80,9 @@ class Search:
     @property
     def edits(self) -> list[Edit]:
         """All that it takes to make a fresh process as fast as the best candidate."""
-        reuse = self._executor.heap.edit
-        return [*([reuse] if reuse and self.steps and self._needs_reuse else []), *self.best.edits]
+        heap = self._executor.heap
+        needs_reuse = self.steps and (self.as_written is not self._plain or heap.is_full)
+        return [*([heap.edit] if heap.edit and needs_reuse else []), *self.best.edits]
 
     @property
     def speedup_so_far(self) -> float:
@@ -96,7 +95,6 @@ class Search:
         self._session.undo.push(self._forget_compiled_code)
         offers = dict(self._offers(changes, workload))
         self.as_written = self._executor.without_reuse(self._plain) or self._plain
-        self._needs_reuse = self.as_written is not self._plain or self._executor.heap.is_full
         ranked = sorted(offers, key=lambda change: -change.promise(workload))
         if workload.has_compiled_code:  # Any change to the model compiles it again.
             ranked.sort(key=lambda change: not change.part)
@@ -216,7 +214,10 @@ class Search:
         if not self.steps:
             return
         self._report(f"confirming the speed-up of {units.ratio(self.speedup_so_far)}")
-        self._needs_reuse = self._needs_reuse or bool(self._executor.without_reuse(self.best))
+        if self.as_written is self._plain and self._executor.without_reuse(self.best):
+            as_written = Candidate(reuses_memory=False)
+            self._executor.sample(as_written, self._plain.call_s)
+            self.as_written = as_written
         finalists, call_s = self._finalists(), self._plain.call_s
         times: dict[Candidate, list[float]] = {one: [] for one in finalists}
         before, plain, after = times[self.as_written], times[self._plain], times[self.best]

@@ -126,7 +126,9 @@ class Trial:
         # A far slower candidate gets fewer calls, unless that was its one-time cost.
         is_warm = self._executor.compared_calls > 1
         call_s = max(best.call_s, is_warm * candidate.watched_s / ABANDON_FACTOR)
-        while (is_faster := _verdict(gains)) is None:
+        # One round may have been disturbed, so it decides only if the first run was slow too.
+        least = 1 if HOPELESS[1] * candidate.watched_s > best.call_s else 2
+        while (is_faster := _verdict(gains) if len(gains) >= least else None) is None:
             if len(gains) >= MIN_ROUNDS and self._session.clock() > deadline:
                 break
             times = {}

@@ -82,7 +82,7 @@ def _check(name, workload, has_faults):
             ranked, trying_s = call("try_all", cell, workload.changes)
             allowed = (one for one in ranked if call("error_of", cell, one) <= TOLERANCE)
             finalists = [next(allowed) for _ in range(FINALISTS)]
-        sources = {"plain": (ours,), "pasted": (ours, code)}
+        sources = {"plain": (ours,), "pasted": (ours, code), "plain again": (ours,)}
         sources |= {one: (theirs, REUSE_MEMORY, *map(BY_HAND.get, one)) for one in finalists}
         if has_faults:
             with fresh_process(ours, cell) as call:
@@ -101,6 +101,7 @@ def _check(name, workload, has_faults):
             "",
         )
         yield (promise := _promise(reported, speedups["pasted"]))
+        yield Figure("    a second process with the plain code", f"{speedups['plain again']:.2f}×")
         yield (nearness := _nearness(speedups["pasted"], speedups[best]))
         what = f"  {tuning_s:.0f} s, over {trying_s:.0f} s for all {len(ranked)} combinations"
         yield at_most(what, tuning_s / trying_s, 0.25, PERCENT)

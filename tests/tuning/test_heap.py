@@ -48,6 +48,8 @@ def test_the_gain_from_reuse_is_shown_apart_from_the_changes(tmp_path):
     assert tuning.kept == ["channels-last"] and len(tuning.to_records()) == 12
     assert "mallopt" in tuning.code
     assert "+ reuse of freed memory 10.0 ms 3.00×" in " ".join(repr(tuning).split())
+    tuning.save(tmp_path / "tuning.md")
+    assert "reuse of freed memory" in (tmp_path / "tuning.md").read_text()
     tuning.save(tmp_path / "tuning.json")
     assert nbtime.load(tmp_path / "tuning.json").reuse_s == tuning.reuse_s
 
@@ -55,13 +57,13 @@ def test_the_gain_from_reuse_is_shown_apart_from_the_changes(tmp_path):
 def test_a_change_that_alone_has_page_faults_comes_with_the_settings():
     tuning = tune(allocates=lambda active: "channels-last" in active)
     assert "mallopt" in tuning.code
-    assert (tuning.speedup, tuning.reuse_s) == (approx(2), None)
-    assert "reuse of freed memory" not in repr(tuning)
+    assert (tuning.speedup, tuning.reuse_s) == approx((2, 10 * MS))
 
 
 def test_code_without_page_faults_gets_no_settings():
     tuning = tune(allocates=lambda active: False)
     assert tuning.kept == ["channels-last"] and "mallopt" not in tuning.code
+    assert tuning.reuse_s is None and "reuse of freed memory" not in repr(tuning)
 
 
 def test_with_nothing_kept_the_time_as_written_has_its_page_faults():

@@ -1,5 +1,6 @@
 """The search, on the fake clock: what it keeps, what it reports, and when it stops."""
 
+import itertools
 import random
 import sys
 
@@ -236,3 +237,14 @@ def test_a_decorated_model_is_refused():
     with pytest.raises(nbtime.UsageError, match=r"nbtime.undecorate\(model\)"):
         nbtime.tune(lambda: model(x))
     nbtime.undecorate(model)
+
+
+def test_one_disturbed_round_does_not_rule_a_change_out():
+    calls = itertools.count()
+
+    def costs(active):
+        if "autocast" not in active:
+            return 300
+        return 900 if next(calls) == 1 else 200  # Its first sample follows one checked call.
+
+    assert tune_inference(costs, ["autocast"]).kept == ["autocast"]

@@ -276,10 +276,9 @@ def _of_records(result: Result, selection: Selection, depth: int | None) -> List
             rows, extras = list(map(ListedRow, result.to_records())), ["track", "phase", "kind"]
             return ListedRows(columns.SPAN, ["name"], ["start_s", "duration_s"], extras, rows=rows)
         case Tuning():
-            rows, extras = (
-                list(map(ListedRow, result.to_records())),
-                ["error", "one_time_s", "reason"],
-            )
+            others = (row for row in result.rows if row.status != "kept")
+            rows = [ListedRow(row.to_record()) for row in (*result.applied, *others)]
+            extras = ["error", "one_time_s", "reason"]
             return ListedRows(columns.TUNING, ["change", "status"], ["speedup"], extras, rows=rows)
     raise TypeError(f"{type(result).__name__} is not an nbtime result")
 
