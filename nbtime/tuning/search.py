@@ -23,8 +23,6 @@ MIN_COMPILE_S = 10.0
 DATA_BOUND = 0.75
 #: A change that was no slower than this is tried again once others are kept.
 SECOND_CHANCE = 0.75
-#: A change that is no slower than this by itself touches too little to gain by compiling.
-NO_EFFECT = 0.9
 #: The final comparison takes between so many rounds, until the speed-up is known this well.
 FINAL_ROUNDS, FINAL_PRECISION, FINAL_CONFIDENCE = (7, 20), 1.05, 0.95
 #: Fewer rounds will do once they have lasted so long, which outweighs a passing disturbance.
@@ -106,9 +104,10 @@ class Search:
                 self._try(change, offers[change], workload)
         for change in (change for change in ranked if change not in cheap):
             self._try(change, offers[change], workload)
-            for other in (other for other in cheap if other.needs_compiler):
+            for other in cheap:
                 row = self.rows[other.name]
-                if row.status == "no gain" and (row.speedup or 0.0) < NO_EFFECT:
+                speedup, is_compiled = row.speedup or 0.0, self.best.compiles
+                if row.status == "no gain" and other.may_gain_compiled(speedup, is_compiled):
                     self._try_together(other, offers[other][0], change, offers[change][0])
         self._confirm()
 
@@ -147,7 +146,7 @@ class Search:
                 status = outcome.status
 
     def _try_together(self, change: Change, edit: Edit, compiler: Change, compiling: Edit) -> None:
-        """Try a change that is slow until it is compiled."""
+        """Try a change that may gain only once the model is compiled."""
         is_kept = self.best.compiles
         if not (is_kept or self.rows[compiler.name].status == "no gain"):
             return

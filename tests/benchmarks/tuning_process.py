@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from tests.benchmarks.tuning_workloads import BY_HAND
+from tests.benchmarks.tuning_workloads import BY_HAND, REUSE_MEMORY
 
 #: Each combination is timed for so many seconds, and at least so many calls.
 TRY_S, TRY_CALLS = 1.0, 3
@@ -79,6 +79,7 @@ def tune(fault=None, **options):
 def try_all(cell, changes):
     """Each combination's time per call, fastest first, and the seconds that trying them took."""
     found, spent = [], 0.0
+    load(cell, REUSE_MEMORY)
     for count in range(len(changes) + 1):
         for combination in itertools.combinations(changes, count):
             torch.compiler.reset()

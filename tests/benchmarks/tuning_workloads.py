@@ -125,7 +125,7 @@ BY_HAND = {
     "autocast": 'model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)',
     "inference-mode": "step = torch.inference_mode()(step)",
 }
-#: The best combination gets this too, since the tuned code may have it.
+#: Every combination gets this too, since the tuned code may have it.
 REUSE_MEMORY = """
 import ctypes
 ctypes.CDLL(None).mallopt(-2, 2**30)

@@ -10,6 +10,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.capture.core import machine
+from nbtime.capture.torch_private import private
 from tests.tuning.planted import Planted, adamw, factors, images, rows, training
 from tests.zoo import MS, cost
 
@@ -248,3 +249,25 @@ def test_one_disturbed_round_does_not_rule_a_change_out():
         return 900 if next(calls) == 1 else 200  # Its first sample follows one checked call.
 
     assert tune_inference(costs, ["autocast"]).kept == ["autocast"]
+
+
+def test_inference_mode_is_tried_again_once_the_model_is_compiled(monkeypatch):
+    graphs, running = [], []
+
+    def compile_(forward, **options):
+        def compiled(*args):
+            graphs[:], running[:] = [1], [1]
+            try:
+                return forward(*args)
+            finally:
+                running.clear()
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(private, "compiler_counts", lambda: (len(graphs), 0))
+    tuning = tune_inference(
+        lambda active: (40 if "inference-mode" in active else 80) if running else 100,
+        ["inference-mode", "compile"],
+    )
+    assert tuning.kept == ["compile", "inference-mode"] and tuning.speedup == approx(2.5)

@@ -26,12 +26,14 @@ class Change:
     #: Roughly the share of that part, or of the rest of the call, that it saves where it helps.
     #: This decides only the order of the search.
     saving: ClassVar[float]
-    #: Whether it is often slower until the model is compiled.
-    needs_compiler: ClassVar[bool] = False
 
     def edits(self, workload: Workload) -> Iterator[Edit]:
         """One or more ways to make the change, in the order to try them, or `NotApplicable`."""
         raise NotImplementedError
+
+    def may_gain_compiled(self, speedup: float, is_compiled: bool) -> bool:
+        """Whether to try it with `torch.compile`, after it gave only `speedup` without."""
+        return False
 
     def promise(self, workload: Workload) -> float:
         shares = workload.shares

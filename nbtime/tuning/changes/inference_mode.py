@@ -17,6 +17,9 @@ with torch.{mode}():
 class InferenceMode(Change):
     name, saving = "inference-mode", 0.2
 
+    def may_gain_compiled(self, speedup: float, is_compiled: bool) -> bool:
+        return is_compiled  # The compiler fuses more where nothing is saved for backward.
+
     def edits(self, workload: Workload) -> Iterator[Edit]:
         require_models(workload)
         require(not workload.has_backward, "the code runs a backward pass")

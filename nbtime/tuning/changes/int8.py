@@ -17,7 +17,10 @@ _FORMS = {
 
 
 class Int8(Change):
-    name, saving, needs_compiler = "int8", 0.1, True
+    name, saving = "int8", 0.1
+
+    def may_gain_compiled(self, speedup: float, is_compiled: bool) -> bool:
+        return speedup < 0.9  # It is slow until compiled, unless it touches too little to matter.
 
     def edits(self, workload: Workload) -> Iterator[Edit]:
         models = require_models(workload)
