@@ -15,8 +15,9 @@ from nbtime.capture.core.objects import is_a
 from nbtime.capture.core.session import Session
 from nbtime.capture.hooks import patches, torch_events
 from nbtime.capture.hooks.patches import Call, PatchSet
+from nbtime.capture.hooks.torch_events import ModuleRun, call_of
 from nbtime.capture.state.records import randomness
-from nbtime.tuning.recorder import Recorder, call_of
+from nbtime.tuning.recorder import Recorder
 from nbtime.tuning.replay import Replay
 from nbtime.tuning.workload import Entry, Workload
 
@@ -51,24 +52,24 @@ class Observer(Recorder):
             more.add_methods({(torch.Tensor, "item"): self._item})
         more.apply(undo)
 
-    def _on_module(self, module: torch.nn.Module) -> Call | None:
+    def _on_module(self, module: torch.nn.Module) -> ModuleRun | None:
         workload = self._workload
         workload.modules[id(module)] = module
         workload.has_autocast |= torch.is_autocast_enabled(workload.device.type)
         if module.training:
             workload.in_training_mode.add(id(module))
-        call = super()._on_module(module)
+        run = super()._on_module(module)
         if is_a(module, torch.nn.MultiheadAttention | torch.nn.Embedding):
-            return functools.partial(self._layer_call, module, call or call_of(module))
-        return call
+            return functools.partial(self._layer_call, run)
+        return run
 
-    def _layer_call(self, module: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer_call(self, run: ModuleRun | None, module: Any, args: Any, kwargs: Any) -> Any:
         if not is_a(module, torch.nn.Embedding):
             if len(args) <= _BEFORE_NEED_WEIGHTS and "need_weights" not in kwargs:
                 self._workload.default_attention.add(id(module))
         elif args and module.padding_idx is not None:
             self._count_padding("padding_idx", args[0], module.padding_idx)
-        return call(*args, **kwargs)
+        return run(module, args, kwargs) if run else call_of(module)(*args, **kwargs)
 
     def _count_padding(self, source: str, tensor: Any, padding: int) -> None:
         if is_a(tensor, torch.Tensor) and tensor.dim() == 2 and not tensor.is_meta:

@@ -56,7 +56,7 @@ class Recorder:
         patches.add_attribute(DataLoader, "__iter__", lambda loader: self._iterate(iterate, loader))
         patches.apply(undo)
 
-    def _on_module(self, module: torch.nn.Module) -> Call | None:
+    def _on_module(self, module: torch.nn.Module) -> torch_events.ModuleRun | None:
         if self._check_time:
             self._check_time()
         if self._is_in_backward or getattr(self._thread, "is_in_model", False):
@@ -65,9 +65,9 @@ class Recorder:
             return None
         if id(module) not in self._is_model:  # A loss or a transform is none.
             self._is_model[id(module)] = any(True for _ in module.parameters())
-        return functools.partial(self._model_call, module) if self._is_model[id(module)] else None
+        return self._model_call if self._is_model[id(module)] else None
 
-    def _model_call(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _model_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         step = self.backward_passes
         if step < MAX_STEPS and self._is_new(step):
             self._add(f"the input of step {step + 1}" if step else "the input", (args, kwargs))
@@ -83,7 +83,7 @@ class Recorder:
     def _forward(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        return call_of(module)(*args, **kwargs)
+        return torch_events.call_of(module)(*args, **kwargs)
 
     def _is_new(self, key: object) -> bool:
         is_new = key not in self._recorded
@@ -132,9 +132,3 @@ class Recorder:
             with self._session.pause():
                 self.outputs.add_batch(batch)
         return batch
-
-
-def call_of(module: torch.nn.Module) -> Call:
-    """What `module(...)` calls when nothing watches it."""
-    call: Call = getattr(module, private.CALL_SLOT) or getattr(module, private.PLAIN_CALL)
-    return call

@@ -118,11 +118,12 @@ def overhead():
         yield from _overheads("GPT-2 with backward, 2×64", gpt2, train_gpt2, 1.05, 2)
 
 
-def _floor(model, x, reads_clock, times_placing=False):
-    """The time of one training step with the least that tracing needs, on 100 tiny blocks.
+def _floor(model, x, reads_clock, times_placing=False, walks=False):
+    """The time of one step with the least that tracing needs, on 100 tiny blocks.
 
     Each module gets a wrapper, and one node of each leaf a hook. A tree's total leaves out the
-    placing of the hooks, and a decorated model's caller waits for it.
+    placing of the hooks, and a decorated model's caller waits for it. With `walks`, every node's
+    number is read, as it must be where the graph's shape is not known.
     """
     times, now, number = [0.0], time.perf_counter, private.next_node_number
 
@@ -142,13 +143,21 @@ def _floor(model, x, reads_clock, times_placing=False):
 
     def step():
         start = now()
+        if not torch.is_grad_enabled():
+            model(x)
+            return now() - start
         loss = model(x).sum()
         placing_starts, node = now(), loss.grad_fn
+        todo = [node] * walks
+        for parent in todo:
+            for child, _ in parent.next_functions:
+                if child and getattr(child, private.NODE_NUMBER)() != private.LEAF_NUMBER:
+                    todo.append(child)
         while node := (edges := node.next_functions)[len(edges) // 2][0]:
             getattr(node, private.SHARE_HOOKS)(carrier)
         left_out_s = 0.0 if times_placing else now() - placing_starts
         loss.backward()
-        del loss  # The plain step frees its graph too.
+        del loss, todo  # The plain step frees its graph too.
         return now() - start - left_out_s
 
     for module in model.modules():
@@ -188,6 +197,7 @@ def tree_totals():
             "the same with the placing of the hooks, as in decorate": lambda: _floor(
                 tiny, x, True, times_placing=True
             ),
+            "the same with a bare walk of the graph": lambda: _floor(tiny, x, True, True, True),
         }
         for name, ratio in ratios_to_first(timers, 9).items():
             yield Figure(f"    {name}", f"{ratio:.3f}×")

@@ -80,7 +80,7 @@ def long_call():
 
 #: Prints the seconds, and the bytes by which the process's peak grew.
 LARGE_MODEL = """
-import json, sys, time, torch, nbtime
+import functools, json, sys, time, torch, nbtime
 from torch import nn
 def peak():
     return 1024 * next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l)
@@ -90,6 +90,23 @@ def tree(model, **options):
 def calls_alone(model):
     for _ in range(8):
         model(x)
+def least(model):
+    times, now = {}, time.perf_counter
+    def timed(name, forward, x):
+        start = now()
+        y = forward(x)
+        times.setdefault(name, []).append(now() - start)
+        return y
+    copies = [(weight, weight.detach().clone()) for weight in model.parameters()]
+    model(x), model(x)
+    for name, module in model.named_modules():
+        module.forward = functools.partial(timed, name, module.forward)
+    for _ in range(6):
+        model(x)
+    for module in model.modules():
+        del module.forward
+    assert all(torch.equal(*pair) for pair in copies)
+    return [f"{name} {sum(spent) / len(spent):.3g}" for name, spent in times.items()]
 def whole_pass(model, **options):
     from nbtime.capture.profilers.kineto import long_passes
     long_passes.PART_NODES = 10**9
@@ -132,6 +149,11 @@ def large_model():
         yield at_most(f"traced and drawn: {now:.2f} s over {then:.2f} s", now / then, 1 / 3)
         floor = _large_model(ROOT, "calls_alone")[0]
         yield Figure("    the same 8 calls of the model without nbtime", f"{floor / then:.3f}×")
+        floor = _large_model(ROOT, "least")[0]
+        what = (
+            "    6 of them with wrappers that read the clock, and the weights copied and compared"
+        )
+        yield Figure(what, f"{floor / then:.3f}×")
         for backward in (False, True):
             then, now = (
                 _large_model(one, ops=True, backward=backward)[1] for one in (earlier, ROOT)

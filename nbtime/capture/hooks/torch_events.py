@@ -15,6 +15,8 @@ from nbtime.capture.hooks.patches import Call, PatchSet, is_eager
 from nbtime.capture.torch_private import private, private_state
 
 StepListener = Callable[[torch.optim.Optimizer], None]
+#: Makes a module's call, given the module, its args and its kwargs. Unpacking those is slower.
+ModuleRun = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _before_step: list[StepListener] = []
 _after_step: list[StepListener] = []
 _closure_wraps: list[Callable[[Call], Call]] = []
@@ -22,18 +24,24 @@ _HOOK_KEY = -1
 
 
 @private.never_compiled
-def _watched_call(
-    self: torch.nn.Module, *args: Any, _nbtime_known: Any, _nbtime_find_call: Any, **kwargs: Any
-) -> Any:
+def call_of(module: torch.nn.Module) -> Any:
+    """What `Module.__call__` goes on to when it is not patched."""
+    return getattr(module, private.CALL_SLOT) or getattr(module, private.PLAIN_CALL)
+
+
+@private.never_compiled
+def _watched_call(self: torch.nn.Module, *args: Any, _nbtime: Any, **kwargs: Any) -> Any:
     """This code runs with the globals of torch's own file, which has imported `torch` too."""
-    call = None if torch.compiler.is_dynamo_compiling() else _nbtime_known.get(id(self))
-    if kwargs:
-        return (call or _nbtime_find_call(self))(*args, **kwargs)
-    return (call or _nbtime_find_call(self))(*args)
+    known, find, plain = _nbtime
+    if not torch.compiler.is_dynamo_compiling() and (run := known.get(id(self)) or find(self)):
+        return run(self, args, kwargs)
+    return plain(self)(*args, **kwargs)
 
 
 def module_calls(
-    undo: Undo, on_unknown: Callable[[torch.nn.Module], Call | None], known: dict[int, Call]
+    undo: Undo,
+    on_unknown: Callable[[torch.nn.Module], ModuleRun | None],
+    known: dict[int, ModuleRun],
 ) -> None:
     """Replace each eager module call by `known[id(module)]`, or else by `on_unknown(module)`.
 
@@ -41,16 +49,13 @@ def module_calls(
     which reaches modules made during the run and leaves nothing on any of them. Forward hooks would
     switch fused paths off, and Python 3.13 slows a class that is changed a thousand times.
     """
-    slot, plain = private.CALL_SLOT, private.PLAIN_CALL
 
     @private.never_compiled
-    def find_call(module: torch.nn.Module) -> Any:
-        call = on_unknown(module) if not is_dynamo_compiling() and is_eager() else None
-        return call or getattr(module, slot) or getattr(module, plain)
+    def find(module: torch.nn.Module) -> ModuleRun | None:
+        return on_unknown(module) if is_eager() else None
 
     patches = PatchSet(eager_only=True)
-    keywords = {"_nbtime_known": known, "_nbtime_find_call": find_call}
-    patches.add_code(private.MODULE_CALL, _watched_call.__code__, **keywords)
+    patches.add_code(private.MODULE_CALL, _watched_call.__code__, _nbtime=(known, find, call_of))
     patches.apply(undo)
 
 

@@ -18,6 +18,7 @@ from nbtime.capture.core import devices, objects
 from nbtime.capture.core.session import Session, Undo, without_collection
 from nbtime.capture.hooks import recursion_limit, torch_events
 from nbtime.capture.hooks.patches import Call, Handler, PatchSet
+from nbtime.capture.hooks.torch_events import ModuleRun
 from nbtime.capture.state.reach import Reach
 from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import backward, members, nodes, phase_calls
@@ -55,7 +56,9 @@ class _Closure:
             self._clock.switch(optimizer)
 
 
-def _forget(calls: dict[int, Call], new_calls: dict[int, Call], key: int, _: object) -> None:
+def _forget(
+    calls: dict[int, ModuleRun], new_calls: dict[int, ModuleRun], key: int, _: object
+) -> None:
     """Forget a module that has died, since another may get its id."""
     calls.pop(key, None)
     new_calls.pop(key, None)
@@ -86,9 +89,9 @@ class StatementTracer:
         self.window: StepWindow | None = None
         #: Called for each run before its clock starts.
         self.on_start: Callable[[], None] | None = None
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, ModuleRun] = {}
         #: Made in the pause in which a model gets its rows, and waiting for their first call.
-        self._new_calls: dict[int, Call] = {}
+        self._new_calls: dict[int, ModuleRun] = {}
         #: For each optimizer that is stepping on a thread, the counter that it interrupted.
         self._stepping: dict[ThreadClock, list[TimeCounter]] = collections.defaultdict(list)
         self._phases = Phases(clocks, self.roots)
@@ -306,7 +309,7 @@ class StatementTracer:
                     self._waits_after_backward |= phase_calls.waits_after_backward(member)
         return self.roots.places(module)
 
-    def _on_first_call(self, module: torch.nn.Module) -> Call | None:
+    def _on_first_call(self, module: torch.nn.Module) -> ModuleRun | None:
         """Make and cache the timed call of a module that has none yet."""
         if self._class_calls and members.bypassing_class(module) in self._class_calls:
             return None
@@ -322,13 +325,13 @@ class StatementTracer:
         self._calls[id(module)] = call
         return call
 
-    def _timed_call(self, module: torch.nn.Module) -> Call:
+    def _timed_call(self, module: torch.nn.Module) -> ModuleRun:
         places, inner = self.roots.places(module), vars(module).get(private.CALL_SLOT)
         assert places
         find = weakref.ref(
             module, functools.partial(_forget, self._calls, self._new_calls, id(module))
         )
-        return TimedCall(find, inner, places, self._local, self._call).call
+        return TimedCall(find, inner, places, self._local, self._call).run
 
     def _class_call(self, cls: type) -> Call:
         plain = vars(cls)["__call__"]

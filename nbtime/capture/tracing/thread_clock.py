@@ -25,11 +25,10 @@ _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Replaces the counters of a module with several places, whose calls take the slow path.
 NEVER_READY = (TimeCounter(None, OUTSIDE),) * 4
-#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module and
-#: a variable, and each by `getrefcount`. From Python 3.14 on, that would not hold of a variable
-#: given to it, so it is given attributes.
-_OWN_REFERENCES = 7
-_NO_ATTRIBUTES: dict[str, Any] = {}
+#: A slot is held by its `__dict__`, its TimedCall and its caller, a `__dict__` by its module, and
+#: each by `getrefcount`. From Python 3.14 on, that would not hold of a variable given to it, so it
+#: is given attributes.
+_OWN_REFERENCES = 6
 
 
 class NodeOwners:
@@ -71,7 +70,7 @@ class ThreadClock:
         self.steps: StepLog | None = None
         #: Called with each counter before time starts to run on it.
         self.observers: list[Callable[[TimeCounter], None]] = []
-        #: The rest is for decorated models; a subclass would slow `TimedCall.call` where both kinds
+        #: The rest is for decorated models; a subclass would slow `TimedCall.run` where both kinds
         #: run. First, the backward pass under way and the counter to return to.
         self.pass_id, self.resume = -1, self.idle
         #: Identifies the model call whose outputs that pass reached last.
@@ -194,7 +193,7 @@ class ThreadClocks:
 
 
 class TimedCall:
-    """`call` replaces one module's call. `inner` is what its call slot held before.
+    """`run` makes one module's call, and `call` can go in its call slot, which held `inner`.
 
     The common case is inlined, since every function call and every extra object shows in the
     overhead. Anything else goes to `slow`. The module is held weakly, so that deleting it frees it
@@ -238,23 +237,27 @@ class TimedCall:
         if is_dynamo_compiling():
             return self._slow_call(args, kwargs)
         module = self._find()
-        own = _NO_ATTRIBUTES if module is None else module.__dict__
+        # Counting references rules out other holders faster than reading the caller's frame.
         if (
-            self._slot is not None
-            # Counting references rules out other holders faster than reading the caller's frame.
-            and (
-                own.get(CALL_SLOT) is not self._slot
+            (
+                module is None
+                or module.__dict__.get(CALL_SLOT) is not self._slot
                 or getrefcount(self._slot) + getrefcount(module.__dict__) > _OWN_REFERENCES
             )
             and _getframe(1).f_locals.get("self", self) is not module
             and (borrowed := self._slot.call_of_copy())
         ):
             return borrowed(*args, **kwargs)
+        return self.run(module, args, kwargs)
+
+    @private.never_compiled
+    def run(self, module: Any, args: Any, kwargs: Any) -> Any:
         clock = self._local.thread_clock
         outer = clock.counter
         counter = self._by_root[clock.counter_root][outer.stage]
         if not (clock.is_quick and counter.is_ready):
             return self._slow_call(args, kwargs)
+        own = module.__dict__
         if (
             not self._may_skip
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
@@ -279,7 +282,7 @@ class TimedCall:
         clock.since = now
         clock.counter = counter
         try:
-            return call(*args, **kwargs)
+            return call(*args, **kwargs) if kwargs or len(args) != 1 else call(args[0])
         finally:
             now = clock.now()
             counter.host_s += now - clock.since
