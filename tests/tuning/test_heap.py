@@ -9,6 +9,7 @@ import torch
 from pytest import approx
 
 import nbtime
+from nbtime.capture.core.session import Undo
 from nbtime.tuning import heap
 from nbtime.tuning.heap import is_supported
 from tests.tuning.planted import Planted, images, rows
@@ -22,6 +23,8 @@ def real_heap(clock, monkeypatch):
     if not faults_in_again():
         pytest.skip("large tensors have few page faults here")
     monkeypatch.setattr(heap, "is_supported", is_supported)
+    with heap.Heap(Undo())._free_blocks_taken():  # Earlier tests leave some, large enough to reuse.
+        yield
 
 
 def faults_in_again(nbytes=2**31):
