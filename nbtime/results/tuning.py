@@ -11,6 +11,8 @@ from nbtime.results.columns import TUNING
 
 ChangeStatus = Literal["kept", "no gain", "inexact", "failed", "not applicable", "not tried"]
 REUSE = "reuse of freed memory"
+#: Below this speed-up a change is called slower, whatever else is wrong with it.
+SLOWER = 0.9
 
 
 @dataclass(frozen=True)

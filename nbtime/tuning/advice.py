@@ -7,7 +7,7 @@ import torch
 
 from nbtime import units
 from nbtime.notes import Code, Note
-from nbtime.tuning import edits
+from nbtime.tuning import edits, heap
 from nbtime.tuning.edits import Edit
 from nbtime.tuning.workload import Workload
 
@@ -47,8 +47,9 @@ def reuse(speedup: float, nbytes: int) -> Note:
     return Note(
         Code.ADVICE,
         f"The code is {units.ratio(speedup)} faster if malloc keeps freed memory for reuse. For "
-        f"that, start Python with MALLOC_TOP_PAD_={nbytes} and MALLOC_MMAP_THRESHOLD_={2**25}.",
-        "malloc",
+        f"that, start Python with MALLOC_TOP_PAD_={nbytes} and "
+        f"MALLOC_MMAP_THRESHOLD_={2**heap.THRESHOLD_POWER}.",
+        heap.NAME,
     )
 
 

@@ -296,7 +296,7 @@ class Executor:
             self._time(more)
         return first, self._time(self._period * math.ceil(number / self._period))
 
-    def without_reuse(self, candidate: Candidate) -> Candidate | None:
+    def with_page_faults(self, candidate: Candidate) -> Candidate | None:
         """The candidate as a fresh process would run it, if page faults slow it there."""
         if not self.heap.edit or self.heap.is_full:
             return None

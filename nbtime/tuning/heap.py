@@ -34,12 +34,13 @@ MAX_TOP = 2**27
 MIN_GLIBC = (2, 33)
 #: What `--skip` calls all this.
 NAME = "malloc"
-# The threshold is the highest that `malloc` reaches by itself. Larger tensors use the spare memory
-# but never grow the heap, which small tensors between them would keep from shrinking.
+#: The power of two for the highest mmap threshold that `malloc` reaches by itself. Larger tensors
+#: use the spare memory but never grow the heap, which small ones would keep from shrinking.
+THRESHOLD_POWER = 25
 _CODE = """\
 if libc_ver()[0] == "glibc":
     CDLL(None).mallopt(-2, 2**{power})  # M_TOP_PAD
-    CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    CDLL(None).mallopt(-3, 2**{threshold})  # M_MMAP_THRESHOLD
     [torch.empty(2**24, dtype=torch.uint8) for _ in range({count})]  # Grow the heap now."""
 #: Blocks that stay taken between tunings, with no RAM behind them. See `Heap._release`.
 _left: list[int] = []
@@ -146,7 +147,7 @@ class Heap:
             REUSE,
             f"Keep {self.kept_bytes // 2**20} MiB of freed memory for reuse. Otherwise each call "
             "waits for the system to hand out new pages. This holds for the whole process.",
-            _CODE.format(power=power, count=self.kept_bytes // 2**24),
+            _CODE.format(power=power, threshold=THRESHOLD_POWER, count=self.kept_bytes // 2**24),
         )
 
     def _returns_memory(self) -> bool:

@@ -42,7 +42,7 @@ class Final(NamedTuple):
     """The times per call in the final comparison."""
 
     before_s: float
-    #: As written, but reusing freed memory. None where that makes no difference.
+    #: As written, but reusing freed memory. None where that was not timed apart.
     reuse_s: float | None
     after_s: float
 
@@ -92,7 +92,7 @@ class Search:
     def run(self, changes: Sequence[Change], workload: Workload) -> None:
         self._session.undo.push(self._forget_compiled_code)
         offers = dict(self._offers(changes, workload))
-        self.as_written = self._executor.without_reuse(self._plain) or self._plain
+        self.as_written = self._executor.with_page_faults(self._plain) or self._plain
         ranked = sorted(offers, key=lambda change: -change.promise(workload))
         if workload.has_compiled_code:  # Any change to the model compiles it again.
             ranked.sort(key=lambda change: not change.part)
@@ -213,7 +213,7 @@ class Search:
         if not self.steps:
             return
         self._report(f"confirming the speed-up of {units.ratio(self.speedup_so_far)}")
-        if self.as_written is self._plain and self._executor.without_reuse(self.best):
+        if self.as_written is self._plain and self._executor.with_page_faults(self.best):
             as_written = Candidate(reuses_memory=False)
             self._executor.sample(as_written, self._plain.call_s)
             self.as_written = as_written

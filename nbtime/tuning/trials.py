@@ -1,6 +1,5 @@
 """Trying one candidate against the best so far: is it right, and is it clearly faster?"""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -9,7 +8,7 @@ from nbtime import units
 from nbtime.capture.core.session import Session
 from nbtime.capture.torch_private import private
 from nbtime.errors import UsageError, one_line
-from nbtime.results.tuning import ChangeStatus
+from nbtime.results.tuning import SLOWER, ChangeStatus
 from nbtime.stats import ratios
 from nbtime.tuning import outputs
 from nbtime.tuning.accuracy import Accuracy, Error
@@ -143,7 +142,7 @@ class Trial:
 def _verdict(gains: Sequence[float]) -> bool | None:
     """Whether these rounds show a speed-up. None asks for another round."""
     if len(gains) < MIN_ROUNDS:
-        return False if max(gains, default=math.inf) < HOPELESS.get(len(gains), 0) else None
+        return False if max(gains) < HOPELESS.get(len(gains), 0) else None
     if ratios.bounds(gains, KEEP)[0] > 1 and ratios.centre(gains) >= MIN_GAIN:
         return True
     is_late, highest = len(gains) >= LATE_ROUND, ratios.bounds(gains, GIVE_UP)[1]
@@ -153,4 +152,4 @@ def _verdict(gains: Sequence[float]) -> bool | None:
 
 
 def _why_no_gain(speedup: float) -> str:
-    return f"{units.ratio(1 / speedup)} slower" if speedup < 0.9 else "not clearly faster"
+    return f"{units.ratio(1 / speedup)} slower" if speedup < SLOWER else "not clearly faster"

@@ -119,7 +119,7 @@ def overhead():
 
 
 def _floor(model, x, reads_clock, times_placing=False, walks=False):
-    """The time of one step with the least that tracing needs, on 100 tiny blocks.
+    """The time of one training step with the least that tracing needs, on 100 tiny blocks.
 
     Each module gets a wrapper, and one node of each leaf a hook. A tree's total leaves out the
     placing of the hooks, and a decorated model's caller waits for it. With `walks`, every node's
@@ -143,9 +143,6 @@ def _floor(model, x, reads_clock, times_placing=False, walks=False):
 
     def step():
         start = now()
-        if not torch.is_grad_enabled():
-            model(x)
-            return now() - start
         loss = model(x).sum()
         placing_starts, node = now(), loss.grad_fn
         todo = [node] * walks

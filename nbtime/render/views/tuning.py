@@ -6,12 +6,10 @@ from nbtime import units
 from nbtime.render.views import blocks
 from nbtime.render.views.blocks import Block, Snippet, View
 from nbtime.results.columns import TUNING
-from nbtime.results.tuning import ChangeRow, Tuning
+from nbtime.results.tuning import SLOWER, ChangeRow, Tuning
 
 #: A smaller one-time cost is lost in the noise of a first call.
 MIN_ONE_TIME_S = 0.1
-#: Below this speed-up, a change's error is beside the point.
-FAR_SLOWER = 0.9
 MAX_TITLE, MAX_NAMED = 60, 3
 _ORDER = ("no gain", "inexact", "failed", "not tried", "not applicable")
 _COUNTED = {"not applicable": "that do not apply", "not tried": "not tried"}
@@ -72,7 +70,7 @@ def _others(tuning: Tuning, as_text: bool) -> list[Block]:
 
 
 def _briefly(row: ChangeRow) -> str:
-    if row.status == "inexact" and row.speedup and row.speedup < FAR_SLOWER:
+    if row.status == "inexact" and row.speedup and row.speedup < SLOWER:
         return f"{units.ratio(1 / row.speedup)} slower"
     if row.status == "inexact":
         gain = f"{units.ratio(row.speedup)} faster, but " if "faster" in row.reason else ""
