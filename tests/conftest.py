@@ -23,8 +23,14 @@ def clock(monkeypatch):
     fake = zoo.FakeClock()
     monkeypatch.setattr(session, "clock", fake)
     monkeypatch.setattr(zoo, "spend", fake.advance)
-    monkeypatch.setattr(heap, "is_supported", lambda: False)  # Page faults do not move it.
     return fake
+
+
+@pytest.fixture(autouse=True)
+def malloc_is_left_alone():
+    """Applying a tuning could change malloc's settings for all the tests that follow."""
+    with mock.patch.object(heap, "is_supported", lambda: False):
+        yield
 
 
 @pytest.fixture(autouse=True)

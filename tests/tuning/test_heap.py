@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -19,11 +20,14 @@ pytestmark = pytest.mark.skipif(not is_supported(), reason="needs glibc's malloc
 
 
 @pytest.fixture(autouse=True)
-def real_heap(clock, monkeypatch):
+def real_heap(clock, malloc_is_left_alone):
     if not faults_in_again():
         pytest.skip("large tensors have few page faults here")
-    monkeypatch.setattr(heap, "is_supported", is_supported)
-    with heap.Heap(Undo())._free_blocks_taken():  # Earlier tests leave some, large enough to reuse.
+    # Earlier tests leave free blocks that are large enough to reuse.
+    with (
+        mock.patch.object(heap, "is_supported", is_supported),
+        heap.Heap(Undo())._free_blocks_taken(),
+    ):
         yield
 
 
