@@ -92,7 +92,7 @@ class _LazyCounters(CountersByRoot):
     def __init__(self, places: ModuleNodes, sampled: dict[TreeNode, SampledCounters]) -> None:
         self._places, self._sampled = places, sampled
 
-    def __missing__(self, root: TreeNode | None) -> tuple[TimeCounter, ...]:
+    def __missing__(self, root: TreeNode) -> tuple[TimeCounter, ...]:
         first, *others = self._places.nodes
         node = self._sampled[root].clone(first) if root in self._sampled else first
         self[root] = NEVER_READY if others else node.counters

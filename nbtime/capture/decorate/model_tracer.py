@@ -200,7 +200,7 @@ class _BackwardHooks:
         self._tracer, self._local, self._device_timer = tracer, tracer.local, device_timer
         #: Whether the calls recompute a checkpoint, so that their passes run inside another.
         self._is_nested = is_nested
-        self._shared = backward.SharedHooks(self._enter)
+        self._shared = backward.SharedHooks(self._local, self._enter)
 
     def hook(self, value: object, marks: NodeOwners) -> None:
         outputs = [tensor for _, tensor in objects.tensors_in(value)]
@@ -219,14 +219,14 @@ class _BackwardHooks:
         self._shared.add(found.starts[found.roots :])
 
     def _enter_call(self, edges: "_ExitHooks", counter: TimeCounter, grads: object) -> None:
-        self._enter(counter, grads)
+        self._enter(counter)
         self._local.thread_clock.entered = edges.token
 
-    def _enter(self, counter: TimeCounter, grads: object) -> None:
+    def _enter(self, counter: TimeCounter) -> None:
         clock = self._local.thread_clock
         if clock.pass_id != (pass_id := private.backward_pass_id()):
             self._begin(clock, pass_id)
-        clock.switch(counter)
+        clock.switch_in_pass(counter)
 
     def _begin(self, clock: ThreadClock, pass_id: int) -> None:
         if clock.counter.stage == BACKWARD and not self._is_nested:
@@ -249,6 +249,8 @@ class _BackwardHooks:
             if listener:
                 listener.pass_ended(clock, self._is_nested)
 
+        # A pass that fails never calls `end`, but frees it. The next one must not look like it.
+        weakref.finalize(end, setattr, clock, "is_in_plain_pass", False)
         private.after_backward_pass(end)
 
 

@@ -31,9 +31,9 @@ def call_of(module: torch.nn.Module) -> Any:
 
 @private.never_compiled
 def _watched_call(self: torch.nn.Module, *args: Any, _nbtime: Any, **kwargs: Any) -> Any:
-    """This code runs with the globals of torch's own file, which has imported `torch` too."""
-    known, find, plain = _nbtime
-    if not torch.compiler.is_dynamo_compiling() and (run := known.get(id(self)) or find(self)):
+    """This code runs with the globals of torch's own file, so `_nbtime` holds all that it needs."""
+    is_compiling, known, find, plain = _nbtime
+    if not is_compiling() and (run := known.get(id(self)) or find(self)):
         return run(self, args, kwargs)
     return plain(self)(*args, **kwargs)
 
@@ -55,7 +55,8 @@ def module_calls(
         return on_unknown(module) if is_eager() else None
 
     patches = PatchSet(eager_only=True)
-    patches.add_code(private.MODULE_CALL, _watched_call.__code__, _nbtime=(known, find, call_of))
+    needed = is_dynamo_compiling, known, find, call_of
+    patches.add_code(private.MODULE_CALL, _watched_call.__code__, _nbtime=needed)
     patches.apply(undo)
 
 

@@ -6,7 +6,6 @@ node that is reached from another segment can be the first of its own to run, an
 hook. The graph itself is not changed, so gradients stay bit-identical.
 """
 
-import functools
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -38,72 +37,86 @@ class Borders:
     last: Any = None
 
 
+def _number_reader(node: Any) -> Callable[[Any], int] | None:
+    """The method that gives the numbers of nodes of this type; None for a leaf, or for no node."""
+    is_end = node is None or number_of(node) == private.LEAF_NUMBER
+    return None if is_end else getattr(type(node), private.NODE_NUMBER)
+
+
 def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     """The nodes at which backward enters a segment. A hot path, so it walks the graph itself."""
-    leaf, numbers, owners = private.LEAF_NUMBER, marks.numbers, marks.owners
-    found, lowest = Borders(), leaf
-    # Calling the method by its name takes less than half the time of `number_of`.
-    starts, count, method = found.starts, len(numbers), private.NODE_NUMBER
-    seen: set[int] = set()
-    # The types of leaves are added as they are met, since a type is quicker to get than a number.
-    ends: set[type] = {type(None)}
-    # Nodes reached from another segment, by number. A root counts as one.
+    found, owners, bounds = Borders(), marks.owners, [*marks.numbers, private.LEAF_NUMBER]
+    readers: dict[type, Callable[[Any], int] | None] = {}
+    # By number: the nodes reached from another segment, as a root is, and the marked ones so far.
     entered = {number_of(root): root for root in roots}
-    entered.pop(leaf, None)
-    todo = list(entered)
-    root_numbers = set(todo)
+    entered.pop(private.LEAF_NUMBER, None)
+    walked: dict[int, Any] = {}
+    starts, todo, root_numbers = found.starts, list(entered), set(entered)
     inside: list[Any] = []
     for start in todo:
-        node, after = entered[start], bisect_right(numbers, start)
+        node, after = entered[start], bisect_right(bounds, start)
         if not after:
             found.older.append(node)
             continue
-        owner = owners[after - 1]
-        if owner and owner.node:
-            starts.append((node, owner.node.counters[BACKWARD]))
-            if start in root_numbers:
-                found.roots += 1
-        if start in seen:
+        if (owner := owners[after - 1]) and (row := owner.node):
+            starts.append((node, row.counters[BACKWARD]))
+        if start in walked:
             continue
-        seen.add(start)
-        if start < lowest:
-            lowest, found.last = start, node
-        low, high = numbers[after - 1], numbers[after] if after < count else leaf
+        walked[start], low, high = node, bounds[after - 1], bounds[after]
         while True:
             for child, _ in node.next_functions:
-                if type(child) in ends:
+                try:
+                    read = readers[type(child)]
+                except KeyError:
+                    read = readers[type(child)] = _number_reader(child)
+                if read is None:
                     continue
-                if (number := getattr(child, method)()) == leaf:
-                    ends.add(type(child))
-                elif not low <= number < high:
-                    if number not in entered:
-                        entered[number] = child
-                        todo.append(number)
-                elif number not in seen:
-                    seen.add(number)
-                    inside.append(child)
-                    if number < lowest:
-                        lowest, found.last = number, child
+                if low <= (number := read(child)) < high:
+                    if number not in walked:
+                        walked[number] = child
+                        inside.append(child)
+                elif number not in entered:
+                    entered[number] = child
+                    todo.append(number)
             if not inside:
                 break
             node = inside.pop()
+    found.roots = sum(number_of(node) in root_numbers for node, _ in starts[: len(root_numbers)])
+    found.last = walked[min(walked)] if walked else None
     return found
 
 
 class SharedHooks:
-    """One hook for each counter, on any number of nodes. They are cheap, but cannot be removed."""
+    """One hook for each counter, on any number of nodes. They are cheap, but cannot be removed.
 
-    def __init__(self, enter: Callable[[TimeCounter, object], None]) -> None:
-        self._enter = enter
+    A hook switches `holder.thread_clock` itself while that `is_in_plain_pass`, and otherwise calls
+    `enter`. Between two nodes the caches are cold, and each extra call takes about a microsecond.
+    """
+
+    def __init__(self, holder: Any, enter: Callable[[TimeCounter], None]) -> None:
+        self._holder, self._enter = holder, enter
         self._carriers: dict[TimeCounter, torch.Tensor] = {}
 
     def add(self, starts: Iterable[tuple[Any, TimeCounter]]) -> None:
         carriers, share = self._carriers, private.SHARE_HOOKS
         for node, counter in starts:
             if (carrier := carriers.get(counter)) is None:
-                hook = functools.partial(self._enter, counter)
-                carrier = carriers[counter] = private.hook_carrier(hook)
+                carrier = carriers[counter] = private.hook_carrier(self._hook(counter))
             getattr(node, share)(carrier)
+
+    def _hook(self, counter: TimeCounter) -> Callable[[object], None]:
+        holder, enter = self._holder, self._enter
+
+        def hook(gradient: object) -> None:
+            clock = holder.thread_clock
+            if clock.is_in_plain_pass:
+                now = clock.now()
+                clock.counter.host_s += now - clock.since
+                clock.since, clock.counter = now, counter
+            else:
+                enter(counter)
+
+        return hook
 
     def clear(self) -> None:
         """Switch the hooks off, on nodes that are still alive."""

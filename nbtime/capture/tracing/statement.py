@@ -106,7 +106,7 @@ class StatementTracer:
         #: Until a run makes a backward pass, later ones do not mark calls without gradients.
         self._always_marks, self._has_run = True, False
         self._waits_after_backward = False
-        self._shared_hooks = backward.SharedHooks(self.thread_clock.switch)
+        self._shared_hooks = backward.SharedHooks(self, clocks.main.switch_in_pass)
         # Changing a class would make compiled code that uses it compile again.
         models = [] if reach.has_compiled_code else self._models
         classes = (members.bypassing_class(m) for model in models for m in members.walk(model))
@@ -418,6 +418,7 @@ class StatementTracer:
         if (clock := self.thread_clock_here()) is None:
             return run()
         outer, marks, was_quick = clock.counter, clock.marks, clock.is_quick
+        clock.switch(clock.idle)  # Even starting and ending a pause takes some microseconds.
         self._saw_nested_pass |= outer.stage == BACKWARD
         # Where no pass runs nodes that a pass made, the cheapest hooks will do, with no marks.
         is_simple = self.saw_backward and not (self._saw_nested_pass or self._has_tags)
@@ -452,7 +453,7 @@ class StatementTracer:
             return run()
         finally:
             clock.marks, clock.is_quick = marks, was_quick
-            clock.switch(outer)
+            clock.switch(clock.idle)
             with self._clocks.paused(clock):
                 for handle in handles:
                     handle.remove()
@@ -460,6 +461,7 @@ class StatementTracer:
                     self.steps.backward_ended()
                 if self.listener and outer.stage != BACKWARD:
                     self.listener.backward_ended()
+            clock.switch(outer)
 
     def _await_collectives(self, grads: object) -> None:
         """Count the end of the pass, where DDP and FSDP wait for gradients, as communication.

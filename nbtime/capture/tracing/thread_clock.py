@@ -20,7 +20,7 @@ from nbtime.capture.tracing.device_timer import DeviceTimer
 from nbtime.capture.tracing.nodes import BACKWARD, OUTSIDE, ModuleNodes, TimeCounter, TreeNode
 from nbtime.capture.tracing.steps.step_log import StepLog
 
-CountersByRoot = dict[TreeNode | None, tuple[TimeCounter, ...]]
+CountersByRoot = dict[TreeNode, tuple[TimeCounter, ...]]
 _OWN_1, _OWN_2, _OWN_3, _OWN_4 = private.HOOKS
 _GLOBAL_1, _GLOBAL_2, _GLOBAL_3, _GLOBAL_4 = private.GLOBAL_HOOKS
 #: Replaces the counters of a module with several places, whose calls take the slow path.
@@ -54,7 +54,7 @@ class ThreadClock:
     __slots__ = (
         *("now", "idle", "counter", "since", "marks", "is_quick", "is_inside"),
         *("device_timer", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
-        *("entered", "counter_root", "is_skipping"),
+        *("entered", "counter_root", "is_skipping", "is_in_plain_pass"),
     )
 
     def __init__(self, now: Callable[[], float]) -> None:
@@ -64,6 +64,8 @@ class ThreadClock:
         self.marks: NodeOwners | None = None
         #: Whether a nested call may take the fast path: a plain switch between counters.
         self.is_quick = False
+        #: The same for a backward hook. It holds from `switch_in_pass` until any other switch.
+        self.is_in_plain_pass = False
         self.describes_outputs = True
         self.device_timer: DeviceTimer | None = None
         self.event: Any = None
@@ -87,11 +89,9 @@ class ThreadClock:
         """Whether a switch of counters needs only the clocks."""
         return not (self.observers or private.is_script_tracing())
 
-    def switch(self, counter: TimeCounter, gradient: object = None) -> None:
-        """Add the time since the last switch to the current counter, and start `counter`.
-
-        It ignores `gradient`, which lets it be a backward hook with no function in between.
-        """
+    def switch(self, counter: TimeCounter) -> None:
+        """Add the time since the last switch to the current counter, and start `counter`."""
+        self.is_in_plain_pass = False
         if self.observers:
             for observer in self.observers:
                 observer(counter)
@@ -108,6 +108,11 @@ class ThreadClock:
                 self.event = self.device_timer.lap(left, spent, self.event, counter is self.idle)
             elif counter is not self.idle:
                 self.event = self.device_timer.event()
+
+    def switch_in_pass(self, counter: TimeCounter) -> None:
+        """Switch to a backward counter, and let later hooks take the fast path if they can."""
+        self.switch(counter)
+        self.is_in_plain_pass = not (self.observers or self.marks or self.device_timer)
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
@@ -126,6 +131,7 @@ class ThreadClock:
     def abandon(self) -> None:
         """Stop, and drop the time of a counter that an error left running."""
         self.counter, self.event, self.pass_id = self.idle, None, -1
+        self.is_in_plain_pass = False
         if self.steps:
             self.steps.skip()
 
@@ -204,7 +210,10 @@ class TimedCall:
     each `ThreadClock.counter_root`.
     """
 
-    __slots__ = ("_local", "_by_root", "_find", "_may_skip", "_inner", "_places", "_slow", "_slot")
+    __slots__ = (
+        *("_local", "_counters", "_by_root", "_find", "_may_skip"),
+        *("_inner", "_places", "_slow", "_slot"),
+    )
 
     def __init__(
         self,
@@ -220,8 +229,8 @@ class TimedCall:
         self._slot = slot
         self._inner, self._places, self._local, self._slow = inner, places, local, slow
         self._may_skip = inner is None and private.may_skip_hooks(find())
-        counters = NEVER_READY if places.nodes[1:] else places.nodes[0].counters
-        self._by_root: CountersByRoot = {None: counters} if by_root is None else by_root
+        self._counters = NEVER_READY if places.nodes[1:] else places.nodes[0].counters
+        self._by_root: Any = by_root
 
     @private.never_compiled
     def _slow_call(self, args: Any, kwargs: Any) -> Any:
@@ -253,8 +262,8 @@ class TimedCall:
     @private.never_compiled
     def run(self, module: Any, args: Any, kwargs: Any) -> Any:
         clock = self._local.thread_clock
-        outer = clock.counter
-        counter = self._by_root[clock.counter_root][outer.stage]
+        outer, root = clock.counter, clock.counter_root
+        counter = (self._counters if root is None else self._by_root[root])[outer.stage]
         if not (clock.is_quick and counter.is_ready):
             return self._slow_call(args, kwargs)
         own = module.__dict__

@@ -65,6 +65,16 @@ def test_a_backward_pass_that_fails_leaves_no_clock_running():
     assert [rows(nbtime.tree(model))[""][n] for n in ("forward_s", "backward_s")] == [4, 5]
 
 
+def test_a_pass_from_an_inner_tensor_is_not_taken_for_one_that_failed():
+    model, inner = nn.Sequential(Layer(1, 2), Layer(1, "fails"), Layer(1, 0)), []
+    model[0].register_forward_hook(lambda module, args, output: inner.append(output))
+    with pytest.raises(TypeError):
+        nbtime.decorate(model)(X).sum().backward(retain_graph=True)
+    cost(500)
+    inner[0].sum().backward()
+    assert rows(nbtime.tree(model))[""]["backward_s"] == 2
+
+
 def test_a_named_method_gets_a_row():
     model = nbtime.decorate(Branches(), methods=["generate"])
     model.generate(X, steps=2)[0]["out"].sum().backward()
