@@ -35,12 +35,13 @@ from tests.zoo import cost
 def slow_backward_switches(ms):
     switch = ThreadClock.switch
 
-    def slow_switch(thread_clock, account, gradient=None):
-        if account.stage == BACKWARD:
+    def slow_switch(thread_clock, counter):
+        if counter.stage == BACKWARD:
             cost(ms)
-        switch(thread_clock, account)
+        switch(thread_clock, counter)
 
-    return mock.patch.object(ThreadClock, "switch", slow_switch)
+    # Without the second, most hooks would switch by themselves.
+    return mock.patch.multiple(ThreadClock, switch=slow_switch, switch_in_pass=slow_switch)
 
 
 @contextlib.contextmanager
