@@ -60,7 +60,7 @@ def _biggest(tree: ModuleTree, ranked: Sequence[Cost]) -> list[str]:
         if (kind.total_s or 0.0) > 1.01 * (kind.self_s or 0.0):
             text += ", not counting their submodules"
         share = units.percent(first.seconds / tree.total_s)
-        own = " of its own" if first.has_children else ""
+        own = " as self time" if first.has_children else ""
         which = "the slowest of them" if first.row.type == kind.type else "next"
         return [f"{text}; {which} is {first.name}, with {share}{own}{tie}."]
     found = [f"{_cost(tree, first)}{tie}."]

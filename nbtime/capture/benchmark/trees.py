@@ -87,7 +87,7 @@ def back_propagate(value: Any, option: str) -> None:
     if not outputs:
         raise UsageError(
             f"{option} has nothing to start from: end the code with a tensor that requires grad, "
-            "outside torch.no_grad()."
+            f"outside torch.no_grad(). If the code calls backward() itself, leave {option} out."
         )
     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
 

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from nbtime.capture.core import devices, objects
 from nbtime.capture.decorate import collective_patches
+from nbtime.capture.decorate.higher_derivatives import HigherDerivatives
 from nbtime.capture.decorate.model_steps import ModelSteps
 from nbtime.capture.hooks import recursion_limit
 from nbtime.capture.torch_private import private
@@ -213,13 +214,18 @@ class _BackwardHooks:
         if not found.starts:
             return
         edges = _ExitHooks(self._local, found)
+        higher = HigherDerivatives(marks, self._local, self._enter)
         # A shared hook would also run where `autograd.grad` only reads an output's gradient.
         for node, counter in found.starts[: found.roots]:
-            node.register_prehook(functools.partial(self._enter_call, edges, counter))
+            node.register_prehook(functools.partial(self._enter_call, edges, higher, counter))
         self._shared.add(found.starts[found.roots :])
 
-    def _enter_call(self, edges: "_ExitHooks", counter: TimeCounter, grads: object) -> None:
+    def _enter_call(
+        self, edges: "_ExitHooks", higher: HigherDerivatives, counter: TimeCounter, grads: object
+    ) -> None:
         self._enter(counter)
+        if torch.is_grad_enabled():
+            higher.follow(private.running_node())
         self._local.thread_clock.entered = edges.token
 
     def _enter(self, counter: TimeCounter) -> None:

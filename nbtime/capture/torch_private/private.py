@@ -116,6 +116,10 @@ after_backward_pass: Callable[[Callable[[], None]], None] = Name(
     Feature.DECORATE,
     Feature.DISTRIBUTED,
 ).get()
+#: The node whose hooks or backward function are running, or None.
+running_node: Callable[[], Any] = Name(
+    "torch._C:_current_autograd_node", Feature.DECORATE, Feature.INSIDE_COMPILED
+).get()
 _has_forward_ad = Name("torch._C:_is_fwd_grad_enabled", Feature.DECORATE).get(lambda: True)
 
 

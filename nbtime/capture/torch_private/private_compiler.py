@@ -31,7 +31,6 @@ _break_reasons = _name("torch._dynamo.utils:graph_break_reasons")
 _metrics = _name("torch._dynamo.utils:get_compilation_metrics")
 _inductor_backend = _name("torch:_TorchCompileInductorWrapper")
 _compiled_autograd = _name("torch._dynamo.config:compiled_autograd")
-_running_node = _name("torch._C:_current_autograd_node")
 
 
 def break_reasons() -> list[Any]:
@@ -77,7 +76,7 @@ def uses_compiled_autograd() -> bool:
 
 def running_node_number() -> int:
     """The sequence number of the autograd node that this thread is running; -1 with none."""
-    node = _running_node.get()()
+    node = private.running_node()
     return -1 if node is None else int(getattr(node, private.NODE_NUMBER)())
 
 
