@@ -134,7 +134,8 @@ class Recording:
             self._wait()
             # An interrupted `once` run keeps its profile, which needs the profiler running.
             with session.interrupt_deferred(self._session.undo), self._session.pause():
-                self._finish()
+                # A run's last chunk does not count. It may be so short that starting up fills it.
+                self._length_s = min(CHUNK_SPANS * self._finish(), LONGEST_CHUNK_S)
                 self._start()
 
     def _launch_own_kernels(self) -> None:
@@ -159,7 +160,8 @@ class Recording:
         self.chunk_started_s = self._session.clock()
         self._since = time.monotonic()
 
-    def _finish(self) -> None:
+    def _finish(self) -> float:
+        """Read the chunk, and return the seconds that it took for each span."""
         since, self._since = self._since, None
         took_s = time.monotonic() - (since or 0.0)
         self._mark(OWN_WORK)
@@ -169,4 +171,4 @@ class Recording:
             for read in self.readers:
                 read(chunk)
         self._has_lost_records |= chunk.has_lost_records()
-        self._length_s = min(took_s * CHUNK_SPANS / chunk.size, LONGEST_CHUNK_S)
+        return took_s / chunk.size
