@@ -139,7 +139,7 @@ _SLOW_SWITCHES = """
 import time
 from nbtime.capture.tracing.thread_clock import ThreadClock
 switch = ThreadClock.switch
-ThreadClock.switch = lambda *args: time.sleep(1e-4) or switch(*args)
+ThreadClock.switch = ThreadClock.switch_in_pass = lambda *args: time.sleep(1e-4) or switch(*args)
 """
 _ALL_STEPS_KEPT = "from nbtime.capture.tracing.steps import step_log; step_log.FIRST_KEPT = 10**9"
 
