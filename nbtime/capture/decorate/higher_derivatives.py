@@ -5,7 +5,6 @@ as it walks that of its outputs. It hooks each node of the pass instead, and fin
 this one makes from the gradients that it gives.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,10 +28,10 @@ class HigherDerivatives:
 
     def follow(self, root: Any) -> None:
         """Call this as a pass that records a graph reaches one of the call's outputs."""
-        numbers, owners = self._marks.numbers, self._marks.owners
+        numbers = self._marks.numbers
         with self._local.thread_clock.stopped():
             for node in _nodes_within([root], numbers[0], numbers[-1], self._followed):
-                owner = owners[bisect_right(numbers, number_of(node)) - 1]
+                owner = self._marks.owner_of(number_of(node))
                 if owner and owner.node:
                     self._hook(node, owner.node.counters[BACKWARD], is_made_by_pass=False)
 

@@ -45,7 +45,7 @@ def _number_reader(node: Any) -> Callable[[Any], int] | None:
 
 def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     """The nodes at which backward enters a segment. A hot path, so it walks the graph itself."""
-    found, owners, bounds = Borders(), marks.owners, [*marks.numbers, private.LEAF_NUMBER]
+    found, numbers, owners, count = Borders(), marks.numbers, marks.owners, len(marks.numbers)
     readers: dict[type, Callable[[Any], int] | None] = {}
     # By number: the nodes reached from another segment, as a root is, and the marked ones so far.
     entered = {number_of(root): root for root in roots}
@@ -54,7 +54,7 @@ def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     starts, todo, root_numbers = found.starts, list(entered), set(entered)
     inside: list[Any] = []
     for start in todo:
-        node, after = entered[start], bisect_right(bounds, start)
+        node, after = entered[start], bisect_right(numbers, start)
         if not after:
             found.older.append(node)
             continue
@@ -62,7 +62,8 @@ def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
             starts.append((node, row.counters[BACKWARD]))
         if start in walked:
             continue
-        walked[start], low, high = node, bounds[after - 1], bounds[after]
+        walked[start] = node
+        low, high = numbers[after - 1], numbers[after] if after < count else private.LEAF_NUMBER
         while True:
             for child, _ in node.next_functions:
                 try:
@@ -165,8 +166,7 @@ def tag(inputs: object, outputs: object, marks: NodeOwners) -> bool:
 
     made = list(autograd_graph.nodes(_roots(outputs), seen=_roots(inputs), where=is_marked))
     for node in made:
-        owner = marks.owners[bisect_right(marks.numbers, number_of(node)) - 1]
-        node.metadata.setdefault(_KEY, owner)
+        node.metadata.setdefault(_KEY, marks.owner_of(number_of(node)))
     return bool(made)
 
 

@@ -7,7 +7,6 @@ import sys
 import threading
 import types
 import weakref
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -395,9 +394,7 @@ class StatementTracer:
 
     def maker_of(self, node_number: int) -> TimeCounter | None:
         """The counter that made an autograd node in this run, on this thread."""
-        marks = self._local.marks
-        index = bisect_right(marks.numbers, node_number) - 1
-        return marks.owners[index] if index >= 0 else None
+        return self._local.marks.owner_of(node_number)
 
     def _model_call_ended(self, node: TreeNode) -> None:
         if self.thread_clock.steps:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from sys import _getframe, getrefcount
 from typing import Any
@@ -46,6 +47,11 @@ class NodeOwners:
     def add(self, owner: TimeCounter | None) -> None:
         self.numbers.append(next_node_number())
         self.owners.append(owner)
+
+    def owner_of(self, number: int) -> TimeCounter | None:
+        """The counter that made the node with this number; None before the first mark."""
+        after = bisect_right(self.numbers, number)
+        return self.owners[after - 1] if after else None
 
 
 class ThreadClock:
