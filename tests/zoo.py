@@ -159,6 +159,10 @@ def torch_state():
         torch.is_grad_enabled(),
         private.profiler_is_running(),
         _get_current_dispatch_mode(),
+        # Whether modes and tensor subclasses are heeded, and which dispatch keys are switched off.
+        torch._C._is_torch_function_enabled(),
+        str(torch._C._dispatch_tls_local_exclude_set()),
+        torch.is_inference_mode_enabled(),
         operator.getitem(*private.profiler_flag_place()),
         operator.getitem(*private.stance_place()),
     )

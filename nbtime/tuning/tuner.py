@@ -127,7 +127,8 @@ class Tuner:
         if current.clock() + 2 * call_s > deadline:
             self._finish(result, {}, "the budget ran out")
             return self._note_budget(result, MIN_CALLS * call_s)
-        with _without_warnings():
+        with undo.scope():
+            _ignore_warnings(undo)
             point.report(Status("observing the code"))
             plain = Candidate()
             try:
@@ -223,14 +224,10 @@ class Tuner:
             result.notes.append(Note(Code.STOPPED_EARLY, text))
 
 
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
+def _ignore_warnings(undo: session.Undo) -> None:
     """The warm-up call has shown the code's own. The others are about changes that may not stay."""
     level = logging.root.manager.disable
-    try:
-        logging.disable(max(level, logging.WARNING))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+    undo.push(lambda: logging.disable(level))
+    logging.disable(max(level, logging.WARNING))
+    undo.set_item(vars(warnings), "filters", list(warnings.filters))
+    warnings.simplefilter("ignore")

@@ -1,13 +1,18 @@
 import gc
+import os
 import random
+import signal
 import sys
 import threading
+import warnings
 
 import matplotlib.text
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 import nbtime
+from nbtime.capture.core import objects
 from tests import zoo
 from tests.notebook.controls import open_widgets
 
@@ -35,8 +40,11 @@ class Interrupter:
             self.is_armed = event != "return"
         elif self.is_armed and event in ("call", "c_return"):
             self.count += 1
-            if self.count == self.at:
-                raise KeyboardInterrupt
+            self.consider(frame, event)
+
+    def consider(self, frame, event):
+        if self.count == self.at:
+            raise KeyboardInterrupt
 
     def run(self, notebook, cell):
         sys.setprofile(self)
@@ -44,6 +52,36 @@ class Interrupter:
             return notebook.attempt(cell)
         finally:
             sys.setprofile(None)
+
+
+class AtContextManagers(Interrupter):
+    """Interrupts where a context manager written in Python is entered, but will not be exited."""
+
+    def __init__(self, done):
+        super().__init__(None)
+        self.done, self.place = done, None
+
+    def consider(self, frame, event):
+        is_between = (frame.f_code.co_name, event) in (
+            ("__enter__", "c_return"),
+            ("__exit__", "call"),
+        )
+        caller = frame.f_back
+        if self.place or not (
+            is_between and caller.f_code.co_filename.startswith(objects.PACKAGE_FOLDER)
+        ):
+            return
+        place = caller.f_code, caller.f_lineno, event, torch._C._is_torch_function_enabled()
+        if place not in self.done:
+            self.done.add(place)
+            self.place = place
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+
+def process_state():
+    stderr = os.fstat(2)
+    handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), warnings.showwarning
+    return zoo.torch_state(), stderr.st_ino, handlers, list(warnings.filters)
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +127,28 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(
     thread.start()
     thread.join(30)
     assert results == pytest.approx([5e-3])
+
+
+@pytest.mark.parametrize("cell", [*CELLS, "%optime -r1 -n1 --lines t.step(); large.add_(1)"])
+def test_an_interrupt_at_either_end_of_each_with_statement_leaves_no_trace(notebook, cell):
+    notebook.run("%xmode Plain\nt, x, large = Training(), 'mine', torch.zeros(2**16)")
+    notebook.run(cell)
+    training, done = notebook.names["t"], set()
+    before, process_before = training.state(), process_state()
+    while True:
+        run = (interrupter := AtContextManagers(done)).run(notebook, cell)
+        if not interrupter.place:
+            break
+        assert process_state() == process_before, interrupter.place
+        # What the interrupt left suspended ends when its traceback is freed, at the latest.
+        del run
+        notebook.attempt("1 / 0")
+        gc.collect()
+        assert process_state() == process_before, interrupter.place
+        zoo.assert_identical(training.state(), before)
+        assert not notebook.names["large"].any(), interrupter.place
+        assert notebook.run("print(1); display(2)").text == "2", interrupter.place
+    assert len(done) > 20
 
 
 def test_a_thousand_runs_leak_no_memory_widgets_or_figures(notebook):

@@ -143,8 +143,12 @@ class Runner:
             self._coordinator = coordinator.create(
                 self._options, len(self.result.variants), PROFILER_OPTIONS
             )
-        with self._coordinator.run():
-            self._measure_all(points, after_each)
+        try:
+            with self._coordinator.run():
+                self._measure_all(points, after_each)
+        except KeyboardInterrupt as interrupt:
+            session.finish_contexts(interrupt)
+            raise
 
     def _measure_all(self, points: list[Point], after_each: Callable[[], None]) -> None:
         for number, point in enumerate(self._hopeful_first(points), 1):

@@ -44,25 +44,25 @@ def longest_wait_since(before: dict[str, float]) -> float:
 class Machine:
     """Times a reference workload between samples, and reads CPU waits. `clock` includes pauses."""
 
+    @private.without_modes
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._start, self._waited = clock, clock(), waits_by_thread()
         self._readings: list[float] = []
         self._due = self._start
-        with private.without_modes():
-            self._matrices = torch.ones(2, SIDE, SIDE, dtype=torch.float32, device="cpu").unbind()
+        self._matrices = torch.ones(2, SIDE, SIDE, dtype=torch.float32, device="cpu").unbind()
 
     @property
     def is_due(self) -> bool:
         return self._clock() >= self._due
 
+    @private.without_modes
     def time_reference(self) -> None:
         factor, product = self._matrices
-        with private.without_modes():
+        product.addmm_(factor, factor, beta=0)
+        start = self._clock()
+        for _ in range(PRODUCTS):
             product.addmm_(factor, factor, beta=0)
-            start = self._clock()
-            for _ in range(PRODUCTS):
-                product.addmm_(factor, factor, beta=0)
-            self._readings.append(self._clock() - start)
+        self._readings.append(self._clock() - start)
         self._due = self._clock() + EVERY_S
 
     def conditions(self) -> dict[str, float]:

@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 from nbtime.capture.core import devices
-from nbtime.capture.torch_private import private
 
 HOST_MEMORY = Path("/proc/meminfo")
 CONTAINER = Path("/sys/fs/cgroup")
@@ -84,22 +83,21 @@ def require(device: torch.device, nbytes: int) -> None:
 
 @contextlib.contextmanager
 def workspace(device: torch.device) -> Iterator[None]:
-    """Disable the user's modes, and restore the allocator after. Free all tensors made inside."""
+    """Restore the allocator's peak and its cache afterwards. Free all tensors made inside."""
     backend = devices.backend(device)
-    with private.without_modes():
-        peak = reserved = None
-        if backend in devices.started_backends():
-            with contextlib.suppress(RuntimeError):  # A pluggable allocator keeps no statistics.
-                reserved = backend.memory_reserved(device)
-                peak = backend.max_memory_allocated(device)
-        try:
-            yield
-        finally:
-            if peak is not None and backend.max_memory_allocated(device) > peak:
-                # The peak cannot be set, only reached again.
-                backend.reset_peak_memory_stats(device)
-                missing = max(peak - backend.memory_allocated(device), 0)
-                with contextlib.suppress(RuntimeError):
-                    torch.empty(missing, dtype=torch.uint8, device=device)
-            if peak is not None and backend.memory_reserved(device) > reserved:
-                backend.empty_cache()
+    peak = reserved = None
+    if backend in devices.started_backends():
+        with contextlib.suppress(RuntimeError):  # A pluggable allocator keeps no statistics.
+            reserved = backend.memory_reserved(device)
+            peak = backend.max_memory_allocated(device)
+    try:
+        yield
+    finally:
+        if peak is not None and backend.max_memory_allocated(device) > peak:
+            # The peak cannot be set, only reached again.
+            backend.reset_peak_memory_stats(device)
+            missing = max(peak - backend.memory_allocated(device), 0)
+            with contextlib.suppress(RuntimeError):
+                torch.empty(missing, dtype=torch.uint8, device=device)
+        if peak is not None and backend.memory_reserved(device) > reserved:
+            backend.empty_cache()

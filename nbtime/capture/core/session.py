@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
@@ -223,6 +224,17 @@ def run(body: Callable[[Session], _T]) -> _T:
     finally:
         # An interrupt can land just before the first unwinding starts.
         session.undo.unwind()
+
+
+def finish_contexts(interrupt: KeyboardInterrupt) -> None:
+    """Run the cleanup of a `contextmanager` that was interrupted as it was entered or exited.
+
+    Its generator stays suspended for as long as the traceback refers to it.
+    """
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from nbtime.capture.state.records import python_objects, randomness, settings, t
 from nbtime.capture.state.records.memory import Memory
 from nbtime.capture.state.records.python_objects import Attributes, Record, State
 from nbtime.capture.state.snapshot import Snapshot
-from nbtime.capture.torch_private import private_state
+from nbtime.capture.torch_private import private
 
 _MAX_OBJECTS = 10_000
 _CONTAINERS = (python_objects.Items, python_objects.Members, python_objects.Entries)
@@ -67,7 +67,7 @@ def of(snapshot: Snapshot, among: Iterable[Record] | None = None, values: bool =
         return not isinstance(record, _IGNORED)
 
     changed = snapshot.changed(filter(is_wanted, snapshot.records if among is None else among))
-    with private_state.no_torch_functions():
+    with private.no_torch_functions():
         changes = {record: _change(snapshot, record) for record in changed}
     return {record: change for record, change in changes.items() if change}
 

@@ -17,7 +17,7 @@ from nbtime.capture.state.records.randomness import RandomState
 from nbtime.capture.state.snapshot import Snapshot, Writes
 from nbtime.capture.state.store import Store
 from nbtime.capture.state.write_watcher import WriteWatcher
-from nbtime.capture.torch_private import private, private_state
+from nbtime.capture.torch_private import private
 
 #: Dropped tensors are looked for each time that operators have made this share of all the bytes.
 _SHARE_BETWEEN_CHECKS = 1 / 32
@@ -121,16 +121,20 @@ class Copier:
         """Free the storages that the code dropped, as without nbtime. Returns their ids."""
         if not self._drops or devices.is_any_capturing() or not self._drops.has_seen_a_drop():
             return []
-        with self._paused(), private_state.plain_torch():
-            unused = release.unused_storages(self._own_references(), heeds_weak_references=True)
-            keys = {private.storage_id(storage) for storage in unused if self._copy_whole(storage)}
-            del unused
-            if keys:
-                self._drops = None
-                for snapshot in self._snapshots:
-                    snapshot.release_gradients(keys)
-                self._shrink(keys)
-                self.watch_drops(self._only_released)
+        with self._paused():
+            return self._release_unused()
+
+    @private.without_modes
+    def _release_unused(self) -> list[int]:
+        unused = release.unused_storages(self._own_references(), heeds_weak_references=True)
+        keys = {private.storage_id(storage) for storage in unused if self._copy_whole(storage)}
+        del unused
+        if keys:
+            self._drops = None
+            for snapshot in self._snapshots:
+                snapshot.release_gradients(keys)
+            self._shrink(keys)
+            self.watch_drops(self._only_released)
         return list(keys)
 
     def _own_references(self) -> list[object]:

@@ -124,7 +124,7 @@ class Reach:
             self._start(scope.values.items(), scope.from_setup)
             for code in scope.code:
                 self._read(code, scope.namespace, scope.from_setup)
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             while self._queue or self._later:
                 self._visit((self._queue or self._later).popleft())
         self._unnamed.clear()

@@ -59,7 +59,7 @@ def unused_storages(
     if not (_use_count and _storage_use_count):
         return []
     storages, counts = {}, collections.Counter[int]()
-    with private_state.no_torch_functions():
+    with private.no_torch_functions():
         for value in _held_only_by(roots):
             if not (isinstance(value, torch.Tensor) and is_usual(value)):
                 continue
@@ -89,7 +89,7 @@ class DropWatcher:
 
     def __init__(self, tensors: Iterable[torch.Tensor], only: Container[int] | None) -> None:
         """Watch the tensors on the storages in `only`, or else the large ones."""
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             usual = filter(is_usual, tensors if _use_count and _storage_use_count else ())
             pairs = [(t, storage) for t in usual for storage, _, _ in memory.extents(t)]
         if only is None:
@@ -102,7 +102,7 @@ class DropWatcher:
         self._lowest: list[int] = []
 
     def _counts(self) -> list[int]:
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             of_tensors = [*map(sys.getrefcount, self.tensors), *map(_use_count, self.tensors)]
             return [*of_tensors, *map(users, self._storages)]
 

@@ -80,7 +80,7 @@ class Snapshot:
         variables = (python_objects.Variables(*written) for written in reach.written_globals)
         self.add_owned("a global variable", variables)
         records, known = self.records, len(self.records)
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             for key, found in new.items():
                 try:
                     made = [*self._record(found, reach)]
@@ -245,7 +245,7 @@ class Snapshot:
 
     def changed(self, among: Iterable[Record]) -> list[Record]:
         changed = []
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             for record in among:
                 try:
                     if record.has_changed():
@@ -262,7 +262,7 @@ class Snapshot:
         return list(dict.fromkeys([*changed, *flags]))
 
     def read(self, wanted: Iterable[Record]) -> Writes:
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             return [(record, record.read()) for record in wanted]
 
     def restore(self, wanted: Iterable[Record]) -> None:
@@ -281,7 +281,7 @@ class Snapshot:
         self.restore(r for r in changed if isinstance(r, tensors.Version) and r not in kept)
 
     def write(self, changes: Writes) -> None:
-        with private_state.no_torch_functions():
+        with private.no_torch_functions():
             # All new gradients are freed first, which leaves one block of memory for the old ones.
             for record, state in changes:
                 is_gradient = isinstance(record, tensors.Gradient)

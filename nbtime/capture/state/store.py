@@ -17,7 +17,6 @@ import torch
 from nbtime import units
 from nbtime.capture.core import scratch
 from nbtime.capture.state.files import writers
-from nbtime.capture.torch_private import private_state
 from nbtime.errors import UsageError
 
 CHUNK_BYTES = 2**21
@@ -113,8 +112,7 @@ class Store:
         self, data: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, memoryview]]:
         """Each chunk of the data, with as much of the buffer as a tensor and as bytes."""
-        with private_state.plain_torch():
-            staged = torch.frombuffer(self._buffer, dtype=torch.uint8)
+        staged = torch.frombuffer(self._buffer, dtype=torch.uint8)
         for chunk in data.split(CHUNK_BYTES):
             yield chunk, staged[: chunk.numel()], memoryview(self._buffer)[: chunk.numel()]
 

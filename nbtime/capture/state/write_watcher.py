@@ -19,7 +19,7 @@ from nbtime.capture.hooks import compiled_regions, torch_events
 from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.hooks.threads import Threads
 from nbtime.capture.state.records import memory
-from nbtime.capture.torch_private import private, private_state
+from nbtime.capture.torch_private import private
 
 #: The norms write these, although their schemas do not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -89,7 +89,7 @@ class WriteWatcher(private.DispatchMode):
 
     def _announce(self, value: object) -> None:
         if listener := self._listener:
-            with private_state.no_torch_functions():
+            with private.no_torch_functions():
                 for storage in _storages(value):
                     listener.before_write(storage)
 
@@ -104,7 +104,7 @@ class WriteWatcher(private.DispatchMode):
             self._announce(args[position] if position < len(args) else kwargs.get(name))
         result = func(*args, **kwargs)
         if _makes_new_tensors(func):
-            with private_state.no_torch_functions():
+            with private.no_torch_functions():
                 listener.after_operator(list(_storages(result)))
         return result
 

@@ -29,6 +29,31 @@ _BACKWARD_TRACERS = (Feature.BACKWARD, Feature.DECORATE, Feature.OPERATORS, Feat
 _NEAR_COMPILED_CODE = (Feature.COMPILED, Feature.DECORATE)
 
 
+# Modes
+
+# These guards are written in C++, so that no interrupt can come between a block and its exit. That
+# holds only where a `with` statement names them itself, and not for a context manager around them.
+no_torch_functions: Callable[[], Any] = Name(
+    "torch._C:DisableTorchFunction", Feature.REPEATS, *_BACKWARD_TRACERS
+).get(contextlib.nullcontext)
+_no_dispatch_modes = Name(
+    "torch._C:_DisableTorchDispatch", Feature.REPEATS, *_BACKWARD_TRACERS
+).get(contextlib.nullcontext)
+_no_transforms = Name("torch._C:_DisableFuncTorch", Feature.REPEATS).get(contextlib.nullcontext)
+inference_mode: Callable[[bool], Any] = Name("torch._C:_InferenceMode").get(torch.inference_mode)
+
+
+def without_modes(function: _F) -> _F:
+    """Make `function` run outside the user's modes and transforms, for nbtime's own tensors."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with no_torch_functions(), _no_dispatch_modes(), _no_transforms():
+            return function(*args, **kwargs)
+
+    return cast(_F, call)
+
+
 # Modules
 
 
@@ -135,17 +160,17 @@ SHARE_HOOKS = Name(
 ).attribute
 
 
+@without_modes
 def hook_carrier(hook: Callable[[Any], None]) -> torch.Tensor:
     """An empty tensor for SHARE_HOOKS, which gives `hook` for good to any number of nodes."""
-    with without_modes():
-        carrier = torch.empty(0, device="cpu")
-        setattr(carrier, _TENSOR_HOOKS, {0: hook})
+    carrier = torch.empty(0, device="cpu")
+    setattr(carrier, _TENSOR_HOOKS, {0: hook})
     return carrier
 
 
+@without_modes
 def clear_hooks(carrier: torch.Tensor) -> None:
-    with without_modes():
-        getattr(carrier, _TENSOR_HOOKS).clear()
+    getattr(carrier, _TENSOR_HOOKS).clear()
 
 
 _before_step = Name("torch.optim.optimizer:_global_optimizer_pre_hooks", Feature.REPEATS, *_TRACERS)
@@ -304,17 +329,6 @@ class DispatchMode(_Mode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", *_BACKWARD_TRACERS).get()
-_no_function_modes = Name("torch._C:DisableTorchFunction", *_BACKWARD_TRACERS).get()
-
-
-@contextlib.contextmanager
-def without_modes() -> Iterator[None]:
-    """Disable the user's dispatch modes and function modes."""
-    with _no_dispatch_modes(), _no_function_modes():
-        yield
 
 
 profiler_is_running: Callable[[], bool] = Name(

@@ -1,11 +1,10 @@
 """The private torch names needed to snapshot and restore state. See private.py."""
 
-import contextlib
 import contextvars
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,11 +13,6 @@ from nbtime.capture.torch_private.features import Feature, Name
 
 # Tensors
 
-no_torch_functions: Callable[[], Any] = Name("torch._C:DisableTorchFunction", Feature.REPEATS).get(
-    contextlib.nullcontext
-)
-_no_dispatch_modes = Name("torch._C:_DisableTorchDispatch", Feature.REPEATS).get()
-_no_transforms = Name("torch._C:_DisableFuncTorch", Feature.REPEATS).get()
 #: Whether a tensor exists only inside a function transform such as `vmap`.
 is_inside_a_transform: Callable[[torch.Tensor], bool] = Name(
     "torch._C:_functorch.is_functorch_wrapped_tensor", Feature.REPEATS
@@ -48,13 +42,6 @@ FILE_WRITERS = (
     Name("torch._C:ScriptModule.save"),
     Name("torch._C:ScriptFunction.save"),
 )
-
-
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Disable the user's modes and transforms, for nbtime's own work on plain tensors."""
-    with no_torch_functions(), _no_dispatch_modes(), _no_transforms():
-        yield
 
 
 def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:

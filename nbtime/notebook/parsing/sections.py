@@ -6,11 +6,10 @@ import io
 import itertools
 import re
 import tokenize
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from nbtime.errors import UsageError
+from nbtime.errors import UsageError, without_warnings
 
 _VARIANT = re.compile(r"#\s*optime\s*:(.*)", re.IGNORECASE)
 _EACH = re.compile(r"#\s*optime\s*-\s*each\s*:?\s*", re.IGNORECASE)
@@ -67,11 +66,10 @@ def is_marker(line: str) -> bool:
     return bool(_VARIANT.fullmatch(line.strip()) or _EACH.fullmatch(line.strip()))
 
 
+@without_warnings  # Compiling the sections warns later, with the cell's name.
 def _parse(text: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Compiling the sections warns later, with the cell's name.
-        tree = ast.parse(text)
-        code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    tree = ast.parse(text)
+    code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     if code.co_flags & inspect.CO_COROUTINE:
         raise UsageError(
             "Code with await cannot be timed. Time the ordinary code that it waits for."

@@ -11,7 +11,7 @@ import enum
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -117,13 +117,13 @@ class Profile:
         self._running = torch.autograd.profiler.profile(
             record_shapes=with_arguments, use_kineto=True, use_device=self._device_type
         )
-        with _without_log_lines(), self._on_device():
-            self._running.__enter__()
+        with self._on_device():
+            _without_log_lines(self._running.__enter__)
 
     def _stop(self) -> None:
         if self._running and private.profiler_is_running():
-            with _without_log_lines(), self._on_device():
-                self._running.__exit__(None, None, None)
+            with self._on_device():
+                _without_log_lines(self._running.__exit__, None, None, None)
         self._running = None
 
     def stop(self) -> list[Span]:
@@ -135,9 +135,8 @@ class Profile:
         return read(*recorded)
 
 
-@contextlib.contextmanager
-def _without_log_lines() -> Iterator[None]:
-    """Filter out the lines that Kineto writes to stderr at each start and stop.
+def _without_log_lines(function: Callable[..., object], *args: object) -> None:
+    """Call `function`, and filter out the lines that Kineto writes to stderr as it starts or stops.
 
     Kineto's own log level is not used, as it would silence it for the rest of the process.
     """
@@ -145,7 +144,7 @@ def _without_log_lines() -> Iterator[None]:
         stderr = os.dup(_STDERR)
         try:
             os.dup2(caught.fileno(), _STDERR)
-            yield
+            function(*args)
         finally:
             os.dup2(stderr, _STDERR)
             os.close(stderr)

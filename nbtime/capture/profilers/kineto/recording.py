@@ -54,7 +54,7 @@ class Recording:
         self._run_frame: types.FrameType | None = None
         self._has_lost_records = False
         self._process = os.getpid()
-        with torch.inference_mode(False):
+        with private.inference_mode(False):
             self._own_tensors = [torch.empty(1, device=device) for device in self.devices]
 
     def run(self, call: Callable[[], Any]) -> Any:

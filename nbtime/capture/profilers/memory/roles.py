@@ -13,7 +13,7 @@ from nbtime.capture.profilers.memory import saved_tensors
 from nbtime.capture.profilers.memory.peaks import LiveStorage, Totals
 from nbtime.capture.profilers.places import place_of
 from nbtime.capture.state.reach import Reach
-from nbtime.capture.torch_private import private, private_state
+from nbtime.capture.torch_private import private
 from nbtime.capture.tracing import backward, members
 from nbtime.capture.tracing.statement import StatementTracer
 from nbtime.results.allocations import ROLES, Pass, Role
@@ -48,6 +48,7 @@ def optimizer_bytes(reach: Reach) -> int:
     return sum(storage.nbytes() for tensor in state for _, storage in storages_of(tensor))
 
 
+@private.without_modes
 def _packed_bytes(module: torch.nn.Module) -> int:
     unpack = next(filter(None, (getattr(module, name, None) for name in private.UNPACKERS)), list)
     sizes = (t.numel() * t.element_size() for _, t in objects.tensors_in(unpack()))
@@ -124,8 +125,7 @@ class MemoryRoles:
         """Count quantized weights, which are inside C++ objects. A meta storage stands for each."""
         for packed in vars(module).values():
             if objects.is_a(packed, private.SCRIPT_OBJECT) and id(packed) not in self._packed:
-                with private_state.plain_torch():
-                    stand_in = torch.UntypedStorage(_packed_bytes(module), device="meta")
+                stand_in = torch.UntypedStorage(_packed_bytes(module), device="meta")
                 self._packed[id(packed)] = stand_in
                 key = private.storage_id(stand_in)
                 if live := self._totals.add_resident(stand_in, key, "parameters", False, "cpu"):
@@ -166,7 +166,7 @@ class MemoryRoles:
     def count_operands(self, operands: list[torch.Tensor]) -> None:
         """Count unlogged operands as inputs, except scalars, which are mostly Python numbers."""
         if operands:
-            with private_state.no_torch_functions():
+            with private.no_torch_functions():
                 outside = (t for t in operands if t.dim() and not self._is_logged(t))
                 self._count_given(outside, arrive_now=True)
 

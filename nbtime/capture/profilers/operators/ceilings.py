@@ -129,6 +129,7 @@ class _Timer:
 
 
 @functools.lru_cache(maxsize=64)
+@private.without_modes
 def _call_s(timer: _Timer) -> float:
     """The overhead of one operator call, measured on a single element."""
     with scratch.workspace(timer.device):
@@ -137,6 +138,7 @@ def _call_s(timer: _Timer) -> float:
 
 
 @functools.lru_cache(maxsize=64)
+@private.without_modes
 def _bytes_per_s(timer: _Timer) -> float:
     nbytes = min(max(2 * devices.cache_bytes(timer.device), MIN_COPY_BYTES), MAX_COPY_BYTES)
     scratch.require(timer.device, 2 * nbytes)  # Smaller buffers would measure the cache.
@@ -151,6 +153,7 @@ def _copy_s(timer: _Timer, nbytes: int) -> float:
 
 
 @functools.lru_cache(maxsize=256)
+@private.without_modes
 def _flops_per_s(timer: _Timer, dtype_name: str, _precision: str | None, as_conv: bool) -> float:
     dtype: torch.dtype = getattr(torch, dtype_name)
     largest = LARGEST_SIDE_ON_CPU if timer.device.type == "cpu" else LARGEST_SIDE

@@ -38,13 +38,13 @@ def _by_name(_formulas: tuple[Formula, ...]) -> dict[str, Formula]:
 
 
 @functools.lru_cache(maxsize=4096)
+@private.without_modes
 def count(formula: Formula, name: str, arguments: tuple[Any, ...]) -> int | None:
     """Call a formula as `FlopCounterMode` would, with meta tensors. None if it fails."""
     try:
-        with private.without_modes():
-            args, kwargs = _as_called(name, arguments)
-            result = _result(schemas.best_overload(name, arguments), args, kwargs)
-            flops = int(formula(*args, **kwargs, out_val=result))
+        args, kwargs = _as_called(name, arguments)
+        result = _result(schemas.best_overload(name, arguments), args, kwargs)
+        flops = int(formula(*args, **kwargs, out_val=result))
     except Exception:  # The formula is the user's code, and may need a tensor's values.
         return None
     return flops if flops >= 0 else None

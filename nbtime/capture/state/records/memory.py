@@ -16,7 +16,7 @@ import torch
 from nbtime.capture.core import storages
 from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.state.store import Store, Stored, are_equal
-from nbtime.capture.torch_private import private_state
+from nbtime.capture.torch_private import private
 
 #: A checksum is the sums of rows of this many 8-byte words. The count is odd, so that flipping
 #: every sign does not cancel out, and a sum for each row shows when values only change places.
@@ -59,14 +59,14 @@ def all_extents(tensor: torch.Tensor) -> list[Extent]:
     return [extent for part in parts for extent in extents(part)]
 
 
+@private.without_modes
 def array_extents(array: numpy.ndarray[Any, Any]) -> list[Extent]:
     while not array.flags.forc and isinstance(array.base, numpy.ndarray):
         array = array.base
     if not (array.flags.forc and array.flags.writeable and array.nbytes) or array.dtype.hasobject:
         return []
-    with private_state.plain_torch():
-        flat = torch.from_numpy(numpy.asarray(array).ravel("K").view(numpy.uint8))
-        return [(flat.untyped_storage(), 0, array.nbytes)]
+    flat = torch.from_numpy(numpy.asarray(array).ravel("K").view(numpy.uint8))
+    return [(flat.untyped_storage(), 0, array.nbytes)]
 
 
 class Memory(Record):
@@ -109,8 +109,11 @@ class Memory(Record):
         """A number that changes with the bytes."""
         if self._is_direct or self.is_freed:
             return hash(self.read())
-        with private_state.plain_torch():
-            return hash(tuple(part.cpu().numpy().tobytes() for part in self._sums()))
+        return self._hash_of_sums()
+
+    @private.without_modes
+    def _hash_of_sums(self) -> int:
+        return hash(tuple(part.cpu().numpy().tobytes() for part in self._sums()))
 
     def loader(self) -> Callable[[], torch.UntypedStorage]:
         """A function that makes a new storage from the copy. It does not hold this one."""
@@ -138,9 +141,9 @@ class Memory(Record):
             sums.append(data[head:tail].view(torch.int64).view(-1, ROW_WORDS).sum(1))
         return sums
 
+    @private.without_modes
     def take_checksum(self) -> None:
-        with private_state.plain_torch():
-            self._checksum = self._sums()
+        self._checksum = self._sums()
 
     def take_copy(self) -> None:
         """Copy into RAM, unless the bytes have changed already."""
@@ -158,9 +161,12 @@ class Memory(Record):
             return ()
         if self._is_direct:
             return (ctypes.string_at(self.value.data_ptr() + self.start, self.nbytes),)
-        with private_state.plain_torch():
-            data = self._bytes()
-            return (self._store.put(data) if self._store else data.to("cpu", copy=True),)
+        return (self._read_as_tensor(),)
+
+    @private.without_modes
+    def _read_as_tensor(self) -> Stored | torch.Tensor:
+        data = self._bytes()
+        return self._store.put(data) if self._store else data.to("cpu", copy=True)
 
     def write(self, state: State) -> None:
         if not state:
@@ -170,25 +176,29 @@ class Memory(Record):
             self.value.resize_(self.end)
         if isinstance(state[0], bytes):
             ctypes.memmove(self.value.data_ptr() + self.start, state[0], self.nbytes)
-            return
-        with private_state.plain_torch():
-            if self._store and isinstance(state[0], Stored):
-                self._store.load(state[0], self._bytes())
-            else:
-                self._bytes().copy_(state[0])
+        else:
+            self._write_as_tensor(state[0])
+
+    @private.without_modes
+    def _write_as_tensor(self, data: Any) -> None:
+        if self._store and isinstance(data, Stored):
+            self._store.load(data, self._bytes())
+        else:
+            self._bytes().copy_(data)
 
     def has_changed(self) -> bool:
         if self.is_freed:
             return not self.has_copy or bool(self.saved)
         if self.has_copy and self._is_direct:
             return self.read() != self.saved
-        if not self.has_baseline:
-            return False
-        with private_state.plain_torch():
-            if self._checksum is not None:
-                return not all(map(torch.equal, self._sums(), self._checksum))
-            if not self.saved:
-                return True
-            if self._store and isinstance(self.saved[0], Stored):
-                return not self._store.equals(self.saved[0], self._bytes())
-            return not are_equal(self._bytes().cpu(), self.saved[0])
+        return self.has_baseline and self._differs_as_tensor()
+
+    @private.without_modes
+    def _differs_as_tensor(self) -> bool:
+        if self._checksum is not None:
+            return not all(map(torch.equal, self._sums(), self._checksum))
+        if not self.saved:
+            return True
+        if self._store and isinstance(self.saved[0], Stored):
+            return not self._store.equals(self.saved[0], self._bytes())
+        return not are_equal(self._bytes().cpu(), self.saved[0])

@@ -14,7 +14,7 @@ import torch
 from nbtime.capture.core import devices, objects, session
 from nbtime.capture.core.objects import is_a
 from nbtime.capture.state.records.python_objects import Record, State
-from nbtime.capture.torch_private import private_state
+from nbtime.capture.torch_private import private
 
 GENERATORS = (
     torch.Generator,
@@ -62,9 +62,9 @@ class RandomState(Record):
             if state[1] and bits.seed_seq.n_children_spawned != state[1]["n_children_spawned"]:
                 bits.seed_seq.__init__(**state[1])
 
+    @private.without_modes
     def differs_from(self, state: State) -> bool:
-        with private_state.plain_torch():
-            return bool(_comparable(list(self.read())) != _comparable(list(state)))
+        return bool(_comparable(list(self.read())) != _comparable(list(state)))
 
     def has_changed(self) -> bool:
         return self.differs_from(self.saved)

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from nbtime.capture.core import devices
 from nbtime.capture.state.records import python_objects
 from nbtime.capture.state.records.python_objects import Record, State
 from nbtime.capture.torch_private import private_state
+from nbtime.errors import without_warnings
 
 #: Settings with a function to read them and one to write them, under `torch`.
 _FUNCTIONS = """
@@ -134,20 +134,18 @@ def _device_settings() -> list[_Setting]:
 
 
 class Settings(Record):
+    @without_warnings  # Some say that they are deprecated.
     def read(self) -> State:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Some say that they are deprecated.
-            return tuple(setting.value() for setting in self.value)
+        return tuple(setting.value() for setting in self.value)
 
     def has_changed(self) -> bool:
         return self.read() != self.saved
 
+    @without_warnings  # Some say that they are experimental.
     def write(self, state: State) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Some say that they are experimental.
-            for setting, value in zip(self.value, state, strict=True):
-                if value is not _UNKNOWN and setting.value() != value:
-                    setting.write(value)
+        for setting, value in zip(self.value, state, strict=True):
+            if value is not _UNKNOWN and setting.value() != value:
+                setting.write(value)
 
 
 class CompilerSettings(Record):

@@ -41,7 +41,7 @@ class Layout(Record):
 
     def write(self, state: State) -> None:
         tensor, alias = self.value, state[1]
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        with private.inference_mode(tensor.is_inference()), torch.no_grad():
             if tensor.is_leaf and not (alias.is_floating_point() or alias.is_complex()):
                 tensor.requires_grad_(False)
             try:
@@ -86,9 +86,10 @@ class StoredGradient:
         has_flags = gradient.requires_grad or gradient.is_conj() or gradient.is_neg()
         return not (vars(gradient) or has_flags)
 
+    @private.without_modes
     def load(self) -> torch.Tensor:
         storage = self._load()
-        with private_state.plain_torch(), torch.inference_mode(False):
+        with private.inference_mode(False):
             empty = torch.empty(0, dtype=self._dtype, device=storage.device)
             return empty.set_(storage, *self._place)
 

@@ -8,10 +8,11 @@ import dis
 import functools
 import linecache
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from nbtime.errors import without_warnings
 
 #: Returns what a loop is to read, given its place, its iterable, and whether it is a `for`
 #: statement and not a comprehension.
@@ -109,11 +110,9 @@ def _fingerprint(code: types.CodeType) -> object:
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, consts
 
 
+@without_warnings  # The user has seen these.
 def _compiled(tree: ast.Module, like: types.CodeType) -> list[types.CodeType]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The user has seen these.
-        tree = ast.fix_missing_locations(tree)
-        whole = compile(tree, like.co_filename, "exec", dont_inherit=True)
+    whole = compile(ast.fix_missing_locations(tree), like.co_filename, "exec", dont_inherit=True)
     return [code for code in list(_codes(whole))[1:] if code.co_firstlineno == like.co_firstlineno]
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.font_manager import FontProperties
 
 from nbtime import units
+from nbtime.errors import without_warnings
 
 #: For any text that holds a name of the user's: no mathtext and no TeX.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -34,13 +34,12 @@ class _Advances(dict[str, float]):
         super().__init__()
         self._font, self._dpi, self._renderer = font, dpi, RendererAgg(1, 1, dpi)
 
+    @without_warnings  # Drawing warns of a missing glyph, if it comes to that.
     def __missing__(self, character: str) -> float:
-        with warnings.catch_warnings():  # Drawing warns of a missing glyph, if it comes to that.
-            warnings.simplefilter("ignore")
-            between, without = (
-                self._renderer.get_text_width_height_descent(text, self._font, False)[0]
-                for text in (f"|{character}|", "||")
-            )
+        between, without = (
+            self._renderer.get_text_width_height_descent(text, self._font, False)[0]
+            for text in (f"|{character}|", "||")
+        )
         self[character] = (between - without) * 72 / self._dpi
         return self[character]
 
