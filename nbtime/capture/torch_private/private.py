@@ -90,6 +90,10 @@ def may_skip_hooks(module: object) -> bool:
     return _HOOKS_ARE_KNOWN and is_usual
 
 
+def has_forward_hooks(module: object) -> bool:
+    return bool(vars(module).get(HOOKS[0]) or GLOBAL_HOOKS[0])
+
+
 # TorchScript is public, but torch is removing it bit by bit.
 
 _SCRIPT_MODULE = Name("torch.jit:ScriptModule").get(())

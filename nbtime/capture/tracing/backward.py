@@ -33,6 +33,8 @@ class Borders:
     roots: int = 0
     #: Nodes made before the first mark that marked nodes lead to.
     older: list[Any] = field(default_factory=list)
+    #: The marked nodes, by number.
+    walked: dict[int, Any] = field(default_factory=dict)
     #: The marked node that runs last.
     last: Any = None
 
@@ -50,8 +52,7 @@ def borders(roots: Iterable[Any], marks: NodeOwners) -> Borders:
     # By number: the nodes reached from another segment, as a root is, and the marked ones so far.
     entered = {number_of(root): root for root in roots}
     entered.pop(private.LEAF_NUMBER, None)
-    walked: dict[int, Any] = {}
-    starts, todo, root_numbers = found.starts, list(entered), set(entered)
+    walked, starts, todo, root_numbers = found.walked, found.starts, list(entered), set(entered)
     inside: list[Any] = []
     for start in todo:
         node, after = entered[start], bisect_right(numbers, start)

@@ -1,6 +1,7 @@
 """Each thread's clock, which adds time to one counter after another, and the timed module call."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from bisect import bisect_right
@@ -60,7 +61,7 @@ class ThreadClock:
     __slots__ = (
         *("now", "idle", "counter", "since", "marks", "is_quick", "is_inside"),
         *("device_timer", "event", "observers", "pass_id", "resume", "describes_outputs", "steps"),
-        *("entered", "counter_root", "is_skipping", "is_in_plain_pass"),
+        *("entered", "counter_root", "is_skipping", "is_in_plain_pass", "output_watcher"),
     )
 
     def __init__(self, now: Callable[[], float]) -> None:
@@ -89,6 +90,8 @@ class ThreadClock:
         self.is_skipping = False
         #: Whether a call of the model is under way.
         self.is_inside = False
+        #: That call's `CallGraph`, if it records one.
+        self.output_watcher: Any = None
 
     @property
     def is_plain(self) -> bool:
@@ -240,12 +243,20 @@ class TimedCall:
 
     @private.never_compiled
     def _slow_call(self, args: Any, kwargs: Any) -> Any:
-        call = self._inner or getattr(self._find(), PLAIN_CALL)
         if not is_dynamo_compiling():
             if (compiler := private.swap_frame_compiler(None)) is None:
-                return self._slow(self._places, call, args, kwargs)
+                return self._slow(self._places, self._full_call(self._find()), args, kwargs)
             private.swap_frame_compiler(compiler)
-        return call(*args, **kwargs)
+        return (self._inner or getattr(self._find(), PLAIN_CALL))(*args, **kwargs)
+
+    @private.never_compiled
+    def _full_call(self, module: Any) -> Call:
+        """The module's call, with its hooks."""
+        call: Call = self._inner or getattr(module, PLAIN_CALL)
+        watcher = self._local.thread_clock.output_watcher
+        if watcher and private.has_forward_hooks(module):
+            return functools.partial(watcher.watch_output, call)
+        return call
 
     @private.never_compiled
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -278,7 +289,7 @@ class TimedCall:
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
             or (_GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4)
         ):
-            call = self._inner or getattr(module, PLAIN_CALL)
+            call = self._full_call(module)
         else:  # torch would go straight to `forward` too. Doing so here saves a call.
             call = module.forward
         counter.calls += 1

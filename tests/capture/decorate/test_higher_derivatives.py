@@ -105,3 +105,16 @@ def test_a_call_with_several_outputs_counts_each_node_once():
     x = torch.ones(2, requires_grad=True)
     grad(sum(nbtime.decorate(model)(x)), x)[0].sum().backward()
     assert rows(nbtime.tree(model))["inner.1"]["backward_s"] == 2 + 8
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_pass_may_start_at_an_output_that_a_hook_keeps(is_used):
+    inner, kept = model_of((1, 4), (2, 8)), []
+    model = Calls(
+        lambda self, x: self.inner(x) * 2 if is_used else (self.inner(x), x)[1], inner=inner
+    )
+    inner.register_forward_hook(lambda _, args, out: kept.append(out))
+    x = torch.ones(2, requires_grad=True)
+    nbtime.decorate(model)(x)
+    grad(kept.pop(), x)[0].sum().backward()
+    assert rows(nbtime.tree(model))["inner.1"]["backward_s"] == 2 + 8

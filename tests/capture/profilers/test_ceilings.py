@@ -25,7 +25,7 @@ def machine(clock, monkeypatch):
     sides = collections.defaultdict(list)
 
     def product(left, right, out):
-        assert left.std() > 0 and not private.profiler_is_running()
+        assert (left[:2] @ right).std() > 0 and not private.profiler_is_running()
         assert not torch.is_autocast_enabled("cpu")
         sides[left.dtype].append(len(left))
         clock.advance(2 * len(left) ** 3 / PEAKS[left.dtype] / torch.get_num_threads())
@@ -83,15 +83,10 @@ def test_another_precision_has_another_ceiling(machine, clock, monkeypatch):
 
 def test_measuring_leaves_no_trace(machine, clock):
     state = torch.get_rng_state()
-    with FlopCounterMode(display=False), torch.autocast("cpu"), torch.device("meta"):
+    with FlopCounterMode(display=False) as counter, torch.autocast("cpu"), torch.device("meta"):
         (ceiling,) = measured(clock)
         assert torch.is_autocast_enabled("cpu")
     assert ceiling.flops_per_s and torch.equal(torch.get_rng_state(), state)
-
-
-def test_the_users_modes_see_nothing_of_the_workspace():
-    with FlopCounterMode(display=False) as counter, scratch.workspace(torch.device("cpu")):
-        A @ A
     assert counter.get_total_flops() == 0
 
 

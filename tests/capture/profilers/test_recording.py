@@ -134,8 +134,8 @@ def test_the_profiler_writes_nothing_and_the_users_own_is_not_silenced(capfd, mo
     levels = []
     nbtime.operators(lambda: levels.append(os.environ.get("KINETO_LOG_LEVEL")))
     assert set(levels) == {None} and capfd.readouterr().err == ""
-    with events._without_log_lines():
-        os.write(2, b"USDT:2026-01-02 03:04:05 6:7 Controller.cpp:8] start\nanother thread's\n")
+    lines = b"USDT:2026-01-02 03:04:05 6:7 Controller.cpp:8] start\nanother thread's\n"
+    events._without_log_lines(os.write, 2, lines)
     assert capfd.readouterr().err == "another thread's\n"
 
 
