@@ -1,6 +1,7 @@
 """Edits: the source code that makes a change. What is measured is what the user gets to paste."""
 
 import inspect
+import re
 import textwrap
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -44,9 +45,21 @@ def source(edits: Iterable[Edit], names: Names | None) -> str:
     parts = [f"{_comment(edit.comment)}\n{edit.code.strip()}" for edit in ordered]
     if names and (definitions := names.definitions("\n".join(parts))):
         parts.insert(0, "\n".join(["# These are held only by your function.", *definitions]))
-    used = identifiers("\n".join(parts))
-    imports = "\n".join(statement for name, statement in _IMPORTS.items() if name in used)
-    return "\n\n".join(filter(None, [imports, *parts])) + "\n" if parts else ""
+    code, imports = "\n\n".join(parts), []
+    for name in sorted(identifiers(code) & _IMPORTS.keys(), key=list(_IMPORTS).index):
+        imports.append(_IMPORTS[name])
+        if names and _would_overwrite(name, names):
+            imports[-1] += f" as {(alias := names.unused(name))}"
+            code = re.sub(rf"(?<![\w.'\"]){name}(?=[.(])", alias, code)
+    return "\n\n".join(filter(None, ["\n".join(imports), code])) + "\n" if parts else ""
+
+
+def _would_overwrite(name: str, names: Names) -> bool:
+    """Whether the user's variable of this name is something other than what its import gives."""
+    if name not in names.variables:
+        return False
+    exec(_IMPORTS[name], imported := dict[str, object]())
+    return imported[name] is not names.variables[name]
 
 
 def _comment(text: str) -> str:

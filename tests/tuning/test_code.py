@@ -48,6 +48,15 @@ def test_pasted_code_is_as_fast_as_reported_and_assigns_none_of_the_users_names(
     assert [names[name] for name in ("group", "state", "with_autocast")] == [1, 2, 3]
 
 
+def test_an_import_takes_another_name_where_the_users_variable_has_its_own(notebook, clock):
+    notebook.run(START + "wraps = 3\nfrom types import MethodType\nstep()")
+    notebook.run("%optime --tune --only autocast -v tuning step()")
+    code = notebook.names["tuning"].code
+    assert "import wraps as wraps_\n" in code and "import MethodType\n" in code
+    notebook.run(code)
+    assert took(clock, notebook.names["step"]) == approx(90 * MS) and notebook.names["wraps"] == 3
+
+
 def test_the_tuned_loop_follows_the_plain_loss_curve():
     def losses(is_tuned):
         torch.manual_seed(0)
