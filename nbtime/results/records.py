@@ -256,7 +256,7 @@ def _own_axes(header: Sequence[str]) -> list[str] | None:
     """The columns before `variant`, if the rest are laid out as in nbtime's own records."""
     start = header.index("variant")
     expected = [name for name in TIMING.recorded() if name in RESERVED_BY_TIMINGS]
-    expected = [name for name in expected if name not in header[:start]]
+    expected = [name for name in expected if name not in header[:start] or name == "median_s"]
     is_own = list(header[start : start + len(expected)]) == expected
     return list(header[:start]) if is_own else None
 
@@ -268,7 +268,8 @@ def _axis_names(rows: Sequence[_Row], x: str | None) -> list[str]:
     header = list(rows[0].values)
     own = _own_axes(header) or []
     names = [x] if x else []
-    for name in header:
+    # A result's shape may follow an axis, and so tell the same rows apart.
+    for name in sorted(header, key=lambda name: name in _WORDS and name not in own):
         is_measured = name in ("variant", "error", "verdict", *FIGURES) and name not in own
         if name == x or is_measured or INDEX.fullmatch(name):
             continue

@@ -96,8 +96,14 @@ def _use_decimal_points(rows: Sequence[_Row], names: Sequence[str], first_row: i
 
 
 def _first_axis(rows: Sequence[_Row], names: Sequence[str]) -> str | None:
-    """The first column before `variant`, or else the first full one that is not nbtime's own."""
+    """The first column before `variant`, or else the first full one that is not nbtime's own.
+
+    Once a measurement stands before `variant`, the columns have been moved and their places say
+    nothing.
+    """
     own_end = names.index("variant") if "variant" in names else 0
+    if any(name.startswith("median_") and name in _FIGURES for name in names[:own_end]):
+        own_end = 0
     filled = [row for row in rows if (row.get("variant") or "").strip()]
     for place, name in enumerate(names):
         if name in _FIGURES or name == "variant" or records.INDEX.fullmatch(name):

@@ -34,6 +34,9 @@ def load(tmp_path):
         CLEAN.replace(",", ";").replace("0.002", "0,002").replace("1.125", "1.1250"),
         re.sub(r"(\d)\.(\d+)", r'"\1,\2"', CLEAN),
         "variant,median_ms,n,p\na,2,512,0.5\na,1125,1024,0.5\na,4,512,0.25\n",
+        "median_s,n,p,variant\n0.002,512,0.5,a\n1.125,1024,0.5,a\n0.004,512,0.25,a\n",
+        "dtype,runs,median_s,n,p,variant\n"
+        "int8,5,0.002,512,0.5,a\nint8,6,1.125,1024,0.5,a\nint8,7,0.004,512,0.25,a\n",
     ],
 )
 def test_a_file_saved_again_gives_the_same_sweep(load, text):
