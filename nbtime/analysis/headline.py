@@ -61,7 +61,8 @@ def _biggest(tree: ModuleTree, ranked: Sequence[Cost]) -> list[str]:
             text += ", not counting their submodules"
         share = units.percent(first.seconds / tree.total_s)
         own = " as self time" if first.has_children else ""
-        which = "the slowest of them" if first.row.type == kind.type else "next"
+        which = "the slowest of them" if len(first.keys) == 1 else "the largest part"
+        which = which if first.row.type == kind.type else "next"
         return [f"{text}; {which} is {first.name}, with {share}{own}{tie}."]
     found = [f"{_cost(tree, first)}{tie}."]
     if first.row.kind == "outside" and tree.graph_breaks is not None:

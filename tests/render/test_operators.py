@@ -9,7 +9,7 @@ from pytest import approx
 
 import nbtime
 from nbtime.analysis import kernel_names, operator_notes
-from nbtime.results.operators import OpTable
+from nbtime.results.operators import NO_OPERATOR, OpTable
 from tests import samples
 from tests.operator_tables import kernel, row
 
@@ -101,6 +101,13 @@ def test_the_view_leads_with_totals_which_unfold_without_a_script():
     summary, folded = page.split("<details>")[1].split("</summary>")
     assert "91%" in summary and "9×9" in folded
     assert "and 18 more" in page and ".to_dataframe() has" in page
+
+
+def test_the_headline_says_when_most_of_the_time_is_in_no_operator():
+    table = OpTable(rows=[row()], gaps=[row(NO_OPERATOR, calls=0, time_s=8e-3)])
+    assert repr(table).startswith(
+        "Costliest operator: linear, 20% of the profiled time; most of that time is in no operator."
+    )
 
 
 def test_a_part_names_its_own_call():

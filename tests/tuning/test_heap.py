@@ -56,7 +56,8 @@ def test_the_gain_from_reuse_is_shown_apart_from_the_changes(tmp_path):
     assert "mallopt" in tuning.code
     assert "+ reuse of freed memory 10.0 ms 3.00×" in " ".join(repr(tuning).split())
     tuning.save(tmp_path / "tuning.md")
-    assert "reuse of freed memory" in (tmp_path / "tuning.md").read_text()
+    table = (tmp_path / "tuning.md").read_text()
+    assert table.startswith("30.0 ms → 5.00 ms, 6.00× faster") and "reuse of freed memory" in table
     tuning.save(tmp_path / "tuning.json")
     assert nbtime.load(tmp_path / "tuning.json").reuse_s == tuning.reuse_s
 

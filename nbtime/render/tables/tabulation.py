@@ -11,6 +11,7 @@ from nbtime.render.tables.listings import ListedRow, ListedRows
 from nbtime.render.tables.quantities import Format, format_of
 from nbtime.render.views import blocks
 from nbtime.render.views import sweep as sweep_views
+from nbtime.render.views import tuning as tuning_views
 from nbtime.render.views.blocks import FindingText, Selection, Table, TableColumn
 from nbtime.results import grid
 from nbtime.results.base import Grid, Point, Result
@@ -19,6 +20,7 @@ from nbtime.results.comparison import Comparison
 from nbtime.results.sweep import Sweep
 from nbtime.results.tree import ModuleTree
 from nbtime.results.tree_sweep import TreeSweep
+from nbtime.results.tuning import Tuning
 
 MAX_REASON_CHARACTERS = 400
 #: One line of the table: each variant's row, or a single row under None.
@@ -219,7 +221,7 @@ def table_of(result: Result, selection: Selection, caption: bool) -> Table:
     in_legend = (Code.FAILED, Code.SKIPPED) if any(row.error for row in listing.rows) else ()
     return Table(
         _columns(listing, named, held, selection.unit),
-        title=grid.describe(held),
+        title=tuning_views.headline(result) if isinstance(result, Tuning) else grid.describe(held),
         findings=list(found),
         notes=[note for note in result.notes if code_of(note) not in in_legend],
         caption=blocks.caption(result) if caption else "",

@@ -220,8 +220,11 @@ def _headline(rows: Sequence[Operator], table: OpTable) -> str:
         return "No operator ran."
     share, row = max(shares, key=lambda pair: pair[0])
     at = place_name(row, varying_axes(rows))
-    cost = _cost(operator_name(row), share if wholes[grid.key(row.where)] else None, table)
-    return f"Costliest operator: {cost}{at and f' at {at}'}."
+    whole_s = wholes[grid.key(row.where)]
+    text = f"Costliest operator: {_cost(operator_name(row), share if whole_s else None, table)}"
+    gaps_s = sum(one.time_s for one in rows if not one.calls and one.where == row.where)
+    rest = "; most of that time is in no operator" if gaps_s > whole_s / 2 else ""
+    return f"{text}{at and f' at {at}'}{rest}."
 
 
 def _cost(name: str, share: float | None, table: OpTable) -> str:

@@ -171,7 +171,8 @@ def _colour(row: Row) -> str:
 
 def _detail(branch: Branch) -> str:
     row = branch.row
-    count = f" (sum of {len(branch.keys):,})" if len(branch.keys) > 1 else ""
+    is_sum = len(branch.keys) > 1 and row.status != "not called"
+    count = f" (sum of {len(branch.keys):,})" if is_sum else ""
     span = f", {units.seconds(row.enclosed_s)} from start to end"
     if row.kind == "region":
         calls_more = (row.enclosed_s or 0.0) > 1.05 * (row.forward_s or 0.0)
@@ -181,7 +182,7 @@ def _detail(branch: Branch) -> str:
     if row.enclosed_s:
         return f"{row.type or 'phase'}{span}"
     if row.status == "not called" and row.type == "NonDynamicallyQuantizableLinear":
-        return f"Linear{count}, timed in its parent"  # MultiheadAttention uses only its weights.
+        return "Linear, timed in its parent"  # MultiheadAttention uses only its weights.
     status = (
         "" if row.status in (None, "container") else _STATUSES.get(row.status or "", row.status)
     )

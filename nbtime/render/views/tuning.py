@@ -15,7 +15,7 @@ _ORDER = ("no gain", "inexact", "failed", "not tried", "not applicable")
 _COUNTED = {"not applicable": "that do not apply", "not tried": "not tried"}
 
 
-def _headline(tuning: Tuning) -> str:
+def headline(tuning: Tuning) -> str:
     gain = f"{units.ratio(tuning.speedup)} faster"
     if not tuning.code:
         was_tried = any(row.title for row in tuning.rows if row.status in _ORDER[:3])
@@ -85,7 +85,7 @@ def tuning_view(tuning: Tuning, as_text: bool = False) -> View:
     source = tuning.source or ""
     is_statement = "\n" not in source and "lambda" not in source  # A lambda's is its whole line.
     title = source if is_statement and len(source) <= MAX_TITLE else ""
-    shown = View(title, facts, [], tuning.notes, bool(tuning.code), _headline(tuning))
+    shown = View(title, facts, [], tuning.notes, bool(tuning.code), headline(tuning))
     shown.blocks += [_kept(tuning)] if tuning.code else []
     shown.blocks += _others(tuning, as_text)
     if tuning.code:

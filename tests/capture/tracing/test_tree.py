@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import weakref
 
 import pytest
@@ -72,6 +73,11 @@ def test_rows_add_up_to_the_cell():
     assert (tree.total_s, tree.untraced_s) == approx((32 * MS, 32 * MS), rel=1e-4)
     assert "Biggest cost: the 3 Layer modules, 50%" in repr(tree)
     assert "the slowest of them is net.left, with 22%" in flat(tree)
+
+
+def test_the_headline_does_not_call_like_modules_the_slowest_one():
+    net = nn.Sequential(nn.Sequential(*(Layer(1) for _ in range(40))), Layer(10))
+    assert re.search(r"the largest part is \S+, with 80%", flat(nbtime.profile(lambda: net(X))))
 
 
 def test_a_closure_inside_an_optimizer_step_is_attributed_to_the_model():
