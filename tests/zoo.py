@@ -161,6 +161,8 @@ def torch_state():
         _get_current_dispatch_mode(),
         # Whether modes and tensor subclasses are heeded, and which dispatch keys are switched off.
         torch._C._is_torch_function_enabled(),
+        torch._C._len_torch_function_stack(),
+        torch._C._autograd._saved_tensors_hooks_is_enabled(),
         str(torch._C._dispatch_tls_local_exclude_set()),
         torch.is_inference_mode_enabled(),
         operator.getitem(*private.profiler_flag_place()),

@@ -7,6 +7,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from nbtime.capture.core.session import Undo
+from nbtime.capture.torch_private import private
+
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout".split()
 #: The position and the keyword of each function's probability.
 _PROBABILITY: dict[Any, tuple[int, str]] = {
@@ -19,6 +22,15 @@ _PROBABILITY: dict[Any, tuple[int, str]] = {
 
 class WithoutDropout(TorchFunctionMode):
     """Unlike `model.eval()`, this leaves batch norm and the choice of kernels alone."""
+
+    def switch_on(self, undo: Undo) -> None:
+        """An interrupt could skip a `with` statement's exit, and leave dropout off for good."""
+        undo.push(self._switch_off)
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def _switch_off(self) -> None:
+        if private.innermost_function_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self,

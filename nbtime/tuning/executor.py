@@ -328,7 +328,9 @@ class Executor:
         check = check_call if check_time else None
         recorder = Recorder(self._session, self.names, self.replay, self._leaves, check)
         startup = self._start(candidate, with_values=True)
-        with undo.scope(), contextlib.nullcontext() if with_dropout else WithoutDropout():
+        with undo.scope():
+            if not with_dropout:
+                WithoutDropout().switch_on(undo)
             if check and (candidate.compiles or self._variant.has_compiled_code):
                 _check_while_compiling(check).apply(undo)
             seconds = self._record(recorder)

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import random
 import signal
@@ -57,9 +58,13 @@ class Interrupter:
 class AtContextManagers(Interrupter):
     """Interrupts where a context manager written in Python is entered, but will not be exited."""
 
-    def __init__(self, done):
+    def __init__(self, done, folder):
         super().__init__(None)
-        self.done, self.place = done, None
+        self.done, self.folder, self.place = done, folder, None
+
+    def finds_a_place(self, notebook, cell):
+        self.ending = self.run(notebook, cell)
+        return self.place is not None
 
     def consider(self, frame, event):
         is_between = (frame.f_code.co_name, event) in (
@@ -67,11 +72,9 @@ class AtContextManagers(Interrupter):
             ("__exit__", "call"),
         )
         caller = frame.f_back
-        if self.place or not (
-            is_between and caller.f_code.co_filename.startswith(objects.PACKAGE_FOLDER)
-        ):
+        if self.place or not (is_between and caller.f_code.co_filename.startswith(self.folder)):
             return
-        place = caller.f_code, caller.f_lineno, event, torch._C._is_torch_function_enabled()
+        place = caller.f_code, caller.f_lasti, frame.f_code, torch._C._is_torch_function_enabled()
         if place not in self.done:
             self.done.add(place)
             self.place = place
@@ -81,7 +84,8 @@ class AtContextManagers(Interrupter):
 def process_state():
     stderr = os.fstat(2)
     handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), warnings.showwarning
-    return zoo.torch_state(), stderr.st_ino, handlers, list(warnings.filters)
+    messages = list(warnings.filters), logging.root.manager.disable
+    return zoo.torch_state(), stderr.st_ino, handlers, messages
 
 
 @pytest.fixture(autouse=True)
@@ -129,26 +133,46 @@ def test_forty_interrupts_at_random_moments_of_each_magic_leave_no_trace(
     assert results == pytest.approx([5e-3])
 
 
-@pytest.mark.parametrize("cell", [*CELLS, "%optime -r1 -n1 --lines t.step(); large.add_(1)"])
-def test_an_interrupt_at_either_end_of_each_with_statement_leaves_no_trace(notebook, cell):
+def interrupted_runs(notebook, cells, folder):
+    """Yields the place of each interrupt, while its traceback is alive and again after that."""
+    done = set()
+    for cell in cells:
+        while (interrupter := AtContextManagers(done, folder)).finds_a_place(notebook, cell):
+            yield interrupter.place
+            interrupter.ending = None
+            notebook.attempt("1 / 0")
+            gc.collect()
+            yield interrupter.place
+    assert len(done) > 10
+
+
+def test_an_interrupt_at_either_end_of_each_with_statement_leaves_no_trace(notebook):
+    cells = [*CELLS, "%optime -r1 -n1 --lines t.step(); large.add_(1)"]
     notebook.run("%xmode Plain\nt, x, large = Training(), 'mine', torch.zeros(2**16)")
-    notebook.run(cell)
-    training, done = notebook.names["t"], set()
+    for cell in cells:
+        notebook.run(cell)
+    training = notebook.names["t"]
     before, process_before = training.state(), process_state()
-    while True:
-        run = (interrupter := AtContextManagers(done)).run(notebook, cell)
-        if not interrupter.place:
-            break
-        assert process_state() == process_before, interrupter.place
-        # What the interrupt left suspended ends when its traceback is freed, at the latest.
-        del run
-        notebook.attempt("1 / 0")
-        gc.collect()
-        assert process_state() == process_before, interrupter.place
+    for place in interrupted_runs(notebook, cells, objects.PACKAGE_FOLDER):
+        assert process_state() == process_before, place
         zoo.assert_identical(training.state(), before)
-        assert not notebook.names["large"].any(), interrupter.place
-        assert notebook.run("print(1); display(2)").text == "2", interrupter.place
-    assert len(done) > 20
+        assert not notebook.names["large"].any(), place
+        assert notebook.run("print(1); display(2)").text == "2", place
+
+
+def test_such_an_interrupt_in_tuning_leaves_dropout_on(notebook):
+    notebook.run("""%xmode Plain
+from tests.tuning.planted import *
+net = Planted(factors(autocast=0.5), dropout=0.5)
+def draw_more(*_):  # So that the masks differ, and the runs are repeated without dropout.
+    torch.rand(9 * torch.is_autocast_enabled("cpu"))
+net.dropout.register_forward_pre_hook(draw_more)
+step = training(net, adamw(net), images())""")
+    cell = "%optime --tune --only autocast step()"
+    notebook.run(cell)
+    before = process_state()
+    for place in interrupted_runs(notebook, [cell], os.path.join(objects.PACKAGE_FOLDER, "tuning")):
+        assert process_state() == before, place
 
 
 def test_a_thousand_runs_leak_no_memory_widgets_or_figures(notebook):

@@ -41,6 +41,9 @@ _no_dispatch_modes = Name(
 ).get(contextlib.nullcontext)
 _no_transforms = Name("torch._C:_DisableFuncTorch", Feature.REPEATS).get(contextlib.nullcontext)
 inference_mode: Callable[[bool], Any] = Name("torch._C:_InferenceMode").get(torch.inference_mode)
+innermost_function_mode: Callable[[], object] = Name(
+    "torch.overrides:_get_current_function_mode", Feature.TUNING
+).get()
 
 
 def without_modes(function: _F) -> _F:

@@ -49,7 +49,7 @@ def _markdown_text(cell: str) -> str:
 
 def _paragraph(line: str) -> str:
     """A line as Markdown, escaped so that a name at its start makes no heading or list."""
-    return re.sub(r"^(\d+(?=[.)])|(?=[-+#]))", r"\1\\", _markdown_text(line))
+    return re.sub(r"^(\d+(?=[.)](?!\d))|(?=[-+#]))", r"\1\\", _markdown_text(line))
 
 
 def _markdown(table: Table) -> str:
