@@ -26,11 +26,11 @@ class WithoutDropout(TorchFunctionMode):
     def switch_on(self, undo: Undo) -> None:
         """An interrupt could skip a `with` statement's exit, and leave dropout off for good."""
         undo.push(self._switch_off)
-        self.__enter__()  # type: ignore[no-untyped-call]
+        self.__enter__()
 
     def _switch_off(self) -> None:
         if private.innermost_function_mode() is self:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.__exit__(None, None, None)
 
     def __torch_function__(
         self,

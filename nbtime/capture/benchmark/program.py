@@ -97,6 +97,9 @@ class Program:
 class _Sink(io.TextIOBase):
     """Swallows text during the repeats. A logger that keeps hold of it writes through later."""
 
+    # The usual finalizer would run `__getattr__`, and Python drops an interrupt that lands there.
+    __del__: Any = staticmethod(bool)
+
     def __init__(self, original: Any) -> None:
         self._original = original
 

@@ -1,6 +1,7 @@
 """The hooks that follow backward passes into and out of the graphs of a decorated model's calls."""
 
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,7 +16,13 @@ from nbtime.capture.tracing import backward, collectives
 from nbtime.capture.tracing.backward import number_of
 from nbtime.capture.tracing.device_timer import DeviceTimer
 from nbtime.capture.tracing.nodes import BACKWARD, TimeCounter
-from nbtime.capture.tracing.thread_clock import Call, NodeOwners, ThreadClock, ThreadState
+from nbtime.capture.tracing.thread_clock import (
+    Call,
+    NodeOwners,
+    ThreadClock,
+    ThreadState,
+    TimedCall,
+)
 
 if TYPE_CHECKING:
     from nbtime.capture.decorate.model_tracer import ModelTracer
@@ -69,45 +76,64 @@ class BackwardHooks:
         private.after_backward_pass(end)
 
 
-def _nodes_of(value: object) -> list[Any]:
-    outputs = [tensor for _, tensor in objects.tensors_in(value)]
+def _nodes_of(value: object, depth: int = 4) -> list[Any]:
+    outputs = [tensor for _, tensor in objects.tensors_in(value, depth)]
     # Writing in place to an output that is a view cuts the view's own node out of the graph.
     outputs += [base for base in map(private.view_base, outputs) if base is not None]
     return [node for tensor in outputs if (node := grad_fn_of(tensor)) is not None]
 
 
 class CallGraph:
-    """Hooks the graph of one model call. It holds no node, and dies with that graph."""
+    """Hooks the graph of one model call. It holds no node, and dies with that graph.
+
+    A pass may also start from a side branch, whose output the model does not return, but which a
+    hook or a global variable keeps. To hold such nodes until the model returns would keep graphs
+    that it drops. So a module's output gets a hook, which follows the branch once a pass reaches
+    it. That is done in the module's first call, in later ones if it is then on a side branch, and
+    whenever it has forward hooks.
+    """
 
     def __init__(self, hooks: BackwardHooks, local: ThreadState) -> None:
         self._hooks, self._local = hooks, local
         self.marks = NodeOwners()
         self._higher = HigherDerivatives(self.marks, local, hooks.enter)
-        #: The numbers of the nodes walked so far. Only kept once an output is watched.
-        self._walked: set[int] | None = None
+        #: The numbers of the nodes that each watched module gave.
+        self._watched: list[tuple[TimedCall, set[int]]] = []
+        #: Those of the nodes walked so far, if any module was watched.
+        self._walked: set[int] = set()
+        self._has_ended = False
 
     def hook(self, value: object, stored: Iterable[torch.Tensor]) -> None:
         """Call this with what the model returned, and with the tensors that it stored."""
-        nodes, first = (tensor.grad_fn for tensor in stored), self.marks.numbers[0]
-        self._hook_from([*_nodes_of(value), *(n for n in nodes if n and number_of(n) >= first)])
+        self._hook_from([*_nodes_of(value), *self._own(map(grad_fn_of, stored))])
+        for module, numbers in self._watched:
+            module.has_side_branch |= not numbers <= self._walked
+            module.is_watched = module.has_side_branch
 
-    def watch_output(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a module whose forward hooks may keep its output, or something made from it.
+    def hook_after(self, error: Exception) -> None:
+        """A hook may raise to skip the rest of a model. What it kept is in the frames it left."""
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        values = (value for frame in frames for value in objects.local_variables(frame).values())
+        self._hook_from(self._own(node for value in values for node in _nodes_of(value, depth=0)))
 
-        The model's own output need not lead there. To hold the node until the model returns would
-        keep a graph that the model drops, so its branch is hooked when a pass reaches it.
-        """
+    def watch_output(self, module: TimedCall, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         value = call(*args, **kwargs)
-        self._walked = self._walked or set()
-        for node in _nodes_of(value):
+        nodes = self._own(_nodes_of(value))
+        self._watched.append((module, set(map(number_of, nodes))))
+        for node in nodes:
             node.register_prehook(self._reach_output)
         return value
 
+    def _own(self, nodes: Iterable[Any]) -> list[Any]:
+        """Those that this call made. Older ones may outlive any number of calls."""
+        made = range(self.marks.numbers[0], private.next_node_number())
+        return [node for node in nodes if node is not None and number_of(node) in made]
+
     def _reach_output(self, grads: object) -> None:
         clock, node = self._local.thread_clock, private.running_node()
-        if clock.output_watcher is self:
+        if not self._has_ended:
             return  # A pass inside the call is part of its forward time.
-        if number_of(node) not in (self._walked or ()):
+        if number_of(node) not in self._walked:
             with clock.stopped():
                 enter = self._hook_from([node])
             if enter:
@@ -117,8 +143,8 @@ class CallGraph:
 
     def _hook_from(self, roots: list[Any]) -> Callable[[object], None] | None:
         """Hook what the roots lead to. Returns the last root's pre-hook, if it is the call's."""
-        found, enter = backward.borders(roots, self.marks), None
-        if self._walked is not None:
+        found, enter, self._has_ended = backward.borders(roots, self.marks), None, True
+        if self._watched:
             self._walked.update(found.walked)
         if found.starts:
             edges = _ExitHooks(self._local, found)

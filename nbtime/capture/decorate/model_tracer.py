@@ -132,6 +132,10 @@ class ModelTracer:
             clock.marks, clock.output_watcher = graph.marks if graph else None, graph
             clock.is_quick = clock.is_inside and clock.is_plain
             value = self._run(clock, counter, call, args, kwargs)
+        except Exception as error:
+            if graph and graph.marks.numbers and not recomputing:  # Checkpoints raise to end early.
+                graph.hook_after(error)
+            raise
         finally:
             clock.marks, clock.output_watcher = outer_marks, outer_watcher
             clock.is_quick = clock.is_inside = False

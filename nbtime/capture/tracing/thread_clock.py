@@ -221,7 +221,7 @@ class TimedCall:
 
     __slots__ = (
         *("_local", "_counters", "_by_root", "_find", "_may_skip"),
-        *("_inner", "_places", "_slow", "_slot"),
+        *("_inner", "_places", "_slow", "_slot", "is_watched", "has_side_branch"),
     )
 
     def __init__(
@@ -240,6 +240,9 @@ class TimedCall:
         self._may_skip = inner is None and private.may_skip_hooks(find())
         self._counters = NEVER_READY if places.nodes[1:] else places.nodes[0].counters
         self._by_root: Any = by_root
+        #: Whether a decorated model watches its output, and whether one has been seen that did not
+        #: lead to the model's own. See `CallGraph`.
+        self.is_watched, self.has_side_branch = slot is not None, False
 
     @private.never_compiled
     def _slow_call(self, args: Any, kwargs: Any) -> Any:
@@ -254,8 +257,8 @@ class TimedCall:
         """The module's call, with its hooks."""
         call: Call = self._inner or getattr(module, PLAIN_CALL)
         watcher = self._local.thread_clock.output_watcher
-        if watcher and private.has_forward_hooks(module):
-            return functools.partial(watcher.watch_output, call)
+        if watcher and (self.is_watched or private.has_forward_hooks(module)):
+            return functools.partial(watcher.watch_output, self, call)
         return call
 
     @private.never_compiled
@@ -283,9 +286,10 @@ class TimedCall:
         counter = (self._counters if root is None else self._by_root[root])[outer.stage]
         if not (clock.is_quick and counter.is_ready):
             return self._slow_call(args, kwargs)
-        own = module.__dict__
+        own, marks = module.__dict__, clock.marks
         if (
             not self._may_skip
+            or (marks and self.is_watched)
             or (own[_OWN_1] or own[_OWN_2] or own[_OWN_3] or own[_OWN_4])
             or (_GLOBAL_1 or _GLOBAL_2 or _GLOBAL_3 or _GLOBAL_4)
         ):
@@ -299,7 +303,6 @@ class TimedCall:
                 return call(*args, **kwargs)
             finally:
                 clock.switch(outer)
-        marks = clock.marks
         if marks:
             marks.numbers.append(next_node_number())
             marks.owners.append(counter)

@@ -1,5 +1,6 @@
-"""Backward passes from outputs that forward hooks keep, as in feature distillation."""
+"""Backward passes from outputs that a model does not return, as in feature distillation."""
 
+import contextlib
 import gc
 import weakref
 
@@ -71,6 +72,78 @@ def test_a_global_hook_and_a_pass_for_each_output():
             for _ in range(2):
                 Spin.apply(kept[model.side], 50).sum().backward(retain_graph=True)
     assert backward_ms(model, 3) == pytest.approx([3, 4, 8, 8, 23])
+
+
+def from_a_hook(model, kept):
+    model.run = lambda self, x: self.head(self.stem(x))
+    model.stem.register_forward_hook(lambda _, args, out: kept.append(model.side(out)))
+
+
+def through_an_input(model, kept):
+    model.run = lambda self, x: (self.tap(self.side(h := self.stem(x))), self.head(h))[1]
+    model.tap.register_forward_pre_hook(lambda _, args: kept.append(args[0]))
+
+
+def without_a_hook(model, kept):
+    model.run = lambda self, x: (kept.append(self.side(h := self.stem(x))), self.head(h))[1]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("keep", [from_a_hook, through_an_input, without_a_hook])
+def test_a_side_branch_is_followed_however_it_is_kept(keep, every):
+    model, kept = model_of(None), []
+    model.tap = nn.Identity()
+    keep(model, kept)
+    nbtime.decorate(model, every=every)
+    for _ in range(7):
+        (model(X) + Spin.apply(kept.pop(), 50)).sum().backward()
+    assert backward_ms(model, 7) == pytest.approx([1, 2, 4, 8, 15])
+
+
+def test_a_side_branch_is_found_in_the_first_call_that_records_a_graph():
+    model, kept = nbtime.decorate(model_of(None)), []
+    without_a_hook(model, kept)
+    with torch.no_grad():
+        model(X), model(X)
+    model(X)
+    (model(X) + kept.pop()).sum().backward()
+    assert backward_ms(model) == pytest.approx([1, 2, 4, 8, 15])
+
+
+def test_a_hook_may_raise_to_skip_the_rest_of_the_model():
+    model, kept = nbtime.decorate(model_of(no_output)), []
+
+    def stop(module, args, out):
+        kept.append(out)
+        raise LookupError
+
+    model.head.register_forward_hook(stop)
+    for _ in range(3):
+        with contextlib.suppress(LookupError):
+            model(X)
+        Spin.apply(kept.pop(), 50).sum().backward()
+    found = rows(nbtime.tree(model))
+    assert [found[path]["backward_s"] for path in ("stem", "head", "")] == [3, 24, 27]
+
+
+def test_a_pass_inside_the_call_is_forward_time():
+    def forward(self, x):
+        torch.autograd.grad(self.side(x).sum(), self.side[0].weight)
+        return self.head(self.stem(x))
+
+    model = nbtime.decorate(model_of(forward))
+    model(X).sum().backward()
+    assert rows(nbtime.tree(model))[""]["forward_s"] == 2 + 4
+    assert backward_ms(model) == pytest.approx([1, 0, 0, 8, 9])
+
+
+def test_no_hook_is_left_on_a_node_that_outlives_the_calls():
+    old = torch.ones(2, requires_grad=True) * 2
+    model = nbtime.decorate(nn.Sequential(nn.Identity(), Layer()))
+    model[0].register_forward_hook(lambda *_: None)
+    for _ in range(3):
+        model(old).sum().backward(retain_graph=True)
+    assert len(old.grad_fn.register_prehook(print).hooks_dict_ref()) == 1
 
 
 def test_a_graph_that_the_model_drops_is_freed_at_once():
