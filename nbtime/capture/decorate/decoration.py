@@ -241,7 +241,11 @@ class Decoration:
         runs = root_calls or entries
         timed_runs = runs - tally.estimated_runs if root_calls else self._entries
         notes: list[str] = list(estimate_notes.of_sampling(tally, name, runs, timed_runs))
-        if private.compiler_counts()[0] != self._graphs_before:
+        compiled = _compiled_since(placed)
+        for row in table:
+            if row.status == "not called" and row.path in compiled:
+                row.status = "compiled"
+        if compiled or private.compiler_counts()[0] != self._graphs_before:
             notes.append(estimate_notes.of_compiling(placed))
         notes += estimate_notes.of_new_modules(model, (module for _, module in placed))
         if not self._entries:
@@ -264,6 +268,12 @@ class Decoration:
         )
         diagnosis.add_to(tree)
         return tree
+
+
+def _compiled_since(placed: nodes.Placed) -> set[str | None]:
+    """The paths of the modules that were compiled in place after `decorate`, and those in them."""
+    tops = (node for node, module in placed if not node.opaque and nodes.opacity(module))
+    return {node.path for top in tops for node in top.walk()}
 
 
 def _spent(nodes: list[TreeNode]) -> Times:

@@ -288,3 +288,13 @@ def test_windows_grow_and_keep_up_with_the_calls(clock, calls, ms, windows):
         layer(1 if call < 0.6 * calls else 2)
     each = [sample / calls / (ms * zoo.MS) for sample in nbtime.tree(layer).rows[0].self_samples]
     assert (len(each), each[0], each[-1]) == pytest.approx((windows, 1, 2), rel=1e-3)
+
+
+def test_a_module_compiled_in_place_later_is_not_said_to_be_unused():
+    model = nbtime.decorate(nn.Sequential(nn.Sequential(nn.Linear(2, 2)), Layer()))
+    model[0].compile(backend="eager")
+    model(torch.ones(2))
+    tree = nbtime.tree(model)
+    assert [rows(tree)[path]["status"] for path in ("0", "0.0")] == ["compiled"] * 2
+    (note,) = tree.notes
+    assert "compiled calls are not counted: model.0" in note

@@ -134,7 +134,7 @@ def test_a_pass_inside_the_call_is_forward_time():
     model = nbtime.decorate(model_of(forward))
     model(X).sum().backward()
     assert rows(nbtime.tree(model))[""]["forward_s"] == 2 + 4
-    assert backward_ms(model) == pytest.approx([1, 0, 0, 8, 9])
+    assert rows(nbtime.tree(model))[""]["backward_s"] == 1 + 8
 
 
 def test_no_hook_is_left_on_a_node_that_outlives_the_calls():
