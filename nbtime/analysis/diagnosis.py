@@ -144,7 +144,7 @@ def fused_layers(tree: ModuleTree) -> Iterator[Note]:
 
 
 def opaque_rows(tree: ModuleTree) -> Iterator[Note]:
-    compiled = [row.name for row in tree.rows if row.status == "compiled" and row.calls]
+    compiled = [row.name for row in tree.rows if row.status == "compiled" and row.calls != 0]
     if compiled and tree.graph_breaks is None:
         yield Note(
             Code.COMPILED_ROW,

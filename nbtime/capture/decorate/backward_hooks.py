@@ -1,7 +1,7 @@
 """The hooks that follow backward passes into and out of the graphs of a decorated model's calls."""
 
 import functools
-import traceback
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -76,8 +76,8 @@ class BackwardHooks:
         private.after_backward_pass(end)
 
 
-def _nodes_of(value: object, depth: int = 4) -> list[Any]:
-    outputs = [tensor for _, tensor in objects.tensors_in(value, depth)]
+def _nodes_of(value: object) -> list[Any]:
+    outputs = [tensor for _, tensor in objects.tensors_in(value)]
     # Writing in place to an output that is a view cuts the view's own node out of the graph.
     outputs += [base for base in map(private.view_base, outputs) if base is not None]
     return [node for tensor in outputs if (node := grad_fn_of(tensor)) is not None]
@@ -105,16 +105,13 @@ class CallGraph:
 
     def hook(self, value: object, stored: Iterable[torch.Tensor]) -> None:
         """Call this with what the model returned, and with the tensors that it stored."""
-        self._hook_from([*_nodes_of(value), *self._own(map(grad_fn_of, stored))])
+        roots = [*_nodes_of(value), *self._own(map(grad_fn_of, stored))]
+        self._hook(found := backward.borders(roots, self.marks))
+        self._hook_gaps(found.walked)
+        self._has_ended = True
         for module, numbers in self._watched:
             module.has_side_branch |= not numbers <= self._walked
             module.is_watched = module.has_side_branch
-
-    def hook_after(self, error: Exception) -> None:
-        """A hook may raise to skip the rest of a model. What it kept is in the frames it left."""
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        values = (value for frame in frames for value in objects.local_variables(frame).values())
-        self._hook_from(self._own(node for value in values for node in _nodes_of(value, depth=0)))
 
     def watch_output(self, module: TimedCall, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         value = call(*args, **kwargs)
@@ -135,19 +132,32 @@ class CallGraph:
             return  # A pass inside the call is part of its forward time.
         if number_of(node) not in self._walked:
             with clock.stopped():
-                enter = self._hook_from([node])
+                enter = self._hook(backward.borders([node], self.marks))
             if enter:
                 enter(grads)  # The node's pre-hooks are already running.
         elif torch.is_grad_enabled():
             self._higher.follow(node)
 
-    def _hook_from(self, roots: list[Any]) -> Callable[[object], None] | None:
-        """Hook what the roots lead to. Returns the last root's pre-hook, if it is the call's."""
-        found, enter, self._has_ended = backward.borders(roots, self.marks), None, True
+    def _hook_gaps(self, walked: dict[int, Any]) -> None:
+        """A pass may run nodes that no walk found, such as those of a loss that is kept in a list.
+
+        They run right after the next higher number, so their module takes over when that one ends.
+        """
+        numbers, owner_of = sorted(walked), self.marks.owner_of
+        if not numbers or numbers[-1] - numbers[0] < len(numbers):
+            return
+        for below, above in itertools.pairwise(numbers):
+            owner = owner_of(above - 1) if above > below + 1 else None
+            if owner and owner.node and owner is not owner_of(above):
+                _ExitHooks(self._local, walked[above], then=owner.node.counters[BACKWARD])
+
+    def _hook(self, found: backward.Borders) -> Callable[[object], None] | None:
+        """Returns the last root's pre-hook, if that root is the call's."""
+        enter = None
         if self._watched:
             self._walked.update(found.walked)
         if found.starts:
-            edges = _ExitHooks(self._local, found)
+            edges = _ExitHooks(self._local, found.last, found.older)
             # A shared hook would also run where `autograd.grad` only reads an output's gradient.
             for node, counter in found.starts[: found.roots]:
                 node.register_prehook(enter := functools.partial(self._enter, edges, counter))
@@ -162,19 +172,28 @@ class CallGraph:
 
 
 class _ExitHooks:
-    """Hooks that see a pass leave one call's graph. They hold no tensor and die with it."""
+    """Hooks that see a pass leave the known part of a graph. They hold no tensor and die with it.
 
-    def __init__(self, local: ThreadState, found: backward.Borders) -> None:
-        self._local = local
+    After `last` and its leaves, time runs on `then`, or by default as it did before the pass.
+    """
+
+    def __init__(
+        self,
+        local: ThreadState,
+        last: Any,
+        older: Iterable[Any] = (),
+        then: TimeCounter | None = None,
+    ) -> None:
+        self._local, self._then = local, then
         self.token = object()
-        #: The counter of the call's last node, once that has run.
+        #: The counter of the last node, once that has run.
         self._last: TimeCounter | None = None
         self._handles: list[Any] = []
-        found.last.register_hook(self._leave_last)
+        last.register_hook(self._leave_last)
         # These nodes can outlive the call's graph, so their hooks are weak and are removed with it.
-        self._handles += [node.register_prehook(_weakly(self._leave)) for node in found.older]
+        self._handles += [node.register_prehook(_weakly(self._leave)) for node in older]
         enter, leave = _weakly(self._enter_leaf), _weakly(self._leave_leaf)
-        for node, _ in found.last.next_functions:
+        for node, _ in last.next_functions:
             if node is not None and number_of(node) == private.LEAF_NUMBER:
                 self._handles += [node.register_prehook(enter), node.register_hook(leave)]
 
@@ -185,8 +204,8 @@ class _ExitHooks:
     def _leave_last(self, *grads: object) -> None:
         clock = self._local.thread_clock
         if clock.pass_id == private.backward_pass_id() and clock.counter is not clock.resume:
-            self._last, clock.entered = clock.counter, None
-            clock.switch(clock.resume)
+            self._last, clock.entered = clock.counter, clock.entered if self._then else None
+            clock.switch(self._then or clock.resume)
 
     def _leave(self, grads: object) -> None:
         """For a pass that skips the last node."""
@@ -196,13 +215,16 @@ class _ExitHooks:
             clock.switch(clock.resume)
 
     def _enter_leaf(self, grads: object) -> None:
-        if self._last and self._local.thread_clock.pass_id == private.backward_pass_id():
-            self._local.thread_clock.switch(self._last)
+        clock = self._local.thread_clock
+        if self._then and clock.counter is not self._then:
+            self._last = None  # The leaf has waited for another of its users.
+        if self._last and clock.pass_id == private.backward_pass_id():
+            clock.switch(self._last)
 
     def _leave_leaf(self, *grads: object) -> None:
         clock = self._local.thread_clock
         if clock.counter is self._last:
-            clock.switch(clock.resume)
+            clock.switch(self._then or clock.resume)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

@@ -16,7 +16,12 @@ from nbtime.capture.core import environment, session
 from nbtime.capture.decorate import collective_patches, estimate_notes, wrappers
 from nbtime.capture.decorate.call_sampler import CallSampler, SamplingTotals, clone_tree
 from nbtime.capture.decorate.model_steps import Gap
-from nbtime.capture.decorate.model_tracer import ModelTracer, SideOutputs, StepDetector
+from nbtime.capture.decorate.model_tracer import (
+    ModelTracer,
+    SideOutputs,
+    StepDetector,
+    first_parameter,
+)
 from nbtime.capture.decorate.windows import Times, Windows
 from nbtime.capture.decorate.wrappers import Wrap
 from nbtime.capture.hooks import patches
@@ -88,12 +93,9 @@ class Decoration:
                 if module is not model:
                     sampler.wrapper_set.add(places[key], module)
             sampler.update_wrappers()
-        walk = members.walk(model)
-        held = [p for module in walk for _, p in members.registered(module, private.PARAMETERS)]
-        if held:
-            self._tracer.device_tensor = weakref.ref(held[0])
+        self._tracer.device_tensor = first_parameter(model)
         self._tracer.side_outputs = SideOutputs(model).tensors
-        self._tracer.step_detector = StepDetector(next((p for p in held if p.requires_grad), None))
+        self._tracer.step_detector = StepDetector(first_parameter(model, is_trainable=True))
 
     def _call_wrap(self, module: torch.nn.Module, places: ModuleNodes) -> tuple[str, Wrap]:
         """The attribute that each call of the module goes through, and what to put there."""

@@ -1,6 +1,7 @@
 """Timing a decorated model's calls, and the backward passes they lead to, in any thread."""
 
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -25,11 +26,30 @@ _REGISTRIES = (private.PARAMETERS, private.CHILDREN)
 MAX_ITEMS = 64
 
 
+FindTensor = Callable[[], torch.Tensor | None]
+
+
+def first_parameter(model: torch.nn.Module, is_trainable: bool = False) -> FindTensor:
+    """Finds it through its module: `Module.to` cannot swap a tensor with a weak reference."""
+    for module in members.walk(model):
+        for name, parameter in members.registered(module, private.PARAMETERS):
+            if parameter.requires_grad or not is_trainable:
+                return functools.partial(_parameter, weakref.ref(module), name, id(parameter))
+    return lambda: None
+
+
+def _parameter(find: Callable[[], object], name: str, identity: int) -> torch.Tensor | None:
+    """None while another tensor has its place, as under FSDP."""
+    parameters: Any = getattr(find(), private.PARAMETERS, ())
+    found = parameters[name] if name in parameters else None  # noqa: SIM401 - TorchScript's has no `get`.
+    return found if id(found) == identity else None
+
+
 class StepDetector:
     """Detects optimizer steps without any hook, by watching one trainable parameter."""
 
-    def __init__(self, parameter: torch.Tensor | None = None) -> None:
-        self._find = (lambda: None) if parameter is None else weakref.ref(parameter)
+    def __init__(self, find: FindTensor = lambda: None) -> None:
+        self._find = find
         self._version: int | None = None
         self._had_gradient = False
 
@@ -53,6 +73,13 @@ def _with_graphs(value: object) -> list[torch.Tensor]:
     if type(value) in _CONTAINERS and value:
         items = list(value.values() if isinstance(value, dict) else value)[-MAX_ITEMS:]  # type: ignore[call-overload]
     return [t for t in items if type(t) is torch.Tensor and t.grad_fn is not None]
+
+
+def _in_frames(error: Exception) -> Iterator[torch.Tensor]:
+    """A hook may raise to skip the rest of a model. What it kept is among its variables."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for value in objects.local_variables(frame).values():
+            yield from _with_graphs(value)
 
 
 class SideOutputs:
@@ -94,7 +121,7 @@ class ModelTracer:
         self.device_timers: dict[torch.device, DeviceTimer] = {}
         self.used = devices.Devices()
         #: One of the model's tensors, to tell where the model is when its arguments do not.
-        self.device_tensor: Callable[[], torch.Tensor | None] = lambda: None
+        self.device_tensor: FindTensor = lambda: None
         self.side_outputs: Callable[[], Iterable[torch.Tensor]] = list
         self.pass_listener: PassListener | None = None
         self._on_entry = on_entry
@@ -134,7 +161,7 @@ class ModelTracer:
             value = self._run(clock, counter, call, args, kwargs)
         except Exception as error:
             if graph and graph.marks.numbers and not recomputing:  # Checkpoints raise to end early.
-                graph.hook_after(error)
+                graph.hook(None, _in_frames(error))
             raise
         finally:
             clock.marks, clock.output_watcher = outer_marks, outer_watcher

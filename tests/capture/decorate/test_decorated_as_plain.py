@@ -228,3 +228,15 @@ def test_lightning_calls_a_timed_training_step(tmp_path):
     trainer.fit(lit, torch.utils.data.DataLoader(torch.ones(3, 2)))
     found = rows(nbtime.tree(lit))
     assert (found["training_step"]["calls"], found["layer"]["total_s"]) == (3, 9)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_its_parameters_can_be_swapped(every):
+    model = nbtime.decorate(nn.Sequential(nn.Linear(2, 2)), every=every)
+    model(torch.ones(2)).sum().backward()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.double().load_state_dict(model.state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert model(torch.ones(2).double()).dtype == torch.float64

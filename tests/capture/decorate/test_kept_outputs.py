@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nbtime
-from tests.zoo import Calls, Layer, Spin, rows
+from tests.zoo import Calls, Layer, Spin, cost, rows
 
 pytestmark = pytest.mark.usefixtures("clock")
 X = torch.ones(2)
@@ -98,6 +98,20 @@ def test_a_side_branch_is_followed_however_it_is_kept(keep, every):
     for _ in range(7):
         (model(X) + Spin.apply(kept.pop(), 50)).sum().backward()
     assert backward_ms(model, 7) == pytest.approx([1, 2, 4, 8, 15])
+
+
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_a_loss_that_no_module_returns_counts_for_the_module_that_made_it(in_a_hook):
+    kept, first, last = [], Layer(0, 1), Layer(0, 8)
+    middle = Calls(lambda self, x: x if in_a_hook else (kept.append(Spin.apply(x, 4)), x)[1])
+    if in_a_hook:
+        middle.register_forward_hook(lambda _, args, out: kept.append(Spin.apply(out, 4)))
+    last.weight.register_post_accumulate_grad_hook(lambda _: cost(16))
+    model = nbtime.decorate(nn.Sequential(first, middle, last))
+    for uses_it in (True, True, False):
+        (model(X) + (kept.pop() if uses_it else 0)).sum().backward()
+    found = rows(nbtime.tree(model))
+    assert [found[path]["backward_s"] for path in "012"] == pytest.approx([3, 8, 3 * 24])
 
 
 def test_a_side_branch_is_found_in_the_first_call_that_records_a_graph():
