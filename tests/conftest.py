@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -24,6 +25,12 @@ def clock(monkeypatch):
     monkeypatch.setattr(session, "clock", fake)
     monkeypatch.setattr(zoo, "spend", fake.advance)
     return fake
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interrupts_arrive():
+    """A shell's background job starts with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -233,8 +233,8 @@ def finish_contexts(interrupt: KeyboardInterrupt) -> None:
     """
     for frame, _ in traceback.walk_tb(interrupt.__traceback__):
         if frame.f_globals is vars(contextlib):
-            with contextlib.suppress(RuntimeError):  # It is still running.
-                frame.clear()
+            with contextlib.suppress(Exception):  # Other frames of that module have no generator.
+                frame.f_locals["self"].gen.close()
 
 
 @contextlib.contextmanager
