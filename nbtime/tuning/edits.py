@@ -46,11 +46,15 @@ def source(edits: Iterable[Edit], names: Names | None) -> str:
     if names and (definitions := names.definitions("\n".join(parts))):
         parts.insert(0, "\n".join(["# These are held only by your function.", *definitions]))
     code, imports = "\n\n".join(parts), []
-    for name in sorted(identifiers(code) & _IMPORTS.keys(), key=list(_IMPORTS).index):
-        imports.append(_IMPORTS[name])
+    used = identifiers(code)
+    for name, statement in _IMPORTS.items():
+        if name not in used:
+            continue
         if names and _would_overwrite(name, names):
-            imports[-1] += f" as {(alias := names.unused(name))}"
+            alias = names.unused(name)
+            statement += f" as {alias}"
             code = re.sub(rf"(?<![\w.'\"]){name}(?=[.(])", alias, code)
+        imports.append(statement)
     return "\n\n".join(filter(None, ["\n".join(imports), code])) + "\n" if parts else ""
 
 

@@ -204,7 +204,9 @@ class _ExitHooks:
     def _leave_last(self, *grads: object) -> None:
         clock = self._local.thread_clock
         if clock.pass_id == private.backward_pass_id() and clock.counter is not clock.resume:
-            self._last, clock.entered = clock.counter, clock.entered if self._then else None
+            self._last = clock.counter
+            if not self._then:
+                clock.entered = None
             clock.switch(self._then or clock.resume)
 
     def _leave(self, grads: object) -> None:
