@@ -12,6 +12,7 @@ import torch
 
 from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.objects import is_a
+from nbtime.capture.core.storages import storages_of
 from nbtime.capture.state import adoption, ownership, unrestored
 from nbtime.capture.state.reach import Reach, Scope
 from nbtime.capture.state.records import python_objects, randomness, settings, tensors
@@ -102,6 +103,9 @@ def _mark(item: object) -> object:
         return tuple(map(_mark, item))
     if type(item) in objects.PLAIN:
         return item
+    if is_a(item, torch.Tensor):  # torch cannot swap a tensor that has a weak reference.
+        parts = storages_of(item)
+        return id(item), *((weakref.ref(s), t.storage_offset(), t.shape) for t, s in parts)
     with contextlib.suppress(TypeError):
         return weakref.ref(item)
     return id(item)

@@ -131,6 +131,26 @@ def test_a_parameter_that_was_swapped_is_restored(size):
     assert_identical(weight.detach(), before)
 
 
+@pytest.mark.parametrize("tool", [nbtime.measure, nbtime.profile])
+@pytest.mark.parametrize("memory", [False, True])
+def test_a_step_can_swap_its_parameters_and_gradients_in_every_call(tool, memory):
+    model, x = nn.Linear(2, 2), torch.ones(1, 2)
+    before = model.weight.clone().detach()
+
+    def step():
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            model.double()(x.double()).sum().backward()
+        except RuntimeError as error:  # nbtime would get round it by restoring before each call.
+            pytest.fail(str(error))
+        model.float()
+        cost(10)
+
+    tool(step, memory=memory, budget=0.05)
+    assert model.weight.grad is None
+    assert_identical(model.weight.detach(), before)
+
+
 def test_a_patched_class_is_restored():
     model, forward = nn.ReLU(), nn.ReLU.forward
     measure(lambda: setattr(type(model), "forward", lambda self, x: x))

@@ -13,6 +13,7 @@ from nbtime import units
 from nbtime.capture.core import objects
 from nbtime.capture.core.session import Session, Undo
 from nbtime.capture.core.storages import is_dense, storages_of
+from nbtime.capture.hooks.patches import PatchSet
 from nbtime.capture.profilers.base import Profiler
 from nbtime.capture.profilers.memory import holders
 from nbtime.capture.profilers.memory.peaks import Totals
@@ -83,6 +84,8 @@ class AllocationWatcher(private.DispatchMode):
         self._roles.on_backward = self._backward_starts
         self._roles.count_reached(reach)
         session.undo.set_attribute(tracer, "listener", self._roles)
+        swaps = PatchSet().add_functions([(torch.utils.swap_tensors, self._roles.swap_tensors)])
+        swaps.apply(session.undo)
         self._stacks = Stacks(outermost)
         self._thread = threading.get_ident()
         self._backward_stack: RawStack = ()

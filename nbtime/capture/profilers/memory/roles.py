@@ -9,6 +9,7 @@ import torch
 
 from nbtime.capture.core import autograd_graph, objects
 from nbtime.capture.core.storages import storages_of
+from nbtime.capture.hooks.patches import Call
 from nbtime.capture.profilers.memory import saved_tensors
 from nbtime.capture.profilers.memory.peaks import LiveStorage, Totals
 from nbtime.capture.profilers.places import place_of
@@ -107,6 +108,14 @@ class MemoryRoles:
             if live.key not in current and live.role == "gradients":
                 self._totals.destroyed(live)
         self._old_gradients = [live for live in self._old_gradients if live.key in current]
+
+    def swap_tensors(self, swap: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Handles `torch.utils.swap_tensors`, which refuses a tensor that has a weak reference."""
+        leaves = [t for t in (*args, *kwargs.values()) if self._leaves.pop(id(t), None) is not None]
+        try:
+            swap(*args, **kwargs)
+        finally:
+            self._leaves.update((id(leaf), leaf) for leaf in leaves)
 
     def _count_model(self, model: torch.nn.Module) -> None:
         self._owners[id(model)] = model
