@@ -10,6 +10,7 @@ from nbtime.tuning.names import Names, identifiers
 from nbtime.tuning.workload import Entry
 
 WIDTH = 88
+_TORCHAO = ("Int8DynamicActivationInt8WeightConfig", "Int8WeightOnlyConfig", "quantize_")
 #: Each is added where the code uses its name.
 _IMPORTS = {
     "inspect": "import inspect",
@@ -18,6 +19,7 @@ _IMPORTS = {
     "libc_ver": "from platform import libc_ver",
     "MethodType": "from types import MethodType",
     "torch": "import torch",
+    **{name: f"from torchao.quantization import {name}" for name in _TORCHAO},
     "tree_leaves": "from torch.utils._pytree import tree_leaves",
     "tree_map_only": "from torch.utils._pytree import tree_map_only",
 }

@@ -1,6 +1,7 @@
 """The search: adding one change at a time to the best combination so far."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -108,7 +109,7 @@ class Search:
                 row = self.rows[other.name]
                 speedup, is_compiled = row.speedup or 0.0, self.best.compiles
                 if row.status == "no gain" and other.may_gain_compiled(speedup, is_compiled):
-                    self._try_together(other, offers[other][0], change, offers[change][0])
+                    self._try_compiled(other, offers[other], change, offers[change][0])
         self._confirm()
 
     def _offers(
@@ -139,26 +140,35 @@ class Search:
         status, recompiles = "", workload.has_compiled_code and not change.part
         for edit in edits:
             if edit.after is None or status in edit.after:
-                others = [step for step in self.steps if step.change is not change]
-                candidate = Candidate([*(others[-1].candidate.edits if others else []), edit])
+                candidate = Candidate([*self._before(change).edits, edit])
                 outcome = self._outcome(candidate, edit.title, edit.compiles or recompiles)
                 self._settle(change, edit, candidate, outcome)
                 status = outcome.status
 
-    def _try_together(self, change: Change, edit: Edit, compiler: Change, compiling: Edit) -> None:
+    def _before(self, change: Change) -> Candidate:
+        """The best candidate, less the edit of this change that its next edit would replace."""
+        others = [step for step in self.steps if step.change is not change]
+        return others[-1].candidate if others else self._plain
+
+    def _try_compiled(
+        self, change: Change, edits: Sequence[Edit], compiler: Change, compiling: Edit
+    ) -> None:
         """Try a change that may gain only once the model is compiled."""
-        is_kept = self.best.compiles
-        if not (is_kept or self.rows[compiler.name].status == "no gain"):
+        if not (self.best.compiles or self.rows[compiler.name].status == "no gain"):
             return
-        candidate = Candidate([*self.best.edits, *([] if is_kept else [compiling]), edit])
-        outcome = self._outcome(candidate, f"{edit.title} with {compiling.title}", True)
-        if outcome.status == "kept" and not is_kept:
-            reason = f"its gain is in the row for {change.name}"
-            self.rows[compiler.name] = ChangeRow(
-                compiler.name, "kept", compiling.title, reason=reason
-            )
-        if outcome.status == "kept":
-            self._settle(change, edit, candidate, outcome)
+        base, status = self._before(change), ""
+        first = base.edits if base.compiles else [*base.edits, compiling]
+        for edit in edits:
+            if edit.after is None or status in edit.after:
+                candidate = Candidate([*first, edit])
+                outcome = self._outcome(candidate, f"{edit.title} with {compiling.title}", True)
+                if (status := outcome.status) != "kept":
+                    continue
+                self._settle(change, edit, candidate, outcome)
+                if not base.compiles:
+                    reason = f"its gain is in the row for {change.name}"
+                    row = ChangeRow(compiler.name, "kept", compiling.title, reason=reason)
+                    self.rows[compiler.name] = row
 
     def _outcome(self, candidate: Candidate, title: str, compiles: bool) -> Outcome:
         best = self.best
@@ -219,15 +229,16 @@ class Search:
             self.as_written = as_written
         finalists, call_s = self._finalists(), self._plain.call_s
         times: dict[Candidate, list[float]] = {one: [] for one in finalists}
-        before, plain, after = times[self.as_written], times[self._plain], times[self.best]
-        while not self._is_confirmed(_gains(plain, after), sum(map(_cost, finalists))):
+        before, plain = times[self.as_written], times[self._plain]
+        rows = [plain, *(times[step.candidate] for step in self.steps)]
+        while not self._is_confirmed(rows, sum(map(_cost, finalists))):
             for one in finalists[:: -1 if len(before) % 2 else 1]:
                 times[one].append(self._executor.sample(one, call_s))
-        typical = [ratios.centre(plain), *(ratios.centre(times[s.candidate]) for s in self.steps)]
+        typical = list(map(ratios.centre, rows))
         while self.steps:
             gains, last = _gains(plain, times[self.best]), len(self.steps)
             is_clear = min(gains) > 1 or ratios.bounds(gains, FINAL_CONFIDENCE)[0] > 1
-            if is_clear and typical[last] < min(typical[:last]):
+            if is_clear and MIN_GAIN * typical[last] <= min(typical[:last]):
                 break
             self._drop_last(typical[last - 1] / typical[last])
         for step, earlier, own in zip(self.steps, typical, typical[1:], strict=False):
@@ -240,7 +251,9 @@ class Search:
         else:
             self.final = Final(before_s, None, before_s)
 
-    def _is_confirmed(self, gains: Sequence[float], round_s: float) -> bool:
+    def _is_confirmed(self, rows: Sequence[Sequence[float]], round_s: float) -> bool:
+        """`rows` has the samples of the plain code, and then those after each kept change."""
+        gains = _gains(rows[0], rows[-1])
         if len(gains) < MIN_ROUNDS:
             return False
         is_late = self._session.clock() + round_s > self._deadline
@@ -248,7 +261,9 @@ class Search:
             return True
         low, high = ratios.bounds(gains, FINAL_CONFIDENCE)
         is_enough = len(gains) >= FINAL_ROUNDS[0] or len(gains) * round_s >= FINAL_S
-        return is_enough and high / low < FINAL_PRECISION**2 and low > 1
+        # Each change was clearly faster before, so one that now is not may have been disturbed.
+        each_gains = all(a > b for a, b in itertools.pairwise(map(ratios.centre, rows)))
+        return is_enough and each_gains and high / low < FINAL_PRECISION**2 and low > 1
 
     def _drop_last(self, speedup: float) -> None:
         dropped = self.steps[-1].candidate.edits

@@ -11,6 +11,8 @@ from pytest import approx
 import nbtime
 from nbtime.capture.core import machine
 from nbtime.capture.torch_private import private
+from nbtime.tuning.changes.int8 import Int8
+from nbtime.tuning.edits import Edit
 from tests.tuning.planted import Planted, adamw, factors, images, rows, training
 from tests.zoo import MS, cost
 
@@ -72,10 +74,12 @@ def test_a_change_that_helps_only_with_a_later_one_gets_a_second_chance():
     assert tuning.kept == ["autocast", "channels-last"] and tuning.speedup == approx(2.5)
 
 
-def test_a_gain_that_does_not_hold_in_fresh_samples_is_dropped(clock):
-    tuning = tune_inference(
-        lambda on: 50 if "autocast" in on and clock.now < 1.9 else 100, ["autocast"]
-    )
+@pytest.mark.parametrize("later_ms", [100, 98])
+def test_a_gain_that_does_not_hold_in_fresh_samples_is_dropped(clock, later_ms):
+    def costs(active):
+        return 100 if "autocast" not in active else 50 if clock.now < 1.9 else later_ms
+
+    tuning = tune_inference(costs, ["autocast"])
     assert (tuning.speedup, tuning.code) == (1.0, "")
     assert rows(tuning)["autocast"].reason == "its gain did not hold in the final comparison"
 
@@ -251,7 +255,9 @@ def test_one_disturbed_round_does_not_rule_a_change_out():
     assert tune_inference(costs, ["autocast"]).kept == ["autocast"]
 
 
-def test_inference_mode_is_tried_again_once_the_model_is_compiled(monkeypatch):
+@pytest.fixture
+def in_compiled_code(monkeypatch):
+    """Fakes `torch.compile`. The list is non-empty while a compiled function runs."""
     graphs, running = [], []
 
     def compile_(forward, **options):
@@ -266,8 +272,45 @@ def test_inference_mode_is_tried_again_once_the_model_is_compiled(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", compile_)
     monkeypatch.setattr(private, "compiler_counts", lambda: (len(graphs), 0))
+    return running
+
+
+@pytest.mark.parametrize("compiled_ms", [80, 100])
+@pytest.mark.parametrize("forms_ms", [(50, 40), (100, 40), (40, 50)])
+def test_each_form_of_a_change_is_tried_compiled(
+    monkeypatch, in_compiled_code, compiled_ms, forms_ms
+):
+    forms = [Edit(f"{ms} ms", "Quantize.", f"model.form = {ms}") for ms in forms_ms]
+    monkeypatch.setattr(Int8, "edits", lambda *_: forms)
+
+    def costs(_):
+        if in_compiled_code:
+            return model.form or compiled_ms
+        return 150 if model.form else 100
+
+    model, x = Planted(costs).eval(), images()
+    model.form = None
+    tuning = nbtime.tune(lambda: model(x), only=["int8", "compile"], budget=1000)
+    assert tuning.kept == ["compile", "int8"] and tuning.speedup == approx(2.5)
+    assert tuning.code.count("model.form") == tuning.code.count("torch.compile") == 1
+    assert rows(tuning)["int8"].title == "40 ms"
+
+
+def test_the_final_comparison_outlasts_a_disturbance_of_one_row():
+    gains = factors(10, autocast=0.8, channels_last=0.8)
+    disturbed = iter([8] * 50 + [30] * 18)  # The search is over by then.
+
+    def costs(active):
+        return next(disturbed, 8) if active - {"threads"} == {"channels-last"} else gains(active)
+
+    tuning = tune_inference(costs, ["autocast", "channels-last"], budget=10)
+    assert next(disturbed, None) is None
+    assert [rows(tuning)[name].speedup > 1 for name in tuning.kept] == [True, True]
+
+
+def test_inference_mode_is_tried_again_once_the_model_is_compiled(in_compiled_code):
     tuning = tune_inference(
-        lambda active: (40 if "inference-mode" in active else 80) if running else 100,
+        lambda active: (40 if "inference-mode" in active else 80) if in_compiled_code else 100,
         ["inference-mode", "compile"],
     )
     assert tuning.kept == ["compile", "inference-mode"] and tuning.speedup == approx(2.5)

@@ -39,6 +39,5 @@ class Int8(Change):
                 title,
                 "Round the weights of Linear layers to 8 bits. This cannot be undone, and the "
                 "model can no longer be trained: save its weights first.",
-                f"from torchao.quantization import {config}, quantize_\n\n"
-                + edits.for_each(workload.names, "module", owners, template),
+                edits.for_each(workload.names, "module", owners, template),
             )
