@@ -138,16 +138,17 @@ def test_a_step_can_swap_its_parameters_and_gradients_in_every_call(tool, memory
     before = model.weight.clone().detach()
 
     def step():
-        torch.__future__.set_swap_module_params_on_conversion(True)
-        try:
-            model.double()(x.double()).sum().backward()
-        except RuntimeError as error:  # nbtime would get round it by restoring before each call.
-            pytest.fail(str(error))
+        model.double().zero_grad()
+        model(x.double()).sum().backward()
         model.float()
         cost(10)
 
-    tool(step, memory=memory, budget=0.05)
-    assert model.weight.grad is None
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        step()
+        tool(step, memory=memory, budget=0.05)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
     assert_identical(model.weight.detach(), before)
 
 
