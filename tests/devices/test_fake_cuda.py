@@ -34,7 +34,7 @@ pytestmark = [
 def cuda(clock, monkeypatch):
     # These two gauge the real machine, which takes real time.
     monkeypatch.setattr(ceilings, "add_to", lambda table, clock: None)
-    monkeypatch.setattr(machine, "PRODUCTS", 0)
+    monkeypatch.setattr(machine, "OPERATIONS", 0)
     fake = fake_cuda.FakeCuda(clock, monkeypatch)
     yield fake
     broken = fake.broken_rules()

@@ -1,5 +1,9 @@
 """`compare` gives no verdict that the machine could explain."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 import nbtime
@@ -38,3 +42,16 @@ def test_the_wait_is_that_of_the_thread_that_waited_most(monkeypatch):
     observed = machine.Machine(lambda: next(ticks))
     observed.time_reference()
     assert observed.conditions() == {"reference_s": 1, "cpu_wait": 0.6}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_the_reference_workload_starts_no_thread():
+    script = """
+import os, time
+from nbtime.capture.core.machine import Machine
+before = os.listdir("/proc/self/task")
+Machine(time.perf_counter).time_reference()
+assert os.listdir("/proc/self/task") == before
+"""
+    environment = {**os.environ, "OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

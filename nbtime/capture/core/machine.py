@@ -9,8 +9,10 @@ import torch
 
 from nbtime.capture.torch_private import private
 
-#: The reference workload: products of square matrices that fit in the cache and need one thread.
-SIDE, PRODUCTS = 48, 40
+#: The reference workload: multiply-adds of a vector that fits in the cache. torch runs so short an
+#: elementwise operator on one thread. A matrix product of any size may use several, and on a busy
+#: machine would then wait milliseconds for them.
+ELEMENTS, OPERATIONS = 8192, 80
 #: It is timed between samples, no more often than this.
 EVERY_S = 0.02
 
@@ -49,7 +51,7 @@ class Machine:
         self._clock, self._start, self._waited = clock, clock(), waits_by_thread()
         self._readings: list[float] = []
         self._due = self._start
-        self._matrices = torch.ones(2, SIDE, SIDE, dtype=torch.float32, device="cpu").unbind()
+        self._vectors = torch.ones(2, ELEMENTS, dtype=torch.float32, device="cpu").unbind()
 
     @property
     def is_due(self) -> bool:
@@ -57,11 +59,11 @@ class Machine:
 
     @private.without_modes
     def time_reference(self) -> None:
-        factor, product = self._matrices
-        product.addmm_(factor, factor, beta=0)
+        factor, total = self._vectors
+        total.addcmul_(factor, factor)
         start = self._clock()
-        for _ in range(PRODUCTS):
-            product.addmm_(factor, factor, beta=0)
+        for _ in range(OPERATIONS):
+            total.addcmul_(factor, factor)
         self._readings.append(self._clock() - start)
         self._due = self._clock() + EVERY_S
 
