@@ -1,6 +1,7 @@
 """The total peak, its roles, what is saved for backward, and who holds what."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import nbtime
 from nbtime.capture.core import devices
-from nbtime.capture.profilers.memory import profiler
+from nbtime.capture.profilers.memory import peaks, profiler
 from nbtime.capture.torch_private import private
 from nbtime.notes import Code
 from tests.capture.profilers.allocation_logs import log_of, mlp
@@ -267,3 +268,19 @@ def test_gradients_go_by_their_model_though_the_optimizer_is_nearer():
         model(torch.ones(16)).sum().backward()
         optimizer.step()
     assert {record["holder"][:6] for record in log.alive()} == {"model["}
+
+
+@pytest.mark.parametrize("later_operators", [0, 1])
+def test_an_interrupt_while_a_tensor_is_destroyed_stops_the_code(monkeypatch, later_operators):
+    def interrupted(totals, live):
+        raise KeyboardInterrupt
+
+    def code():
+        torch.ones(4)
+        return [reached.append(torch.ones(4)) for _ in range(later_operators)]
+
+    reached, hook = [], sys.unraisablehook
+    monkeypatch.setattr(peaks.Totals, "destroyed", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        nbtime.measure(code, memory=True, once=True)
+    assert reached == [] and sys.unraisablehook is hook

@@ -95,6 +95,8 @@ class AllocationWatcher(private.DispatchMode):
         self._kinds: dict[int, tuple[int, str, Callable[..., Any]]] = {}
         self._ran_uncompiled = False
         self._run_uncompiled(session.undo)
+        self._is_interrupted = False
+        self._keep_interrupts(session.undo)
         session.undo.push_hook(self._stop)
         session.undo.add_to(session.worker_contexts, self.on_this_thread)
         self.switch_on()
@@ -118,6 +120,23 @@ class AllocationWatcher(private.DispatchMode):
 
         undo.set_item(place, private.STANCE_FILTER, notice)
 
+    def _keep_interrupts(self, undo: Undo) -> None:
+        """Python drops an interrupt that lands in the callback for a destroyed storage."""
+        report = sys.unraisablehook
+
+        def keep(unraisable: Any) -> None:
+            if unraisable.exc_type is KeyboardInterrupt:
+                self._is_interrupted = True
+            else:
+                report(unraisable)
+
+        undo.set_attribute(sys, "unraisablehook", keep)
+
+    def _raise_interrupt(self) -> None:
+        if self._is_interrupted and threading.get_ident() == self._thread:
+            self._is_interrupted = False
+            raise KeyboardInterrupt
+
     def _stop(self) -> None:
         self._is_logging = False  # A thread of the code's may go on under this mode.
         self.switch_off()
@@ -137,6 +156,8 @@ class AllocationWatcher(private.DispatchMode):
         if kind == _NEVER_NEW or not self._is_logging:
             return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
+        if self._is_interrupted:
+            self._raise_interrupt()
         for key in self._dropped():
             if live := self._live.get(key):
                 self._totals.destroyed(live)
@@ -224,6 +245,7 @@ class AllocationWatcher(private.DispatchMode):
 
     def finish(self, variables: Iterable[tuple[str, Any]], value: object = None) -> AllocationLog:
         """Close the log, and look for what holds each survivor."""
+        self._raise_interrupt()
         log, totals = self.log, self._totals
         self._roles.count_saved_by(value)
         survivors = {key: live for key, live in self._live.copy().items() if live.site}
