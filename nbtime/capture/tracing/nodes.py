@@ -152,7 +152,9 @@ def type_name(module: torch.nn.Module) -> str:
     if private.is_scripted(module):
         return str(getattr(module, "original_name", "ScriptModule"))
     inner = private.wrapped_module(module)
-    return type(module if inner is None else inner).__name__
+    cls = type(module if inner is None else inner)
+    # A lazy module's first call changes its class.
+    return (getattr(cls, "cls_to_become", None) or cls).__name__
 
 
 def outline(

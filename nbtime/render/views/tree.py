@@ -32,6 +32,8 @@ _FIRST_COLUMNS = (
     *("share", "total_s", "kernel_s", "idle_s", "per_sample_s", "exponent", "flops_per_s"),
     *("allocated_bytes", "kept_bytes", "saved_bytes"),
 )
+#: Their parents use their weights without calling them. The first is MultiheadAttention's.
+_HOLDERS_OF_WEIGHTS = ("NonDynamicallyQuantizableLinear", "ParameterList", "ParameterDict")
 _STATUSES = {"not called": "forward() not called", "no kernel": "no kernel of its own"}
 #: A line's name and bar take as much of a file as so many cells.
 _CELLS_IN_A_NAME = 9
@@ -181,8 +183,8 @@ def _detail(branch: Branch) -> str:
         return f"shared kernel{count}" if branch.keys else ""
     if row.enclosed_s:
         return f"{row.type or 'phase'}{span}"
-    if row.status == "not called" and row.type == "NonDynamicallyQuantizableLinear":
-        return "Linear, timed in its parent"  # MultiheadAttention uses only its weights.
+    if row.status == "not called" and row.type in _HOLDERS_OF_WEIGHTS:
+        return f"{row.type.removeprefix('NonDynamicallyQuantizable')}, timed in its parent"
     status = (
         "" if row.status in (None, "container") else _STATUSES.get(row.status or "", row.status)
     )

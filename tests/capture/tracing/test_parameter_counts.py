@@ -42,6 +42,14 @@ def test_unknown_is_not_zero_here_or_above(tree_of, make, expected):
     assert [found[path] for path in ("0", "1", "")] == [(expected,), (8,), (whole,)]
 
 
+def test_modules_that_are_lazy_or_only_hold_weights_are_named_plainly(tree_of):
+    model = nn.Sequential(nn.LazyLinear(4))
+    model[0].scales = nn.ParameterList([torch.ones(4)])
+    tree = tree_of(model, lambda m: m(X))
+    assert column(tree, "type")["0"] == ("Linear",)
+    assert "ParameterList, timed in its parent" in repr(tree)
+
+
 def test_a_frozen_module_has_an_unknown_count():
     script = scripted(nn.Linear(4, 4))
     tree = decorated(nn.Sequential(torch.jit.freeze(script)), lambda m: m(X))
