@@ -107,11 +107,10 @@ session.clock = zoo.FakeClock()
 zoo.spend = session.clock.advance
 def has_faults():
     return [faults_in_again(10_000 * 4096) for _ in range(12)][-1]
-code, ends = tune().code, []
-for _ in range(4):
+start, code = heap._end(), tune().code
+for _ in range(4):  # A small object may keep one reserve in the heap, which later tunings reuse.
     tune()
-    ends.append(heap._end())
-assert max(ends) - min(ends) < heap.MAX_KEPT / 2, "each tuning took more address space"
+    assert heap._end() - start < 1.9 * heap.MAX_KEPT, "each tuning took more address space"
 assert has_faults(), "tuning changed the allocator"
 exec(code[: code.index("# Store")], {})
 assert not has_faults(), "the settings did nothing"
