@@ -23,6 +23,11 @@ _IMPORTS = {
     "tree_leaves": "from torch.utils._pytree import tree_leaves",
     "tree_map_only": "from torch.utils._pytree import tree_map_only",
 }
+_CONFIGURE = """\
+configured = {call}
+for optimizer in tree_leaves(configured):
+    if isinstance(optimizer, torch.optim.Optimizer):
+"""
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,14 @@ def wrap_entries(names: Names, entries: Sequence[Entry], decorator: str) -> str:
         template = wrapping(decorator, entry.method, is_method(entry))
         groups.setdefault(template, []).append(entry.name)
     return "\n".join(for_each(names, "module", found, form) for form, found in groups.items())
+
+
+def on_configured_optimizers(names: Names, models: Sequence[str], name: str, action: str) -> str:
+    """Code that runs `action` on each `optimizer` that these Lightning modules go on to build."""
+    name = names.unused(name)
+    body = _CONFIGURE + textwrap.indent(action, " " * 8) + "\nreturn configured"
+    template = wrapping(name + "({1})", "configure_optimizers")
+    return f"{decorator(name, body, 'configure')}\n{for_each(names, 'module', models, template)}"
 
 
 def decorator(name: str, body: str, method: str = "forward", first: str = "") -> str:

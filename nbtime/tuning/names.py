@@ -1,6 +1,5 @@
 """The expressions by which the user's code can refer to its models, optimizers and loaders."""
 
-import ast
 import collections
 import contextlib
 import functools
@@ -22,7 +21,9 @@ MAX_OBJECTS, MAX_ITEMS, MAX_DEPTH = 100_000, 1000, 5
 
 
 def identifiers(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+    """The global names that the code reads and does not itself define."""
+    names = names_in(compile(code, "<tuning>", "exec", dont_inherit=True))
+    return names.reads.keys() - names.assigned_first
 
 
 class Names:

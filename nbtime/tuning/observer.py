@@ -17,6 +17,7 @@ from nbtime.capture.hooks import patches, torch_events
 from nbtime.capture.hooks.patches import Call, PatchSet
 from nbtime.capture.hooks.torch_events import ModuleRun, call_of
 from nbtime.capture.state.records import randomness
+from nbtime.capture.torch_private import private
 from nbtime.tuning.recorder import Recorder
 from nbtime.tuning.replay import Replay
 from nbtime.tuning.workload import Entry, Workload
@@ -87,12 +88,12 @@ class Observer(Recorder):
             elif name.endswith("key_padding_mask"):
                 self._count_padding(name, value, True)
         if self._generating:
-            self._generating.uses_cache |= kwargs.get("past_key_values") is not None
+            self._generating.uses_cache |= bool(kwargs.get("use_cache"))
         entry = None if self._is_generating else self._new_entry(module, "forward", kwargs)
         generators = randomness.of_process().values() if entry else ()
         value = super()._forward(module, args, kwargs)
         if entry:
-            entry.returns_a_tensor = is_a(value, torch.Tensor)
+            _describe_value(entry, value)
             self._workload.draws |= any(generator.has_changed() for generator in generators)
         return value
 
@@ -119,7 +120,7 @@ class Observer(Recorder):
             finally:
                 self._is_generating, self._generating = False, None
             if entry:
-                entry.returns_a_tensor = is_a(value, torch.Tensor)
+                _describe_value(entry, value)
             return value
 
         return watched
@@ -149,6 +150,13 @@ class Observer(Recorder):
             place = os.path.basename(file) if os.path.isfile(file) else "the cell"
             self._workload.reads[f"line {frame.f_lineno} of {place if '<' in name else name}"] += 1
         return item(*args, **kwargs)
+
+
+def _describe_value(entry: Entry, value: object) -> None:
+    entry.returns_a_tensor = is_a(value, torch.Tensor)
+    others = (leaf for leaf in private.tree_leaves(value) if not is_a(leaf, torch.Tensor))
+    holders = (leaf for leaf in others if any(objects.tensors_in(leaf)))
+    entry.returned_objects = [type(holder).__name__ for holder in holders]
 
 
 def _can_generate(value: Any) -> bool:

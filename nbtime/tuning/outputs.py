@@ -15,6 +15,7 @@ from nbtime.capture.benchmark.values import chunks, same_values
 from nbtime.capture.core import objects, scratch
 
 RETURNED, GRADIENTS, LOSSES, DATA = "the returned value", "the gradients", "the losses", "the data"
+INPUT = "the input"
 #: The error that another order of the same arithmetic can cause, by the coarsest dtype in use.
 ROUNDING = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _CPU = torch.device("cpu")
@@ -98,11 +99,23 @@ def _relative_error(expected: list[Tensor], actual: list[Tensor]) -> float:
     return share if is_discrete else math.sqrt(share)
 
 
+def _prompt_length(expected: Outputs, tokens: Tensor) -> int:
+    """How many of these tokens only repeat the model's first input, as `generate`'s do."""
+    inputs = (t for (what, _), part in expected.values.items() if what == INPUT for t in part)
+    for prompt in inputs if tokens.dtype == torch.int64 and tokens.dim() == 2 else ():
+        is_shorter = prompt.dim() == 2 and prompt.shape[1] < tokens.shape[1]
+        if is_shorter and torch.equal(prompt[:1], tokens[:1, : prompt.shape[1]]):
+            return prompt.shape[1]
+    return 0
+
+
 def errors(expected: Outputs, actual: Outputs) -> dict[str, float]:
     """The largest error in each thing that is expected. One that is missing is infinitely wrong."""
     found = {DATA: math.inf} if expected.batches != actual.batches else {}
     for (what, place), tensors in expected.values.items():
         others = actual.values.get((what, place))
         error = math.inf if others is None else _relative_error(tensors, others)
+        if error and what == RETURNED and (repeated := _prompt_length(expected, tensors[0])):
+            error /= 1 - repeated / tensors[0].shape[1]
         found[what] = max(found.get(what, 0.0), error)
     return found

@@ -70,7 +70,7 @@ class Recorder:
     def _model_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         step = self.backward_passes
         if step < MAX_STEPS and self._is_new(step):
-            self._add(f"the input of step {step + 1}" if step else "the input", (args, kwargs))
+            self._add(f"the input of step {step + 1}" if step else outputs.INPUT, (args, kwargs))
         try:
             self._thread.is_in_model = True
             value = self._forward(module, args, kwargs)

@@ -21,9 +21,11 @@ class Entry:
     method: str
     is_in_inference_mode: bool = False
     returns_a_tensor: bool = False
+    #: The classes of what it returns that hold tensors and are no containers, such as dataclasses.
+    returned_objects: list[str] = field(default_factory=list)
     #: The names of the keywords in its first call.
     keywords: set[str] = field(default_factory=set)
-    #: For "generate": whether it gave the model a key-value cache.
+    #: For "generate": whether it had the model use a key-value cache.
     uses_cache: bool = False
 
 
@@ -73,6 +75,17 @@ class Workload:
 
     def named(self, values: list[Any]) -> dict[str, Any]:
         return {name: value for value in values if (name := self.names.of(value))}
+
+    @property
+    def lightning_modules(self) -> dict[str, Any]:
+        """The models that ran and whose `configure_optimizers` builds their optimizers."""
+
+        def configures(value: Any) -> bool:
+            has_method = hasattr(type(value), "configure_optimizers")
+            is_module = has_method and is_a(value, torch.nn.Module)
+            return is_module and any(id(part) in self.modules for part in value.modules())
+
+        return self.names.matching(configures)
 
     @property
     def training_arguments(self) -> dict[str, Any]:

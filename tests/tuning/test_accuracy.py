@@ -203,3 +203,12 @@ def error(expected, actual):
 )
 def test_relative_errors(expected, actual, size):
     assert error(expected, actual) == approx(size)
+
+
+@pytest.mark.parametrize("prompt, share", [([[1, 2, 3]], 1 / 2), ([[3, 2, 1]], 1 / 5)])
+def test_only_new_tokens_count_where_the_returned_ones_repeat_the_prompt(prompt, share):
+    expected, actual = outputs.Outputs(), outputs.Outputs()
+    for recorded, last in ((expected, 5), (actual, 9)):
+        recorded.add(outputs.INPUT, ((), {"input_ids": torch.tensor(prompt)}))
+        recorded.add(outputs.RETURNED, torch.tensor([[1, 2, 3, 4, last]]))
+    assert outputs.errors(expected, actual)[outputs.RETURNED] == approx(share)

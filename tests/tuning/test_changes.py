@@ -81,6 +81,7 @@ def test_the_key_value_cache(where):
     tuning = nbtime.tune(lambda: model.generate(ids, max_new_tokens=3, **options), only="kv-cache")
     assert tuning.speedup == pytest.approx(1 if where == "nowhere" else 273 / 103)
     assert model.generation_config.use_cache == (where != "generation_config")
+    assert (rows(tuning)["kv-cache"].status == "not applicable") == (where == "nowhere")
     assert ("model.generate = " in tuning.code) == (where == "call")
 
 
@@ -110,6 +111,16 @@ def test_a_sequential_is_really_compiled_and_the_cache_is_left_empty(any_gain, e
     )
 
 
+def test_code_that_compiles_and_wraps_can_be_run_twice(any_gain, eager_compile):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(2, 4)
+    tuning = tune(lambda: model(x), "compile,autocast", tolerance=1)
+    assert len(tuning.kept) == 2
+    tuning.apply()
+    once, graphs = model(x), eager_compile.count
+    tuning.apply()
+    assert torch.equal(model(x), once) and eager_compile.count == graphs
+
+
 def test_like_blocks_are_compiled_once_before_the_whole_model_is(any_gain, eager_compile):
     blocks = (nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(6))
     model, x = nn.Sequential(*blocks).eval().requires_grad_(False), torch.randn(2, 4)
@@ -136,13 +147,13 @@ def test_the_budget_stops_the_compiler_and_leaves_it_usable(monkeypatch, compile
     assert compiler.count == 1
 
 
-def test_lightning_gets_a_fused_optimizer(any_gain):
+def test_lightning_gets_a_fused_optimizer_whose_state_is_saved_in_the_default_layout(any_gain):
     lightning = pytest.importorskip("lightning")
 
     class Lit(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = nn.Linear(2, 1)
+            self.net = nn.Conv2d(2, 1, 2)
 
         def training_step(self, batch):
             return self.net(batch).square().mean()
@@ -152,12 +163,25 @@ def test_lightning_gets_a_fused_optimizer(any_gain):
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     lit, trainer = Lit(), lightning.Trainer(max_epochs=1, enable_model_summary=False, **quiet)
-    loader = torch.utils.data.DataLoader(torch.randn(8, 2), 2)
-    tuning = tune(lambda: trainer.fit(lit, loader), "fused-optimizer")
-    assert tuning.kept and trainer.global_step == 0
+    loader = torch.utils.data.DataLoader(torch.randn(8, 2, 3, 3), 2)
+    tuning = tune(lambda: trainer.fit(lit, loader), "fused-optimizer,channels-last")
+    assert len(tuning.kept) == 2 and trainer.global_step == 0
     tuning.apply()
     trainer.fit(lit, loader)
     assert trainer.global_step == 4 and trainer.optimizers[0].param_groups[0]["fused"]
+    saved = trainer.optimizers[0].state_dict()["state"][0]["exp_avg"]
+    assert saved.is_contiguous() and not lit.net.weight.is_contiguous()
+
+
+@pytest.mark.parametrize("fused, status", [(False, "kept"), (True, "not applicable")])
+def test_channels_last_is_not_offered_with_a_fused_optimizer_out_of_reach(any_gain, fused, status):
+    def train():
+        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+        model(x).sum().backward()
+        optimizer.step()
+
+    model, x = nn.Conv2d(2, 2, 2), images()
+    assert rows(tune(train, "channels-last"))["channels-last"].status == status
 
 
 def test_a_hugging_face_trainer_is_changed_through_its_arguments(any_gain, tmp_path):

@@ -41,7 +41,7 @@ def test_pasted_code_is_as_fast_as_reported_and_assigns_none_of_the_users_names(
         run.text.startswith("140 ms → 50.0 ms, 2.80× faster\nstep() · cpu")
         and tuning.code in run.text
     )
-    assert "nbtime" not in tuning.code and tuning.code.count("\n\n# ") == 3
+    assert "nbtime" not in tuning.code and tuning.code.count("\n\n# ") == 4
     assert took(clock, names["step"]) == approx(140 * MS)
     notebook.run(tuning.code)
     assert took(clock, names["step"]) == approx(50 * MS)
@@ -69,6 +69,45 @@ def test_the_tuned_loop_follows_the_plain_loss_curve():
         return [step().item() for _ in range(50)]
 
     assert losses(True) == approx(losses(False), rel=1e-4)
+
+
+@pytest.mark.parametrize("is_saved_tuned", [False, True])
+def test_a_fused_optimizer_resumes_from_a_checkpoint_with_the_other_layout(is_saved_tuned):
+    def start(is_tuned):
+        torch.manual_seed(0)
+        model = Planted(FASTER)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+        step = training(model, optimizer, images())
+        if is_tuned:
+            nbtime.tune(step, only="channels-last").apply()
+            assert not model.conv.weight.is_contiguous()
+        return step, [model, optimizer]
+
+    step, first = start(is_saved_tuned)
+    for _ in range(10):
+        step()
+    resumed, second = start(not is_saved_tuned)
+    for saved, loading in zip(first, second, strict=True):
+        loading.load_state_dict(copy.deepcopy(saved.state_dict()))
+    assert [resumed().item() for _ in range(9)] == approx([step().item() for _ in range(9)], 1e-4)
+
+
+def test_apply_needs_no_variable_that_is_only_named_like_one_in_its_functions(notebook):
+    notebook.run(START + "output, state = 1, None")
+    notebook.run(f"%optime --tune --only {CHEAP} -v tuning step()")
+    notebook.run("del output\ntuning.apply()")
+    assert not notebook.names["net"].conv.weight.is_contiguous()
+
+
+def test_the_code_says_which_outputs_autocast_leaves_in_bfloat16():
+    def forward(self, x):
+        return x, torch.distributions.Normal(self.inner(x), 1)
+
+    model, x = zoo.Calls(forward, inner=Planted(FASTER)), images()
+    tuning = nbtime.tune(lambda: model(x)[1].mean, only="autocast")
+    tuning.apply()
+    assert model(x)[1].mean.dtype is torch.bfloat16
+    assert "except the tensors inside Normal" in tuning.code.replace("\n# ", " ")
 
 
 def test_everything_is_as_it_was():

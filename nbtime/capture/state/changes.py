@@ -98,7 +98,7 @@ def _change(snapshot: Snapshot, record: Record) -> StateChange | None:
     return StateChange(name, *kinds, size, marks)
 
 
-def _mark(item: object) -> object:
+def _mark(item: Any) -> object:
     if type(item) is tuple:
         return tuple(map(_mark, item))
     if type(item) in objects.PLAIN:

@@ -44,6 +44,9 @@ inference_mode: Callable[[bool], Any] = Name("torch._C:_InferenceMode").get(torc
 innermost_function_mode: Callable[[], object] = Name(
     "torch.overrides:_get_current_function_mode", Feature.TUNING
 ).get()
+tree_leaves: Callable[[object], list[object]] = Name(
+    "torch.utils._pytree:tree_leaves", Feature.TUNING
+).get()
 
 
 def without_modes(function: _F) -> _F:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from nbtime import units
 from nbtime.tuning import edits
 from nbtime.tuning.changes.base import Change, require, require_models
 from nbtime.tuning.edits import Edit
@@ -54,9 +55,12 @@ class Autocast(Change):
         cast = _CAST_TENSOR if all(entry.returns_a_tensor for entry in entries) else _CAST_ALL
         body = (_BODY + cast).format(device=workload.device.type, dtype=dtype)
         name = names.unused("with_autocast")
+        comment = f"Compute in {dtype} where that is safe. Weights and outputs stay in float32"
+        if others := sorted({cls for entry in entries for cls in entry.returned_objects}):
+            comment += f", except the tensors inside {units.listing(others)}: use .float() on those"
         return Edit(
             f"{dtype} autocast",
-            f"Compute in {dtype} where that is safe. Weights and outputs stay in float32.",
+            comment + ".",
             f"{edits.decorator(name, body)}\n{edits.wrap_entries(names, entries, name + '({1})')}",
             after,
         )

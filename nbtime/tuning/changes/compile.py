@@ -1,6 +1,6 @@
 """torch.compile, of a model's repeated blocks or of all of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -51,7 +51,10 @@ class Compile(Change):
         inside = {id(module) for stack in stacks.values() for module in stack.modules()}
         after = None
         if 2 * len(inside & workload.modules.keys()) > len(workload.modules):
-            loops = (edits.loop(names, "block", stack, edits.wrapping(call)) for stack in stacks)
+            loops = (
+                edits.loop(names, "block", name, edits.wrapping(_compiling(call, stack.children())))
+                for name, stack in stacks.items()
+            )
             yield Edit(
                 "torch.compile on the blocks",
                 comment.format("the repeated blocks, which takes less time than the whole model"),
@@ -65,8 +68,17 @@ class Compile(Change):
             _first_called(e.module, workload) for e in workload.entries if e.method != "forward"
         ]
         entries = [Entry(one, name, "forward") for name, one in workload.named(called).items()]
-        code = edits.wrap_entries(names, entries, call)
+        code = edits.wrap_entries(names, entries, _compiling(call, called))
         yield Edit("torch.compile", comment.format("the model"), code, after, compiles=True)
+
+
+def _compiling(call: str, modules: Iterable[nn.Module]) -> str:
+    """Compile the class's own function where possible, so that the code can be run again.
+
+    torch refuses to compile a wrapper around a function that it has compiled.
+    """
+    has_wrapper = any("forward" in vars(module) for module in modules)
+    return call if has_wrapper else call.replace("{1}", "type({0}).forward")
 
 
 def _first_called(model: nn.Module, workload: Workload) -> nn.Module:

@@ -15,12 +15,6 @@ _MOVE_STEPS = """
 for {weight}, {state} in {{0}}.state.items():  # A fused kernel counts steps on the device.
     if "step" in {state}:
         {state}["step"] = {state}["step"].to({weight}.device)"""
-_CONFIGURE = """\
-configured = {{call}}
-for optimizer in tree_leaves(configured):
-    for group in getattr(optimizer, "param_groups", []):
-        group.update({settings})
-return configured"""
 
 
 def _faster_form(optimizer: torch.optim.Optimizer, device: torch.device) -> str | None:
@@ -66,20 +60,10 @@ class FusedOptimizer(Change):
 
 def _for_a_trainer(workload: Workload, settings: str) -> str:
     """The code for an optimizer that Lightning or Hugging Face builds in each call."""
-    names = workload.names
     for name, arguments in workload.training_arguments.items():
         if arguments.optim == "adamw_torch":
             return f'{name}.optim = "adamw_torch_fused"'
-
-    def configures(value: object) -> bool:
-        is_module = issubclass(type(value), torch.nn.Module) and hasattr(
-            type(value), "configure_optimizers"
-        )
-        return is_module and any(id(part) in workload.modules for part in value.modules())  # type: ignore[attr-defined]
-
-    if not (models := list(names.matching(configures))):
+    if not (models := list(workload.lightning_modules)):
         raise NotApplicable(f"the code builds its optimizer itself: try {settings} there")
-    name = names.unused("with_fused")
-    definition = edits.decorator(name, _CONFIGURE.format(settings=settings), "configure")
-    template = edits.wrapping(name + "({1})", "configure_optimizers")
-    return f"{definition}\n{edits.for_each(names, 'module', models, template)}"
+    action = _SET.format(group="group", settings=settings).format("optimizer")
+    return edits.on_configured_optimizers(workload.names, models, "with_fused", action)
