@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from nbtime.capture.core import machine, session
+from nbtime.capture.torch_private import private
 from nbtime.tuning import heap
 from tests import zoo
 
@@ -59,6 +60,9 @@ def torch_is_left_as_found():
     torch.manual_seed(0)
     before = zoo.torch_state()
     yield
+    hooks = private.step_hooks()[0]
+    for key in [key for key, hook in hooks.items() if hook.__name__ == "match_layouts"]:
+        del hooks[key]  # An applied tuning leaves this one on purpose.
     assert zoo.torch_state() == before
 
 

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from nbtime.errors import UsageError
 from nbtime.tuning.names import Names, identifiers
+
+_DEFINITIONS = (types.ModuleType, types.FunctionType, type)
 
 
 class Applier:
@@ -38,4 +41,9 @@ class Applier:
                 f"{gone[0]} no longer exists, so nothing was applied. Paste .code below the line "
                 "that makes it."
             )
-        exec(compile(self._code, "<tuning>", "exec"), {**variables, "__name__": "__main__"})
+        scope = {**variables, "__name__": "__main__"}
+        exec(compile(self._code, "<tuning>", "exec"), scope)
+        # The code's functions keep their globals alive, and a global hook is never freed.
+        for name, value in list(scope.items()):
+            if not (name.startswith("__") or isinstance(value, _DEFINITIONS)) or name in variables:
+                del scope[name]

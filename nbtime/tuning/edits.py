@@ -6,10 +6,12 @@ import textwrap
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from nbtime.tuning import layouts
 from nbtime.tuning.names import Names, identifiers
 from nbtime.tuning.workload import Entry
 
 WIDTH = 88
+_STEP_HOOK = "register_optimizer_step_pre_hook"
 _TORCHAO = ("Int8DynamicActivationInt8WeightConfig", "Int8WeightOnlyConfig", "quantize_")
 #: Each is added where the code uses its name.
 _IMPORTS = {
@@ -19,15 +21,11 @@ _IMPORTS = {
     "libc_ver": "from platform import libc_ver",
     "MethodType": "from types import MethodType",
     "torch": "import torch",
-    **{name: f"from torchao.quantization import {name}" for name in _TORCHAO},
+    _STEP_HOOK: f"from torch.optim.optimizer import {_STEP_HOOK}",
     "tree_leaves": "from torch.utils._pytree import tree_leaves",
     "tree_map_only": "from torch.utils._pytree import tree_map_only",
+    **{name: f"from torchao.quantization import {name}" for name in _TORCHAO},
 }
-_CONFIGURE = """\
-configured = {call}
-for optimizer in tree_leaves(configured):
-    if isinstance(optimizer, torch.optim.Optimizer):
-"""
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,9 @@ class Edit:
     compiles: bool = False
     #: Whether its first call may be far slower than later ones.
     starts_slowly: bool = False
+    #: What holds once it is made. Together these two need the code in `layouts.py`.
+    has_fused_optimizer: bool = False
+    has_channels_last_weights: bool = False
 
 
 def source(edits: Iterable[Edit], names: Names | None) -> str:
@@ -50,6 +51,10 @@ def source(edits: Iterable[Edit], names: Names | None) -> str:
     # Compiling goes first. The other wrappers then stay outside the compiled code.
     ordered = sorted(edits, key=lambda edit: not edit.compiles)
     parts = [f"{_comment(edit.comment)}\n{edit.code.strip()}" for edit in ordered]
+    is_fused = any(edit.has_fused_optimizer for edit in ordered)
+    if is_fused and any(edit.has_channels_last_weights for edit in ordered):
+        name = names.unused("match_layouts") if names else "match_layouts"
+        parts.append(layouts.GUARD.format(name=name))
     if names and (definitions := names.definitions("\n".join(parts))):
         parts.insert(0, "\n".join(["# These are held only by your function.", *definitions]))
     code, imports = "\n\n".join(parts), []
@@ -116,14 +121,6 @@ def wrap_entries(names: Names, entries: Sequence[Entry], decorator: str) -> str:
         template = wrapping(decorator, entry.method, is_method(entry))
         groups.setdefault(template, []).append(entry.name)
     return "\n".join(for_each(names, "module", found, form) for form, found in groups.items())
-
-
-def on_configured_optimizers(names: Names, models: Sequence[str], name: str, action: str) -> str:
-    """Code that runs `action` on each `optimizer` that these Lightning modules go on to build."""
-    name = names.unused(name)
-    body = _CONFIGURE + textwrap.indent(action, " " * 8) + "\nreturn configured"
-    template = wrapping(name + "({1})", "configure_optimizers")
-    return f"{decorator(name, body, 'configure')}\n{for_each(names, 'module', models, template)}"
 
 
 def decorator(name: str, body: str, method: str = "forward", first: str = "") -> str:

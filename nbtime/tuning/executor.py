@@ -9,6 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from nbtime.capture.benchmark.first_calls import FirstCalls, devices_of
 from nbtime.capture.benchmark.point import PointRun
@@ -140,6 +141,9 @@ class Executor:
             steps = min(max(MIN_STEPS, int(STEPS_S / self.call_s) * passes), MAX_STEPS)
             self.compared_calls = max(math.ceil(steps / passes), self._period + 1)
             self._keep_optimizer_state(passes)
+        if self._repeats and any(is_a(one.value, DataLoader) for one in reach.found.values()):
+            # A dataset may change as it is read, and workers would change only their own copies.
+            self.compared_calls = max(self.compared_calls, 2)
         known = [one.value for one in reach.found.values() if is_a(one.value, torch.Tensor)]
         known += [one for module in self._modules.values() for one in module.parameters(False)]
         self._leaves = list({id(t): t for t in known if t.requires_grad and t.is_leaf}.values())

@@ -127,7 +127,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif is_a(value, types.ModuleType):
         yield from ((f".{n}", part) for n, part in vars(value).items() if not n.startswith("_"))
-    elif not is_a(value, torch.Tensor | torch.optim.Optimizer):
+    elif is_a(value, torch.optim.Optimizer):  # It may wrap another, as Accelerate's does.
+        inner = (pair for pair in vars(value).items() if is_a(pair[1], torch.optim.Optimizer))
+        yield from ((f".{name}", part) for name, part in inner)
+    elif not is_a(value, torch.Tensor):
         yield from objects.children(value, MAX_ITEMS)
 
 

@@ -115,7 +115,8 @@ def errors(expected: Outputs, actual: Outputs) -> dict[str, float]:
     for (what, place), tensors in expected.values.items():
         others = actual.values.get((what, place))
         error = math.inf if others is None else _relative_error(tensors, others)
-        if error and what == RETURNED and (repeated := _prompt_length(expected, tensors[0])):
+        is_returned = what == RETURNED and 0 < error < math.inf
+        if is_returned and (repeated := _prompt_length(expected, tensors[0])):
             error /= 1 - repeated / tensors[0].shape[1]
         found[what] = max(found.get(what, 0.0), error)
     return found

@@ -77,17 +77,6 @@ class Workload:
         return {name: value for value in values if (name := self.names.of(value))}
 
     @property
-    def lightning_modules(self) -> dict[str, Any]:
-        """The models that ran and whose `configure_optimizers` builds their optimizers."""
-
-        def configures(value: Any) -> bool:
-            has_method = hasattr(type(value), "configure_optimizers")
-            is_module = has_method and is_a(value, torch.nn.Module)
-            return is_module and any(id(part) in self.modules for part in value.modules())
-
-        return self.names.matching(configures)
-
-    @property
     def training_arguments(self) -> dict[str, Any]:
         """The settings from which a Hugging Face `Trainer` builds its optimizer and loaders."""
         return self.names.matching(

@@ -116,6 +116,14 @@ class Augmented(Slow):
         return (super().__getitem__(index)[0] + 1e-6 * torch.randn(1),)
 
 
+class Advancing(Slow):
+    epochs = 0
+
+    def __getitem__(self, index):
+        self.epochs += index == 0
+        return (super().__getitem__(index)[0] + (index == 0) * self.epochs,)
+
+
 class Unsharded(IterableDataset):
     def __init__(self, data):
         self.data = data
@@ -126,7 +134,8 @@ class Unsharded(IterableDataset):
 
 
 @pytest.mark.parametrize(
-    "kind, status", [(Slow, "kept"), (Augmented, "inexact"), (Unsharded, "inexact")]
+    "kind, status",
+    [(Slow, "kept"), (Augmented, "inexact"), (Advancing, "inexact"), (Unsharded, "inexact")],
 )
 def test_workers_are_kept_only_if_the_batches_stay_the_same(kind, status, monkeypatch):
     monkeypatch.setattr("nbtime.tuning.changes.loader.MAX_WORKERS", 2)

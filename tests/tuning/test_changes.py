@@ -8,7 +8,7 @@ import nbtime
 from nbtime.capture.torch_private import private, private_state
 from nbtime.tuning import trials
 from tests import zoo
-from tests.tuning.planted import Planted, factors, images, rows
+from tests.tuning.planted import Planted, factors, images, rows, training
 from tests.zoo import Calls, cost
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -92,6 +92,7 @@ def test_int8_is_undone_and_can_be_applied(any_gain):
     tuning = tune(lambda: model(x), "int8")
     assert tuning.kept == ["int8"] and model[0].weight is weight and torch.equal(model(x), expected)
     tuning.apply()
+    tuning.apply()
     assert float((model(x) - expected).norm() / expected.norm()) == pytest.approx(
         tuning.error, 1e-3
     )
@@ -173,15 +174,28 @@ def test_lightning_gets_a_fused_optimizer_whose_state_is_saved_in_the_default_la
     assert saved.is_contiguous() and not lit.net.weight.is_contiguous()
 
 
-@pytest.mark.parametrize("fused, status", [(False, "kept"), (True, "not applicable")])
-def test_channels_last_is_not_offered_with_a_fused_optimizer_out_of_reach(any_gain, fused, status):
-    def train():
-        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
-        model(x).sum().backward()
-        optimizer.step()
+@pytest.mark.parametrize("is_frozen, title", [(False, "fused SGD"), (True, "foreach SGD")])
+def test_sgd_is_not_fused_while_a_weight_may_start_to_train_later(any_gain, is_frozen, title):
+    model = Planted(factors())
+    model.conv.requires_grad_(not is_frozen)
+    step = training(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), images())
+    tuning = tune(step, "fused-optimizer")
+    assert rows(tuning)["fused-optimizer"].title == title
+    tuning.apply()
+    step()
+    model.requires_grad_()
+    step()
 
-    model, x = nn.Conv2d(2, 2, 2), images()
-    assert rows(tune(train, "channels-last"))["channels-last"].status == status
+
+def test_the_optimizer_inside_a_wrapper_is_fused(any_gain):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+    model = Planted(factors())
+    wrapper = Wrapper(torch.optim.Adam(model.parameters()))
+    tuning = tune(lambda: training(model, wrapper.optimizer, images())(), "fused-optimizer")
+    assert "in wrapper.optimizer.param_groups" in tuning.code
 
 
 def test_a_hugging_face_trainer_is_changed_through_its_arguments(any_gain, tmp_path):

@@ -92,6 +92,67 @@ def test_a_fused_optimizer_resumes_from_a_checkpoint_with_the_other_layout(is_sa
     assert [resumed().item() for _ in range(9)] == approx([step().item() for _ in range(9)], 1e-4)
 
 
+def new_optimizer(model, optimizer):
+    new = torch.optim.AdamW(model.parameters())
+    new.load_state_dict(optimizer.state_dict())
+    return new
+
+
+def default_layout(model, optimizer):
+    model.to(memory_format=torch.contiguous_format)
+    return optimizer
+
+
+def flat_gradients(model, optimizer):
+    def assign(weight):
+        weight.grad = weight.grad.contiguous()
+
+    model.conv.weight.register_post_accumulate_grad_hook(assign)
+    return optimizer
+
+
+@pytest.mark.parametrize("later", [new_optimizer, default_layout, flat_gradients])
+@pytest.mark.parametrize("onlys", [["channels-last,fused-optimizer"], CHEAP.split(",")[1:3]])
+def test_a_fused_optimizer_stays_right_whatever_happens_to_the_layouts(later, onlys):
+    def weight(onlys):
+        torch.manual_seed(0)
+        model, x = Planted(FASTER), images()
+        optimizer = adamw(model)
+        step = training(model, optimizer, x)
+        for only in onlys:
+            nbtime.tune(step, only=only).apply()
+        assert bool(optimizer.param_groups[0]["fused"]) == bool(onlys)
+        for _ in range(5):
+            step()
+        step = training(model, later(model, optimizer), x)
+        for _ in range(5):
+            step()
+        return model.conv.weight
+
+    torch.testing.assert_close(weight([]), weight(onlys))
+
+
+def test_the_global_hook_comes_only_with_apply_and_keeps_no_model_alive():
+    model, before = Planted(FASTER), zoo.torch_state()
+    tuning = nbtime.tune(step := training(model, adamw(model), images()), only=CHEAP)
+    assert zoo.torch_state() == before
+    tuning.apply()
+    assert zoo.torch_state() != before
+    find = weakref.ref(model.conv.weight)
+    del model, step
+    gc.collect()
+    assert find() is None
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_inference_mode_leaves_an_inputs_gradient(is_training):
+    model, x = Planted(FASTER).train(is_training), images()
+    expected = torch.autograd.functional.jacobian(model, x)
+    nbtime.tune(lambda: model(x), only="inference-mode").apply()
+    assert model(x).is_inference()
+    torch.testing.assert_close(torch.autograd.functional.jacobian(model, x), expected)
+
+
 def test_apply_needs_no_variable_that_is_only_named_like_one_in_its_functions(notebook):
     notebook.run(START + "output, state = 1, None")
     notebook.run(f"%optime --tune --only {CHEAP} -v tuning step()")

@@ -68,8 +68,8 @@ class Attention(Change):
         template = edits.wrapping(name + "({1})")
         yield Edit(
             "need_weights=False",
-            "MultiheadAttention uses a fused kernel unless it has to return its weights. Passing "
-            "need_weights=False in your own call does the same.",
+            "MultiheadAttention uses a fused kernel unless it has to return its weights, so they "
+            "become None. Passing need_weights=False in your own call does the same.",
             f"{edits.decorator(name, _BODY)}\n"
             + edits.for_each(names, "layer", sorted(layers), template),
         )

@@ -44,6 +44,7 @@ class Compile(Change):
         require(not is_scripted, "the model is TorchScript")
         # `Module.compile()` does nothing to torch's own modules, such as `nn.Sequential`.
         call, comment = "torch.compile({1})", "Compile {}. The first calls are slow."
+        comment += " Hooks that you add to its layers later may not run."
         if workload.draws:
             call = 'torch.compile({1}, options={{"fallback_random": True}})'
             comment += " The option keeps the random numbers as they are without compiling."

@@ -7,8 +7,9 @@ from nbtime.tuning.changes.base import Change, require, require_models
 from nbtime.tuning.edits import Edit
 from nbtime.tuning.workload import Workload
 
-_IN_EVAL_MODE = """\
-if self.training:
+_BODY = """\
+inputs = tree_leaves([*args, *kwargs.values()])
+if {training}any(getattr(x, "requires_grad", False) for x in inputs):
     return {{call}}
 with torch.{mode}():
     return {{call}}"""
@@ -27,18 +28,18 @@ class InferenceMode(Change):
         require(entries, "the code already uses inference mode")
         is_eval = not any(id(entry.module) in workload.in_training_mode for entry in entries)
         is_eval &= not any(entry.module.training for entry in entries)
-        names = workload.names
+        is_eval &= all(map(edits.is_method, entries))
+        name = workload.names.unused("without_gradients")
+        training, first = ("self.training or ", "self, ") if is_eval else ("", "")
         for mode, after in (("inference_mode", None), ("no_grad", ("failed",))):
-            if is_eval and all(map(edits.is_method, entries)):
-                name = names.unused("without_gradients")
-                code = edits.decorator(name, _IN_EVAL_MODE.format(mode=mode), first="self, ")
-                code += "\n" + edits.wrap_entries(names, entries, name + "({1})")
-                comment = (
-                    "Record no gradients in eval mode. After .train(), training works as before."
-                )
-            else:
-                code = edits.wrap_entries(names, entries, f"torch.{mode}()({{1}})")
-                comment = "Record no gradients. Leave this out where the model is to be trained."
+            code = edits.decorator(name, _BODY.format(mode=mode, training=training), first=first)
+            code += "\n" + edits.wrap_entries(workload.names, entries, name + "({1})")
+            comment = "Record no gradients, unless an input needs them. " + (
+                "The weights then get none in eval mode. After .train(), training works as before."
+                if is_eval
+                else "Leave this out where the model is to be trained."
+            )
             if mode == "inference_mode":
-                comment += " To train on the outputs, or change them in place, .clone() them first."
+                comment += " To change the outputs in place, or train another model on them, "
+                comment += ".clone() them first."
             yield Edit(f"torch.{mode}", comment, code, after)

@@ -14,6 +14,9 @@ _FORMS = {
     "int8 weights and activations": "Int8DynamicActivationInt8WeightConfig",
     "int8 weights": "Int8WeightOnlyConfig",
 }
+_QUANTIZE = """\
+if not any("torchao" in type(w).__module__ for w in {{0}}.parameters()):
+    quantize_({{0}}, {config}())"""
 
 
 class Int8(Change):
@@ -34,10 +37,10 @@ class Int8(Change):
         require(importlib.util.find_spec("torchao"), "torchao is not installed")
         owners = [name for name, model in models.items() if layers & {*model.modules()}]
         for title, config in _FORMS.items():
-            template = f"quantize_({{0}}, {config}())"
+            template = _QUANTIZE.format(config=config)
             yield Edit(
                 title,
-                "Round the weights of Linear layers to 8 bits. This cannot be undone, and the "
-                "model can no longer be trained: save its weights first.",
+                "Round the weights of Linear layers to 8 bits. This cannot be undone, and no "
+                "gradient passes through them afterwards: save the weights first.",
                 edits.for_each(workload.names, "module", owners, template),
             )

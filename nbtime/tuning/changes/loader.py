@@ -49,7 +49,8 @@ class Loader(Change):
             yield Edit(
                 f"{count} loader workers",
                 f"Load batches in {count} processes while the model works, as "
-                f"DataLoader(..., num_workers={count}) does.",
+                f"DataLoader(..., num_workers={count}) does. They change only their own copies of "
+                "the dataset.",
                 edits.for_each(
                     workload.names, "each_loader", targets, template.format(count=count)
                 ),
