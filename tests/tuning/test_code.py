@@ -132,6 +132,17 @@ def test_a_fused_optimizer_stays_right_whatever_happens_to_the_layouts(later, on
     torch.testing.assert_close(weight([]), weight(onlys))
 
 
+def test_the_global_hook_outlives_a_reset_of_the_notebook(notebook):
+    notebook.run(START + "%optime --tune --only channels-last,fused-optimizer -v tuning step()")
+    notebook.run(notebook.names["tuning"].code)
+    model, optimizer, step = (notebook.names[name] for name in ("net", "opt", "step"))
+    step()
+    notebook.run("%reset -f")
+    model.to(memory_format=torch.contiguous_format)
+    step()
+    assert optimizer.state_dict()["state"][0]["exp_avg"].is_contiguous()
+
+
 def test_the_global_hook_comes_only_with_apply_and_keeps_no_model_alive():
     model, before = Planted(FASTER), zoo.torch_state()
     tuning = nbtime.tune(step := training(model, adamw(model), images()), only=CHEAP)
