@@ -58,7 +58,8 @@ class Lab:
                 command, cwd=self.folder, env=self.env, stdout=log, stderr=log
             )
         for _ in range(600):
-            if "is running at" in (home / "log").read_text() and list(home.glob("jpserver-*.json")):
+            # The server writes this page once its JSON file is complete.
+            if any(home.glob("jpserver-*-open.html")):
                 self.url = json.loads(next(home.glob("jpserver-*.json")).read_text())["url"]
                 return self
             time.sleep(0.1)
